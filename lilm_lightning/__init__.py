@@ -1,0 +1,25 @@
+"""Pretrain small hybrid language models from one YAML file."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lilm_lightning.data import LilmDataModule
+    from lilm_lightning.model import LilmConfig, LilmModel
+    from lilm_lightning.training import LilmModule
+
+__all__ = ["LilmConfig", "LilmDataModule", "LilmModel", "LilmModule"]
+
+_HOMES = {
+    "LilmConfig": "model",
+    "LilmModel": "model",
+    "LilmDataModule": "data",
+    "LilmModule": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `lightning --help` does not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

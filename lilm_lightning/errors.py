@@ -1,0 +1,5 @@
+"""The error that the command line shows without a traceback."""
+
+
+class UserError(Exception):
+    """A fault in the user's settings, files or machine. The message names the cause and the fix."""
