@@ -1,0 +1,6 @@
+"""The network. It needs only torch and imports its files relatively, so it can be copied out."""
+
+from .config import LilmConfig
+from .network import LilmModel
+
+__all__ = ["LilmConfig", "LilmModel"]

@@ -1,0 +1,51 @@
+"""The attention mixer."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .config import LilmConfig
+from .layers import Block, BranchOutput
+from .rope import Rotation, rotate
+
+
+class GroupedQueryAttention(nn.Module):
+    def __init__(self, config: LilmConfig) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        self.group_size = config.n_head // config.kv_heads
+        self.dropout_p = config.attn_dropout_p
+        self.native_gqa = config.use_native_gqa
+        kv_width = config.kv_heads * config.head_dim
+        self.q_proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
+        self.k_proj = nn.Linear(config.n_embd, kv_width, bias=False)
+        self.v_proj = nn.Linear(config.n_embd, kv_width, bias=False)
+        self.o_proj = BranchOutput(config.n_embd, config.n_embd)
+
+    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+        heads = (-1, self.head_dim)
+        q = rotate(self.q_proj(x).unflatten(-1, heads), rotation)  # (B, T, n_head, head_dim)
+        k = rotate(self.k_proj(x).unflatten(-1, heads), rotation)  # (B, T, kv_heads, head_dim)
+        v = self.v_proj(x).unflatten(-1, heads)
+        if not self.native_gqa:
+            k = k.repeat_interleave(self.group_size, dim=2)
+            v = v.repeat_interleave(self.group_size, dim=2)
+        mixed = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            dropout_p=self.dropout_p if self.training else 0.0,
+            is_causal=True,
+            enable_gqa=self.native_gqa,
+        )
+        out: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return out
+
+
+class AttentionBlock(Block):
+    def __init__(self, config: LilmConfig) -> None:
+        super().__init__(config)
+        self.attn = GroupedQueryAttention(config)
+
+    def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
+        out: Tensor = self.attn(x, rotation)
+        return out

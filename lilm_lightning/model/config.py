@@ -1,0 +1,86 @@
+"""The settings of the network."""
+
+import math
+from dataclasses import dataclass
+
+_SIZES = (
+    "vocab_size",
+    "n_layer",
+    "n_embd",
+    "n_head",
+    "kv_heads",
+    "intermediate_size",
+    "kernel_size",
+    "max_seq_len",
+)
+
+
+@dataclass
+class LilmConfig:
+    """The shape of a lilm model. The defaults are lilm1-200m.
+
+    Args:
+        vocab_size: Rows of the embedding and of the output head.
+        n_layer: Layers of both kinds together.
+        n_embd: Width of the residual stream.
+        n_head: Query heads.
+        kv_heads: Key and value heads, each shared by a group of query heads.
+        intermediate_size: Hidden width of the SwiGLU feed-forward network.
+        kernel_size: Tokens that a convolution sees, the current one included.
+        attn_dropout_p: Dropout on attention weights.
+        resid_dropout_p: Dropout on each branch, before it joins the residual stream.
+        n_conv_layers: The first so many layers are convolutions; the rest are attention.
+        max_seq_len: The longest sequence that the model accepts.
+        rope_theta: Base of the rotary position frequencies.
+        use_native_gqa: Let the attention kernel share keys and values, instead of copying them.
+        activation_checkpointing: Save memory by recomputing each layer in the backward pass.
+    """
+
+    vocab_size: int = 49152
+    n_layer: int = 16
+    n_embd: int = 1024
+    n_head: int = 16
+    kv_heads: int = 4
+    intermediate_size: int = 2752
+    kernel_size: int = 4
+    attn_dropout_p: float = 0.1
+    resid_dropout_p: float = 0.05
+    n_conv_layers: int = 10
+    max_seq_len: int = 2048
+    rope_theta: float = 10_000.0
+    use_native_gqa: bool = True
+    activation_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        for name in _SIZES:
+            size = getattr(self, name)
+            self._require(name, type(size) is int and size >= 1, "a whole number of at least 1")
+        for name in ("attn_dropout_p", "resid_dropout_p"):
+            self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
+        self._require("rope_theta", 0 < self.rope_theta < math.inf, "a positive number")
+        self._require(
+            "n_conv_layers",
+            self.n_conv_layers in range(self.n_layer + 1),
+            f"between 0 and n_layer ({self.n_layer})",
+        )
+        if self.n_attn_layers:
+            self._require(
+                "n_embd",
+                self.n_embd % (2 * self.n_head) == 0,
+                f"a multiple of twice n_head ({self.n_head}), as RoPE turns pairs of channels",
+            )
+            self._require(
+                "kv_heads", self.n_head % self.kv_heads == 0, f"a divisor of n_head ({self.n_head})"
+            )
+
+    def _require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"{name} is {getattr(self, name)!r}, but must be {rule}.")
+
+    @property
+    def head_dim(self) -> int:
+        return self.n_embd // self.n_head
+
+    @property
+    def n_attn_layers(self) -> int:
+        return self.n_layer - self.n_conv_layers

@@ -1,0 +1,88 @@
+"""The whole model and its initial weights."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .attention import AttentionBlock
+from .config import LilmConfig
+from .convolution import ConvBlock
+from .layers import BranchOutput, RMSNorm
+from .rope import rotation_at
+
+_INIT_STD = 0.02
+
+
+class LilmModel(nn.Module):
+    """Causal convolution layers, then grouped-query attention layers, under an untied head."""
+
+    def __init__(self, config: LilmConfig) -> None:
+        super().__init__()
+        self.config = config
+        device = torch.get_default_device()
+        # Built without storage, so that torch's own initialisation costs nothing.
+        with torch.device("meta"):
+            self.embed_tokens = nn.Embedding.from_pretrained(
+                torch.empty(config.vocab_size, config.n_embd), freeze=False
+            )
+            self.layers = nn.ModuleList(
+                ConvBlock(config) if index < config.n_conv_layers else AttentionBlock(config)
+                for index in range(config.n_layer)
+            )
+            self.final_norm = RMSNorm(config.n_embd)
+            self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        if device.type != "meta":
+            self.to_empty(device=device)
+            self.reset_parameters()
+
+    def initial_weights(
+        self, generator: torch.Generator | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Draw each parameter whole and on the CPU, so that every device layout starts alike."""
+        for name, parameter in self.named_parameters():
+            owner = self.get_submodule(name.rpartition(".")[0])
+            weight = torch.zeros(parameter.shape, device="cpu", dtype=torch.float32)
+            if isinstance(owner, RMSNorm):
+                weight.fill_(1)
+            elif isinstance(owner, BranchOutput):
+                # Two branches a layer add to the residual stream; this keeps its variance level.
+                weight.normal_(0, _INIT_STD / math.sqrt(2 * len(self.layers)), generator=generator)
+            elif not name.endswith(".bias"):
+                weight.normal_(0, _INIT_STD, generator=generator)
+            yield name, weight
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for name, weight in self.initial_weights():
+            self.get_parameter(name).copy_(weight)
+
+    def gradient_checkpointing_enable(self) -> None:
+        self.config.activation_checkpointing = True
+
+    def forward(
+        self, input_ids: Tensor, read_out: Callable[[Tensor, Tensor], Tensor] = F.linear
+    ) -> Tensor:
+        """Map (B, T) token ids to (B, T, vocab_size) logits.
+
+        Args:
+            input_ids: The tokens.
+            read_out: Takes the final hidden states and the head's weight, and gives the result.
+                A loss goes here to avoid the full logits, and finds a sharded head gathered.
+        """
+        config = self.config
+        length = input_ids.size(1)
+        if length > config.max_seq_len:
+            raise ValueError(f"{length} tokens are more than max_seq_len ({config.max_seq_len}).")
+        positions = torch.arange(length, device=input_ids.device)
+        rotation = rotation_at(positions, config.head_dim, config.rope_theta)
+        x = self.embed_tokens(input_ids)
+        for layer in self.layers:
+            if config.activation_checkpointing and self.training:
+                x = checkpoint(layer, x, rotation, use_reentrant=False)
+            else:
+                x = layer(x, rotation)
+        return read_out(self.final_norm(x), self.lm_head.weight)

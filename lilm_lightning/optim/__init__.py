@@ -1,0 +1,16 @@
+"""Optimizers and learning-rate schedules."""
+
+from lilm_lightning.optim.adamw import AdamW
+from lilm_lightning.optim.groups import ParameterGroups, parameter_groups
+from lilm_lightning.optim.muon import Muon
+from lilm_lightning.optim.schedules import Cosine, Schedule, WarmupStableDecay
+
+__all__ = [
+    "AdamW",
+    "Cosine",
+    "Muon",
+    "ParameterGroups",
+    "Schedule",
+    "WarmupStableDecay",
+    "parameter_groups",
+]

@@ -1,0 +1,113 @@
+"""Muon (Jordan et al., 2024) for the hidden matrices, with AdamW for the rest."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lilm_lightning.optim.adamw import AdamW
+from lilm_lightning.optim.groups import ParameterGroups
+from lilm_lightning.optim.shards import local, shard_like, whole
+
+_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# The size of a typical AdamW update. Matching it lets both parts share a rate and a decay.
+_UPDATE_RMS = 0.2
+
+
+class Muon(AdamW):
+    """Muon for the matrices inside the layers, and AdamW for everything else.
+
+    Args:
+        params: Parameter groups. The one named `hidden` gets Muon.
+        lr: The peak learning rate, on the same scale as AdamW's.
+        momentum: Muon's Nesterov momentum.
+        adamw_lr: The peak rate of the AdamW part, if it is to differ from `lr`.
+        betas: AdamW's decay of the running means of the gradient and of its square.
+        eps: Added to AdamW's denominator.
+        weight_decay: Decoupled decay, scaled by the learning rate. Norms and biases get none.
+    """
+
+    def __init__(
+        self,
+        params: ParameterGroups,
+        lr: float = 1e-3,
+        momentum: float = 0.95,
+        adamw_lr: float | None = None,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 0.1,
+    ) -> None:
+        if not 0 <= momentum < 1:
+            raise ValueError(f"momentum is {momentum}, but must be at least 0 and below 1.")
+        if adamw_lr is not None and not 0 <= adamw_lr < math.inf:
+            raise ValueError(f"adamw_lr is {adamw_lr}, but must be a number of at least 0.")
+        super().__init__(params, lr, betas, eps, weight_decay)
+        for group in self.param_groups:
+            if group.get("name") == "hidden":
+                group["momentum"] = momentum
+            elif adamw_lr is not None:
+                group["lr"] = adamw_lr
+
+    def _update(self, group: dict[str, Any], params: list[Any]) -> None:
+        if "momentum" not in group:
+            return super()._update(group, params)
+        device = params[0].device
+        taken = torch.ones((), device=device) if self.skip is None else 1 - self.skip
+        rate = group["lr"] * taken
+        by_shape = defaultdict(list)
+        for param in params:
+            by_shape[param.shape].append(param)
+        for shape, alike in by_shape.items():
+            directions = [self._direction(param, group["momentum"], taken) for param in alike]
+            updates = _orthogonalise_over_ranks(torch.stack(directions))
+            step_size = rate * (-_UPDATE_RMS * math.sqrt(max(shape)))
+            for param, update in zip(alike, updates, strict=True):
+                weight = local(param).mul_(1 - rate * group["weight_decay"])
+                weight.addcmul_(local(shard_like(update, param)), step_size)
+
+    def _direction(self, param: Any, momentum: float, taken: Tensor) -> Tensor:
+        """Advance the momentum, and give the whole Nesterov direction."""
+        if not self.state[param]:
+            self.state[param] = {"momentum_buffer": torch.zeros_like(param)}
+        buffer = self.state[param]["momentum_buffer"]
+        # A skipped step's gradient is not finite, and 0 times that would not be 0.
+        grad = local(param.grad).nan_to_num_(0, 0, 0)
+        local(buffer).lerp_(grad, ((1 - momentum) * taken).to(grad.dtype))
+        direction = torch.empty_like(buffer, dtype=_working_dtype(param.device))
+        local(direction).copy_(grad.lerp(local(buffer), momentum).mul_(taken))
+        return whole(direction)
+
+
+def _working_dtype(device: torch.device) -> torch.dtype:
+    fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if fast_bf16 else torch.float32
+
+
+def _orthogonalise_over_ranks(matrices: Tensor) -> Tensor:
+    """Every rank holds the same matrices, so each does a share and they swap the results."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return orthogonalise(matrices)
+    ranks = dist.get_world_size()
+    share = math.ceil(len(matrices) / ranks)
+    mine = matrices[dist.get_rank() * share :][:share]
+    done = matrices.new_zeros(share, *matrices.shape[1:])
+    done[: len(mine)] = orthogonalise(mine)
+    gathered = matrices.new_empty(ranks, *done.shape)
+    dist.all_gather(list(gathered), done)
+    return gathered.flatten(0, 1)[: len(matrices)]
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each matrix in (N, rows, columns) close to 1."""
+    if matrices.size(1) > matrices.size(2):
+        return orthogonalise(matrices.mT).mT
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
