@@ -1,0 +1,79 @@
+"""The cache folder: its keys, its locks, and records that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+# Raise it whenever the same input would give other cached bytes.
+FORMAT_VERSION = 1
+
+
+def cache_root() -> Path:
+    root = os.environ.get("LILM_CACHE") or platformdirs.user_cache_dir("lilm")
+    return Path(root).expanduser().absolute() / f"v{FORMAT_VERSION}"
+
+
+def digest(*parts: Any) -> str:
+    """A key for values that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the lock of a cache entry. The system frees it when its holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=5)
+    except Timeout:
+        print("Waiting for another process that is preparing the same data.", file=sys.stderr)
+        lock.acquire(poll_interval=0.5)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that gets its name only once it is safely on disk. Hold its lock."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_record(path: Path) -> Any:
+    """The record, or None if it is missing or damaged, and so has to be made again."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def write_record(path: Path, record: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(record).encode())
+
+
+def cached(path: Path, make: Callable[[], Any], intact: Callable[[Any], bool] = bool) -> Any:
+    """The record at `path`. One process makes it if need be, while the others wait."""
+    if (record := read_record(path)) is None or not intact(record):
+        with locked(path):
+            if (record := read_record(path)) is None or not intact(record):
+                write_record(path, make())
+                record = read_record(path)
+    return record

@@ -1,0 +1,131 @@
+"""A prepared source: its tokens, and an index that ties them to the documents of its text."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lilm_lightning.data.cache import digest, replacing
+from lilm_lightning.data.store import TokenFile, TokenStream, overlaps
+from lilm_lightning.data.tokenizer import Ids, Tokenizer
+
+#: One row for each piece: its number of tokens, then the last three fields of `Piece`.
+Index = NDArray[np.int64]
+TOKENS, SIZE, OFFSET, DOCUMENT = range(4)
+
+#: Where a selection has an end-of-text token that its corpus does not.
+INSERTED_EOT = (-1, 0)
+
+
+def save_index(path: Path, index: Index) -> None:
+    with replacing(path) as file:
+        np.save(file, index)
+
+
+def sizes_before(ids: Ids, size: int, tokenizer: Tokenizer) -> NDArray[np.int64]:
+    """The bytes of a piece that precede each of its tokens, and its end.
+
+    The tokens' own lengths are scaled to the piece's true size. That changes nothing unless the
+    tokenizer normalises or drops text, and then the total is still exact.
+    """
+    lengths = np.concatenate([[0], tokenizer.token_bytes[ids].cumsum()])
+    before: NDArray[np.int64] = lengths * size // max(1, lengths[-1])
+    before[-1] = size
+    return before
+
+
+class Corpus:
+    """Opens the record that preparation leaves. Paths in it are relative to `root`.
+
+    The record has `files` (TokenFile fields), `indexes` (path, tokens, size), `documents`,
+    `is_text` (whether sizes are bytes, not tokens) and `fingerprint`.
+    """
+
+    def __init__(self, record: dict[str, Any], root: Path, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.documents: int | None = record["documents"]
+        self.is_text: bool = record["is_text"]
+        self.fingerprint: str = record["fingerprint"]
+        files = [TokenFile(str(root / path), *rest) for path, *rest in record["files"]]
+        self.stream = TokenStream(files, tokenizer.vocab_size)
+        self._paths = [root / path for path, _, _ in record["indexes"]]
+        totals = np.cumsum([[0, 0], *(entry[1:] for entry in record["indexes"])], axis=0)
+        self._token_edges, self._size_edges = totals.T.tolist()
+        self._loaded: tuple[int, Index] | None = None
+
+    @property
+    def size(self) -> int:
+        return int(self._size_edges[-1])
+
+    def is_whole(self) -> bool:
+        files = self.stream.files
+        return all(file.is_whole() for file in files) and all(p.is_file() for p in self._paths)
+
+    def indexes(self) -> Iterator[Index]:
+        return (np.load(path) for path in self._paths)
+
+    def bytes_before(self, position: int) -> int:
+        """The UTF-8 length of the text that the first `position` tokens stand for."""
+        if position >= len(self.stream):
+            return self.size
+        number = bisect_right(self._token_edges, position) - 1
+        if self._loaded is None or self._loaded[0] != number:
+            first = [self._token_edges[number], self._size_edges[number]]
+            rows = np.load(self._paths[number])[:, [TOKENS, SIZE]]
+            self._loaded = number, np.ascontiguousarray(np.vstack([first, rows]).cumsum(axis=0).T)
+        starts, sizes = self._loaded[1]
+        row = int(starts.searchsorted(position, side="right")) - 1
+        start, before = int(starts[row]), int(sizes[row])
+        if position == start:
+            return before
+        ids = self.stream.read(start, int(starts[row + 1]))
+        inside = sizes_before(ids, int(sizes[row + 1]) - before, self.tokenizer)
+        return before + int(inside[position - start])
+
+
+class Selection:
+    """Ranges of a corpus, end to end: what one source gives to one split."""
+
+    def __init__(
+        self, corpus: Corpus, ranges: list[Any], documents: int | None, size: int | None
+    ) -> None:
+        self.corpus = corpus
+        self.ranges = ranges
+        self.documents = documents
+        self.text_bytes = size if corpus.is_text else None
+        self._edges = np.cumsum([0, *(stop - start for start, stop in ranges)]).tolist()
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.corpus.fingerprint, self.ranges)
+
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        for number, offset, count in overlaps(self._edges, start, stop):
+            first = self.ranges[number][0] + offset
+            yield first, first + count
+
+    def read(self, start: int, stop: int) -> Ids:
+        stream, eot = self.corpus.stream, self.corpus.tokenizer.eot_id
+        parts = [
+            np.array([eot]) if part == INSERTED_EOT else stream.read(*part)
+            for part in self._parts(start, stop)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def bytes_between(self, start: int, stop: int) -> int | None:
+        """The UTF-8 length of the text of these tokens, if it can be known."""
+        corpus = self.corpus
+        if corpus.is_text:
+            parts = (part for part in self._parts(start, stop) if part != INSERTED_EOT)
+            return sum(corpus.bytes_before(end) - corpus.bytes_before(at) for at, end in parts)
+        if not corpus.tokenizer.byte_level:
+            return None
+        ids = self.read(start, stop) if start < stop else np.zeros(0, np.int64)
+        return int(corpus.tokenizer.token_bytes[ids].sum())

@@ -1,0 +1,191 @@
+"""From a source's path to its files, in an order that is the same on every machine."""
+
+import glob
+import json
+import os
+import re
+import stat
+import sysconfig
+import unicodedata
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from lilm_lightning.data import hub
+from lilm_lightning.data.cache import cache_root, cached, digest
+from lilm_lightning.data.files import FORMATS, DataFile, filesystem, suffixes
+from lilm_lightning.data.source import Source, without_credentials
+from lilm_lightning.errors import UserError
+
+STDLIB = "python-stdlib"
+_NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "lib2to3", "idlelib"}
+_SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
+_ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
+_REMOTE_STAMPS = {"etag", "last-modified", "lastmodified", "mtime", "updated", "created", "blob_id"}
+
+
+class UnreachableError(UserError):
+    """A server did not answer, so what was prepared from it before may still serve."""
+
+
+def list_files(source: Source, role: str) -> list[DataFile]:
+    """The files of a source. `role` picks the split of a data set where the source names none."""
+    try:
+        files = _list(source, role)
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}. (Source: {source.shown})") from None
+    if not files:
+        raise UserError(f"{source.shown} holds no files, hidden ones aside.")
+    for file in files:
+        if suffixes(file.path)[0] in _ARCHIVES and not source.format:
+            raise UserError(f"{file} is an archive of several files. Unpack it first.")
+    return files
+
+
+def _list(source: Source, role: str) -> list[DataFile]:
+    if source.path == STDLIB:
+        _refuse_options(source, "subset", "split", "revision")
+        root = Path(sysconfig.get_path("stdlib"))
+        paths = [path for path in _walk(root, _outside_stdlib) if path.suffix == ".py"]
+        return [_local(path, source) for path in _in_order(paths)]
+    if "://" in source.path and not source.path.startswith("file://"):
+        _refuse_options(source, "subset", "split", "revision")
+        return _remote(source)
+    path = Path(source.path.removeprefix("file://")).expanduser()
+    if path.is_dir():
+        _refuse_options(source, "revision")
+        return [_local(file, source) for file in _folder(path, source, role)]
+    if paths := _matches(path):
+        _refuse_options(source, "subset", "split", "revision")
+        return [_local(file, source) for file in paths]
+    is_file_name = suffixes(source.path)[0] in FORMATS or suffixes(source.path)[1]
+    if "/" not in source.path or is_file_name or not hub.is_hub_name(source.path):
+        raise UserError(f"{source.shown}: no such file or folder (looked from {Path.cwd()}).")
+    return [_describe(url, source, None, "pinned") for url in _layout(source.path, source, role)]
+
+
+def _refuse_options(source: Source, *options: str) -> None:
+    for option in options:
+        if getattr(source, option) is not None:
+            raise UserError(f"{source.shown}: `{option}` is for Hub data sets. Remove it.")
+
+
+def _matches(path: Path) -> list[Path]:
+    # Megatron names a corpus by what its .bin and .idx have in common.
+    megatron = Path(f"{str(path).removesuffix('.idx')}.bin")
+    if megatron.is_file() and megatron.with_suffix(".idx").is_file() and path.suffix == ".idx":
+        return [megatron]
+    if path.exists():
+        return [path]
+    if megatron.is_file() and megatron.with_suffix(".idx").is_file():
+        return [megatron]
+    # Brackets in a folder that exists are part of its name.
+    base = next(parent for parent in path.absolute().parents if parent.is_dir())
+    pattern = str(path.absolute().relative_to(base))
+    found: set[Path] = set()
+    for name in glob.glob(pattern, root_dir=base, recursive=True):  # noqa: PTH207 (skips hidden)
+        if _SYSTEM_FILES.isdisjoint(Path(name).parts):
+            found.update(_walk(base / name) if (base / name).is_dir() else [base / name])
+    return _in_order(list(found))
+
+
+def _folder(folder: Path, source: Source, role: str) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        _refuse_options(source, "subset")
+        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        return _saved_to_disk(folder / hub.choose_split(source, role, splits))
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        _refuse_options(source, "subset", "split")
+        return _saved_to_disk(folder)
+    paths = _in_order(list(_walk(folder)))
+    if not (source.subset or source.split or _has_hub_layout(folder)):
+        return paths
+    stamps = [[str(path), _local(path, source).stamp] for path in paths]
+    return [Path(path) for path in _layout(str(folder.resolve()), source, role, stamps)]
+
+
+def _saved_to_disk(folder: Path) -> list[Path]:
+    state = json.loads((folder / "state.json").read_bytes())
+    return [folder / entry["filename"] for entry in state["_data_files"]]
+
+
+def _has_hub_layout(folder: Path) -> bool:
+    card = folder / "README.md"
+    header = card.read_bytes().split(b"\n---")[0] if card.is_file() else b""
+    declared = b"---" in header[:6] and re.search(rb"^(configs|dataset_info):", header, re.M)
+    return bool(declared) or any(folder.glob("data/*-00000-of-*"))
+
+
+def _layout(path: str, source: Source, role: str, stamps: object = None) -> list[str]:
+    """Remembered, so that a later run needs neither `datasets` nor the network."""
+    key = digest(path, source.subset, source.split or role, source.revision, stamps)
+    record = cache_root() / "layouts" / f"{key}.json"
+    return list(cached(record, lambda: hub.split_files(path, source, role)))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FILES
+
+
+def _outside_stdlib(name: str) -> bool:
+    # The last two describe one build of Python, paths and all.
+    return _is_hidden(name) or name in _NOT_STDLIB or name.startswith(("config-", "_sysconfig"))
+
+
+def _walk(
+    folder: Path, skip: Callable[[str], bool] = _is_hidden, above: tuple[Path, ...] = ()
+) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link back to a folder that is being read
+        return
+    for entry in list(os.scandir(folder)):
+        if not skip(entry.name):
+            path = folder / entry.name
+            yield from _walk(path, skip, (*above, real)) if entry.is_dir() else [path]
+
+
+def _sort_key(path: object) -> tuple[str, str]:
+    return unicodedata.normalize("NFC", str(path)).casefold(), str(path)
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
+    return sorted(paths, key=_sort_key)
+
+
+def _local(path: Path, source: Source) -> DataFile:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"{path} is not a regular file. Save its content to one first.")
+    # The change time moves even when a tool puts the modification time back.
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return _describe(os.path.abspath(path), source, status.st_size, stamp)  # noqa: PTH100
+
+
+def _describe(path: str, source: Source, size: int | None, stamp: str) -> DataFile:
+    return DataFile(path, source.format or FORMATS.get(suffixes(path)[0], "text"), size, stamp)
+
+
+def _remote(source: Source) -> list[DataFile]:
+    try:
+        system, root = filesystem(source.path)
+        on_web = root.startswith(("http://", "https://"))
+        if "*" in without_credentials(root):
+            found = system.glob(root, detail=True)
+        elif (info := system.info(root))["type"] == "directory":
+            found = system.find(root, detail=True)
+        else:
+            found = {root: info}
+    except Exception as error:  # each store has errors of its own
+        cause = error.__cause__ or error
+        gone = isinstance(cause, FileNotFoundError) or 400 <= getattr(cause, "status", 0) < 500
+        message = f"{source.shown}: cannot be fetched ({without_credentials(str(cause))})."
+        raise (UserError if gone else UnreachableError)(f"{message} Check the URL.") from None
+    # Stores list paths without the scheme, the host and the credentials of the URL.
+    prefix = source.path[: source.path.rfind(root)] if root in source.path else ""
+    base = root.partition("*")[0].rpartition("/")[0] if "*" in root else root
+    files = []
+    for path in sorted(found, key=_sort_key):
+        info = found[path]
+        if info["type"] == "file" and not any(map(_is_hidden, path[len(base) :].split("/"))):
+            url = path if on_web else prefix + path if prefix else system.unstrip_protocol(path)
+            marks = {k: str(v) for k, v in info.items() if k.lower() in _REMOTE_STAMPS}
+            files.append(_describe(url, source, info["size"], digest(info["size"], marks)))
+    return files

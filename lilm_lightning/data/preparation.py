@@ -1,0 +1,97 @@
+"""From a source to a corpus, by way of the cache."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lilm_lightning.data import cache
+from lilm_lightning.data.binary import describe_binary
+from lilm_lightning.data.corpus import Corpus
+from lilm_lightning.data.files import DataFile, suffixes
+from lilm_lightning.data.listing import UnreachableError, list_files
+from lilm_lightning.data.shards import Shard, ShardWriter, source_key
+from lilm_lightning.data.source import Source
+from lilm_lightning.data.tokenizer import Tokenizer
+from lilm_lightning.errors import UserError
+
+# The formats for which an option means something.
+_OPTION_FORMATS = {
+    "column": {"jsonl", "json", "csv", "parquet", "arrow"},
+    "encoding": {"text", "jsonl", "json", "csv"},
+    "separator": {"text", "jsonl", "json", "csv", "parquet", "arrow"},
+    "dtype": {"bin"},
+}
+
+
+@contextmanager
+def writing_cache() -> Iterator[None]:
+    """Readers report their own faults, so a system error that gets this far is the cache's."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot use the token cache in {cache.cache_root()} ({error}). Free some space, or "
+            "set LILM_CACHE to another folder. Finished shards are kept."
+        ) from None
+
+
+def checked_files(source: Source, role: str) -> list[DataFile]:
+    files = list_files(source, role)
+    formats = {file.format for file in files}
+    for option, wanted in _OPTION_FORMATS.items():
+        if getattr(source, option) is not None and not formats & wanted:
+            raise UserError(
+                f"{source.shown}: `{option}` does not apply to {' or '.join(sorted(formats))} "
+                "files. Remove it, or set `format` if their extension misleads."
+            )
+    return files
+
+
+def holds_token_files(files: list[DataFile]) -> bool:
+    tokens = [file for file in files if file.format in ("bin", "npy")]
+    others = [f for f in files if f.format not in ("bin", "npy") and f.size != 0]
+    others = [file for file in others if suffixes(file.path)[0] != ".idx"]
+    if tokens and others:
+        raise UserError(
+            f"One source holds both tokens ({tokens[0]}) and other files ({others[0]}). "
+            "Choose with a glob, such as folder/*.bin."
+        )
+    return bool(tokens)
+
+
+def prepare_corpus(name: str, source: Source, role: str, tokenizer: Tokenizer) -> Corpus:
+    root = cache.cache_root()
+    key = cache.digest(vars(source), tokenizer.fingerprint)
+    last_seen = root / "remote" / f"{key}.json"
+    try:
+        files = checked_files(source, role)
+    except UnreachableError:
+        record = cache.read_record(last_seen)
+        if record is None or not (corpus := Corpus(record, root, tokenizer)).is_whole():
+            raise
+        print(f"{source.shown} does not answer. Using its cached tokens.", file=sys.stderr)
+        return corpus
+    stem = f"corpora/{source_key(files, source, tokenizer)}"
+
+    def make() -> dict[str, Any]:
+        if holds_token_files(files):
+            tokens = [file for file in files if file.format in ("bin", "npy")]
+            return describe_binary(tokens, source, tokenizer, stem)
+        return ShardWriter(name, files, source, tokenizer).write_all(stem)
+
+    record = cache.cached(
+        root / f"{stem}.json", make, lambda found: Corpus(found, root, tokenizer).is_whole()
+    )
+    if "://" in source.path:
+        cache.cached(last_seen, lambda: record, lambda found: found == record)
+    return Corpus(record, root, tokenizer)
+
+
+def prepare_share(
+    name: str, source: Source, role: str, tokenizer: Tokenizer, part: tuple[int, int]
+) -> list[Shard]:
+    files = checked_files(source, role)
+    if holds_token_files(files):
+        return []
+    return ShardWriter(name, files, source, tokenizer).write_share(*part)

@@ -1,0 +1,248 @@
+"""Tokenize a source into shards, each of which is finished, kept and shared on its own.
+
+Files are grouped into tasks, and a task's text is divided into shards. Both depend on the input
+alone, so the tokens are the same whoever writes which shard, and in whatever order.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import count, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from lilm_lightning.data import cache
+from lilm_lightning.data.corpus import OFFSET, SIZE, TOKENS, Index, save_index, sizes_before
+from lilm_lightning.data.files import DataFile
+from lilm_lightning.data.pieces import Piece, read_pieces
+from lilm_lightning.data.source import Source
+from lilm_lightning.data.store import TokenFile, TokenStream
+from lilm_lightning.data.tokenizer import Ids, Tokenizer
+from lilm_lightning.errors import UserError
+
+SHARD_BYTES = 32 << 20
+_BATCH_BYTES = 1 << 20
+# One batch is tokenized on every core while the next is read and the last is converted.
+_BATCHES_IN_FLIGHT = 2
+
+
+class Shard(NamedTuple):
+    #: Relative to the cache, without the extension of its tokens, index or record.
+    stem: str
+    tokens: int
+    size: int
+    documents: int
+    kinds: list[str]
+
+
+def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> str:
+    """Changes with anything that could change the tokens of these files."""
+    options = source.column, source.encoding, source.separator, source.max_tokens, source.dtype
+    stamps = [(file.identity, file.format, file.stamp) for file in files]
+    return cache.digest(tokenizer.fingerprint, options, stamps, SHARD_BYTES)
+
+
+def runs(pieces: Iterable[Piece], most: int) -> Iterator[Iterator[Piece]]:
+    """Consecutive pieces, about `most` in size at a time."""
+    number = filled = 0
+
+    def run_of(piece: Piece) -> int:
+        nonlocal number, filled
+        if filled >= most:
+            number, filled = number + 1, 0
+        filled += piece.size + 16  # so that tiny documents do not make a huge batch
+        return number
+
+    return (run for _, run in groupby(pieces, run_of))
+
+
+def _tasks(files: list[DataFile]) -> list[list[DataFile]]:
+    tasks: list[list[DataFile]] = []
+    filled = SHARD_BYTES
+    for file in files:
+        size = SHARD_BYTES if file.size is None else file.size
+        if filled + size > SHARD_BYTES or not tasks:
+            tasks.append([])
+            filled = 0
+        tasks[-1].append(file)
+        filled += size
+    return tasks
+
+
+class ShardWriter:
+    def __init__(self, name: str, files: list[DataFile], source: Source, tokenizer: Tokenizer):
+        self.name, self.source, self.tokenizer = name, source, tokenizer
+        self.tasks = _tasks(files)
+        self.root = cache.cache_root()
+        self._budget = source.max_tokens or sys.maxsize
+        known = all(file.is_plain for file in files) and not source.max_tokens
+        self._total_bytes = sum(file.size or 0 for file in files) if known else None
+
+    def write_share(self, index: int, parts: int) -> list[Shard]:
+        """Write this part's shards. Whatever the parts leave is written by `write_all`."""
+        tasks = len(self.tasks)
+        self._total_bytes = None
+        if self.source.max_tokens:
+            # Only the start is wanted, and nobody knows yet how far it reaches: take turns.
+            turns = count()
+            quota = -(-self.source.max_tokens // parts)
+            return self._write(self.tasks, lambda: next(turns) % parts == index, quota)
+        if parts <= tasks:
+            return self._write(self.tasks[index::parts], lambda: True, sys.maxsize)
+        place, task = divmod(index, tasks)
+        sharers, turns = len(range(task, parts, tasks)), count()
+        return self._write([self.tasks[task]], lambda: next(turns) % sharers == place, sys.maxsize)
+
+    def write_all(self, stem: str) -> dict[str, Any]:
+        """Write the missing shards, and return the corpus's record. It may keep `stem`.npy."""
+        shards = self._write(self.tasks, lambda: True, self._budget)
+        kinds = {kind for shard in shards for kind in shard.kinds}
+        if not kinds:
+            raise UserError(f"{self.source.shown} holds no text: all its documents are empty.")
+        if len(kinds) > 1:
+            raise UserError(
+                f"{self.source.shown} holds both text and token ids. "
+                "Make them two sources, or choose with `column` or a glob."
+            )
+        indexes = [f"{shard.stem}.npy" for shard in shards]
+        if (excess := sum(shard.tokens for shard in shards) - self._budget) > 0:
+            indexes[-1] = f"{stem}.npy"
+            shards[-1] = self._shortened(shards[-1], excess, self.root / indexes[-1])
+        files = [self._token_file(shard) for shard in shards]
+        return {
+            "files": [(f"{s.stem}.bin", *f[1:]) for s, f in zip(shards, files, strict=True)],
+            "indexes": [(path, s.tokens, s.size) for path, s in zip(indexes, shards, strict=True)],
+            "documents": sum(shard.documents for shard in shards),
+            "is_text": kinds == {"text"},
+            "fingerprint": TokenStream(files, self.tokenizer.vocab_size).fingerprint(),
+        }
+
+    def _write(
+        self, tasks: list[list[DataFile]], is_mine: Callable[[], bool], quota: int
+    ) -> list[Shard]:
+        shards: list[Shard] = []
+        cap = self.source.max_tokens
+        with tqdm(
+            desc=f"Tokenizing {self.name}",
+            total=quota if cap else self._total_bytes,
+            unit=" tokens" if cap else "B",
+            unit_scale=True,
+            delay=1,
+            mininterval=0.5 if sys.stderr.isatty() else 10,
+        ) as progress:
+            tokens = 0
+            for task in tasks:
+                with closing(self._slots(task)) as slots:
+                    for stem, pieces in slots:
+                        if not is_mine():
+                            continue
+                        # A lone writer knows how much the earlier shards hold; a part does not.
+                        room = self._budget - tokens if quota == self._budget else self._budget
+                        shards.append(self._shard(stem, pieces, room, progress))
+                        tokens += shards[-1].tokens
+                        if tokens >= quota:
+                            return shards
+        return shards
+
+    def _slots(self, task: list[DataFile]) -> Generator[tuple[str, Iterator[Piece]], None, None]:
+        """Each shard's name and content. The files are read only as far as content is asked for."""
+        folder = f"shards/{source_key(task, self.source, self.tokenizer)}"
+        end = self.root / folder / "count.json"
+        total, finished = cache.read_record(end), 0
+        while finished != total and self._finished(f"{folder}/{finished}"):
+            yield f"{folder}/{finished}", iter(())
+            finished += 1
+        if finished == total:
+            return
+        total = 0
+        with closing(read_pieces(task, self.source, self.tokenizer)) as pieces:
+            for total, run in enumerate(runs(pieces, SHARD_BYTES), 1):
+                if total > finished:
+                    yield f"{folder}/{total - 1}", run
+        cache.cached(end, lambda: total, lambda recorded: recorded == total)
+
+    def _token_file(self, shard: Shard) -> TokenFile:
+        path = self.root / f"{shard.stem}.bin"
+        return TokenFile(str(path), self.tokenizer.dtype, 0, shard.tokens)
+
+    def _finished(self, stem: str) -> Shard | None:
+        if record := cache.read_record(self.root / f"{stem}.json"):
+            shard = Shard(*record)
+            if self._token_file(shard).is_whole() and (self.root / f"{stem}.npy").is_file():
+                return shard
+        return None
+
+    def _shard(self, stem: str, pieces: Iterator[Piece], room: int, progress: "tqdm[Any]") -> Shard:
+        def advance(tokens: int, size: int) -> None:
+            progress.update(min(tokens, room) if self.source.max_tokens else size)
+
+        record = self.root / f"{stem}.json"
+        with cache.locked(record):
+            if shard := self._finished(stem):
+                advance(shard.tokens, shard.size)
+                return shard
+            record.unlink(missing_ok=True)
+            rows, kinds, tokens = [], set(), 0
+            with cache.replacing(self.root / f"{stem}.bin") as file:
+                for ids, index, batch_kinds in self._encoded(pieces, min(_BATCH_BYTES, room)):
+                    file.write(ids.data)
+                    rows.append(index)
+                    kinds |= batch_kinds
+                    advance(len(ids), int(index[:, SIZE].sum()))
+                    if (tokens := tokens + len(ids)) >= room:
+                        break
+            shard = _described(stem, np.concatenate(rows), sorted(kinds), self.root / f"{stem}.npy")
+            cache.write_record(record, shard)  # last, since it is what marks the shard finished
+            return shard
+
+    def _encoded(self, pieces: Iterator[Piece], size: int) -> Iterator[tuple[Ids, Index, set[str]]]:
+        with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
+            pending: deque[Future[tuple[Ids, Index, set[str]]]] = deque()
+            for batch in runs(pieces, size):
+                pending.append(pool.submit(_encode, list(batch), self.tokenizer))
+                if len(pending) >= _BATCHES_IN_FLIGHT:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def _shortened(self, shard: Shard, excess: int, path: Path) -> Shard:
+        keep = shard.tokens - excess
+        index = np.load(self.root / f"{shard.stem}.npy")
+        ends = index[:, TOKENS].cumsum()
+        row = int(ends.searchsorted(keep))
+        tokens, size = index[row, [TOKENS, SIZE]].tolist()
+        start = int(ends[row]) - tokens
+        stream = TokenStream([self._token_file(shard)], self.tokenizer.vocab_size)
+        sizes = sizes_before(stream.read(start, start + tokens), size, self.tokenizer)
+        index[row, TOKENS] = keep - start
+        index[row, SIZE] = sizes[keep - start] if shard.kinds == ["text"] else keep - start
+        return _described(shard.stem, index[: row + 1], shard.kinds, path)
+
+
+def _described(stem: str, index: Index, kinds: list[str], index_path: Path) -> Shard:
+    save_index(index_path, index)
+    tokens, size = index[:, [TOKENS, SIZE]].sum(axis=0).tolist()
+    return Shard(stem, tokens, size, int((index[:, OFFSET] == 0).sum()), kinds)
+
+
+def _encode(batch: list[Piece], tokenizer: Tokenizer) -> tuple[Ids, Index, set[str]]:
+    texts = [
+        content.removeprefix(" ") if offset and tokenizer.adds_space else content
+        for content, _, offset, _ in batch
+        if isinstance(content, str)
+    ]
+    encoded = iter(tokenizer.encode_batch(texts))
+    eot = np.array([tokenizer.eot_id])
+    parts: list[Ids] = []
+    rows = []
+    for content, size, offset, document in batch:
+        ids = next(encoded) if isinstance(content, str) else content
+        parts += [ids] if offset else [eot, ids]
+        rows.append((len(ids) + (not offset), size, offset, document))
+    kinds = {"text" if isinstance(piece.content, str) else "ids" for piece in batch}
+    return np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(rows), kinds

@@ -1,0 +1,135 @@
+"""A source of text or tokens, as the user describes it."""
+
+import dataclasses
+import io
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from lilm_lightning.errors import UserError
+
+Format = Literal["text", "jsonl", "json", "csv", "parquet", "arrow", "bin", "npy"]
+RawDtype = Literal["uint16", "uint32"]
+
+_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]*")
+
+
+@dataclass
+class Source:
+    """One corpus.
+
+    Args:
+        path: A file, folder, glob, URL, Hub data set, or `python-stdlib`.
+        name: Its label in metrics and summaries. Defaults to the end of the path.
+        weight: Its share of the training sequences. Without weights, shares follow the sizes.
+        max_tokens: Use only this many tokens from its start, the hold-out included.
+        column: The column of text or token ids. Defaults to `text`, or else `input_ids`.
+        encoding: The encoding of text, JSON and CSV files. Defaults to UTF-8.
+        separator: The characters that end a document inside a file or a row.
+        subset: The subset (configuration) of a Hub data set.
+        split: The split of a Hub data set or a `save_to_disk` folder.
+        revision: The branch, tag or commit of a Hub data set.
+        format: The format of its files, where their extension does not say.
+        dtype: The type of the ids in a `.bin` file that has no header.
+    """
+
+    path: str
+    name: str | None = None
+    weight: float | None = None
+    max_tokens: int | None = None
+    column: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    format: Format | None = None
+    dtype: RawDtype | None = None
+
+    def __repr__(self) -> str:
+        options = {**vars(self), "path": self.shown}
+        return f"Source({', '.join(f'{k}={v!r}' for k, v in options.items() if v is not None)})"
+
+    @property
+    def shown(self) -> str:
+        """The path without credentials."""
+        return without_credentials(self.path)
+
+
+def without_credentials(text: str) -> str:
+    """Remove the user, the password and the query (a signature, often) of every URL in `text`."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
+
+
+def named_sources(setting: Any, split: str) -> dict[str, Source]:
+    """Check the value of `data.<split>`, and key its sources by unique names."""
+    if setting is None:
+        return {}
+    entries = setting if isinstance(setting, list | tuple) else [setting]
+    sources = [_checked(entry, split) for entry in entries]
+    if len({source.weight is None for source in sources}) > 1:
+        raise UserError(f"data.{split}: give a weight to every source, or to none.")
+    given = [source.name for source in sources if source.name]
+    if len(set(given)) < len(given):
+        raise UserError(f"data.{split}: two sources have the same name. Names: {given}.")
+    named: dict[str, Source] = {}
+    for source in sources:
+        name = stem = source.name or _default_name(source)
+        copy = 1
+        while not source.name and (name in named or name in given):
+            copy += 1
+            name = f"{stem}-{copy}"
+        named[name] = source
+    return named
+
+
+def _checked(entry: Any, split: str) -> Source:
+    if isinstance(entry, Source):
+        entry = vars(entry)
+    options = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
+    known = [field.name for field in dataclasses.fields(Source)]
+    if unknown := [key for key in options if key not in known]:
+        raise UserError(f"data.{split}: a source has no option {unknown[0]!r}. Options: {known}.")
+    path = options.get("path")
+    if not path or not isinstance(path, str | os.PathLike):
+        raise UserError(f"data.{split}: a source needs a path: a file, folder, URL or data set.")
+    source = Source(**{**options, "path": os.fspath(path)})
+    if fault := _fault(source, split):
+        raise UserError(f"data.{split}, source {source.shown}: {fault}.")
+    return source
+
+
+def _fault(source: Source, split: str) -> str | None:
+    if source.name is not None and not _NAME.fullmatch(source.name):
+        return "name may hold only A-Z, a-z, 0-9, '_', '-' and '.', and may not start with a dot"
+    if source.weight is not None and split != "train":
+        return "only training sources take a weight, since evaluation scores every token"
+    if source.weight is not None and not 0 < source.weight < math.inf:
+        return f"weight must be a positive number, not {source.weight}"
+    cap = source.max_tokens
+    if cap is not None and (not isinstance(cap, int) or cap < 2):
+        return f"max_tokens must be a whole number above 1, not {cap!r}"
+    if source.separator == "":
+        return "separator is empty"
+    for option, choices in ("format", get_args(Format)), ("dtype", get_args(RawDtype)):
+        if getattr(source, option) not in (None, *choices):
+            return f"{option} must be one of {', '.join(choices)}"
+    try:
+        io.TextIOWrapper(io.BytesIO(), source.encoding or "utf-8")
+    except LookupError:
+        return f"{source.encoding!r} is not a text encoding. Examples: utf-16, cp1252, latin-1"
+    return None
+
+
+def _default_name(source: Source) -> str:
+    plain = unicodedata.normalize("NFKD", source.shown).encode("ascii", "ignore").decode()
+    for part in reversed(re.split(r"[/\\]", plain)):
+        stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", part)
+        if name := re.sub(r"[^A-Za-z0-9_.-]+", "_", stem)[:40].strip("._-"):
+            return name
+    return "data"
