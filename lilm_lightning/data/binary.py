@@ -31,11 +31,11 @@ _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 def describe_binary(
     files: list[DataFile], source: Source, tokenizer: Tokenizer, stem: str
 ) -> dict[str, Any]:
-    """The record of a corpus of token files. Its index is saved in the cache as `stem`.npy."""
+    """The record of a corpus of token files. Its index is saved in the cache as `stem`.index."""
     kept: list[TokenFile] = []
     room = source.max_tokens or math.inf
     for file in files:
-        if room and not str(file).endswith(".idx"):
+        if room:
             layout = _layout(_on_disk(file), file, source, tokenizer)
             kept.append(layout._replace(tokens=int(min(layout.tokens, room)), origin=str(file)))
             room -= kept[-1].tokens
@@ -49,10 +49,10 @@ def describe_binary(
         starts = [(total - _SAMPLE_TOKENS) * n // (_SAMPLES - 1) for n in range(_SAMPLES)]
         fingerprint = stream.fingerprint([(start, start + _SAMPLE_TOKENS) for start in starts])
         index = np.array([[total, total, 0, int(fingerprint[:15], 16)]])
-    save_index(cache.cache_root() / f"{stem}.npy", index)
+    save_index(cache.cache_root() / f"{stem}.index", index)
     return {
         "files": kept,
-        "indexes": [(f"{stem}.npy", total, total)],
+        "indexes": [(f"{stem}.index", len(index), total, total)],
         "documents": len(index) if scanned else None,
         "is_text": False,
         "fingerprint": fingerprint,
@@ -60,16 +60,17 @@ def describe_binary(
 
 
 def _documents(stream: TokenStream, eot_id: int) -> Index:
-    """A document runs from one end-of-text token to the next."""
-    found, seen = [np.array([0, len(stream)])], 0
+    """A document starts at an end-of-text token that is followed by something else."""
+    found, seen, last = [np.array([0, len(stream)])], 0, False
     for block in stream.blocks():
-        found.append(np.flatnonzero(block == eot_id) + seen)
-        seen += len(block)
+        is_eot = np.concatenate([[last], block == eot_id])
+        found.append(np.flatnonzero(is_eot[:-1] & ~is_eot[1:]) + seen - 1)
+        seen, last = seen + len(block), is_eot[-1]
     edges = np.unique(np.concatenate(found))
     index = np.zeros((len(edges) - 1, 4), np.int64)
     for row, (start, stop) in enumerate(pairwise(edges.tolist())):
         head = stream.read(start, min(stop, start + PIECE_CHARS + 1))
-        index[row] = stop - start, stop - start, 0, hash_ids(head[int(head[0] == eot_id) :])
+        index[row] = stop - start, stop - start, 0, hash_ids(head[head != eot_id])
     return index
 
 

@@ -14,7 +14,7 @@ from lilm_lightning.data.corpus import Index
 from lilm_lightning.data.files import DataFile
 from lilm_lightning.data.holdout import Held, HoldOut, merged, surely_within
 from lilm_lightning.data.pieces import Piece, read_pieces
-from lilm_lightning.data.preparation import checked_files, holds_token_files
+from lilm_lightning.data.preparation import checked_files, token_files
 from lilm_lightning.data.pretrained import EOT_TOKEN
 from lilm_lightning.data.shards import runs, source_key
 from lilm_lightning.data.source import Source
@@ -81,7 +81,7 @@ def _text_pieces(files: list[DataFile], source: Source) -> Iterator[Piece]:
         f"{source.shown} is tokenized already, so a new BPE cannot fit it. "
         "Set data.tokenizer to the one that made its tokens."
     )
-    if holds_token_files(files):
+    if token_files(files):
         raise refusal
     with closing(read_pieces(files, source, ByteTokenizer())) as pieces:
         for piece in pieces:

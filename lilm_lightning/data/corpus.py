@@ -23,7 +23,16 @@ INSERTED_EOT = (-1, 0)
 
 def save_index(path: Path, index: Index) -> None:
     with replacing(path) as file:
-        np.save(file, index)
+        file.write(index.astype("<i8").tobytes())
+
+
+def has_rows(path: Path, rows: int) -> bool:
+    """Whether the index at `path` is there, and not cut short."""
+    return path.is_file() and path.stat().st_size == rows * 32
+
+
+def load_index(path: Path) -> Index:
+    return np.fromfile(path, "<i8").reshape(-1, 4)
 
 
 def sizes_before(ids: Ids, size: int, tokenizer: Tokenizer) -> NDArray[np.int64]:
@@ -41,7 +50,7 @@ def sizes_before(ids: Ids, size: int, tokenizer: Tokenizer) -> NDArray[np.int64]
 class Corpus:
     """Opens the record that preparation leaves. Paths in it are relative to `root`.
 
-    The record has `files` (TokenFile fields), `indexes` (path, tokens, size), `documents`,
+    The record has `files` (TokenFile fields), `indexes` (path, rows, tokens, size), `documents`,
     `is_text` (whether sizes are bytes, not tokens) and `fingerprint`.
     """
 
@@ -50,10 +59,12 @@ class Corpus:
         self.documents: int | None = record["documents"]
         self.is_text: bool = record["is_text"]
         self.fingerprint: str = record["fingerprint"]
+        #: Names this entry of the cache, where the fingerprint names the tokens.
+        self.key = digest(record["indexes"])
         files = [TokenFile(str(root / path), *rest) for path, *rest in record["files"]]
         self.stream = TokenStream(files, tokenizer.vocab_size)
-        self._paths = [root / path for path, _, _ in record["indexes"]]
-        totals = np.cumsum([[0, 0], *(entry[1:] for entry in record["indexes"])], axis=0)
+        self._indexes = [(root / path, rows) for path, rows, _, _ in record["indexes"]]
+        totals = np.cumsum([[0, 0], *(entry[2:] for entry in record["indexes"])], axis=0)
         self._token_edges, self._size_edges = totals.T.tolist()
         self._loaded: tuple[int, Index] | None = None
 
@@ -62,11 +73,11 @@ class Corpus:
         return int(self._size_edges[-1])
 
     def is_whole(self) -> bool:
-        files = self.stream.files
-        return all(file.is_whole() for file in files) and all(p.is_file() for p in self._paths)
+        has_tokens = all(file.is_whole() for file in self.stream.files)
+        return has_tokens and all(has_rows(*entry) for entry in self._indexes)
 
     def indexes(self) -> Iterator[Index]:
-        return (np.load(path) for path in self._paths)
+        return (load_index(path) for path, _ in self._indexes)
 
     def bytes_before(self, position: int) -> int:
         """The UTF-8 length of the text that the first `position` tokens stand for."""
@@ -75,7 +86,7 @@ class Corpus:
         number = bisect_right(self._token_edges, position) - 1
         if self._loaded is None or self._loaded[0] != number:
             first = [self._token_edges[number], self._size_edges[number]]
-            rows = np.load(self._paths[number])[:, [TOKENS, SIZE]]
+            rows = load_index(self._indexes[number][0])[:, [TOKENS, SIZE]]
             self._loaded = number, np.ascontiguousarray(np.vstack([first, rows]).cumsum(axis=0).T)
         starts, sizes = self._loaded[1]
         row = int(starts.searchsorted(position, side="right")) - 1

@@ -5,14 +5,20 @@ import codecs
 import gzip
 import io
 import lzma
+import posixpath
 import re
+import shutil
+import tempfile
+import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any, TextIO
 
-from lilm_lightning.data.source import Format, without_credentials
+from lilm_lightning.data.cache import cache_root
+from lilm_lightning.data.hub import quiet_hub
+from lilm_lightning.data.source import Format, Source, without_credentials
 from lilm_lightning.errors import UserError
 
 FORMATS: dict[str, Format] = {
@@ -26,6 +32,8 @@ FORMATS: dict[str, Format] = {
     ".npy": "npy",
 }
 CHUNK_CHARS = 1 << 18
+SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
+WEB = ("http://", "https://")
 
 _BAD_BYTE = "\udcff"
 codecs.register_error("lilm-mark", lambda error: (_BAD_BYTE, getattr(error, "end", 0)))
@@ -48,10 +56,8 @@ DECOMPRESSORS: dict[str, Any] = {
 
 def suffixes(path: str) -> tuple[str, str]:
     """The extensions of the content and of its compression (or ""), in lower case."""
-    name = PurePosixPath(without_credentials(path).lower())
-    if name.suffix in DECOMPRESSORS:
-        return PurePosixPath(name.stem).suffix, name.suffix
-    return name.suffix, ""
+    stem, suffix = posixpath.splitext(without_credentials(path).lower())
+    return (posixpath.splitext(stem)[1], suffix) if suffix in DECOMPRESSORS else (suffix, "")
 
 
 def filesystem(url: str) -> tuple[Any, str]:
@@ -59,7 +65,7 @@ def filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
     options = {}
-    if url.startswith(("http://", "https://")):
+    if url.startswith(WEB):
         import aiohttp
 
         # The default gives up on any download after five minutes.
@@ -94,12 +100,16 @@ class DataFile:
     def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
         """Its decompressed bytes. Any failure to read or parse them names the file."""
         try:
-            with self._open_raw(seekable) as raw:
+            with ExitStack() as stack:
+                stream = self._open_raw(stack)
                 if compression := suffixes(self.path)[1]:
-                    with DECOMPRESSORS[compression](raw) as decompressed:
-                        yield decompressed
-                else:
-                    yield raw
+                    stream = stack.enter_context(DECOMPRESSORS[compression](stream))
+                if seekable and (compression or self.path.startswith(WEB)):
+                    copy = stack.enter_context(tempfile.TemporaryFile(dir=cache_root()))
+                    shutil.copyfileobj(stream, copy)
+                    copy.seek(0)
+                    stream = copy
+                yield stream
         except (UserError, UnicodeError, MemoryError):
             raise
         except Exception as error:  # codecs, parsers and stores share no base class
@@ -109,16 +119,17 @@ class DataFile:
                 "If it is truncated or damaged, copy or download it again."
             ) from None
 
-    def _open_raw(self, seekable: bool) -> Any:
+    def _open_raw(self, stack: ExitStack) -> IO[bytes]:
         if "://" not in self.path:
-            return Path(self.path).open("rb")
+            return stack.enter_context(Path(self.path).open("rb"))
+        if self.path.startswith("hf://"):
+            stack.enter_context(quiet_hub())
         system, path = filesystem(self.path)
-        if not path.startswith(("http://", "https://")):
-            return system.open(path, "rb")
-        if seekable:
-            return system.open(path, "rb")
-        # One request from start to end, which also suits a server that has no ranges.
-        return system.open(path, "rb", block_size=0)
+        if self.path.startswith(WEB):
+            # One request from start to end, since not every server offers ranges.
+            return stack.enter_context(io.BufferedReader(system.open(path, block_size=0), 1 << 20))
+        stream: IO[bytes] = stack.enter_context(system.open(path, block_size=16 << 20))
+        return stream
 
     @contextmanager
     def open_text(self, encoding: str | None) -> Iterator[TextIO]:
@@ -144,3 +155,16 @@ class DataFile:
                 if bad:
                     break
         return line
+
+
+def describe_file(path: str, source: Source, size: int | None, stamp: str) -> DataFile:
+    return DataFile(path, source.format or FORMATS.get(suffixes(path)[0], "text"), size, stamp)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in SYSTEM_FILES
+
+
+def file_order(path: object) -> tuple[str, str]:
+    """A sort key that ignores case, and how the file system spells accents."""
+    return unicodedata.normalize("NFC", str(path)).casefold(), str(path)

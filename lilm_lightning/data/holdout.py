@@ -125,10 +125,9 @@ def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
             before = sizes_before(ids, size, corpus.tokenizer)
             # Only tokens that lie wholly inside, so that none was seen by a trained vocabulary.
             low, high = int(before.searchsorted(low)), int(before.searchsorted(high, "right")) - 1
-        if taken and taken[-1][1] == start + low:
-            taken[-1][1] = start + high
-        elif low < high:
-            taken.append([start + low, start + high])
+        if low < high:
+            joins_last = taken and taken[-1][1] == start + low
+            taken.append([taken.pop()[0] if joins_last else start + low, start + high])
 
     edges = [0, *(edge for span in taken for edge in span), len(corpus.stream)]
     train = [span for span in zip(edges[::2], edges[1::2], strict=True) if span[0] < span[1]]

@@ -4,7 +4,7 @@ import logging
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from lilm_lightning.data.source import Source, without_credentials
@@ -21,31 +21,32 @@ def is_hub_name(name: str) -> bool:
 
 
 @contextmanager
-def hub_failure(what: str, fix: str) -> Iterator[None]:
-    """Keep the Hub client's progress bars and notices back, and report its failure briefly."""
+def quiet_hub() -> Iterator[None]:
+    """Keep back the Hub client's progress bars and its invitations to log in."""
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
         disable_progress_bars,
         enable_progress_bars,
     )
 
-    loggers = [logging.getLogger(name) for name in ("huggingface_hub", "datasets")]
-    levels = [logger.level for logger in loggers]
-    had_bars = not are_progress_bars_disabled()
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    if had_bars:
-        disable_progress_bars()
-    try:
+    with ExitStack() as restore:
+        for logger in map(logging.getLogger, ("huggingface_hub", "datasets")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        if not are_progress_bars_disabled():
+            restore.callback(enable_progress_bars)
+            disable_progress_bars()
         yield
+
+
+@contextmanager
+def hub_failure(what: str, fix: str) -> Iterator[None]:
+    try:
+        with quiet_hub():
+            yield
     except Exception as error:  # the clients share no base class
         cause = without_credentials(" ".join(str(error).split()))[:400].rstrip(".")
         raise UserError(f"{what}: {cause}. {fix}") from None
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-        if had_bars:
-            enable_progress_bars()
 
 
 def choose_split(source: Source, role: str, found: list[str]) -> str:
@@ -63,23 +64,18 @@ def split_files(path: str, source: Source, role: str) -> list[str]:
     """The split's files in order. Those on the Hub are URLs pinned to a commit."""
     import datasets
 
-    had_bars = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()
-    try:
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            hub_failure(
-                f"{source.shown}: no such file or folder, and the Hub lookup failed"
-                if not Path(path).exists()
-                else f"{source.shown}: cannot read this data set",
-                "Check its path, `subset` and `revision`; a private one needs `hf auth login`.",
-            ),
-        ):
-            builder = datasets.load_dataset_builder(
-                path, source.subset, revision=source.revision, cache_dir=scratch
-            )
-            splits = {str(name): files for name, files in builder.config.data_files.items()}
-    finally:
-        if had_bars:
-            datasets.enable_progress_bars()
+    what = "cannot read this data set"
+    if not Path(path).exists():
+        what = "no such file or folder, and the Hub lookup failed"
+    fix = "Check its path, `subset` and `revision`; a private one needs `hf auth login`."
+    with ExitStack() as stack:
+        if datasets.is_progress_bar_enabled():
+            stack.callback(datasets.enable_progress_bars)
+            datasets.disable_progress_bars()
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(hub_failure(f"{source.shown}: {what}", fix))
+        builder = datasets.load_dataset_builder(
+            path, source.subset, revision=source.revision, cache_dir=scratch
+        )
+        splits = {str(name): files for name, files in builder.config.data_files.items()}
     return list(splits[choose_split(source, role, list(splits))])

@@ -6,25 +6,27 @@ import os
 import re
 import stat
 import sysconfig
-import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lilm_lightning.data import hub
 from lilm_lightning.data.cache import cache_root, cached, digest
-from lilm_lightning.data.files import FORMATS, DataFile, filesystem, suffixes
-from lilm_lightning.data.source import Source, without_credentials
+from lilm_lightning.data.files import (
+    FORMATS,
+    SYSTEM_FILES,
+    DataFile,
+    describe_file,
+    file_order,
+    is_hidden,
+    suffixes,
+)
+from lilm_lightning.data.remote import list_remote
+from lilm_lightning.data.source import Source
 from lilm_lightning.errors import UserError
 
 STDLIB = "python-stdlib"
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "lib2to3", "idlelib"}
-_SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 _ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
-_REMOTE_STAMPS = {"etag", "last-modified", "lastmodified", "mtime", "updated", "created", "blob_id"}
-
-
-class UnreachableError(UserError):
-    """A server did not answer, so what was prepared from it before may still serve."""
 
 
 def list_files(source: Source, role: str) -> list[DataFile]:
@@ -49,7 +51,7 @@ def _list(source: Source, role: str) -> list[DataFile]:
         return [_local(path, source) for path in _in_order(paths)]
     if "://" in source.path and not source.path.startswith("file://"):
         _refuse_options(source, "subset", "split", "revision")
-        return _remote(source)
+        return list_remote(source)
     path = Path(source.path.removeprefix("file://")).expanduser()
     if path.is_dir():
         _refuse_options(source, "revision")
@@ -60,7 +62,9 @@ def _list(source: Source, role: str) -> list[DataFile]:
     is_file_name = suffixes(source.path)[0] in FORMATS or suffixes(source.path)[1]
     if "/" not in source.path or is_file_name or not hub.is_hub_name(source.path):
         raise UserError(f"{source.shown}: no such file or folder (looked from {Path.cwd()}).")
-    return [_describe(url, source, None, "pinned") for url in _layout(source.path, source, role)]
+    return [
+        describe_file(url, source, None, "pinned") for url in _layout(source.path, source, role)
+    ]
 
 
 def _refuse_options(source: Source, *options: str) -> None:
@@ -71,19 +75,17 @@ def _refuse_options(source: Source, *options: str) -> None:
 
 def _matches(path: Path) -> list[Path]:
     # Megatron names a corpus by what its .bin and .idx have in common.
-    megatron = Path(f"{str(path).removesuffix('.idx')}.bin")
-    if megatron.is_file() and megatron.with_suffix(".idx").is_file() and path.suffix == ".idx":
-        return [megatron]
-    if path.exists():
+    prefix = str(path).removesuffix(".idx")
+    if path.suffix != ".idx" and path.exists():
         return [path]
-    if megatron.is_file() and megatron.with_suffix(".idx").is_file():
-        return [megatron]
+    if Path(f"{prefix}.idx").is_file() and Path(f"{prefix}.bin").is_file():
+        return [Path(f"{prefix}.bin")]
     # Brackets in a folder that exists are part of its name.
     base = next(parent for parent in path.absolute().parents if parent.is_dir())
     pattern = str(path.absolute().relative_to(base))
     found: set[Path] = set()
     for name in glob.glob(pattern, root_dir=base, recursive=True):  # noqa: PTH207 (skips hidden)
-        if _SYSTEM_FILES.isdisjoint(Path(name).parts):
+        if SYSTEM_FILES.isdisjoint(Path(name).parts):
             found.update(_walk(base / name) if (base / name).is_dir() else [base / name])
     return _in_order(list(found))
 
@@ -122,17 +124,13 @@ def _layout(path: str, source: Source, role: str, stamps: object = None) -> list
     return list(cached(record, lambda: hub.split_files(path, source, role)))
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FILES
-
-
 def _outside_stdlib(name: str) -> bool:
     # The last two describe one build of Python, paths and all.
-    return _is_hidden(name) or name in _NOT_STDLIB or name.startswith(("config-", "_sysconfig"))
+    return is_hidden(name) or name in _NOT_STDLIB or name.startswith(("config-", "_sysconfig"))
 
 
 def _walk(
-    folder: Path, skip: Callable[[str], bool] = _is_hidden, above: tuple[Path, ...] = ()
+    folder: Path, skip: Callable[[str], bool] = is_hidden, above: tuple[Path, ...] = ()
 ) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link back to a folder that is being read
         return
@@ -142,12 +140,8 @@ def _walk(
             yield from _walk(path, skip, (*above, real)) if entry.is_dir() else [path]
 
 
-def _sort_key(path: object) -> tuple[str, str]:
-    return unicodedata.normalize("NFC", str(path)).casefold(), str(path)
-
-
 def _in_order(paths: list[Path]) -> list[Path]:
-    return sorted(paths, key=_sort_key)
+    return sorted(paths, key=file_order)
 
 
 def _local(path: Path, source: Source) -> DataFile:
@@ -156,36 +150,4 @@ def _local(path: Path, source: Source) -> DataFile:
         raise UserError(f"{path} is not a regular file. Save its content to one first.")
     # The change time moves even when a tool puts the modification time back.
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return _describe(os.path.abspath(path), source, status.st_size, stamp)  # noqa: PTH100
-
-
-def _describe(path: str, source: Source, size: int | None, stamp: str) -> DataFile:
-    return DataFile(path, source.format or FORMATS.get(suffixes(path)[0], "text"), size, stamp)
-
-
-def _remote(source: Source) -> list[DataFile]:
-    try:
-        system, root = filesystem(source.path)
-        on_web = root.startswith(("http://", "https://"))
-        if "*" in without_credentials(root):
-            found = system.glob(root, detail=True)
-        elif (info := system.info(root))["type"] == "directory":
-            found = system.find(root, detail=True)
-        else:
-            found = {root: info}
-    except Exception as error:  # each store has errors of its own
-        cause = error.__cause__ or error
-        gone = isinstance(cause, FileNotFoundError) or 400 <= getattr(cause, "status", 0) < 500
-        message = f"{source.shown}: cannot be fetched ({without_credentials(str(cause))})."
-        raise (UserError if gone else UnreachableError)(f"{message} Check the URL.") from None
-    # Stores list paths without the scheme, the host and the credentials of the URL.
-    prefix = source.path[: source.path.rfind(root)] if root in source.path else ""
-    base = root.partition("*")[0].rpartition("/")[0] if "*" in root else root
-    files = []
-    for path in sorted(found, key=_sort_key):
-        info = found[path]
-        if info["type"] == "file" and not any(map(_is_hidden, path[len(base) :].split("/"))):
-            url = path if on_web else prefix + path if prefix else system.unstrip_protocol(path)
-            marks = {k: str(v) for k, v in info.items() if k.lower() in _REMOTE_STAMPS}
-            files.append(_describe(url, source, info["size"], digest(info["size"], marks)))
-    return files
+    return describe_file(os.path.abspath(path), source, status.st_size, stamp)  # noqa: PTH100

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,9 @@ def read_pieces(
     """The pieces of every document that is not blank. `tokenizer` checks ready-made ids."""
     for file in files:
         if file.format == "text":
-            yield from _split(_text_chunks(file, source), source.separator)
+            # Editors differ in how many line breaks they leave around a text.
+            chunks = chain(_without_outer_newlines(_text_chunks(file, source)), ["\n"])
+            yield from _split(chunks, source.separator)
             continue
         for place, value in READERS[file.format](file, source):
             if isinstance(value, str):
@@ -55,7 +57,6 @@ def read_pieces(
 
 
 def _text_chunks(file: DataFile, source: Source) -> Iterator[str]:
-    last = "\n"
     with file.open_text(source.encoding) as text:
         while chunk := text.read(CHUNK_CHARS):
             # UTF-16 and many binary files are valid UTF-8, and would train as nonsense.
@@ -65,9 +66,6 @@ def _text_chunks(file: DataFile, source: Source) -> Iterator[str]:
                     "source's `encoding` (utf-8 keeps them), or leave the file out with a glob."
                 )
             yield chunk
-            last = chunk[-1]
-    if last != "\n":
-        yield "\n"
 
 
 def _split(chunks: Iterable[str], separator: str | None) -> Iterator[Piece]:

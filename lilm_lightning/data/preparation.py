@@ -8,8 +8,9 @@ from typing import Any
 from lilm_lightning.data import cache
 from lilm_lightning.data.binary import describe_binary
 from lilm_lightning.data.corpus import Corpus
-from lilm_lightning.data.files import DataFile, suffixes
-from lilm_lightning.data.listing import UnreachableError, list_files
+from lilm_lightning.data.files import DataFile, describe_file, suffixes
+from lilm_lightning.data.listing import list_files
+from lilm_lightning.data.remote import UnreachableError
 from lilm_lightning.data.shards import Shard, ShardWriter, source_key
 from lilm_lightning.data.source import Source
 from lilm_lightning.data.tokenizer import Tokenizer
@@ -48,21 +49,21 @@ def checked_files(source: Source, role: str) -> list[DataFile]:
     return files
 
 
-def holds_token_files(files: list[DataFile]) -> bool:
+def token_files(files: list[DataFile]) -> list[DataFile]:
+    """The flat files of token ids, if that is what the source consists of."""
+    files = [file for file in files if suffixes(file.path)[0] != ".idx" and file.size != 0]
     tokens = [file for file in files if file.format in ("bin", "npy")]
-    others = [f for f in files if f.format not in ("bin", "npy") and f.size != 0]
-    others = [file for file in others if suffixes(file.path)[0] != ".idx"]
-    if tokens and others:
+    if tokens and (other := next((f for f in files if f.format not in ("bin", "npy")), None)):
         raise UserError(
-            f"One source holds both tokens ({tokens[0]}) and other files ({others[0]}). "
+            f"One source holds both tokens ({tokens[0]}) and other files ({other}). "
             "Choose with a glob, such as folder/*.bin."
         )
-    return bool(tokens)
+    return tokens
 
 
 def prepare_corpus(name: str, source: Source, role: str, tokenizer: Tokenizer) -> Corpus:
     root = cache.cache_root()
-    key = cache.digest(vars(source), tokenizer.fingerprint)
+    key = source_key([describe_file(source.path, source, None, "")], source, tokenizer)
     last_seen = root / "remote" / f"{key}.json"
     try:
         files = checked_files(source, role)
@@ -75,8 +76,7 @@ def prepare_corpus(name: str, source: Source, role: str, tokenizer: Tokenizer) -
     stem = f"corpora/{source_key(files, source, tokenizer)}"
 
     def make() -> dict[str, Any]:
-        if holds_token_files(files):
-            tokens = [file for file in files if file.format in ("bin", "npy")]
+        if tokens := token_files(files):
             return describe_binary(tokens, source, tokenizer, stem)
         return ShardWriter(name, files, source, tokenizer).write_all(stem)
 
@@ -92,6 +92,6 @@ def prepare_share(
     name: str, source: Source, role: str, tokenizer: Tokenizer, part: tuple[int, int]
 ) -> list[Shard]:
     files = checked_files(source, role)
-    if holds_token_files(files):
+    if token_files(files):
         return []
     return ShardWriter(name, files, source, tokenizer).write_share(*part)

@@ -1,6 +1,7 @@
 """Find the tokenizer that `data.tokenizer` names: in a file, in a folder or on the Hub."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,8 @@ def _download(repo: str, revision: str | None) -> dict[str, Any]:
 
     with hub_failure(f"data.tokenizer: cannot get the tokenizer.json of {repo}", _CHOICES):
         path = hf_hub_download(repo, "tokenizer.json", revision=revision)
-        try:  # noqa: SIM105
+        with suppress(errors.RemoteEntryNotFoundError):
             hf_hub_download(repo, "tokenizer_config.json", revision=revision)
-        except errors.RemoteEntryNotFoundError:
-            pass
     return _from_file(Path(path)).state()
 
 

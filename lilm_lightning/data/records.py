@@ -152,7 +152,9 @@ def _csv(file: DataFile, source: Source) -> Records:
         line = first
         try:
             for row in rows:
-                if row != header and any(cell.strip() for cell in row):
+                # Files joined with `cat` repeat the header, but a lone "text" may be a document.
+                is_header = row == header and (len(row) > 1 or line == first)
+                if not is_header and any(cell.strip() for cell in row):
                     if len(row) <= index or any(row[len(header) :]):
                         raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
                     cell = row[index]

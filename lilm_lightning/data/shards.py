@@ -17,7 +17,16 @@ import numpy as np
 from tqdm import tqdm
 
 from lilm_lightning.data import cache
-from lilm_lightning.data.corpus import OFFSET, SIZE, TOKENS, Index, save_index, sizes_before
+from lilm_lightning.data.corpus import (
+    OFFSET,
+    SIZE,
+    TOKENS,
+    Index,
+    has_rows,
+    load_index,
+    save_index,
+    sizes_before,
+)
 from lilm_lightning.data.files import DataFile
 from lilm_lightning.data.pieces import Piece, read_pieces
 from lilm_lightning.data.source import Source
@@ -34,6 +43,7 @@ _BATCHES_IN_FLIGHT = 2
 class Shard(NamedTuple):
     #: Relative to the cache, without the extension of its tokens, index or record.
     stem: str
+    rows: int
     tokens: int
     size: int
     documents: int
@@ -44,7 +54,7 @@ def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> s
     """Changes with anything that could change the tokens of these files."""
     options = source.column, source.encoding, source.separator, source.max_tokens, source.dtype
     stamps = [(file.identity, file.format, file.stamp) for file in files]
-    return cache.digest(tokenizer.fingerprint, options, stamps, SHARD_BYTES)
+    return cache.digest(SHARD_BYTES, tokenizer.fingerprint, options, stamps)
 
 
 def runs(pieces: Iterable[Piece], most: int) -> Iterator[Iterator[Piece]]:
@@ -80,7 +90,9 @@ class ShardWriter:
         self.tasks = _tasks(files)
         self.root = cache.cache_root()
         self._budget = source.max_tokens or sys.maxsize
-        known = all(file.is_plain for file in files) and not source.max_tokens
+        # Where a cap cuts a shard depends on all the files before it.
+        self._context = source.max_tokens and source_key(files, source, tokenizer)
+        known = all(file.is_plain and file.format != "parquet" for file in files)
         self._total_bytes = sum(file.size or 0 for file in files) if known else None
 
     def write_share(self, index: int, parts: int) -> list[Shard]:
@@ -99,7 +111,7 @@ class ShardWriter:
         return self._write([self.tasks[task]], lambda: next(turns) % sharers == place, sys.maxsize)
 
     def write_all(self, stem: str) -> dict[str, Any]:
-        """Write the missing shards, and return the corpus's record. It may keep `stem`.npy."""
+        """Write the missing shards, and return the corpus's record. It may keep `stem`.index."""
         shards = self._write(self.tasks, lambda: True, self._budget)
         kinds = {kind for shard in shards for kind in shard.kinds}
         if not kinds:
@@ -109,14 +121,16 @@ class ShardWriter:
                 f"{self.source.shown} holds both text and token ids. "
                 "Make them two sources, or choose with `column` or a glob."
             )
-        indexes = [f"{shard.stem}.npy" for shard in shards]
+        indexes = [f"{shard.stem}.index" for shard in shards]
         if (excess := sum(shard.tokens for shard in shards) - self._budget) > 0:
-            indexes[-1] = f"{stem}.npy"
+            indexes[-1] = f"{stem}.index"
             shards[-1] = self._shortened(shards[-1], excess, self.root / indexes[-1])
         files = [self._token_file(shard) for shard in shards]
         return {
             "files": [(f"{s.stem}.bin", *f[1:]) for s, f in zip(shards, files, strict=True)],
-            "indexes": [(path, s.tokens, s.size) for path, s in zip(indexes, shards, strict=True)],
+            "indexes": [
+                (path, s.rows, s.tokens, s.size) for path, s in zip(indexes, shards, strict=True)
+            ],
             "documents": sum(shard.documents for shard in shards),
             "is_text": kinds == {"text"},
             "fingerprint": TokenStream(files, self.tokenizer.vocab_size).fingerprint(),
@@ -136,7 +150,8 @@ class ShardWriter:
             mininterval=0.5 if sys.stderr.isatty() else 10,
         ) as progress:
             tokens = 0
-            for task in tasks:
+            for number, task in enumerate(tasks, 1):
+                progress.set_postfix_str(f"input {number}/{len(tasks)}", refresh=False)
                 with closing(self._slots(task)) as slots:
                     for stem, pieces in slots:
                         if not is_mine():
@@ -147,11 +162,13 @@ class ShardWriter:
                         tokens += shards[-1].tokens
                         if tokens >= quota:
                             return shards
+            progress.total = progress.n  # files hold markup as well as text
         return shards
 
     def _slots(self, task: list[DataFile]) -> Generator[tuple[str, Iterator[Piece]], None, None]:
         """Each shard's name and content. The files are read only as far as content is asked for."""
-        folder = f"shards/{source_key(task, self.source, self.tokenizer)}"
+        key = source_key(task, self.source, self.tokenizer)
+        folder = f"shards/{cache.digest(key, self._context)}"
         end = self.root / folder / "count.json"
         total, finished = cache.read_record(end), 0
         while finished != total and self._finished(f"{folder}/{finished}"):
@@ -173,7 +190,8 @@ class ShardWriter:
     def _finished(self, stem: str) -> Shard | None:
         if record := cache.read_record(self.root / f"{stem}.json"):
             shard = Shard(*record)
-            if self._token_file(shard).is_whole() and (self.root / f"{stem}.npy").is_file():
+            index = self.root / f"{stem}.index"
+            if self._token_file(shard).is_whole() and has_rows(index, shard.rows):
                 return shard
         return None
 
@@ -196,7 +214,9 @@ class ShardWriter:
                     advance(len(ids), int(index[:, SIZE].sum()))
                     if (tokens := tokens + len(ids)) >= room:
                         break
-            shard = _described(stem, np.concatenate(rows), sorted(kinds), self.root / f"{stem}.npy")
+            shard = _described(
+                stem, np.concatenate(rows), sorted(kinds), self.root / f"{stem}.index"
+            )
             cache.write_record(record, shard)  # last, since it is what marks the shard finished
             return shard
 
@@ -212,7 +232,7 @@ class ShardWriter:
 
     def _shortened(self, shard: Shard, excess: int, path: Path) -> Shard:
         keep = shard.tokens - excess
-        index = np.load(self.root / f"{shard.stem}.npy")
+        index = load_index(self.root / f"{shard.stem}.index")
         ends = index[:, TOKENS].cumsum()
         row = int(ends.searchsorted(keep))
         tokens, size = index[row, [TOKENS, SIZE]].tolist()
@@ -227,7 +247,7 @@ class ShardWriter:
 def _described(stem: str, index: Index, kinds: list[str], index_path: Path) -> Shard:
     save_index(index_path, index)
     tokens, size = index[:, [TOKENS, SIZE]].sum(axis=0).tolist()
-    return Shard(stem, tokens, size, int((index[:, OFFSET] == 0).sum()), kinds)
+    return Shard(stem, len(index), tokens, size, int((index[:, OFFSET] == 0).sum()), kinds)
 
 
 def _encode(batch: list[Piece], tokenizer: Tokenizer) -> tuple[Ids, Index, set[str]]:

@@ -62,8 +62,11 @@ class Source:
 
 def without_credentials(text: str) -> str:
     """Remove the user, the password and the query (a signature, often) of every URL in `text`."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
+    if "://" not in text:
+        return text
+    # The second form is a password with a slash in it, as cloud keys have.
+    text = re.sub(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)\S*)@", "", text)
+    return re.sub(r"(https?://[^\s?]*|://[^\s?]*(?=\?\S*=))\?[^\s'\"]*", r"\1", text)
 
 
 def named_sources(setting: Any, split: str) -> dict[str, Source]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lilm_lightning.data import cache
-from lilm_lightning.data.corpus import Corpus, Selection
+from lilm_lightning.data.corpus import Selection
 from lilm_lightning.data.holdout import HoldOut, after_eot, divide, merged, surely_within
 from lilm_lightning.data.preparation import prepare_corpus
 from lilm_lightning.data.source import Source
@@ -51,7 +51,7 @@ def divided_splits(
         )
         return [divide(corpus, held) for corpus in corpora.values()]
 
-    key = cache.digest([_identity(corpus) for corpus in corpora.values()], caps, vars(hold_out))
+    key = cache.digest([corpus.key for corpus in corpora.values()], caps, vars(hold_out))
     sides = cache.cached(cache.cache_root() / "holdouts" / f"{key}.json", make)
     splits = {
         role: {
@@ -67,7 +67,3 @@ def divided_splits(
                 "Add text, raise data.val_fraction, or give data.val."
             )
     return splits
-
-
-def _identity(corpus: Corpus) -> list[Any]:
-    return [corpus.fingerprint, corpus.tokenizer.fingerprint, corpus.is_text, corpus.size]

@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -45,6 +46,10 @@ class Tokenizer(ABC):
     def dtype(self) -> str:
         """The smallest type that holds every id."""
         return "<u2" if self.vocab_size <= 1 << 16 else "<u4"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The library's own pickle forgets that special tokens are to stay text.
+        return Tokenizer.from_state, (self.state(),)
 
     def encode(self, text: str) -> list[int]:
         return list(self.encode_batch([text])[0].tolist())
@@ -115,7 +120,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
         encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        return [np.asarray(array("I", encoding.ids)) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._full.decode([int(i) for i in ids]))

@@ -1,0 +1,201 @@
+"""Files as people save them give the tokens of the clean file, or a message with the cause."""
+
+import bz2
+import gzip
+import json
+import lzma
+import random
+from pathlib import Path
+
+import datasets
+import pyarrow
+import pyarrow.ipc
+import pytest
+
+from lilm_lightning.data import LilmDataModule, pieces, records
+from lilm_lightning.errors import UserError
+from tests.data.corpora import byte_stream, documents, serialised, tokens_of, write
+
+TEXTS = documents(12)
+TEXT_FORMATS = ["txt", "jsonl", "json", "csv", "tsv"]
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+}
+SAVED_FORMS = {
+    "clean": lambda text: text,
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "no final newline": lambda text: text[:-1],
+    "blank lines around": lambda text: f"\n\n{text}\n\n",
+    "all at once": lambda text: "\ufeff\r\n" + text[:-1].replace("\n", "\r\n"),
+}
+
+
+def expected(extension):
+    return byte_stream(["".join(TEXTS)] if extension == "txt" else TEXTS)
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+@pytest.mark.parametrize("extension", TEXT_FORMATS)
+def test_saved_forms(extension, form):
+    path = write(f"a.{extension}", SAVED_FORMS[form](serialised(TEXTS, extension)))
+    assert tokens_of(path) == expected(extension)
+
+
+@pytest.mark.parametrize("extension", TEXT_FORMATS)
+def test_awkward_paths_and_hidden_files(extension):
+    folder = "my corpus [v2] (café)"
+    path = write(f"{folder}/Part [1].{extension.upper()}", serialised(TEXTS, extension))
+    for hidden in ".DS_Store", f"._a.{extension}", ".git/x", f"__MACOSX/a.{extension}", "Thumbs.db":
+        write(f"{folder}/{hidden}", b"\xff\0")
+    write(f"{folder}/empty.{extension}", "")
+    write(f"{folder}/blank.{extension}", " \n\n")
+    for source in path, folder, f"{folder}/*", f"{folder}/**/*.{extension.upper()}":
+        assert tokens_of(source) == expected(extension)
+
+
+@pytest.mark.parametrize("extension", [*TEXT_FORMATS[1:], "parquet"])
+def test_empty_documents_are_skipped(extension):
+    padded = [entry for text in TEXTS for entry in ("", text, None, " \n")]
+    assert tokens_of(write(f"a.{extension}", padded)) == byte_stream(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "a", "n": 1}\n\n \n{"n": "x", "text": "NA", "m": {}}\n"007"\n'),
+        ("a.json", '{"text": "a", "n": 1}\n\n{"n": [2],\n "text": "NA"}{"Text": "007"}'),
+        ("a.json", '["a",\n\n"NA", null, {"text": "007", "n": 1}]'),
+        ("a.csv", "text,n\na,1\n\n,\nNA\n007,3,\n"),
+        ("a.csv", 'n; Text \n1;a\n2;"NA"\nn; Text \n3;007\n'),
+        ("a.csv", "text\na\nNA\n\n007\n"),
+    ],
+)
+def test_blank_lines_and_inconsistent_columns(name, content):
+    assert tokens_of(write(name, content)) == byte_stream(["a", "NA", "007"])
+
+
+def test_a_row_that_reads_like_a_one_column_header_is_text():
+    assert tokens_of(write("a.csv", "text\na\ntext\n")) == byte_stream(["a", "text"])
+
+
+@pytest.mark.parametrize("extension", TEXT_FORMATS)
+def test_encoding_is_named_and_never_guessed(extension):
+    content = serialised(["plain\n", "café\n"], extension)
+    clean = tokens_of(write(f"clean.{extension}", content))
+    for encoding in "cp1252", "utf-16":
+        path = write(f"{encoding}.{extension}", content.encode(encoding))
+        assert tokens_of({"path": path, "encoding": encoding}) == clean
+        line = content[: content.index("é")].count("\n") + 1 if encoding == "cp1252" else 1
+        with pytest.raises(UserError, match=rf"{path}, line {line}: .*not UTF-8.*`encoding`"):
+            tokens_of(path)
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+@pytest.mark.parametrize("extension", [*TEXT_FORMATS, "parquet"])
+def test_compressed_whole_and_truncated(extension, compression):
+    content = Path(write(f"a.{extension}", TEXTS)).read_bytes()
+    # Two frames, as parallel compressors and `cat` make.
+    packed = b"".join(map(COMPRESSORS[compression], (content[:100], content[100:])))
+    assert tokens_of(write(f"a.{extension}.{compression.upper()}", packed)) == expected(extension)
+    for _ in range(2):  # the first failure leaves nothing that the second could use
+        with pytest.raises(UserError, match=rf"cut\.{extension}\.{compression}.*truncated"):
+            tokens_of(write(f"cut.{extension}.{compression}", packed[:-12]))
+
+
+def test_arrow_files_and_save_to_disk():
+    table = pyarrow.table({"n": range(len(TEXTS)), "text": TEXTS})
+    with pyarrow.ipc.new_file("a.arrow", table.schema) as file:
+        file.write_table(table, max_chunksize=5)
+    train, test = (datasets.Dataset.from_dict({"text": texts}) for texts in (TEXTS, TEXTS[:2]))
+    train.save_to_disk("one", num_shards=3)
+    datasets.DatasetDict(train=train, test=test).save_to_disk("both")
+    for source in "a.arrow", "one", "one/*.arrow", {"path": "both", "split": "train"}:
+        assert tokens_of(source) == byte_stream(TEXTS)
+    assert tokens_of("both") == byte_stream(TEXTS[:2])
+    with pytest.raises(UserError, match=r"no split 'validation'.*train, test"):
+        LilmDataModule(val="both").prepare()
+
+
+def test_folders_are_read_in_name_order_with_any_mix_of_formats():
+    write("c/B.jsonl", TEXTS[1:3])
+    write("c/a.py", TEXTS[0])
+    write("c/sub/z.parquet", TEXTS[3:])
+    Path("c/sub/loop").symlink_to("..")
+    assert tokens_of("c") == byte_stream(TEXTS)
+
+
+def test_column_and_format_options():
+    path = write("dump", '{"text": "no", "body": "yes"}\n')
+    assert tokens_of({"path": path, "format": "jsonl", "column": "body"}) == byte_stream(["yes"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', r"line 3: broken JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b", "id": 1}\n', r"line 2: no column.*'body', 'id'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 5}\n', r"line 2: expected text.*found 5"),
+        ("a.jsonl", '{"text": "\\ud83d"}\n', r"line 1: .*lone surrogate"),
+        ("a.jsonl", '{"text": "a"}\n{"input_ids": [1]}\n', r"both text and token ids"),
+        ("a.json", '[\n{"text": "a"},\n{"text": oops}]', r"line 3: broken JSON"),
+        ("a.json", '[\n{"text": "a"},\n', r"line 3: broken JSON.*closing"),
+        ("a.json", '["a"]\n["b"]', r"line 2: broken JSON.*after the closing"),
+        ("a.json", '{"rows": [{"text": "a"}]}', r"line 1: no column.*'rows'"),
+        ("a.csv", "id;body\n1;a\n", r"line 1: no column 'text'.*'id', 'body'.*`column`"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,hello, world\n', r"line 4: broken CSV \(3 fields"),
+        ("a.csv", 'id,text\n1,a\n2,"never closed\n3,b\n', r"line 3: broken CSV"),
+        ("a.csv", "text,text\na,b\n", r"several columns"),
+        ("a.parquet", b"PAR1 cut short", r"cannot be read as parquet"),
+        ("a.arrow", b"ARROW1 cut short", r"cannot be read as arrow"),
+        ("a.txt", b"fine\n" * 100_000 + b"\xe9\n", r"line 100001: .*not UTF-8"),
+        ("a.txt", "hello".encode("utf-16-le"), r"NUL bytes.*`encoding`"),
+        ("a.txt", "\n", r"holds no text"),
+        ("a.tar.gz", b"", r"Unpack it"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_faults_name_the_file_the_line_and_the_fix(name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        tokens_of(write(name, content))
+
+
+def test_a_missing_parquet_column_lists_the_others():
+    with pytest.raises(UserError, match=r"a\.parquet: no column 'body'.*\['text'\]"):
+        tokens_of({"path": write("a.parquet", TEXTS), "column": "body"})
+
+
+@pytest.mark.parametrize("path", ["corpus.txt", "corpus", "data/x.jsonl.gz", "here/x", "x/*.txt"])
+def test_a_mistyped_path_is_not_looked_up_on_the_hub(path):
+    Path("here").mkdir()
+    with pytest.raises(UserError, match=r"no such file or folder \(looked from"):
+        tokens_of(path)
+
+
+@pytest.mark.parametrize("option", [{"column": "a"}, {"dtype": "uint16"}, {"split": "train"}])
+def test_an_option_that_would_do_nothing_is_refused(option):
+    with pytest.raises(UserError, match=f"`{next(iter(option))}`.*Remove it"):
+        tokens_of({"path": write("a.txt", "a\n"), **option})
+
+
+@pytest.mark.parametrize("separator", ["<|endoftext|>", "\n", "\n\n", "ab"])
+def test_separators_wherever_reads_happen_to_end(separator, monkeypatch):
+    rng = random.Random(0)
+    for number in range(25):
+        monkeypatch.setattr(pieces, "CHUNK_CHARS", rng.randint(1, 20))
+        text = "x" + "".join(rng.choices(["a", "b", "é", "\n", " ", "<|", separator], k=60))
+        parts = [part.strip("\n") for part in text.split(separator)]
+        path = write(f"{number}.txt", text.replace("\n", "\r\n"))
+        found = tokens_of({"path": path, "separator": separator})
+        assert found == byte_stream(part for part in parts if part.strip())
+
+
+def test_json_arrays_wherever_reads_happen_to_end(monkeypatch):
+    content = json.dumps([{"n": 1.5e10, "text": text, "ok": True} for text in TEXTS], indent=2)
+    for size in range(1, 40, 3):
+        monkeypatch.setattr(records, "CHUNK_CHARS", size)
+        assert tokens_of(write(f"{size}.json", content)) == byte_stream(TEXTS)

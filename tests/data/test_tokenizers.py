@@ -1,0 +1,189 @@
+import io
+import json
+import random
+import shutil
+import string
+
+import pytest
+import tokenizers
+import torch
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from lilm_lightning.data import LilmDataModule, Tokenizer, pieces
+from lilm_lightning.errors import UserError
+from tests.data.corpora import documents, scored, tokens_of, training_tokens, write
+
+TEXTS = documents(60)
+KINDS = ["byte-level", "wordpiece", "unigram", "prepending"]
+
+
+def saved_tokenizer(kind, folder="tokenizer"):
+    """Small relatives of GPT-2's, BERT's, T5's and Llama 2's tokenizers."""
+    options = {"vocab_size": 300, "special_tokens": ["<unk>", "</s>"], "show_progress": False}
+    if kind == "byte-level":
+        tokenizer = tokenizers.Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), **options
+        )
+    elif kind == "wordpiece":
+        tokenizer = tokenizers.Tokenizer(models.WordPiece(unk_token="<unk>"))
+        tokenizer.normalizer = normalizers.BertNormalizer()
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        trainer = trainers.WordPieceTrainer(**options)
+    else:
+        is_unigram = kind == "unigram"
+        model = models.Unigram() if is_unigram else models.BPE(unk_token="<unk>")
+        tokenizer = tokenizers.Tokenizer(model)
+        tokenizer.normalizer = normalizers.NFKC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+        trainer = trainers.BpeTrainer(**options)
+        if is_unigram:
+            trainer = trainers.UnigramTrainer(unk_token="<unk>", **options)
+    tokenizer.train_from_iterator([*TEXTS, "< / s >"], trainer)
+    if kind == "prepending":
+        tokenizer.pre_tokenizer = None
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    # Settings for other uses, which would cut or pad a corpus.
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
+    tokenizer.enable_truncation(8)
+    tokenizer.enable_padding(length=8)
+    return write(f"{folder}/tokenizer.json", tokenizer.to_str())
+
+
+def load(name):
+    return LilmDataModule(tokenizer=name).tokenizer
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_documents_cut_into_pieces_keep_the_librarys_tokens(kind, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_CHARS", 100)
+    path, texts = saved_tokenizer(kind), documents(5, words=500, seed=1)
+    library = tokenizers.Tokenizer.from_file(path)
+    library.no_truncation()
+    library.no_padding()
+    whole = [i for text in texts for i in (1, *library.encode(text, add_special_tokens=False).ids)]
+    assert tokens_of(write("a.jsonl", texts), tokenizer=path) == whole
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_text_of_a_special_token_stays_text(kind):
+    name = saved_tokenizer(kind)
+    path = write("a.txt", "the </s> model</s>data\n")
+    assert tokens_of(path, tokenizer=name).count(1) == 1
+    assert tokens_of({"path": path, "separator": "</s>"}, tokenizer=name).count(1) == 3
+    if kind == "byte-level":
+        assert load(name).decode(tokens_of(path, tokenizer=name)) == "the </s> model</s>data\n"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_text_bytes_add_up_to_the_true_length(kind, small_shards):
+    texts = ["\u200b", *TEXTS, "ＦＵＬＬ   width ﬁ Ünknown ☃   ", "".join(documents(300))]  # noqa: RUF001
+    data = LilmDataModule(test=write("a.jsonl", texts), tokenizer=saved_tokenizer(kind), seq_len=50)
+    batches = [batch for rank in range(3) for batch in data.eval_loader("test", rank, 3)]
+    assert sum(batch["text_bytes"] for batch in batches) == len("".join(texts).encode())
+    if kind == "byte-level":
+        library = tokenizers.Tokenizer.from_file("tokenizer/tokenizer.json")
+        for batch in batches:
+            ids = [i for i in batch["targets"].flatten().tolist() if i > 1]
+            assert batch["text_bytes"] == sum(len(library.id_to_token(i)) for i in ids)
+
+
+def test_ids_from_a_normalising_tokenizer_have_no_known_length():
+    path = write("a.jsonl", '{"input_ids": [5, 6]}')
+    data = LilmDataModule(test=path, tokenizer=saved_tokenizer("wordpiece"))
+    assert [batch["text_bytes"] for batch in data.eval_loader("test")] == [-1]
+
+
+@pytest.mark.parametrize("kind", ["bytes", *KINDS])
+def test_state_survives_a_checkpoint_and_replaces_the_setting(kind):
+    tokenizer = load(kind if kind == "bytes" else saved_tokenizer(kind))
+    checkpoint = io.BytesIO()
+    torch.save(tokenizer.state(), checkpoint)
+    checkpoint.seek(0)
+    restored = Tokenizer.from_state(torch.load(checkpoint, weights_only=True))
+    assert restored.fingerprint == tokenizer.fingerprint
+    data = LilmDataModule(test=write("a.txt", TEXTS[0]), tokenizer="gone.json")
+    data.use_tokenizer(restored)
+    assert scored(data, "test") == [tokenizer.eot_id, *tokenizer.encode(TEXTS[0])]
+
+
+def test_the_fingerprint_follows_content_and_the_config_names_end_of_text():
+    path = saved_tokenizer("byte-level")
+    with open(path, encoding="utf-8") as file:  # noqa: PTH123
+        resaved = write("resaved.json", "\ufeff" + json.dumps(json.load(file), indent=4))
+    before = load("tokenizer")
+    assert load(resaved).fingerprint == before.fingerprint
+    write("tokenizer/tokenizer_config.json", '{"eos_token": {"content": "<unk>"}}')
+    assert (before.eot_id, load(path).eot_id) == (1, 0)
+    assert load(path).fingerprint != before.fingerprint
+
+
+def test_a_vocabulary_above_65535_without_an_end_of_text_token():
+    vocabulary = {f"w{number}": number for number in range(70_000)}
+    tokenizer = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save("wide.json")
+    path = write("a.txt", "w65535 w65536 w69999")
+    assert tokens_of(path, tokenizer="wide.json") == [70_000, 65_535, 65_536, 69_999]
+    with pytest.raises(UserError, match="outgrows uint16"):
+        tokens_of(write("a.bin", b"\1\1"), tokenizer="wide.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gone.json", "no such file"),
+        ("./gone", "no such file"),
+        ("a.txt", "not a tokenizer.json"),
+        ("bpe", "needs a size"),
+        ("bpe:100", "at least 257"),
+        ("bpe:5000", r"enough for only \d+ BPE tokens"),
+    ],
+)
+def test_bad_tokenizers(name, message):
+    with pytest.raises(UserError, match=message):
+        LilmDataModule(train=write("a.txt", TEXTS[0]), tokenizer=name).prepare()
+
+
+def test_a_trained_bpe_is_reproducible_lossless_and_cached(capfd):
+    options = {"train": write("a.jsonl", TEXTS), "tokenizer": "bpe:320"}
+    first = LilmDataModule(**options).tokenizer
+    assert first.vocab_size == 320
+    text = "unseen ☃ <|endoftext|>\r\n\0"
+    assert first.decode(first.encode(text)) == text
+    assert len(first.encode(TEXTS[0])) < len(TEXTS[0])
+    capfd.readouterr()
+    assert LilmDataModule(**options).tokenizer.fingerprint == first.fingerprint
+    assert capfd.readouterr() == ("", "")
+    shutil.rmtree("cache")
+    assert LilmDataModule(**options).tokenizer.fingerprint == first.fingerprint
+
+
+@pytest.mark.parametrize("max_tokens", [None, 3000])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_a_bpe_never_sees_held_out_text(name, max_tokens):
+    # Each line repeats a word of its own, which any vocabulary that saw it would learn whole.
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=8)) for _ in range(60)]
+    source = {"path": write(name, [f" {w}" * 10 + "\n" for w in words]), "max_tokens": max_tokens}
+    options = {"train": source, "val_fraction": 0.2, "seq_len": 8}
+    with pytest.raises(UserError, match="enough for only") as refusal:
+        LilmDataModule(**options, tokenizer="bpe:9999").prepare()
+    largest = next(word for word in str(refusal.value).split() if word.startswith("bpe:"))
+    data = LilmDataModule(**options, tokenizer=largest)
+    train = set(data.tokenizer.decode(training_tokens(data)).split())
+    held = set(data.tokenizer.decode(scored(data, "val")).split()) & set(words) - train
+    learned = {word for word in words if len(data.tokenizer.encode(f" {word}")) == 1}
+    assert len(held) >= 5 and len(learned) >= 20
+    assert not held & learned
+
+
+def test_a_bpe_reports_faults_in_its_text():
+    broken = write("a.jsonl", '{"text": "a"}\n{')
+    with pytest.raises(UserError, match="line 2: broken JSON"):
+        LilmDataModule(train=broken, tokenizer="bpe:300", val_fraction=0).prepare()
+    with pytest.raises(UserError, match="tokenized already"):
+        LilmDataModule(train=write("a.bin", b"\1\1"), tokenizer="bpe:300").prepare()
