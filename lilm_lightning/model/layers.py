@@ -55,5 +55,5 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
         x = x + self.dropout(self.mix(self.norm1(x), rotation))
-        x = x + self.dropout(self.mlp(self.norm2(x)))
-        return x
+        out: Tensor = x + self.dropout(self.mlp(self.norm2(x)))
+        return out

@@ -106,7 +106,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     if matrices.size(1) > matrices.size(2):
         return orthogonalise(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

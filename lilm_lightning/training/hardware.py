@@ -1,0 +1,84 @@
+"""What the device is, what it can do, and how much of that a run uses."""
+
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from lilm_lightning.model import LilmModel
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first pattern that matches counts.
+_PEAK_TERAFLOPS = {
+    r"H100 PCIe": 756.0,
+    r"H[12]00 NVL": 835.5,
+    r"H100|H200|GH200": 989.4,
+    r"B200": 2250.0,
+    r"A100": 312.0,
+    r"L40S": 362.0,
+    r"L4": 121.0,
+    r"V100-SXM2": 125.0,
+    r"RTX 4090$": 165.2,
+}
+
+
+def default_precision(device_type: str) -> str:
+    """bf16 where the hardware does it natively. Emulated, it is far slower than float32."""
+    if device_type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bf16 = device_type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16-mixed" if has_bf16 else "32-true"
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return f"{model[1] if model else platform.machine()} ({device.type})"
+
+
+def hardware_tags(device: torch.device, world_size: int, nodes: int) -> dict[str, str]:
+    tags = {
+        "device": device_name(device),
+        "devices": world_size,
+        "nodes": nodes,
+        "cpu_cores": os.cpu_count(),
+        "system": platform.platform(),
+    }
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+        tags |= {"cuda": torch.version.cuda, "device_memory_gb": round(memory / 1e9)}
+    return {f"hardware.{key}": str(value) for key, value in tags.items()}
+
+
+def peak_flops(name: str, precision: str) -> float | None:
+    """The dense peak of a device, or None where it is unknown."""
+    if "16" not in precision or "MIG" in name:
+        return None
+    for pattern, teraflops in _PEAK_TERAFLOPS.items():
+        if re.search(rf"\b(?:{pattern})\b", name):
+            return teraflops * 1e12
+    return None
+
+
+def flops_per_token(model: LilmModel, seq_len: int) -> int:
+    """Forward and backward: 6 for each matmul weight, plus the attention scores."""
+    weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear))
+    return 6 * weights + 12 * model.config.n_attn_layers * model.config.n_embd * seq_len
+
+
+def peak_memory_gb(device: torch.device) -> float | None:
+    """The most that this process has held: tensors on CUDA, resident memory on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    if device.type != "cpu" or sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

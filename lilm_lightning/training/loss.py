@@ -1,0 +1,93 @@
+"""Cross-entropy over a large vocabulary, a chunk of tokens at a time."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NOT_SCORED = -100
+
+# Logits held at once. A GPU needs larger chunks to stay busy.
+_CPU_CHUNK_LOGITS = 2**25
+_GPU_CHUNK_LOGITS = 2**28
+
+
+def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, *, compiled: bool = False) -> Tensor:
+    """The summed cross-entropy of `hidden @ head.T`, for training."""
+    apply: Callable[..., Tensor] = _SummedLoss.apply
+    return apply(hidden.flatten(0, -2), head, targets.flatten(), compiled)
+
+
+@torch.no_grad()
+def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """Each token's cross-entropy, and 0 where it is not scored. For evaluation."""
+    flat, flat_targets = hidden.flatten(0, -2), targets.flatten()
+    weight = head.to(hidden.dtype)
+    losses = [
+        torch.nn.functional.cross_entropy(
+            _widened(flat[rows] @ weight.T), flat_targets[rows], reduction="none"
+        )
+        for rows in _chunks(flat, head)
+    ]
+    return torch.cat(losses).view_as(targets)
+
+
+def _chunks(hidden: Tensor, head: Tensor) -> Iterator[slice]:
+    budget = _GPU_CHUNK_LOGITS if hidden.is_cuda else _CPU_CHUNK_LOGITS
+    size = 1 << max(budget // len(head), 1).bit_length() - 1
+    return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss, and its gradient by the logits: the softmax, less 1 at the target."""
+    scored = (targets != NOT_SCORED)[:, None]
+    column = targets.clamp(min=0)[:, None]
+    log_probabilities = _widened(logits).log_softmax(dim=1)
+    loss = -log_probabilities.gather(1, column).where(scored, 0).sum()
+    gradient = log_probabilities.exp_()
+    if torch.compiler.is_compiling():
+        # A comparison fuses into the same kernel, where a scatter would split it.
+        is_target = torch.arange(logits.size(1), device=logits.device) == column
+        gradient = gradient - is_target.to(gradient.dtype)
+    else:
+        gradient.scatter_add_(1, column, gradient.new_full(column.shape, -1))
+    return loss, gradient.mul_(scored).to(logits.dtype)
+
+
+@cache
+def _compiled_loss_and_gradient() -> Any:
+    return torch.compile(_loss_and_gradient, fullgraph=True, dynamic=False)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Finds the gradients in the forward pass, so no logits are kept or computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, compiled: bool) -> Tensor:
+        score = _compiled_loss_and_gradient() if compiled else _loss_and_gradient
+        weight = head.to(hidden.dtype)
+        hidden_grad = torch.empty_like(hidden)
+        head_grad = _widened(torch.zeros_like(head))
+        loss = head_grad.new_zeros(())
+        for rows in _chunks(hidden, head):
+            chunk_loss, logits_grad = score(hidden[rows] @ weight.T, targets[rows])
+            loss += chunk_loss
+            torch.mm(logits_grad, weight, out=hidden_grad[rows])
+            if head_grad.dtype == hidden.dtype:
+                head_grad.addmm_(logits_grad.T, hidden[rows])
+            else:
+                head_grad += logits_grad.T @ hidden[rows]
+            del logits_grad  # Or the next chunk's logits would be made beside it.
+        ctx.save_for_backward(hidden_grad, head_grad)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        hidden_grad, head_grad = ctx.saved_tensors
+        return _widened(hidden_grad) * loss_grad, head_grad * loss_grad, None, None

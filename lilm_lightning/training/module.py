@@ -1,0 +1,283 @@
+"""The LightningModule."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lilm_lightning.data import Batch, LilmDataModule
+from lilm_lightning.errors import UserError
+from lilm_lightning.model import LilmConfig, LilmModel
+from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule, parameter_groups
+from lilm_lightning.optim.shards import shard_like
+from lilm_lightning.training import cadence, checkpoint_file, optimizer_state, pretrained
+from lilm_lightning.training.loss import NOT_SCORED, summed_loss, token_losses
+from lilm_lightning.training.metrics import Scores
+from lilm_lightning.training.step_guard import Diverged, StepGuard
+from lilm_lightning.training.step_metrics import StepMetrics, publish
+from lilm_lightning.training.strategies import FSDP2Strategy, average_in_rank_order
+
+
+class LilmModule(LightningModule):
+    """Trains a lilm model on next-token prediction.
+
+    Args:
+        config: The shape of the model.
+        optimizer: AdamW, Muon, or the class path of any torch optimizer.
+        schedule: Cosine (the default), WarmupStableDecay, or the class path of a Schedule.
+        init_from: Weights to start from: a checkpoint, a run folder, an export or a state_dict.
+        compile: Compile each layer and the loss with torch.compile.
+    """
+
+    def __init__(
+        self,
+        config: LilmConfig,
+        optimizer: Callable[[ParameterGroups], Optimizer] = AdamW,
+        schedule: Schedule | None = None,
+        init_from: str | None = None,
+        compile: bool = False,
+    ) -> None:
+        super().__init__()
+        # load_from_checkpoint hands the config over as a dict.
+        self.config = LilmConfig(**config) if isinstance(config, Mapping) else config
+        self.make_optimizer = optimizer
+        self.schedule = schedule or Cosine()
+        self.init_from = init_from
+        self.compiles = compile
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        self.tokens_seen = 0
+        self.step_loss = torch.zeros((), device="cpu")
+        self.guard = StepGuard(torch.device("cpu"))
+        self.scores: dict[str, float] = {}
+        self._saved_optimizer: dict[str, Any] | None = None
+        self._is_configured = False
+        with torch.device("meta"):
+            self.model = LilmModel(self.config)
+        # Built on the meta device, the weights wait for configure_model, after any sharding.
+        if torch.get_default_device().type != "meta":
+            self._materialise(torch.get_default_device())
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        logits: Tensor = self.model(input_ids)
+        return logits
+
+    @property
+    def data(self) -> LilmDataModule:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, LilmDataModule):
+            raise UserError("LilmModule takes its batches from a LilmDataModule. Pass one.")
+        return data
+
+    def check_fits(self, data: LilmDataModule) -> None:
+        if (needed := data.tokenizer.vocab_size) > self.config.vocab_size:
+            raise UserError(
+                f"model.config.vocab_size is {self.config.vocab_size}, but the tokenizer has "
+                f"{needed} entries.\nSet vocab_size to {needed}, or leave it out of the YAML."
+            )
+        if data.seq_len > self.config.max_seq_len:
+            raise UserError(
+                f"data.seq_len is {data.seq_len}, but model.config.max_seq_len is "
+                f"{self.config.max_seq_len}.\nLower the first or raise the second."
+            )
+        if self.init_from:
+            pretrained.read_weights(Path(self.init_from), self.model, data.tokenizer.fingerprint)
+
+    def setup(self, stage: str) -> None:
+        self.check_fits(self.data)
+        if stage != TrainerFn.FITTING:
+            return
+        trainer = self.trainer
+        steps = cadence.planned_steps(trainer.max_steps, trainer.max_epochs, self.data)
+        trainer.fit_loop.epoch_loop.max_steps = steps
+        if not self.data.has_split("val"):
+            trainer.limit_val_batches = 0
+        accumulation = self.data.accumulation(trainer.world_size)
+        if trainer.accumulate_grad_batches not in (1, accumulation):
+            raise UserError(
+                "accumulate_grad_batches follows from the data module's batch_size and "
+                "micro_batch_size. Set those instead."
+            )
+        trainer.accumulate_grad_batches = accumulation
+
+    def configure_callbacks(self) -> list[Callback]:
+        present = {type(callback) for callback in getattr(self.trainer, "callbacks", [])}
+        return [kind() for kind in (cadence.ValidateEvery, StepMetrics) if kind not in present]
+
+    def configure_model(self) -> None:
+        if self._is_configured:
+            return
+        self._is_configured = True
+        if self.compiles:
+            for layer in self.model.layers:
+                # In place, so that the keys of the state_dict stay as they are.
+                layer.compile(dynamic=False)
+        strategy = self._trainer.strategy if self._trainer else None
+        if isinstance(strategy, FSDP2Strategy):
+            strategy.shard(self.model)
+        if self.model.lm_head.weight.is_meta:
+            self._materialise(strategy.root_device if strategy else torch.device("cpu"))
+
+    @torch.no_grad()
+    def _materialise(self, device: torch.device) -> None:
+        self.model.to_empty(device=device)
+        weights = (
+            pretrained.read_weights(Path(self.init_from), self.model, None).items()
+            if self.init_from
+            else self.model.initial_weights(torch.Generator().manual_seed(self._seed_for("init")))
+        )
+        for name, weight in weights:
+            parameter = self.model.get_parameter(name)
+            parameter.copy_(shard_like(weight.to(parameter.dtype), parameter))
+
+    def _seed_for(self, *purpose: object) -> int:
+        digest = hashlib.blake2b(repr((self.seed, *purpose)).encode(), digest_size=8).digest()
+        return int.from_bytes(digest)
+
+    def configure_optimizers(self) -> Optimizer:
+        optimizer = self.make_optimizer(parameter_groups(self.model, self.model.lm_head))
+        # Has Lightning unscale float16 gradients before they are clipped, also for a fused kernel.
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        self._built_groups = [dict(group) for group in optimizer.param_groups]
+        saved, self._saved_optimizer = self._saved_optimizer, None
+        if saved and saved["class"] == optimizer_state.class_name(optimizer):
+            optimizer_state.restore(saved, optimizer, self.model)
+        elif saved:
+            rank_zero_warn(f"The checkpoint's optimizer is {saved['class']}; this one starts anew.")
+        return optimizer
+
+    def on_fit_start(self) -> None:
+        self.guard = StepGuard(self.device, int(self.guard.skipped))
+        wrapper = self.trainer.strategy.model
+        on_cpu = self.device.type == "cpu"
+        if isinstance(wrapper, DistributedDataParallel) and on_cpu and self.trainer.world_size > 2:
+            wrapper.register_comm_hook(None, average_in_rank_order)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        trainer, data = self.trainer, self.data
+        accumulation = trainer.accumulate_grad_batches
+        micro_step = batch_idx % accumulation
+        if isinstance(trainer.strategy, FSDP2Strategy):
+            self.model.set_requires_gradient_sync(micro_step == accumulation - 1)  # type: ignore[operator]
+        # Dropout follows from the position in the run, so there is no random state to save.
+        seed = self._seed_for("dropout", self.global_step, self.global_rank, micro_step)
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.get_device_module(self.device).manual_seed(seed)
+
+        loss_of = partial(summed_loss, targets=batch["targets"], compiled=self.compiles)
+        step_tokens = data.batch_size * data.seq_len
+        share: Tensor = self.model(batch["inputs"], loss_of) / step_tokens
+        self.step_loss = share.detach() + (self.step_loss if micro_step else 0)
+        # Lightning divides by the accumulation, and the gradients are averaged over the ranks.
+        return share * (accumulation * trainer.world_size)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self.step_loss = self.trainer.strategy.reduce(self.step_loss, reduce_op="sum")
+        self.tokens_seen += self.data.batch_size * self.data.seq_len
+        factor = self.schedule.factor(self.global_step + 1, self.trainer.max_steps)
+        for group, built in zip(optimizer.param_groups, self._built_groups, strict=True):
+            group["lr"] = built["lr"] * factor
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        by_value = gradient_clip_algorithm == "value"
+        self.guard.before_update(
+            optimizer, self.global_step, self.step_loss, gradient_clip_val, by_value
+        )
+
+    def _start_scoring(self, split: str) -> None:
+        self._total = Scores(self.device)
+        self._by_source = {name: Scores(self.device) for name in self.data.source_names(split)}
+
+    def _score(self, batch: Batch) -> None:
+        targets = batch["targets"]
+        losses = self.model(batch["inputs"], partial(token_losses, targets=targets))
+        tokens = (targets != NOT_SCORED).sum()
+        for scores in (self._total, list(self._by_source.values())[batch["source"]]):
+            scores.update(losses, tokens, batch["text_bytes"])
+
+    def _finish_scoring(self, split: str) -> None:
+        if isinstance(self.trainer.strategy, FSDP2Strategy):
+            self.model.reshard()  # type: ignore[operator]
+        self.scores = {f"{split}/{key}": value for key, value in self._total.compute().items()}
+        if len(self._by_source) > 1:
+            for name, scores in self._by_source.items():
+                self.scores |= {f"{split}/{name}/{k}": v for k, v in scores.compute().items()}
+        if self.trainer.sanity_checking:
+            return
+        if self.trainer.state.fn != TrainerFn.FITTING:
+            # Trainer.validate and Trainer.test return only what goes through `log`.
+            self.log_dict({key: float(value) for key, value in self.scores.items()}, sync_dist=True)
+            return
+        publish(self, self.scores)
+        if not math.isfinite(self.scores["val/loss"]):
+            raise Diverged(f"the validation loss is non-finite at step {self.global_step}")
+
+    def on_validation_epoch_start(self) -> None:
+        self._start_scoring("val")
+
+    def validation_step(self, batch: Batch) -> None:
+        self._score(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._finish_scoring("val")
+
+    def on_test_epoch_start(self) -> None:
+        self._start_scoring("test")
+
+    def test_step(self, batch: Batch) -> None:
+        self._score(batch)
+
+    def on_test_epoch_end(self) -> None:
+        self._finish_scoring("test")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        del checkpoint["loops"]
+        checkpoint["hyper_parameters"] = {"config": asdict(self.config)}
+        checkpoint["lilm"] = {
+            "format": checkpoint_file.FORMAT,
+            "tokenizer": self.data.tokenizer.state(),
+            "tokenizer_fingerprint": self.data.tokenizer.fingerprint,
+            "seq_len": self.data.seq_len,
+            "batch_size": self.data.batch_size,
+            "tokens_seen": self.tokens_seen,
+            "skipped_steps": int(self.guard.skipped),
+        }
+        if states := checkpoint.get("optimizer_states"):
+            optimizer = self.trainer.optimizers[0]
+            states[0] = optimizer_state.by_name(
+                states[0], optimizer, self.model, self._built_groups
+            )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint_file.check_format(checkpoint)
+        saved, origin = checkpoint["lilm"], "the checkpoint"
+        config = checkpoint["hyper_parameters"]["config"]
+        pretrained.require_same_architecture(config, self.config, origin)
+        self.tokens_seen = saved["tokens_seen"]
+        self.guard = StepGuard(torch.device("cpu"), saved["skipped_steps"])
+        if self._trainer is None:
+            return
+        tokenizer = self.data.tokenizer.fingerprint
+        pretrained.require_same_tokenizer(saved["tokenizer_fingerprint"], tokenizer, origin)
+        cadence.resume_at(self.trainer, checkpoint["global_step"])
+        if self.trainer.state.fn == TrainerFn.FITTING and checkpoint.get("optimizer_states"):
+            # Taken out, since Lightning would put the saved rate in place of the configured one.
+            self._saved_optimizer = checkpoint["optimizer_states"].pop()
