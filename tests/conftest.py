@@ -1,7 +1,10 @@
 import os
+import shutil
 
 import pytest
 import torch
+
+from tests import processes
 
 # Tests run side by side, and many start processes of their own.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -16,7 +19,25 @@ def isolated(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("MLFLOW_", "SLURM_", "PL_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("PYTHONPATH", str(processes.REPOSITORY))
     environment = dict(os.environ)
     yield
+    processes.end_leftovers()
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from lilm_lightning.tracking.store import create_schema_once
+
+    path = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    create_schema_once(path)
+    return path
+
+
+@pytest.fixture
+def store(empty_database):
+    """mlflow.db in the working folder, without the seconds that its schema takes to build."""
+    shutil.copy(empty_database, "mlflow.db")

@@ -1,0 +1,11 @@
+# One older GPU without bf16, such as a V100 or a T4: float16 with loss scaling.
+model:
+  compile: false  # Triton needs compute capability 8.0 for full support
+  config:
+    use_native_gqa: false  # their memory-saving attention kernel needs equal head counts
+data:
+  micro_batch_size: 2
+trainer:
+  accelerator: cuda
+  devices: 1
+  precision: 16-mixed

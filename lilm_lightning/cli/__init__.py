@@ -1,0 +1,1 @@
+"""The `lightning` command: one thin file for each subcommand."""

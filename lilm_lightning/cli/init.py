@@ -1,0 +1,29 @@
+import argparse
+import shutil
+from pathlib import Path
+
+from lilm_lightning.tracking.atomic import explain_write_errors
+
+
+def shipped_experiments() -> Path:
+    """Inside the package once it is built, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    built = package / "experiments"
+    return built if built.is_dir() else package.parent / "experiments"
+
+
+def run(arguments: list[str]) -> int:
+    description = "Copy the shipped experiments into ./experiments. Existing files are kept."
+    argparse.ArgumentParser("lightning init", description=description).parse_args(arguments)
+    shipped = shipped_experiments()
+    for source in sorted(path for path in shipped.rglob("*") if path.is_file()):
+        target = "experiments" / source.relative_to(shipped)
+        if target.exists():
+            print(f"kept    {target}")
+            continue
+        with explain_write_errors(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+        print(f"created {target}")
+    print("\nNext: lightning fit --config experiments/quickstart.yaml")
+    return 0

@@ -1,0 +1,58 @@
+"""Finds the command. Only then is anything heavy imported."""
+
+import argparse
+import gc
+import sys
+import traceback
+from importlib import import_module
+from importlib.metadata import version
+from types import ModuleType
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.tracking.redaction import redact
+
+COMMANDS = {
+    "init": "Copy the shipped experiments into the current folder.",
+    "fit": "Train a model, or continue a run.",
+    "validate": "Score a checkpoint on the validation text.",
+    "test": "Score a checkpoint on the test text.",
+    "prepare": "Tokenize an experiment's data ahead of time.",
+    "sync": "Send run folders to MLflow.",
+}
+
+
+def _load(command: str) -> ModuleType:
+    # torch and Lightning import millions of objects that never die. Sparing the collector from
+    # scanning them saves a quarter of the start-up, and pauses in training.
+    gc.disable()
+    try:
+        return import_module(f"lilm_lightning.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        prog="lightning",
+        description="Pretrain small language models, and learn from the runs.",
+        epilog="`lightning COMMAND --help` lists a command's settings.",
+    )
+    parser.add_argument("--version", action="version", version=version("lilm-lightning"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, text in COMMANDS.items():
+        commands.add_parser(name, help=text)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    try:
+        code: int = _load(command).run(arguments[1:])
+    except UserError as error:
+        print(f"error: {redact(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except Exception:
+        print(redact(traceback.format_exc()), file=sys.stderr, end="")
+        return 1
+    return code

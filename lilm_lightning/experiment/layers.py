@@ -1,0 +1,107 @@
+"""Merging layers of settings, such as config files: a later one wins, key by key."""
+
+import inspect
+import pkgutil
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from lilm_lightning import optim
+from lilm_lightning.errors import UserError
+from lilm_lightning.experiment.yaml_file import suggestion
+
+# Each key that is chosen by class, and the classes that need no module path. Ours hide torch's.
+_SHORT_NAMES = {
+    "optimizer": ["AdamW", "Muon"],
+    "schedule": ["Cosine", "WarmupStableDecay"],
+}
+CLASS_KEYS = tuple(f"model.{key}" for key in _SHORT_NAMES)
+
+
+def merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    choices = {key: _ClassChoice(key) for key in _SHORT_NAMES}
+    for layer in layers:
+        nested = _nested(layer)
+        if isinstance(model := nested.get("model"), dict):
+            for key, choice in choices.items():
+                choice.update(model.pop(key, None))
+        merged = _overlay(merged, nested)
+    return _overlay(merged, {"model": {key: choice.spec() for key, choice in choices.items()}})
+
+
+def _nested(layer: dict[str, Any]) -> dict[str, Any]:
+    """A copy in which `a.b: 1` has become `a: {b: 1}`."""
+    nested: dict[str, Any] = {}
+    for dotted, value in layer.items():
+        if value is None and dotted in ("model", "config", "data", "trainer"):
+            continue  # A section whose lines are all commented out.
+        value = _nested(value) if isinstance(value, dict) else value
+        for key in reversed(str(dotted).split(".")):
+            value = {key: value}
+        nested = _overlay(nested, value)
+    return nested
+
+
+def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    result = dict(below)
+    for key, value in above.items():
+        old = result.get(key)
+        if isinstance(old, dict) and isinstance(value, dict) and _is_same_thing(old, value):
+            value = _overlay(old, value)
+        result[key] = value
+    return result
+
+
+def _is_same_thing(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Another class or another source is a whole new value, not a change to the old one."""
+    return all(old[key] == new[key] for key in ("class_path", "path") if key in old and key in new)
+
+
+class _ClassChoice:
+    """A class and its arguments. A new class keeps the earlier arguments that it also takes."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self._arguments: dict[str, Any] = {}
+        self._choose(_SHORT_NAMES[key][0])
+
+    def _choose(self, name: str) -> None:
+        short = _SHORT_NAMES[self._key]
+        if name in short:
+            name = f"{optim.__name__}.{name}"
+        elif self._key == "optimizer" and hasattr(torch.optim, name):
+            name = f"torch.optim.{name}"
+        try:
+            self._takes = inspect.signature(pkgutil.resolve_name(name)).parameters
+        except (ImportError, AttributeError, ValueError, TypeError) as error:
+            raise UserError(
+                f"model.{self._key}: there is no class {name} ({error}).\n"
+                f"Use {', '.join(short)}, or the full path of a class that Python can import."
+            ) from error
+        self._path = name
+        self._arguments = {k: v for k, v in self._arguments.items() if self._accepts(k)}
+
+    def _accepts(self, argument: str) -> bool:
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._takes.values())
+        return takes_any or argument in self._takes
+
+    def update(self, value: Any) -> None:
+        if value is None:
+            return
+        given = dict(value) if isinstance(value, dict) else {"class_path": value}
+        if "class_path" in given:
+            self._choose(str(given.pop("class_path")))
+        given |= given.pop("init_args", None) or {}
+        for argument in given:
+            if not self._accepts(argument):
+                known = [name for name in self._takes if name != "params"]
+                hint = suggestion(argument, known) or f"It takes {', '.join(known)}."
+                raise UserError(
+                    f"{self._path} has no setting model.{self._key}.{argument}.\n{hint}"
+                )
+        self._arguments |= given
+
+    def spec(self) -> dict[str, Any]:
+        return {"class_path": self._path, "init_args": self._arguments}

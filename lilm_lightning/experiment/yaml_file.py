@@ -1,0 +1,56 @@
+"""Reading the YAML files that users write."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lilm_lightning.errors import UserError
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # YAML lets the last of two equal keys win, which would ignore a setting in silence.
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key '{key.value}' appears twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# A date in a name or a path is text.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(path.read_bytes(), _Loader)
+    except FileNotFoundError:
+        others = (other.stem for other in path.parent.glob("*.yaml"))
+        hint = suggestion(path.stem, others) or "`lightning init` copies the shipped experiments."
+        raise UserError(f"There is no config file {path}.\n{hint}") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        problem = str(error).splitlines()[0]
+        raise UserError(f"{path} is not valid YAML: {problem}.\nSave it as UTF-8.") from error
+    if content is not None and not isinstance(content, dict):
+        raise UserError(f"{path} must hold lines of the form `key: value`.")
+    return content or {}
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A "Did you mean" for a misspelling or for a key in the wrong section."""
+    names = sorted(set(known))
+    leaf = typed.rpartition(".")[2]
+    moved = [name for name in names if name.endswith(f".{leaf}")]
+    matches = difflib.get_close_matches(typed, moved or names, n=1, cutoff=0 if moved else 0.6)
+    return f"Did you mean {matches[0]}?" if matches else ""

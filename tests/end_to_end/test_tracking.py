@@ -1,0 +1,214 @@
+import base64
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lilm_lightning.tracking.settings import flatten
+from tests.processes import SMOKE, Command, callback, fit, free_port, lightning, wait_until
+from tests.records import assert_identical, curve, info, mlflow_curve, mlflow_runs, only_run, runs
+
+PASSWORD = "hunter2-s3cret"
+
+
+def test_a_smoke_fit_is_quiet_and_fully_tracked():
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "start"], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    command = [sys.executable, "-m", "lilm_lightning", "fit", *SMOKE]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+
+    run = only_run()
+    client, (tracked,) = mlflow_runs()
+    expected_starts = ("33,152 parameters", "30 steps of", "step ", "Tokenizing", "python-stdlib")
+    assert [s for s in done.stderr.splitlines() if s and not s.startswith(expected_starts)] == []
+    for shown in ("val/perplexity", "step-0000030.ckpt", "mlflow ui", tracked.info.run_id):
+        assert shown in done.stdout
+    assert curve(run)[30] < curve(run)[1] - 2
+
+    assert (tracked.info.run_name, tracked.info.status) == ("smoke", "FINISHED")
+    for key in tracked.data.metrics:
+        assert mlflow_curve(client, tracked, key) == curve(run, key)
+    assert list(curve(run, "val/bits_per_byte")) == [15, 30]
+    assert {"train/lr", "perf/tokens_per_second", "perf/peak_memory_gb"} < set(tracked.data.metrics)
+    params, tags = tracked.data.params, tracked.data.tags
+    assert set(params) == set(flatten(yaml.safe_load((run / "config.yaml").read_text())))
+    assert params["seed_everything"] == "1" and params["model.optimizer.lr"] == "0.01"
+    assert params["model.config.vocab_size"] == "257"
+    assert params["trainer.precision"] in ("32-true", "bf16-mixed")
+    assert tags["mlflow.source.git.commit"] == commit
+    assert tags["version.torch"] and tags["hardware.device"] and tags["data.train.fingerprint"]
+    assert not Path("mlruns").exists()
+
+    artifact = client.download_artifacts(tracked.info.run_id, "config.yaml", str(Path.cwd()))
+    lightning("fit", "--config", artifact, "--trainer.logger=false")
+    assert_identical(*runs())
+
+
+def test_resumes_continue_one_mlflow_run_with_a_true_status(store):
+    command = ["fit", *SMOKE, "--ckpt_path=last", callback("LogOwnMetric")]
+
+    def status():
+        return [run.info.status for run in mlflow_runs()[1]]
+
+    lightning(*command, callback("Signal", step=4), code=143)
+    assert status() == ["KILLED"]
+    paused = Command(*command, callback("Pause", step=20))
+    wait_until(lambda: status() == ["RUNNING"] and Path("paused").exists())
+    paused.kill()
+    wait_until(lambda: status() == ["KILLED"])
+    lightning(*command, callback("Crash", step=18), code=1)
+    assert status() == ["FAILED"]
+    lightning(*command)
+    client, (tracked,) = mlflow_runs()
+    assert tracked.info.status == "FINISHED"
+    assert mlflow_curve(client, tracked) == curve(only_run())
+    assert list(curve(only_run())) == list(range(1, 31))
+    assert tracked.data.metrics["own/answer _x_"] == 42
+
+    lightning(*command, "--trainer.max_steps=32")
+    assert mlflow_runs()[1][1].data.tags["parent.mlflow_run_id"] == tracked.info.run_id
+
+
+@pytest.mark.parametrize(("setting", "is_off"), [(None, True), ("false", False)])
+def test_telemetry_is_off_unless_turned_on(setting, is_off):
+    os.environ.pop("MLFLOW_DISABLE_TELEMETRY")
+    code = "import lilm_lightning.tracking, os; print(os.environ['MLFLOW_DISABLE_TELEMETRY'])"
+    environment = os.environ | ({"MLFLOW_DISABLE_TELEMETRY": setting} if setting else {})
+    shown = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert (shown.strip() == "true") is is_off
+
+
+def assert_no_password(*commands):
+    assert not any(PASSWORD in command.stdout + command.stderr for command in commands)
+    files = [path for path in Path().rglob("*") if path.is_file()]
+    assert [path for path in files if PASSWORD.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize("scheme", ["http", "postgresql"])
+def test_an_unreachable_store_loses_nothing_and_leaks_nothing(store, scheme):
+    uri = {"MLFLOW_TRACKING_URI": f"{scheme}://ann:{PASSWORD}@127.0.0.1:{free_port()}/db"}
+    trained = lightning("fit", *SMOKE, env=uri)
+    assert f"lightning sync {only_run()}" in trained.stdout
+    refused = lightning("sync", only_run(), env=uri, code=1)
+    assert "Cannot send" in refused.stderr
+    lightning("sync", "runs")
+    client, (tracked,) = mlflow_runs()
+    assert mlflow_curve(client, tracked) == curve(only_run())
+    assert_no_password(trained, refused)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def mlflow_server(port):
+    command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}"]
+    server = subprocess.Popen(
+        [*command, "--backend-store-uri=sqlite:///mlflow.db"],
+        env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+        start_new_session=True,
+    )
+    try:
+        wait_until(lambda: is_listening(port))
+        yield
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+@contextmanager
+def slow_gateway(port):
+    """Asks for the password, and takes a second for each request."""
+    expected = "Basic " + base64.b64encode(f"ann:{PASSWORD}".encode()).decode()
+
+    class Handler(BaseHTTPRequestHandler):
+        def forward(self):
+            time.sleep(1)
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if self.headers["Authorization"] != expected:
+                return self.send_error(401)
+            upstream = http.client.HTTPConnection("127.0.0.1", port)
+            upstream.request(self.command, self.path, body, dict(self.headers))
+            reply = upstream.getresponse()
+            self.send_response(reply.status)
+            self.end_headers()
+            self.wfile.write(reply.read())
+
+        do_GET = do_POST = do_PUT = forward
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as gateway:
+        threading.Thread(target=gateway.serve_forever, daemon=True).start()
+        yield gateway.server_port
+        gateway.shutdown()
+
+
+@pytest.mark.slow
+def test_a_server_that_is_down_then_dies_then_is_slow(store):
+    port = free_port()
+    uri = f"http://127.0.0.1:{port}"
+
+    def arrived():
+        client, tracked = mlflow_runs()
+        return mlflow_curve(client, tracked[0]) if tracked else {}
+
+    pauses = [callback("Pause", step=10), callback("Pause", step=20)]
+    training = Command("fit", *SMOKE, *pauses, env={"MLFLOW_TRACKING_URI": uri})
+    wait_until(lambda: Path("paused").exists() and "Cannot send to MLflow" in training.stderr)
+    with mlflow_server(port):
+        wait_until(lambda: 9 in arrived())
+    Path("paused").unlink()
+    wait_until(lambda: 19 in curve(only_run()) and Path("paused").exists())
+    wait_until(lambda: training.stderr.count("Cannot send to MLflow") == 2)
+    with mlflow_server(port), slow_gateway(port) as gateway:
+        Path("paused").unlink()
+        assert f"MLflow: {uri}/#/experiments" in training.wait().stdout
+        assert arrived() == curve(only_run()) and len(arrived()) == 30
+
+        slow = {"MLFLOW_TRACKING_URI": f"http://ann:{PASSWORD}@127.0.0.1:{gateway}"}
+        trained = lightning("fit", *SMOKE, "--name=slow", env=slow)
+        synced = lightning("sync", only_run("slow"), env=slow)
+        client, (_, tracked) = mlflow_runs(uri)
+        assert mlflow_curve(client, tracked) == curve(only_run("slow"))
+        assert tracked.info.status == "FINISHED"
+        assert [file.path for file in client.list_artifacts(tracked.info.run_id)] == ["config.yaml"]
+    assert_no_password(trained, synced)
+
+
+@pytest.mark.slow
+def test_a_server_that_never_answers_does_not_hold_up_the_exit():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        environment["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "3600"
+        assert "lightning sync" in lightning("fit", *SMOKE, env=environment).stdout
+    assert info(only_run())["status"] == "FINISHED"
+
+
+@pytest.mark.slow
+def test_eight_runs_at_once_on_a_fresh_store_and_a_cold_cache():
+    for command in [Command("fit", *SMOKE) for _ in range(8)]:
+        assert "mlflow ui" in command.wait().stdout
+    client, tracked = mlflow_runs()
+    assert [run.info.status for run in tracked] == ["FINISHED"] * 8
+    assert all(mlflow_curve(client, run) == curve(runs()[0]) for run in tracked)
+
+
+def test_a_users_own_logger_gets_the_same_points():
+    logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "csv"}}
+    nowhere = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}
+    fit(f"--trainer.logger={json.dumps(logger)}", env=nowhere)
+    assert repr(curve(only_run())[30]) in next(Path("csv").rglob("metrics.csv")).read_text()

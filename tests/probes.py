@@ -1,0 +1,133 @@
+"""Callbacks that tests plug into a real run, to watch it or to make something go wrong."""
+
+import json
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+
+from lilm_lightning.optim.shards import local
+
+
+class Signal(Callback):
+    """Signals its own process in the middle of a step, or of the validation after it."""
+
+    def __init__(self, step: int, name: str = "SIGTERM", rank: int = 0, validating: bool = False):
+        self.step, self.number, self.rank = step, getattr(signal, name), rank
+        self.validating = validating
+
+    def on_after_backward(self, trainer, module):
+        if not self.validating and trainer.global_step + 1 == self.step:
+            self.send(trainer)
+
+    def on_validation_batch_start(self, trainer, *_):
+        if self.validating and trainer.global_step == self.step:
+            self.send(trainer)
+
+    def send(self, trainer):
+        if trainer.global_rank == self.rank:
+            self.step = None
+            os.kill(os.getpid(), self.number)
+
+
+class Pause(Callback):
+    """Creates `paused` after a step, and waits until the test removes it."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step and trainer.is_global_zero:
+            Path("paused").touch()
+            while Path("paused").exists():
+                time.sleep(0.02)
+
+
+class Crash(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            raise RuntimeError("a planned crash")
+
+
+class LimitFileSize(Callback):
+    """After a step, the system refuses to write a file as large as a checkpoint."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+class DenyWrites(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            next(Path("runs").rglob("checkpoints")).chmod(0o555)
+            next(Path("runs").rglob("metrics.jsonl")).chmod(0o666)
+            Path().chmod(0o755)
+            if os.geteuid() == 0:  # Root ignores permissions.
+                os.seteuid(65534)
+
+    def on_exception(self, *_):
+        os.seteuid(os.getuid())
+
+
+class Poison(Callback):
+    """Makes one rank's gradient, or its loss alone, non-finite at some steps."""
+
+    def __init__(self, steps: list[int], rank: int = 0, loss: bool = False):
+        self.steps, self.rank, self.loss = steps, rank, loss
+
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_step + 1 in self.steps and trainer.global_rank == self.rank:
+            if self.loss:
+                module.step_loss = module.step_loss * torch.inf
+            else:
+                loss.register_hook(lambda grad: grad * torch.nan)
+
+
+class Watch(Callback):
+    """Writes what each rank holds, draws and sends to watch-RANK.json."""
+
+    def on_train_start(self, trainer, module):
+        parameters = list(module.parameters())
+        self.seen = {"held": sum(local(p).numel() for p in parameters), "masks": []}
+        self.seen |= {"reductions": 0, "micro_batches": 0}
+        dropout = module.model.layers[0].dropout
+        self.hook = dropout.register_forward_hook(self.note_mask)
+
+    def note_mask(self, dropout, inputs, output):
+        if dropout.training:
+            self.seen["masks"].append((output[0, 0] == 0).tolist())
+
+    def on_train_batch_start(self, trainer, *_):
+        # From the second step, since DDP arranges its buckets in the first.
+        self.profile = torch.profiler.profile() if trainer.global_step == 2 else None
+        if self.profile:
+            self.profile.start()
+
+    def on_train_batch_end(self, trainer, *_):
+        if self.profile:
+            self.profile.stop()
+            names = [event.name for event in self.profile.events()]
+            self.seen["reductions"] += any("reduce" in n and "c10d" in n for n in names)
+            self.seen["micro_batches"] += 1
+
+    def on_train_end(self, trainer, module):
+        Path(f"watch-{trainer.global_rank}.json").write_text(json.dumps(self.seen))
+
+
+class LogOwnMetric(Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        module.log("own/answer [x]", 42.0)
