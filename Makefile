@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Installed first, if given. For a small CPU build, pass pip the arguments that select one.
+TORCH ?=
+BIN := $(VENV)/bin
+
+.PHONY: quickstart install lint test test-slow
+
+quickstart: $(VENV)/.installed
+	$(BIN)/lightning fit --config experiments/quickstart.yaml
+	@echo "To use lightning and mlflow yourself: source $(BIN)/activate"
+
+install: $(VENV)/.installed
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: $(VENV)/.installed
+	$(BIN)/pytest -n 2 -m slow
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(if $(TORCH),$(BIN)/pip install --quiet $(TORCH))
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
