@@ -134,8 +134,8 @@ def report_preparation(
     print(f"| bare `encode_batch_fast` | {cells} | | |")
     for layout, results in runs.items():
         row(layout, megabytes, *map(statistics.median, zip(*results, strict=True)))
-    for layout in "a folder", "one text file":
-        row(layout, 10 * megabytes, *in_fresh_process(prepare, large[layout], state))
+    layout = "one text file"
+    row(layout, 10 * megabytes, *in_fresh_process(prepare, large[layout], state))
 
 
 def report_opening(state: dict[str, Any], scratch: Path) -> None:

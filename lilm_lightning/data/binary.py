@@ -1,8 +1,8 @@
 """Tokens that another trainer prepared, read in place: nanoGPT, llm.c, Megatron and NumPy."""
 
 import math
-import shutil
 import struct
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from lilm_lightning.data import cache
 from lilm_lightning.data.corpus import Index, save_index
 from lilm_lightning.data.files import DataFile, filesystem
 from lilm_lightning.data.pieces import PIECE_CHARS, hash_ids
+from lilm_lightning.data.progress import progress_bar
 from lilm_lightning.data.source import Source
 from lilm_lightning.data.store import TokenFile, TokenStream
 from lilm_lightning.data.tokenizer import Tokenizer
@@ -91,8 +92,19 @@ def _on_disk(file: DataFile) -> Path:
 
 
 def _copy(file: DataFile, path: Path) -> None:
-    with cache.replacing(path) as target, file.open() as stream:
-        shutil.copyfileobj(stream, target, 1 << 22)
+    with (
+        cache.replacing(path) as target,
+        progress_bar(f"Copying {file}", None, "B") as progress,
+    ):
+        for chunk in _chunks(file):
+            progress.update(target.write(chunk))
+
+
+def _chunks(file: DataFile) -> Iterator[bytes]:
+    # Apart from the writing, so that a full disk is not blamed on the file.
+    with file.open() as stream:
+        while chunk := stream.read(1 << 22):
+            yield chunk
 
 
 def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) -> TokenFile:

@@ -1,7 +1,7 @@
 """A prepared source: its tokens, and an index that ties them to the documents of its text."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,11 +54,15 @@ class Corpus:
     `is_text` (whether sizes are bytes, not tokens) and `fingerprint`.
     """
 
-    def __init__(self, record: dict[str, Any], root: Path, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, record: dict[str, Any], root: Path, tokenizer: Tokenizer, inputs: Iterable[str] = ()
+    ) -> None:
         self.tokenizer = tokenizer
         self.documents: int | None = record["documents"]
         self.is_text: bool = record["is_text"]
         self.fingerprint: str = record["fingerprint"]
+        #: The files that it was prepared from, by `DataFile.identity`.
+        self.inputs = frozenset(inputs)
         #: Names this entry of the cache, where the fingerprint names the tokens.
         self.key = digest(record["indexes"])
         files = [TokenFile(str(root / path), *rest) for path, *rest in record["files"]]

@@ -11,7 +11,13 @@ from lilm_lightning.data.order import WindowOrder
 from lilm_lightning.data.preparation import prepare_share, writing_cache
 from lilm_lightning.data.pretrained import load_pretrained
 from lilm_lightning.data.source import Source, named_sources
-from lilm_lightning.data.splits import SourceSummary, Split, divided_splits, whole_split
+from lilm_lightning.data.splits import (
+    SourceSummary,
+    Split,
+    divided_splits,
+    refuse_overlap,
+    whole_split,
+)
 from lilm_lightning.data.tokenizer import ByteTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
 
@@ -115,6 +121,9 @@ class LilmDataModule(LightningDataModule):
             return self._prepare_part(list(dict.fromkeys(map(self._origin, splits))), part)
         if "train" in splits:
             self._windows()
+            for split in splits[1:]:
+                if self._origin(split) != "train":
+                    refuse_overlap(self._split("train"), split, self._split(split))
         return [
             SourceSummary(split, name, source.documents, len(source), source.text_bytes)
             for split in splits

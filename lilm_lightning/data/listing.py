@@ -125,8 +125,12 @@ def _layout(path: str, source: Source, role: str, stamps: object = None) -> list
 
 
 def _outside_stdlib(name: str) -> bool:
-    # The last two describe one build of Python, paths and all.
-    return is_hidden(name) or name in _NOT_STDLIB or name.startswith(("config-", "_sysconfig"))
+    # These describe one installation of Python, paths and all.
+    return (
+        is_hidden(name)
+        or name in _NOT_STDLIB
+        or name.startswith(("config-", "_sysconfig", "sitecustomize"))
+    )
 
 
 def _walk(

@@ -85,7 +85,7 @@ def prepare_corpus(name: str, source: Source, role: str, tokenizer: Tokenizer) -
     )
     if "://" in source.path:
         cache.cached(last_seen, lambda: record, lambda found: found == record)
-    return Corpus(record, root, tokenizer)
+    return Corpus(record, root, tokenizer, (file.identity for file in files))
 
 
 def prepare_share(

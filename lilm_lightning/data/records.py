@@ -69,7 +69,8 @@ def _json_lines(file: DataFile, source: Source) -> Records:
                 try:
                     row = _JSON.decode(line)
                 except json.JSONDecodeError as error:
-                    raise _broken_json(file, number, error.msg) from None
+                    hint = "; for JSON over many lines, set `format: json`" * (line in ("[", "{"))
+                    raise _broken_json(file, number, error.msg + hint) from None
                 yield _json_record(row, file, number, source)
 
 
@@ -139,6 +140,8 @@ def _csv(file: DataFile, source: Source) -> Records:
     with file.open_text(source.encoding) as text:
         filled = ((n, line) for n, line in enumerate(text, 1) if line.strip(" \t\n,;"))
         first, heading = next(filled, (0, ""))
+        if re.fullmatch(r"sep=.\n?", heading):  # Excel's note of the delimiter
+            first, heading = next(filled, (0, ""))
         if not heading:
             return
         # The delimiter is the one under which the header has the wanted column.
@@ -147,7 +150,7 @@ def _csv(file: DataFile, source: Source) -> Records:
         mark = next((m for m in usual if _match_column(headers[m], source)), None)
         mark = mark or max(usual, key=lambda m: len(headers[m]))
         header = headers[mark]
-        index = header.index(_column(header, source, f"{file}, line {first}"))
+        index = header.index(_column(header, source, f"{file}, line {first}, read as the header"))
         rows = csv.reader(chain([heading], text), delimiter=mark, strict=True)
         line = first
         try:

@@ -29,6 +29,7 @@ from lilm_lightning.data.corpus import (
 )
 from lilm_lightning.data.files import DataFile
 from lilm_lightning.data.pieces import Piece, read_pieces
+from lilm_lightning.data.progress import progress_bar
 from lilm_lightning.data.source import Source
 from lilm_lightning.data.store import TokenFile, TokenStream
 from lilm_lightning.data.tokenizer import Ids, Tokenizer
@@ -141,14 +142,8 @@ class ShardWriter:
     ) -> list[Shard]:
         shards: list[Shard] = []
         cap = self.source.max_tokens
-        with tqdm(
-            desc=f"Tokenizing {self.name}",
-            total=quota if cap else self._total_bytes,
-            unit=" tokens" if cap else "B",
-            unit_scale=True,
-            delay=1,
-            mininterval=0.5 if sys.stderr.isatty() else 10,
-        ) as progress:
+        total, unit = (quota, " tokens") if cap else (self._total_bytes, "B")
+        with progress_bar(f"Tokenizing {self.name}", total, unit) as progress:
             tokens = 0
             for number, task in enumerate(tasks, 1):
                 progress.set_postfix_str(f"input {number}/{len(tasks)}", refresh=False)

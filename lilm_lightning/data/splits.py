@@ -1,13 +1,14 @@
 """The selections that make up training, validation and test, and their summaries."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from lilm_lightning.data import cache
 from lilm_lightning.data.corpus import Selection
 from lilm_lightning.data.holdout import HoldOut, after_eot, divide, merged, surely_within
 from lilm_lightning.data.preparation import prepare_corpus
-from lilm_lightning.data.source import Source
+from lilm_lightning.data.source import Source, without_credentials
 from lilm_lightning.data.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 
@@ -67,3 +68,14 @@ def divided_splits(
                 "Add text, raise data.val_fraction, or give data.val."
             )
     return splits
+
+
+def refuse_overlap(train: Split, role: str, other: Split) -> None:
+    """Catch a folder or glob that takes in an evaluation file. Naming it twice is deliberate."""
+    for training, evaluation in product(train.values(), other.values()):
+        ours, theirs = training.corpus.inputs, evaluation.corpus.inputs
+        if ours != theirs and (shared := ours & theirs):
+            raise UserError(
+                f"{without_credentials(min(shared))} is part of both data.train and data.{role}. "
+                "Move it, or narrow the source with a glob."
+            )

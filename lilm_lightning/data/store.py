@@ -11,6 +11,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from lilm_lightning.data.pieces import check_ids
+from lilm_lightning.data.progress import progress_bar
 from lilm_lightning.data.tokenizer import Ids
 from lilm_lightning.errors import UserError
 
@@ -75,9 +76,11 @@ class TokenStream:
     def fingerprint(self, ranges: Sequence[tuple[int, int]] | None = None) -> str:
         """A hash of the ids (or of those in `ranges`), however they are stored."""
         state = xxh3_128(str(len(self)).encode())
-        for start, stop in ranges or [(0, len(self))]:
-            for block in self.blocks(start, stop):
-                state.update(block.astype("<u4").data)
+        with progress_bar("Checking tokens", None if ranges else len(self), " tokens") as progress:
+            for start, stop in ranges or [(0, len(self))]:
+                for block in self.blocks(start, stop):
+                    state.update(block.astype("<u4").data)
+                    progress.update(len(block))
         return state.hexdigest()
 
     def _checked(self, ids: Ids, index: int, offset: int) -> Ids:

@@ -72,6 +72,7 @@ def test_empty_documents_are_skipped(extension):
         ("a.json", '["a",\n\n"NA", null, {"text": "007", "n": 1}]'),
         ("a.csv", "text,n\na,1\n\n,\nNA\n007,3,\n"),
         ("a.csv", 'n; Text \n1;a\n2;"NA"\nn; Text \n3;007\n'),
+        ("a.csv", "sep=;\ntext;n\na;1\nNA;2\n007;3"),
         ("a.csv", "text\na\nNA\n\n007\n"),
     ],
 )
@@ -139,6 +140,7 @@ def test_column_and_format_options():
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', r"line 3: broken JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b", "id": 1}\n', r"line 2: no column.*'body', 'id'"),
+        ("a.jsonl", '[\n{"text": "a"}\n]', r"line 1: broken JSON.*`format: json`"),
         ("a.jsonl", '{"text": "a"}\n{"text": 5}\n', r"line 2: expected text.*found 5"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', r"line 1: .*lone surrogate"),
         ("a.jsonl", '{"text": "a"}\n{"input_ids": [1]}\n', r"both text and token ids"),
@@ -146,7 +148,7 @@ def test_column_and_format_options():
         ("a.json", '[\n{"text": "a"},\n', r"line 3: broken JSON.*closing"),
         ("a.json", '["a"]\n["b"]', r"line 2: broken JSON.*after the closing"),
         ("a.json", '{"rows": [{"text": "a"}]}', r"line 1: no column.*'rows'"),
-        ("a.csv", "id;body\n1;a\n", r"line 1: no column 'text'.*'id', 'body'.*`column`"),
+        ("a.csv", "id;body\n1;a\n", r"line 1, .*header: no column 'text'.*'id', 'body'.*`column`"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,hello, world\n', r"line 4: broken CSV \(3 fields"),
         ("a.csv", 'id,text\n1,a\n2,"never closed\n3,b\n', r"line 3: broken CSV"),
         ("a.csv", "text,text\na,b\n", r"several columns"),

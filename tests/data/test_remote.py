@@ -219,7 +219,7 @@ print(data.fingerprints(), "datasets" in sys.modules)
     data.prepare()
     output, errors = finish(start_python(code, env=environment))
     assert output == f"{data.fingerprints()} True\n"
-    assert all(line.startswith("Tokenizing") for line in errors.splitlines() if line)
+    assert all(line.startswith(("Tokenizing", "Checking")) for line in errors.splitlines() if line)
     fetched = {path.rpartition("/data/")[2] for method, path in hub.requests if "resolve" in path}
     assert "b/train-0.parquet" in fetched and "b/train-1.parquet" not in fetched
     hub.requests.clear()
