@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import LilmConfig
-from .layers import Block, BranchOutput
+from .layers import Block, BranchOutput, RMSNorm
 from .rope import Rotation, rotate
 
 
@@ -20,11 +20,14 @@ class GroupedQueryAttention(nn.Module):
         self.k_proj = nn.Linear(config.n_embd, kv_width, bias=False)
         self.v_proj = nn.Linear(config.n_embd, kv_width, bias=False)
         self.o_proj = BranchOutput(config.n_embd, config.n_embd)
+        self.q_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
         heads = (-1, self.head_dim)
-        q = rotate(self.q_proj(x).unflatten(-1, heads), rotation)  # (B, T, n_head, head_dim)
-        k = rotate(self.k_proj(x).unflatten(-1, heads), rotation)  # (B, T, kv_heads, head_dim)
+        q = self.q_norm(self.q_proj(x).unflatten(-1, heads))  # (B, T, n_head, head_dim)
+        k = self.k_norm(self.k_proj(x).unflatten(-1, heads))  # (B, T, kv_heads, head_dim)
+        q, k = rotate(q, rotation), rotate(k, rotation)
         v = self.v_proj(x).unflatten(-1, heads)
         if not self.native_gqa:
             k = k.repeat_interleave(self.group_size, dim=2)
@@ -41,7 +44,7 @@ class GroupedQueryAttention(nn.Module):
         return out
 
 
-class AttentionBlock(Block):
+class AttentionBlock(Block, kind="attention"):
     def __init__(self, config: LilmConfig) -> None:
         super().__init__(config)
         self.attn = GroupedQueryAttention(config)

@@ -34,6 +34,11 @@ class LilmConfig:
         rope_theta: Base of the rotary position frequencies.
         use_native_gqa: Let the attention kernel share keys and values, instead of copying them.
         activation_checkpointing: Save memory by recomputing each layer in the backward pass.
+        layer_types: The kind of each layer, `conv` or `attention`. A shorter list repeats. It
+            takes the place of `n_conv_layers`, which then counts its convolutions.
+        qk_norm: Normalise each head's queries and keys.
+        tie_embeddings: Use the embedding as the output head.
+        conv_gating: Gate the convolution's input and output, as LFM2 does, in place of its SiLU.
     """
 
     vocab_size: int = 49152
@@ -50,6 +55,10 @@ class LilmConfig:
     rope_theta: float = 10_000.0
     use_native_gqa: bool = True
     activation_checkpointing: bool = False
+    layer_types: list[str] | None = None
+    qk_norm: bool = False
+    tie_embeddings: bool = False
+    conv_gating: bool = False
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -58,6 +67,11 @@ class LilmConfig:
         for name in ("attn_dropout_p", "resid_dropout_p"):
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
         self._require("rope_theta", 0 < self.rope_theta < math.inf, "a positive number")
+        if self.layer_types is not None:
+            fills_layers = bool(self.layer_types) and self.n_layer % len(self.layer_types) == 0
+            rule = f"a list whose length divides n_layer ({self.n_layer})"
+            self._require("layer_types", fills_layers, rule)
+            self.n_conv_layers = self.layer_kinds.count("conv")
         self._require(
             "n_conv_layers",
             self.n_conv_layers in range(self.n_layer + 1),
@@ -82,5 +96,11 @@ class LilmConfig:
         return self.n_embd // self.n_head
 
     @property
+    def layer_kinds(self) -> list[str]:
+        if self.layer_types:
+            return list(self.layer_types) * (self.n_layer // len(self.layer_types))
+        return ["conv"] * self.n_conv_layers + ["attention"] * (self.n_layer - self.n_conv_layers)
+
+    @property
     def n_attn_layers(self) -> int:
-        return self.n_layer - self.n_conv_layers
+        return self.layer_kinds.count("attention")

@@ -28,12 +28,19 @@ class CausalConv(nn.Module):
         return out.type_as(x)
 
 
-class ConvBlock(Block):
+class ConvBlock(Block, kind="conv"):
     def __init__(self, config: LilmConfig) -> None:
         super().__init__(config)
-        self.conv1d = CausalConv(config.n_embd, config.kernel_size)
-        self.conv_proj = BranchOutput(config.n_embd, config.n_embd)
+        width = config.n_embd
+        self.in_proj = nn.Linear(width, 3 * width, bias=False) if config.conv_gating else None
+        self.conv1d = CausalConv(width, config.kernel_size)
+        self.conv_proj = BranchOutput(width, width)
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
-        out: Tensor = self.conv_proj(F.silu(self.conv1d(x)))
+        if self.in_proj is None:
+            mixed = F.silu(self.conv1d(x))
+        else:
+            input_gate, output_gate, x = self.in_proj(x).chunk(3, dim=-1)
+            mixed = output_gate * self.conv1d(input_gate * x)
+        out: Tensor = self.conv_proj(mixed)
         return out

@@ -1,5 +1,7 @@
 """The parts that every layer has, whatever mixes its tokens."""
 
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +15,7 @@ class RMSNorm(nn.RMSNorm):
         super().__init__(width, eps=1e-6)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = super().forward(x)
+        x = super().forward(x.to(self.weight.dtype))
         # Autocast would otherwise make, and keep, one copy for each projection that follows.
         if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
             return x.to(torch.get_autocast_dtype(x.device.type))
@@ -41,6 +43,12 @@ class SwiGLU(nn.Module):
 
 class Block(nn.Module):
     """A pre-norm layer: a token mixer, then a feed-forward network. Subclasses supply the mixer."""
+
+    kinds: ClassVar[dict[str, type["Block"]]] = {}
+
+    def __init_subclass__(cls, kind: str) -> None:
+        """`kind` is the name by which `layer_types` asks for the subclass."""
+        Block.kinds[kind] = cls
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()

@@ -8,36 +8,45 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .attention import AttentionBlock
+from .attention import AttentionBlock  # noqa: F401 - registers its kind
 from .config import LilmConfig
-from .convolution import ConvBlock
-from .layers import BranchOutput, RMSNorm
+from .convolution import ConvBlock  # noqa: F401 - registers its kind
+from .layers import Block, BranchOutput, RMSNorm
 from .rope import rotation_at
 
 _INIT_STD = 0.02
 
 
 class LilmModel(nn.Module):
-    """Causal convolution layers, then grouped-query attention layers, under an untied head."""
+    """Causal convolution layers, then grouped-query attention layers, or as `layer_types` says."""
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
         self.config = config
+        if unknown := set(config.layer_kinds) - set(Block.kinds):
+            raise ValueError(f"layer_types has {sorted(unknown)}, not among {sorted(Block.kinds)}.")
         device = torch.get_default_device()
         # Built without storage, so that torch's own initialisation costs nothing.
         with torch.device("meta"):
             self.embed_tokens = nn.Embedding.from_pretrained(
                 torch.empty(config.vocab_size, config.n_embd), freeze=False
             )
-            self.layers = nn.ModuleList(
-                ConvBlock(config) if index < config.n_conv_layers else AttentionBlock(config)
-                for index in range(config.n_layer)
-            )
+            self.layers = nn.ModuleList(Block.kinds[kind](config) for kind in config.layer_kinds)
             self.final_norm = RMSNorm(config.n_embd)
-            self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+            # Tied, there is no second parameter that sharding or saving could separate.
+            self.lm_head = (
+                None
+                if config.tie_embeddings
+                else nn.Linear(config.n_embd, config.vocab_size, bias=False)
+            )
         if device.type != "meta":
             self.to_empty(device=device)
             self.reset_parameters()
+
+    @property
+    def head(self) -> nn.Linear | nn.Embedding:
+        """The module whose weight turns hidden states into logits."""
+        return self.embed_tokens if self.lm_head is None else self.lm_head
 
     def initial_weights(
         self, generator: torch.Generator | None = None
@@ -85,4 +94,4 @@ class LilmModel(nn.Module):
                 x = checkpoint(layer, x, rotation, use_reentrant=False)
             else:
                 x = layer(x, rotation)
-        return read_out(self.final_norm(x), self.lm_head.weight)
+        return read_out(self.final_norm(x), self.head.weight)

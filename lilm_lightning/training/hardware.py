@@ -68,7 +68,8 @@ def peak_flops(name: str, precision: str) -> float | None:
 
 def flops_per_token(model: LilmModel, seq_len: int) -> int:
     """Forward and backward: 6 for each matmul weight, plus the attention scores."""
-    weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear))
+    weights = sum(m.weight.numel() for m in model.layers.modules() if isinstance(m, nn.Linear))
+    weights += model.head.weight.numel()
     return 6 * weights + 12 * model.config.n_attn_layers * model.config.n_embd * seq_len
 
 

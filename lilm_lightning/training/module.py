@@ -126,7 +126,7 @@ class LilmModule(LightningModule):
         strategy = self._trainer.strategy if self._trainer else None
         if isinstance(strategy, FSDP2Strategy):
             strategy.shard(self.model)
-        if self.model.lm_head.weight.is_meta:
+        if self.model.head.weight.is_meta:
             self._materialise(strategy.root_device if strategy else torch.device("cpu"))
 
     @torch.no_grad()
@@ -146,7 +146,7 @@ class LilmModule(LightningModule):
         return int.from_bytes(digest)
 
     def configure_optimizers(self) -> Optimizer:
-        optimizer = self.make_optimizer(parameter_groups(self.model, self.model.lm_head))
+        optimizer = self.make_optimizer(parameter_groups(self.model, self.model.head))
         # Has Lightning unscale float16 gradients before they are clipped, also for a fused kernel.
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self._built_groups = [dict(group) for group in optimizer.param_groups]

@@ -26,10 +26,12 @@ _FIRST_KEY = "embed_tokens.weight"
 
 
 def require_same_architecture(saved: dict[str, Any], config: LilmConfig, origin: str) -> None:
+    # A field that is newer than the saved config had its default then.
+    there = asdict(LilmConfig()) | saved
     differences = [
-        f"  model.config.{key}: {saved[key]} there, {value} here"
+        f"  model.config.{key}: {there[key]} there, {value} here"
         for key, value in asdict(config).items()
-        if key not in _NOT_ARCHITECTURE and saved.get(key, value) != value
+        if key not in _NOT_ARCHITECTURE and there[key] != value
     ]
     if differences:
         lines = "\n".join(differences)

@@ -88,7 +88,7 @@ class Recorder(Callback):
             changed = {key: value for key, value in now.items() if before.get(key) != value}
             count = sum(key.startswith("resume.") for key in run.info().tags)
             news = json.dumps({"step": plan.first_step, **changed})
-            run.update("RUNNING", {f"resume.{count + 1}": news})
+            run.update("RUNNING", plan.tags | {f"resume.{count + 1}": news})
         else:
             info = RunInfo(plan.name, tags=plan.tags | context)
             run = RunFolder.create(plan.root, info, plan.settings)

@@ -1,0 +1,80 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lilm_lightning import LilmModel
+from lilm_lightning.model.layers import Block, BranchOutput
+from tests import golden
+
+EVERY_OPTION = {
+    "layer_types": ["attention", "conv"],
+    "qk_norm": True,
+    "tie_embeddings": True,
+    "conv_gating": True,
+}
+
+
+def build(**options):
+    torch.manual_seed(0)
+    return LilmModel(replace(golden.CONFIG, **options)).eval()
+
+
+@pytest.mark.parametrize("option", list(EVERY_OPTION))
+def test_each_option_is_causal_and_trains_every_weight(option):
+    model = build(**{option: EVERY_OPTION[option]})
+    logits = model(golden.INPUTS)
+    torch.testing.assert_close(model(golden.INPUTS[:, :5]), logits[:, :5])
+    F.cross_entropy(logits.mT, golden.TARGETS).backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_a_short_list_of_layer_types_repeats():
+    model = build(layer_types=["attention", "conv"], n_layer=6)
+    assert [hasattr(layer, "attn") for layer in model.layers] == [True, False] * 3
+    assert (model.config.n_conv_layers, model.config.n_attn_layers) == (3, 3)
+
+
+@pytest.mark.parametrize("types", [[], ["conv"] * 3, ["convolution"]])
+def test_impossible_layer_types_are_named(types):
+    with pytest.raises(ValueError, match="layer_types"):
+        build(layer_types=types)
+
+
+def test_qk_norm_makes_the_size_of_queries_and_keys_irrelevant():
+    model = build(qk_norm=True)
+    before = model(golden.INPUTS)
+    model.layers[2].attn.q_proj.weight.data *= 30
+    model.layers[3].attn.k_proj.weight.data *= 30
+    assert golden.error(model(golden.INPUTS), before) < 1e-4
+
+
+def test_a_tied_model_reads_out_with_its_embedding():
+    tied, untied = build(tie_embeddings=True), build()
+    untied.load_state_dict(tied.state_dict() | {"lm_head.weight": tied.embed_tokens.weight})
+    assert "lm_head.weight" not in tied.state_dict()
+    assert torch.equal(tied(golden.INPUTS), untied(golden.INPUTS))
+
+
+def test_the_gated_convolution():
+    block, x = build(conv_gating=True).layers[0], torch.randn(2, 9, 32)
+    first, second, value = block.in_proj(x).chunk(3, dim=-1)
+    filtered = block.conv1d.conv(F.pad((first * value).mT, (3, 0))).mT
+    assert golden.error(block.mix(x, None), block.conv_proj(second * filtered)) < 1e-5
+
+
+def test_a_new_mixer_is_one_class(monkeypatch):
+    monkeypatch.setattr(Block, "kinds", dict(Block.kinds))
+
+    class RunningSum(Block, kind="sum"):
+        def __init__(self, config):
+            super().__init__(config)
+            self.out = BranchOutput(config.n_embd, config.n_embd)
+
+        def mix(self, x, *_):
+            return self.out(x.cumsum(1))
+
+    model = build(layer_types=["sum", "attention"])
+    assert isinstance(model.layers[2], RunningSum)
+    assert model(golden.INPUTS).shape == golden.TENSORS["logits"].shape
