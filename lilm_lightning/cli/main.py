@@ -17,6 +17,12 @@ COMMANDS = {
     "validate": "Score a checkpoint on the validation text.",
     "test": "Score a checkpoint on the test text.",
     "prepare": "Tokenize an experiment's data ahead of time.",
+    "plan": "Print what an experiment will cost, without training.",
+    "sweep": "Run a study: several variants of an experiment, over several seeds.",
+    "compare": "Say which variants or runs are better, and how sure that is.",
+    "generate": "Continue a prompt with a trained model.",
+    "evaluate": "Score a trained model with lm-evaluation-harness.",
+    "export": "Write a trained model as a Hugging Face folder.",
     "sync": "Send run folders to MLflow.",
 }
 

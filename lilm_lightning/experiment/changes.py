@@ -1,7 +1,9 @@
 """Which settings decide a run's result, and which only say where and how it runs."""
 
+from dataclasses import asdict
 from typing import Any
 
+from lilm_lightning.model import LilmConfig
 from lilm_lightning.tracking.redaction import redact
 from lilm_lightning.tracking.settings import flatten
 
@@ -46,4 +48,6 @@ def deciding(settings: dict[str, Any]) -> dict[str, Any]:
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     old, new = deciding(before), deciding(after)
+    # A model field that is newer than a checkpoint had its default then.
+    old = deciding({"model": {"config": asdict(LilmConfig())}}) | old
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}

@@ -37,8 +37,10 @@ def _nested(layer: dict[str, Any]) -> dict[str, Any]:
     for dotted, value in layer.items():
         if value is None and dotted in ("model", "config", "data", "trainer"):
             continue  # A section whose lines are all commented out.
-        value = _nested(value) if isinstance(value, dict) else value
-        for key in reversed(str(dotted).split(".")):
+        # The dots in a tag's name are part of the name.
+        value = _nested(value) if isinstance(value, dict) and dotted != "tags" else value
+        is_tag = str(dotted).startswith("tags.")
+        for key in reversed(str(dotted).split(".", 1 if is_tag else -1)):
             value = {key: value}
         nested = _overlay(nested, value)
     return nested

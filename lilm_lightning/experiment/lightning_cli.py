@@ -68,6 +68,7 @@ class Experiment(LightningCLI):
         for flag, kind, default, text in (
             ("name", str | None, None, "Names the run. By default, the first config file's stem."),
             ("ckpt_path", str | None, None, "A checkpoint, a run folder, or `last`."),
+            ("tags", dict[str, str], {}, "Tags for the MLflow run."),
             ("validate_every", PositiveInt, 500, "Optimizer steps between validations."),
             ("checkpoint_every", PositiveInt, 500, "Optimizer steps between checkpoints."),
             ("keep_checkpoints", PositiveInt, 3, "The newest so many are kept, and the best."),
@@ -140,6 +141,7 @@ class Experiment(LightningCLI):
         dumped = self.parser.dump(self.config, format="json", skip_unset=False)
         settings: dict[str, Any] = json.loads(dumped)
         settings.pop("ckpt_path")
+        settings.pop("tags")
         first = ("name", "seed_everything", "model", "data")
         return {key: settings[key] for key in first} | settings
 
@@ -179,6 +181,7 @@ class Experiment(LightningCLI):
         with _blame("model.config"), torch.device("meta"):
             arguments["config"] = LilmConfig(**vars(config))
             module = LilmModule(**arguments)
+        config.n_conv_layers = module.config.n_conv_layers  # layer_types may have decided it.
         if origin:
             pretrained.require_same_architecture(origin.config, module.config, str(origin.path))
             if module.init_from not in (None, origin.settings["model"].get("init_from")):
@@ -186,7 +189,7 @@ class Experiment(LightningCLI):
             module.init_from = None
         module.check_fits(self.datamodule)
         with _blame("model.optimizer"):
-            module.make_optimizer(parameter_groups(module.model, module.model.lm_head))
+            module.make_optimizer(parameter_groups(module.model, module.model.head))
         return module
 
     def build_trainer(self, callbacks: list[Callback], loggers: list[Logger]) -> Trainer:

@@ -24,6 +24,7 @@ def new_run(experiment: Experiment, precision: str) -> RunPlan:
     resolved = copy.deepcopy(given)
     resolved["trainer"]["precision"] = precision
     tags = {
+        **experiment.config.tags,
         "command": experiment.command,
         "data.tokenizer.fingerprint": experiment.datamodule.tokenizer.fingerprint,
     }
@@ -63,6 +64,7 @@ def training_run(experiment: Experiment, precision: str, steps: int) -> tuple[Ru
             raise AlreadyComplete(origin.run)
         plan.continues = origin.run
         plan.settings.pop("ckpt_path")
+        plan.tags = dict(experiment.config.tags)
         return plan, [f"Continuing {origin.run.path} from step {origin.step}."]
 
     lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()]

@@ -45,6 +45,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_path = path / "config.yaml"
+        # Whatever is put here goes to MLflow under the same relative path.
+        self.artifacts = path / "artifacts"
         self.metrics = MetricLog(path / "metrics.jsonl")
         self._info_path = path / "run.json"
         self._lock = FileLock(path / ".writer.lock")

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, Run, RunTag
@@ -16,6 +17,8 @@ from lilm_lightning.tracking.store import connect, experiment_id
 # MLflow's limits.
 _PARAM_LENGTH = 6000
 _METRICS_A_BATCH = 1000
+# Tags that hold the id of another run's folder, and the tags that get its MLflow id.
+_LINKS = {"parent.run": "parent.mlflow_run_id", "study.run": "mlflow.parentRunId"}
 
 
 class Upload:
@@ -36,6 +39,7 @@ class Upload:
         self._status = run.info.status
         self._tags = dict(run.data.tags)
         self._offset = 0
+        self._artifact_versions: dict[Path, int] = {}
         self._last_time = info.created
         # MLflow cannot replace a point, so steps that a resume takes again are not sent again.
         self._arrived = {
@@ -44,8 +48,9 @@ class Upload:
         }
         if "name" not in run.data.params:
             self._send_settings()
-        if "parent.run" in info.tags and (parent := self._find(info.tags["parent.run"])):
-            self._client.set_tag(self.run_id, "parent.mlflow_run_id", parent.info.run_id)
+        for own_tag, mlflow_tag in _LINKS.items():
+            if own_tag in info.tags and (linked := self._find(info.tags[own_tag])):
+                self._client.set_tag(self.run_id, mlflow_tag, linked.info.run_id)
 
     def _find(self, folder_id: str) -> Run | None:
         # By tag, so that neither a lost reply nor another store leads to a second copy.
@@ -65,7 +70,7 @@ class Upload:
     def send_news(self) -> None:
         # Read first, so that no run shows as ended before its last point has arrived.
         status = self._folder.status()
-        tags = self._folder.info().tags
+        tags = self._folder.info().tags | {"lilm.folder": str(self._folder.path.resolve())}
         changed = [RunTag(key, text) for key, text in tags.items() if self._tags.get(key) != text]
         if changed:
             self._client.log_batch(self.run_id, tags=changed)
@@ -73,11 +78,21 @@ class Upload:
         points = self._new_points()
         while batch := list(islice(points, _METRICS_A_BATCH)):
             self._client.log_batch(self.run_id, metrics=batch)
+        self._send_artifacts()
         if status == "RUNNING" and self._status != status:
             self._client.update_run(self.run_id, status)
         elif status != "RUNNING":
             self._client.set_terminated(self.run_id, status, int(self._last_time * 1000))
         self._status = status
+
+    def _send_artifacts(self) -> None:
+        root = self._folder.artifacts
+        for path in root.rglob("[!.]*"):
+            version = path.stat().st_mtime_ns
+            if path.is_file() and self._artifact_versions.get(path) != version:
+                inside = "/".join(path.parent.relative_to(root).parts)
+                self._client.log_artifact(self.run_id, str(path), inside or None)
+                self._artifact_versions[path] = version
 
     def _new_points(self) -> Iterator[Metric]:
         for row, offset in self._folder.metrics.rows_from(self._offset):
