@@ -1,6 +1,7 @@
 """The network. It needs only torch and imports its files relatively, so it can be copied out."""
 
+from .cache import Cache
 from .config import LilmConfig
 from .network import LilmModel
 
-__all__ = ["LilmConfig", "LilmModel"]
+__all__ = ["Cache", "LilmConfig", "LilmModel"]

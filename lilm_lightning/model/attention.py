@@ -1,8 +1,10 @@
 """The attention mixer."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .cache import Past
 from .config import LilmConfig
 from .layers import Block, BranchOutput, RMSNorm
 from .rope import Rotation, rotate
@@ -23,12 +25,14 @@ class GroupedQueryAttention(nn.Module):
         self.q_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+    def _heads(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         heads = (-1, self.head_dim)
         q = self.q_norm(self.q_proj(x).unflatten(-1, heads))  # (B, T, n_head, head_dim)
         k = self.k_norm(self.k_proj(x).unflatten(-1, heads))  # (B, T, kv_heads, head_dim)
-        q, k = rotate(q, rotation), rotate(k, rotation)
-        v = self.v_proj(x).unflatten(-1, heads)
+        return rotate(q, rotation), rotate(k, rotation), self.v_proj(x).unflatten(-1, heads)
+
+    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+        q, k, v = self._heads(x, rotation)
         if not self.native_gqa:
             k = k.repeat_interleave(self.group_size, dim=2)
             v = v.repeat_interleave(self.group_size, dim=2)
@@ -43,6 +47,40 @@ class GroupedQueryAttention(nn.Module):
         out: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return out
 
+    def after(self, x: Tensor, rotation: Rotation, past: Past) -> Tensor:
+        """Attend to the kept keys and values too, and to no padding."""
+        q, k, v = (heads.transpose(1, 2) for heads in self._heads(x, rotation))
+        k, v = past.extend("keys", k, dim=2), past.extend("values", v, dim=2)
+        new, total = q.size(2), k.size(2)
+        is_causal = past.real is None and 1 < new == total
+        if new == 1:
+            # A group's queries pose as one head's sequence, so each key is read only once.
+            q = q.reshape(len(q), -1, self.group_size, self.head_dim)
+        else:
+            k, v = (heads.repeat_interleave(self.group_size, dim=1) for heads in (k, v))
+        mixed = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            attn_mask=None if is_causal else _visible(new, total, past.real, x.device),
+            dropout_p=self.dropout_p if self.training else 0.0,
+            is_causal=is_causal,
+        )
+        out: Tensor = self.o_proj((mixed if new == 1 else mixed.transpose(1, 2)).reshape(x.shape))
+        return out
+
+
+def _visible(new: int, total: int, real: Tensor | None, device: torch.device) -> Tensor | None:
+    """Which of all the tokens each of the last `new` may see. None if that is every one."""
+    if new == 1 and real is None:
+        return None
+    keys = torch.arange(total, device=device)
+    queries = keys[-new:, None]
+    if real is None:
+        return keys <= queries
+    # Padding sees itself, as some kernels give NaN for a row with nothing to see.
+    return ((keys < queries) & real[:, None, None]) | (keys == queries)
+
 
 class AttentionBlock(Block, kind="attention"):
     def __init__(self, config: LilmConfig) -> None:
@@ -52,3 +90,6 @@ class AttentionBlock(Block, kind="attention"):
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         out: Tensor = self.attn(x, rotation)
         return out
+
+    def mix_after(self, x: Tensor, rotation: Rotation, past: Past) -> Tensor:
+        return self.attn.after(x, rotation, past)

@@ -1,8 +1,13 @@
 """The convolution mixer."""
 
+from collections.abc import Callable
+from functools import partial
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .cache import Past, in_order
 from .config import LilmConfig
 from .layers import Block, BranchOutput
 from .rope import Rotation
@@ -27,6 +32,28 @@ class CausalConv(nn.Module):
             out = out + padded[:, shift : shift + length] * tap
         return out.type_as(x)
 
+    def after(self, x: Tensor, past: Past) -> Tensor:
+        """Go on from the last `kernel_size - 1` inputs, which are all that the filter needs."""
+        reach, length = self.conv.kernel_size[0] - 1, x.size(1)
+        earlier = past.recall("inputs")
+        inputs = F.pad(x, (0, 0, reach, 0)) if earlier is None else torch.cat((earlier, x), dim=1)
+
+        def filtered(tokens: Tensor) -> Tensor:
+            # A copy, since a view would keep the whole prompt alive.
+            past.keep("inputs", tokens[:, length:].clone())
+            return self.forward(tokens)
+
+        if past.real is not None:
+            # The padding moves to the front, where the earlier inputs put it out of reach.
+            real = F.pad(past.real[:, -length:], (reach, 0), value=True)
+            return in_order(filtered, inputs, later=real)[:, reach:]
+        if length > 1:
+            return filtered(inputs)[:, reach:]
+        past.keep("inputs", inputs[:, 1:])
+        assert self.conv.bias is not None
+        weighted = inputs * self.conv.weight.squeeze(1).T
+        return (weighted.sum(1, keepdim=True) + self.conv.bias).type_as(x)
+
 
 class ConvBlock(Block, kind="conv"):
     def __init__(self, config: LilmConfig) -> None:
@@ -37,10 +64,16 @@ class ConvBlock(Block, kind="conv"):
         self.conv_proj = BranchOutput(width, width)
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
+        return self._around(self.conv1d, x)
+
+    def mix_after(self, x: Tensor, rotation: Rotation, past: Past) -> Tensor:
+        return self._around(partial(self.conv1d.after, past=past), x)
+
+    def _around(self, convolve: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if self.in_proj is None:
-            mixed = F.silu(self.conv1d(x))
+            mixed = F.silu(convolve(x))
         else:
             input_gate, output_gate, x = self.in_proj(x).chunk(3, dim=-1)
-            mixed = output_gate * self.conv1d(input_gate * x)
+            mixed = output_gate * convolve(input_gate * x)
         out: Tensor = self.conv_proj(mixed)
         return out

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .attention import AttentionBlock  # noqa: F401 - registers its kind
+from .cache import Cache
 from .config import LilmConfig
 from .convolution import ConvBlock  # noqa: F401 - registers its kind
 from .layers import Block, BranchOutput, RMSNorm
@@ -73,7 +74,12 @@ class LilmModel(nn.Module):
         self.config.activation_checkpointing = True
 
     def forward(
-        self, input_ids: Tensor, read_out: Callable[[Tensor, Tensor], Tensor] = F.linear
+        self,
+        input_ids: Tensor,
+        read_out: Callable[[Tensor, Tensor], Tensor] = F.linear,
+        *,
+        cache: Cache | None = None,
+        mask: Tensor | None = None,
     ) -> Tensor:
         """Map (B, T) token ids to (B, T, vocab_size) logits.
 
@@ -81,17 +87,26 @@ class LilmModel(nn.Module):
             input_ids: The tokens.
             read_out: Takes the final hidden states and the head's weight, and gives the result.
                 A loss goes here to avoid the full logits, and finds a sharded head gathered.
+            cache: What came before these tokens. They are added to it.
+            mask: (B, T), False for padding, which then has no effect on the other tokens.
         """
         config = self.config
-        length = input_ids.size(1)
+        length = input_ids.size(1) + (cache.length if cache else 0)
         if length > config.max_seq_len:
             raise ValueError(f"{length} tokens are more than max_seq_len ({config.max_seq_len}).")
-        positions = torch.arange(length, device=input_ids.device)
+        # A second pass through a layer would add to the cache twice.
+        recomputes = config.activation_checkpointing and self.training and cache is None
+        if cache is None and mask is None:
+            positions = torch.arange(length, device=input_ids.device)
+        else:
+            cache = cache or Cache(keeps=False)
+            positions = cache.advance(input_ids, mask)
         rotation = rotation_at(positions, config.head_dim, config.rope_theta)
         x = self.embed_tokens(input_ids)
-        for layer in self.layers:
-            if config.activation_checkpointing and self.training:
-                x = checkpoint(layer, x, rotation, use_reentrant=False)
+        for index, layer in enumerate(self.layers):
+            past = cache.past(index) if cache else None
+            if recomputes:
+                x = checkpoint(layer, x, rotation, past, use_reentrant=False)
             else:
-                x = layer(x, rotation)
+                x = layer(x, rotation, past)
         return read_out(self.final_norm(x), self.head.weight)
