@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from .cache import Past
 from .config import LilmConfig
 from .layers import Block, BranchOutput, RMSNorm
+from .projection import Projection
 from .rope import Rotation, rotate
 
 
@@ -18,9 +19,9 @@ class GroupedQueryAttention(nn.Module):
         self.dropout_p = config.attn_dropout_p
         self.native_gqa = config.use_native_gqa
         kv_width = config.kv_heads * config.head_dim
-        self.q_proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
-        self.k_proj = nn.Linear(config.n_embd, kv_width, bias=False)
-        self.v_proj = nn.Linear(config.n_embd, kv_width, bias=False)
+        self.q_proj = Projection(config.n_embd, config.n_embd)
+        self.k_proj = Projection(config.n_embd, kv_width)
+        self.v_proj = Projection(config.n_embd, kv_width)
         self.o_proj = BranchOutput(config.n_embd, config.n_embd)
         self.q_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .cache import Past, in_order
 from .config import LilmConfig
 from .layers import Block, BranchOutput
+from .projection import Projection
 from .rope import Rotation
 
 
@@ -59,7 +60,7 @@ class ConvBlock(Block, kind="conv"):
     def __init__(self, config: LilmConfig) -> None:
         super().__init__(config)
         width = config.n_embd
-        self.in_proj = nn.Linear(width, 3 * width, bias=False) if config.conv_gating else None
+        self.in_proj = Projection(width, 3 * width) if config.conv_gating else None
         self.conv1d = CausalConv(width, config.kernel_size)
         self.conv_proj = BranchOutput(width, width)
 

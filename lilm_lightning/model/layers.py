@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .cache import Past, in_order
 from .config import LilmConfig
+from .projection import Projection
 from .rope import Rotation, rotation_at
 
 
@@ -24,18 +25,15 @@ class RMSNorm(nn.RMSNorm):
         return x
 
 
-class BranchOutput(nn.Linear):
+class BranchOutput(Projection):
     """The projection that ends a residual branch. It starts smaller than the others."""
-
-    def __init__(self, in_features: int, out_features: int) -> None:
-        super().__init__(in_features, out_features, bias=False)
 
 
 class SwiGLU(nn.Module):
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
-        self.w_gate = nn.Linear(config.n_embd, config.intermediate_size, bias=False)
-        self.w_up = nn.Linear(config.n_embd, config.intermediate_size, bias=False)
+        self.w_gate = Projection(config.n_embd, config.intermediate_size)
+        self.w_up = Projection(config.n_embd, config.intermediate_size)
         self.w_down = BranchOutput(config.intermediate_size, config.n_embd)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .cache import Cache
 from .network import LilmModel
+from .projection import project
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def next_tokens(
     mask = None if real.all() else real.to(device)
 
     def last_logits(hidden: Tensor, head: Tensor) -> Tensor:
-        return F.linear(hidden[:, -1], head[:vocab_size])
+        return project(hidden[:, -1], head[:vocab_size])
 
     while True:
         logits = model(ids.to(device), last_logits, cache=cache, mask=mask)

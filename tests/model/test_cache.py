@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from lilm_lightning.model import Cache, LilmModel
 from lilm_lightning.model.layers import Block, BranchOutput
+from lilm_lightning.model.projection import project
 from lilm_lightning.model.rope import rotate
 from tests import golden
 
@@ -122,3 +123,14 @@ def test_a_padded_batch_has_the_gradients_of_the_plain_one(recompute):
     logits = model(F.pad(golden.INPUTS, (2, 0)), mask=mask)[:, 2:]
     F.cross_entropy(logits.mT, golden.TARGETS).backward()
     golden.assert_gradients_match(model)
+
+
+@pytest.mark.parametrize("rows", [512, 515])
+@torch.no_grad()
+def test_one_token_is_projected_alike_on_several_threads(rows):
+    x, weight = torch.randn(1, 1, 256), torch.randn(rows, 256)
+    torch.set_num_threads(2)
+    try:
+        assert_close(project(x, weight), F.linear(x, weight))
+    finally:
+        torch.set_num_threads(1)
