@@ -63,7 +63,7 @@ def describe_binary(
 def _documents(stream: TokenStream, eot_id: int) -> Index:
     """A document starts at an end-of-text token that is followed by something else."""
     found, seen, last = [np.array([0, len(stream)])], 0, False
-    for block in stream.blocks():
+    for block in stream.blocks(0, len(stream)):
         is_eot = np.concatenate([[last], block == eot_id])
         found.append(np.flatnonzero(is_eot[:-1] & ~is_eot[1:]) + seen - 1)
         seen, last = seen + len(block), is_eot[-1]

@@ -202,4 +202,12 @@ def test_thousands_of_shards_need_few_descriptors():
     before = len(list(Path("/dev/fd").iterdir()))
     data = LilmDataModule(train="many", val_fraction=0, seq_len=8, batch_size=1999)
     assert len(data.train_batch(0)["inputs"].unique()) == 200
-    assert len(list(Path("/dev/fd").iterdir())) <= before + 64
+    assert len(list(Path("/dev/fd").iterdir())) <= before
+
+
+def test_a_file_cut_short_during_a_run_is_named():
+    data = LilmDataModule(train=nanogpt("a", [1] * 99), val_fraction=0, seq_len=8)
+    data.prepare()
+    os.truncate("a.bin", 4)
+    with pytest.raises(UserError, match=r"a\.bin was removed or cut short"):
+        data.train_batch(0)
