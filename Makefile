@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?=
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install lint test test-slow
+.PHONY: quickstart install lint test test-slow test-cuda
 
 quickstart: $(VENV)/.installed
 	$(BIN)/lightning fit --config experiments/quickstart.yaml
@@ -23,6 +23,11 @@ test: lint
 
 test-slow: $(VENV)/.installed
 	$(BIN)/pytest -n 2 -m slow
+
+# Pass BENCHMARK="--reference FILE" to time the reference model too.
+test-cuda: $(VENV)/.installed
+	$(BIN)/pytest tests/training/test_cuda.py
+	$(BIN)/python benchmarks/training_step.py --device cuda --batch-size 8 --steps 20 $(BENCHMARK)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .cache import Past
 from .config import LilmConfig
+from .cpu_attention import attend_with_dropout
 from .layers import Block, BranchOutput, RMSNorm
 from .projection import Projection
 from .rope import Rotation, rotate
@@ -34,6 +35,8 @@ class GroupedQueryAttention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
         q, k, v = self._heads(x, rotation)
+        if self.training and self.dropout_p and x.is_cpu:
+            return self._out(attend_with_dropout(q, k, v, self.dropout_p))
         if not self.native_gqa:
             k = k.repeat_interleave(self.group_size, dim=2)
             v = v.repeat_interleave(self.group_size, dim=2)
@@ -45,7 +48,10 @@ class GroupedQueryAttention(nn.Module):
             is_causal=True,
             enable_gqa=self.native_gqa,
         )
-        out: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return self._out(mixed.transpose(1, 2))
+
+    def _out(self, heads: Tensor) -> Tensor:
+        out: Tensor = self.o_proj(heads.flatten(2))
         return out
 
     def after(self, x: Tensor, rotation: Rotation, past: Past) -> Tensor:

@@ -46,9 +46,10 @@ class Block(nn.Module):
 
     kinds: ClassVar[dict[str, type["Block"]]] = {}
 
-    def __init_subclass__(cls, kind: str) -> None:
-        """`kind` is the name by which `layer_types` asks for the subclass."""
-        Block.kinds[kind] = cls
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        """`kind` is the name by which `layer_types` asks for the subclass. FSDP's have none."""
+        if kind:
+            Block.kinds[kind] = cls
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """What the device is, what it can do, and how much of that a run uses."""
 
+import ctypes
 import os
 import platform
 import re
@@ -32,6 +33,15 @@ def default_precision(device_type: str) -> str:
     else:
         has_bf16 = device_type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16-mixed" if has_bf16 else "32-true"
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. It would unmap them, and fault them in again every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(most_mappings, 0)
+        mallopt(trim_threshold, -1)
 
 
 def device_name(device: torch.device) -> str:
