@@ -3,7 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-from lilm_lightning.model import LilmConfig
 from lilm_lightning.tracking.redaction import redact
 from lilm_lightning.tracking.settings import flatten
 
@@ -24,6 +23,8 @@ _OTHER_KEYS_THAT_DO_NOT = (
     "validate_every",
     "checkpoint_every",
     "keep_checkpoints",
+    "sample_prompts",
+    "sample_tokens",
     "model.compile",
     "model.init_from",
     "model.config.activation_checkpointing",
@@ -47,6 +48,8 @@ def deciding(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    from lilm_lightning.model import LilmConfig  # Here, as `compare` need not wait for torch.
+
     old, new = deciding(before), deciding(after)
     # A model field that is newer than a checkpoint had its default then.
     old = deciding({"model": {"config": asdict(LilmConfig())}}) | old

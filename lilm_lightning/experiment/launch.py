@@ -16,8 +16,10 @@ from lilm_lightning.tracking.redaction import redact
 from lilm_lightning.tracking.run_folder import RunFolder, Status
 from lilm_lightning.training.cadence import ValidateEvery, planned_steps
 from lilm_lightning.training.checkpointing import Checkpointing
+from lilm_lightning.training.hardware import keep_freed_memory
 from lilm_lightning.training.interruption import Stopped, StopSignals, requeue_slurm_job
 from lilm_lightning.training.recorder import Recorder, RecordLogger
+from lilm_lightning.training.samples import Samples
 from lilm_lightning.training.step_metrics import StepMetrics
 
 
@@ -34,6 +36,7 @@ def fit(arguments: list[str]) -> int:
     )
     # In this order: StepMetrics restarts its clock after a save, and logs steps that validate.
     callbacks = [recorder, checkpointing, ValidateEvery(config.validate_every), StepMetrics()]
+    callbacks.append(Samples(recorder, config.sample_prompts, config.sample_tokens))
     trainer = experiment.build_trainer(callbacks, [RecordLogger(recorder)])
     try:
         data.accumulation(trainer.world_size)
@@ -41,13 +44,15 @@ def fit(arguments: list[str]) -> int:
         # Before the process group exists, so that no rank can time out while it waits.
         data.prepare("fit")
         steps = planned_steps(trainer.max_steps, trainer.max_epochs, data)
-        plan, reasons = planning.training_run(experiment, str(trainer.precision), steps)
+        plan, reasons = planning.training_run(experiment, module, str(trainer.precision), steps)
         if plan.continues and experiment.origin and trainer.is_global_zero:
             plan.continues.claim()
             experiment.origin.require_still_newest()
         recorder.plan = None if config.trainer.fast_dev_run else plan
         _tell(trainer, reasons + summary.opening(trainer, module, data, steps), progress=True)
 
+        if trainer.strategy.root_device.type == "cpu":
+            keep_freed_memory()
         signals.defer(trainer)
         ckpt_path = experiment.origin.path if experiment.origin else None
         _run(trainer, recorder, lambda: trainer.fit(module, datamodule=data, ckpt_path=ckpt_path))
@@ -85,7 +90,7 @@ def evaluate(command: str, arguments: list[str]) -> int:
     trainer = experiment.build_trainer([recorder], [])
     module = experiment.build_module()
     data.prepare("validate" if command == "validate" else "test")
-    recorder.plan = planning.new_run(experiment, str(trainer.precision))
+    recorder.plan = planning.new_run(experiment, module, str(trainer.precision))
     recorder.plan.name += f"-{command}"
     loop = trainer.validate if command == "validate" else trainer.test
     ckpt_path = origin.path if origin else None

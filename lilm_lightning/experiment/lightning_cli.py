@@ -72,6 +72,8 @@ class Experiment(LightningCLI):
             ("validate_every", PositiveInt, 500, "Optimizer steps between validations."),
             ("checkpoint_every", PositiveInt, 500, "Optimizer steps between checkpoints."),
             ("keep_checkpoints", PositiveInt, 3, "The newest so many are kept, and the best."),
+            ("sample_prompts", list[str], [], "Prompts to continue at each validation."),
+            ("sample_tokens", PositiveInt, 100, "The most tokens to add to each prompt."),
         ):
             parser.add_argument(f"--{flag}", type=kind, default=default, help=text)
         # Left out, the first follows the tokenizer and the second is filled in by `merge`.

@@ -9,6 +9,8 @@ from lilm_lightning.experiment import changes
 from lilm_lightning.experiment.lightning_cli import Experiment
 from lilm_lightning.experiment.origin import Origin
 from lilm_lightning.tracking.run_folder import RunFolder
+from lilm_lightning.training import LilmModule
+from lilm_lightning.training.hardware import flops_per_token
 from lilm_lightning.training.recorder import RunPlan
 
 
@@ -17,7 +19,7 @@ class AlreadyComplete(Exception):
         self.run = run
 
 
-def new_run(experiment: Experiment, precision: str) -> RunPlan:
+def new_run(experiment: Experiment, module: LilmModule, precision: str) -> RunPlan:
     given = experiment.settings()
     fingerprints = experiment.datamodule.fingerprints()
     # The record has the precision that was used. A checkpoint leaves it to the next machine.
@@ -26,6 +28,8 @@ def new_run(experiment: Experiment, precision: str) -> RunPlan:
     tags = {
         **experiment.config.tags,
         "command": experiment.command,
+        "model.parameters": str(sum(parameter.numel() for parameter in module.parameters())),
+        "model.flops_per_token": str(flops_per_token(module.model, experiment.datamodule.seq_len)),
         "data.tokenizer.fingerprint": experiment.datamodule.tokenizer.fingerprint,
     }
     for split, sources in fingerprints.items():
@@ -45,9 +49,11 @@ def new_run(experiment: Experiment, precision: str) -> RunPlan:
     )
 
 
-def training_run(experiment: Experiment, precision: str, steps: int) -> tuple[RunPlan, list[str]]:
+def training_run(
+    experiment: Experiment, module: LilmModule, precision: str, steps: int
+) -> tuple[RunPlan, list[str]]:
     """The run for a `fit`, and the lines that tell the user why."""
-    plan, origin = new_run(experiment, precision), experiment.origin
+    plan, origin = new_run(experiment, module, precision), experiment.origin
     for source, epochs in experiment.datamodule.epochs_per_source(steps).items():
         plan.tags[f"data.epochs.{source}"] = f"{epochs:.4g}"
     if origin is None:

@@ -48,9 +48,6 @@ class Upload:
         }
         if "name" not in run.data.params:
             self._send_settings()
-        for own_tag, mlflow_tag in _LINKS.items():
-            if own_tag in info.tags and (linked := self._find(info.tags[own_tag])):
-                self._client.set_tag(self.run_id, mlflow_tag, linked.info.run_id)
 
     def _find(self, folder_id: str) -> Run | None:
         # By tag, so that neither a lost reply nor another store leads to a second copy.
@@ -71,6 +68,11 @@ class Upload:
         # Read first, so that no run shows as ended before its last point has arrived.
         status = self._folder.status()
         tags = self._folder.info().tags | {"lilm.folder": str(self._folder.path.resolve())}
+        for own_tag, mlflow_tag in _LINKS.items():
+            # The other run may arrive later than this one.
+            is_missing = own_tag in tags and mlflow_tag not in self._tags
+            if is_missing and (linked := self._find(tags[own_tag])):
+                tags[mlflow_tag] = linked.info.run_id
         changed = [RunTag(key, text) for key, text in tags.items() if self._tags.get(key) != text]
         if changed:
             self._client.log_batch(self.run_id, tags=changed)

@@ -60,7 +60,9 @@ def read_weights(path: Path, model: LilmModel, tokenizer: str | None) -> dict[st
         try:
             weights = {key: value for file in files for key, value in load_file(file).items()}
             if (config := path / "config.json").is_file():
-                require_same_architecture(json.loads(config.read_bytes()), model.config, origin)
+                saved = json.loads(config.read_bytes())
+                require_same_architecture(saved, model.config, origin)
+                require_same_tokenizer(saved.get("tokenizer_fingerprint"), tokenizer, origin)
         except (OSError, SafetensorError, ValueError) as error:
             raise UserError(f"Cannot read {origin}: {error}.") from error
     else:
