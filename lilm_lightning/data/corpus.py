@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128
 
 from lilm_lightning.data.cache import digest, replacing
 from lilm_lightning.data.store import TokenFile, TokenStream, overlaps
@@ -106,10 +107,16 @@ class Selection:
     """Ranges of a corpus, end to end: what one source gives to one split."""
 
     def __init__(
-        self, corpus: Corpus, ranges: list[Any], documents: int | None, size: int | None
+        self,
+        corpus: Corpus,
+        ranges: list[Any],
+        documents: int | None,
+        size: int | None,
+        held: str = "",
     ) -> None:
         self.corpus = corpus
         self.ranges = ranges
+        self._held = held
         self.documents = documents
         self.text_bytes = size if corpus.is_text else None
         self._edges = np.cumsum([0, *(stop - start for start, stop in ranges)]).tolist()
@@ -120,6 +127,18 @@ class Selection:
     @cached_property
     def fingerprint(self) -> str:
         return digest(self.corpus.fingerprint, self.ranges)
+
+    @cached_property
+    def text_fingerprint(self) -> str:
+        """Of a hold-out or of a whole corpus. Ready-made ids stand for themselves."""
+        if not self.corpus.is_text:
+            return self.fingerprint
+        if self._held:
+            return self._held
+        state = xxh3_128(str(self.text_bytes).encode())
+        for index in self.corpus.indexes():
+            state.update(index[index[:, OFFSET] == 0, DOCUMENT].tobytes())
+        return state.hexdigest()
 
     def _parts(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         for number, offset, count in overlaps(self._edges, start, stop):

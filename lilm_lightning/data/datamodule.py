@@ -40,6 +40,8 @@ class LilmDataModule(LightningDataModule):
         batch_size: Sequences per optimizer step, over all devices.
         micro_batch_size: The most sequences that one device takes at once. Gradient
             accumulation follows from it. By default a device takes its whole share.
+        test_stride: Tokens from one test window to the next. Below `seq_len` the windows overlap,
+            so each token, still scored once, has more context.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class LilmDataModule(LightningDataModule):
         seq_len: int = 2048,
         batch_size: int = 8,
         micro_batch_size: int | None = None,
+        test_stride: int | None = None,
     ) -> None:
         super().__init__()
         counts = {"seq_len": seq_len, "batch_size": batch_size}
@@ -62,7 +65,10 @@ class LilmDataModule(LightningDataModule):
                 raise UserError(f"data.{key} must be a positive whole number, not {value!r}.")
         if not 0 <= val_fraction < 1:
             raise UserError(f"data.val_fraction must be from 0 to below 1, not {val_fraction}.")
+        if test_stride is not None and not 1 <= test_stride <= seq_len:
+            raise UserError(f"data.test_stride must be from 1 to {seq_len}, not {test_stride}.")
         self.seq_len = seq_len
+        self.test_stride = test_stride
         self.batch_size = batch_size
         self.micro_batch_size = micro_batch_size
         settings = {"train": train, "val": val, "test": test}
@@ -141,6 +147,14 @@ class LilmDataModule(LightningDataModule):
             for split, sources in self._splits.items()
         }
 
+    def text_fingerprints(self) -> dict[str, dict[str, str]]:
+        """For each prepared evaluation split and source, a hash that no tokenizer changes."""
+        return {
+            split: {name: source.text_fingerprint for name, source in sources.items()}
+            for split, sources in self._splits.items()
+            if split != "train"
+        }
+
     @property
     def windows_per_epoch(self) -> int:
         return sum(self._windows().order.windows)
@@ -179,7 +193,8 @@ class LilmDataModule(LightningDataModule):
         """A rank's pass over "val" or "test", without a trainer."""
         rows = self._micro_batches(max(1, self.batch_size // world_size))[0]
         sources = list(self._split(split).values())
-        return EvalLoader(sources, self.seq_len, rows, rank, world_size, pin)
+        stride = self.test_stride if split == "test" else None
+        return EvalLoader(sources, self.seq_len, rows, rank, world_size, pin, stride)
 
     def _origin(self, split: str) -> str:
         return "train" if split == "val" and self._hold_out else split

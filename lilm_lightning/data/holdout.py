@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lilm_lightning.data.cache import digest
 from lilm_lightning.data.corpus import (
     DOCUMENT,
     INSERTED_EOT,
@@ -111,12 +112,15 @@ def merged(choices: Iterable[Held]) -> Held:
 def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
     """The arguments of the corpus's `Selection` on the training and the validation side."""
     taken: list[list[int]] = []
-    documents = whole = 0
+    asked: list[tuple[int, int, int]] = []
+    whole = asked_size = 0
     for start, tokens, size, offset, document in _held_pieces(corpus, held):
         low, high = (min(size, max(0, edge - offset)) for edge in held[document])
         if low == high:
             continue
-        documents += offset <= held[document][0]
+        asked_size += high - low
+        if offset <= held[document][0]:
+            asked.append((document, *held[document]))
         whole += offset == 0 == held[document][0]
         if (low, high) == (0, size):
             low, high = 0, tokens
@@ -137,7 +141,12 @@ def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
     remaining = corpus.documents and corpus.documents - whole
     return {
         "train": {"ranges": train, "documents": remaining, "size": corpus.size - size},
-        "val": {"ranges": after_eot(corpus, taken), "documents": documents, "size": size},
+        "val": {
+            "ranges": after_eot(corpus, taken),
+            "documents": len(asked),
+            "size": size,
+            "held": digest(asked, asked_size),
+        },
     }
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NotRequired, TypedDict
 
-import numpy as np
 import torch
 
 from lilm_lightning.data.corpus import Selection
@@ -77,11 +76,14 @@ class EvalLoader:
         rank: int = 0,
         world_size: int = 1,
         pin: bool = False,
+        stride: int | None = None,
     ) -> None:
+        self.stride = stride or seq_len
         self.sources, self.seq_len, self.pin = sources, seq_len, pin
         self.rank, self.world_size = rank, world_size
         # The first token is an end-of-text, which is context and no target.
-        windows = [-(-(len(source) - 1) // seq_len) for source in sources]
+        beyond_first = [max(0, len(source) - 1 - seq_len) for source in sources]
+        windows = [1 + -(-targets // self.stride) for targets in beyond_first]
         self.rows = min(most_rows, -(-max(windows) // world_size))
         self._rounds = [-(-number // (self.rows * world_size)) for number in windows]
 
@@ -94,15 +96,26 @@ class EvalLoader:
                 yield self._batch(number, turn * self.world_size + self.rank)
 
     def _batch(self, number: int, position: int) -> Batch:
-        source, tokens = self.sources[number], self.rows * self.seq_len
-        start = min(position * tokens, len(source) - 1)
-        ids = source.read(start, min(start + tokens + 1, len(source)))
+        source = self.sources[number]
         batch = _empty_batch(self.rows, self.seq_len, self.pin)
-        inputs, targets = (np.ravel(batch[key].numpy()) for key in ("inputs", "targets"))
-        scored = len(ids) - 1
-        inputs[:scored], inputs[scored:] = ids[:-1], source.corpus.tokenizer.eot_id
-        targets[:scored], targets[scored:] = ids[1:], IGNORE_INDEX
-        text_bytes = source.bytes_between(start + 1 if position else 0, start + len(ids))
+        inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
+        inputs[:], targets[:] = source.corpus.tokenizer.eot_id, IGNORE_INDEX
+
+        def reach(windows: int) -> int:
+            """The tokens that the first so many windows cover."""
+            return (
+                min((windows - 1) * self.stride + self.seq_len + 1, len(source)) if windows else 0
+            )
+
+        first = position * self.rows
+        for row, window in enumerate(range(first, first + self.rows)):
+            if reach(window) < len(source):
+                start = window * self.stride
+                ids = source.read(start, reach(window + 1))
+                # What an earlier window has scored is only context here.
+                new, end = self.seq_len - self.stride if window else 0, len(ids) - 1
+                inputs[row, :end], targets[row, new:end] = ids[:-1], ids[new + 1 :]
+        text_bytes = source.bytes_between(reach(first), reach(first + self.rows))
         batch["source"] = number
         batch["text_bytes"] = -1 if text_bytes is None else text_bytes
         return batch

@@ -31,6 +31,7 @@ _OTHER_KEYS_THAT_DO_NOT = (
     "model.config.use_native_gqa",
     "data.micro_batch_size",
     "data.test",
+    "data.test_stride",
     # Compared by content instead.
     "data.tokenizer",
 )

@@ -34,6 +34,8 @@ def new_run(experiment: Experiment, module: LilmModule, precision: str) -> RunPl
     }
     for split, sources in fingerprints.items():
         tags[f"data.{split}.fingerprint"] = json.dumps(sources)
+    for split, sources in experiment.datamodule.text_fingerprints().items():
+        tags[f"data.{split}.text_fingerprint"] = json.dumps(sources)
     if origin := experiment.origin:
         resolved["ckpt_path"] = tags["parent.checkpoint"] = str(origin.path.resolve())
         if parent := origin.experiment.get("run"):
