@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .cache import Past
 from .config import LilmConfig
-from .cpu_attention import attend_with_dropout
+from .cpu_attention import attend_in_blocks, is_faster_in_blocks
 from .layers import Block, BranchOutput, RMSNorm
 from .projection import Projection
 from .rope import Rotation, rotate
@@ -35,8 +35,8 @@ class GroupedQueryAttention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
         q, k, v = self._heads(x, rotation)
-        if self.training and self.dropout_p and x.is_cpu:
-            return self._out(attend_with_dropout(q, k, v, self.dropout_p))
+        if self.training and is_faster_in_blocks(q, self.dropout_p):
+            return self._out(attend_in_blocks(q, k, v, self.dropout_p))
         if not self.native_gqa:
             k = k.repeat_interleave(self.group_size, dim=2)
             v = v.repeat_interleave(self.group_size, dim=2)

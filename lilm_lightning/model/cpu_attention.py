@@ -1,8 +1,9 @@
-"""Causal attention with dropout, for the CPU.
+"""Causal attention for training on the CPU, with dropout or in bfloat16.
 
 torch's fast CPU kernel has no dropout, and its fallback keeps several (T, T) matrices for each
-head. This takes a block of queries at a time, skips the keys that lie after the block, and in
-the backward pass draws the same masks again instead of keeping them.
+head. In bfloat16 it is also slower than plain products are. This takes a block of queries at a
+time, skips the keys that lie after the block, and in the backward pass works out the weights and
+draws the masks again instead of keeping them.
 """
 
 import re
@@ -19,60 +20,69 @@ _LEVELS = 2**16
 _NAMESPACE = re.sub(r"[\W_]+", "_", __name__)
 
 
-def attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+def is_faster_in_blocks(q: Tensor, p: float) -> bool:
+    return q.is_cpu and (p > 0 or q.dtype == torch.bfloat16)
+
+
+def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
     """`q` is (B, T, n_head, head_dim); `k` and `v` may have fewer heads. Gives the shape of `q`."""
     grouped = q.unflatten(2, (k.size(2), -1)).transpose(1, 2)  # (B, kv_heads, T, group, head_dim)
     k, v = (heads.transpose(1, 2).contiguous() for heads in (k, v))
-    seed = torch.randint(2**31, ())
+    seed = torch.randint(2**31, ()) if p else torch.zeros((), dtype=torch.int64)
     out: Tensor = _forward(grouped.contiguous(), k, v, seed, min(round(p * _LEVELS), _LEVELS - 1))
     return out.transpose(1, 2).flatten(2, 3)
 
 
 def _blocks(
     q: Tensor, k: Tensor, seed: Tensor, dropped: int
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """For each block: its rows, its attention weights, and what dropout multiplies them by."""
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """For each block: its rows, its attention weights, and a 0 for each that is dropped."""
     generator = torch.Generator().manual_seed(int(seed))
     length, group, head_dim = q.shape[2:]
-    wide = torch.promote_types(q.dtype, torch.float32)
-    future = torch.full((_BLOCK, _BLOCK), -torch.inf, dtype=wide).triu(1)
+    future = q.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1)
     for start in range(0, length, _BLOCK):
         rows = slice(start, min(start + _BLOCK, length))
         size = rows.stop - start
         queries = q[:, :, rows].flatten(2, 3) * head_dim**-0.5
-        scores = (queries @ k[:, :, : rows.stop].mT).to(wide)
+        scores = queries @ k[:, :, : rows.stop].mT
         scores.unflatten(2, (size, group))[..., start:] += future[:size, None, :size]
-        draws = torch.empty((scores.numel() + 3) // 4, dtype=torch.int64)
-        bits = draws.random_(-(2**63), None, generator=generator).view(torch.int16)
-        kept = bits[: scores.numel()].view_as(scores) >= dropped - _LEVELS // 2
-        yield rows, scores.softmax(-1), kept.to(wide).mul_(_LEVELS / (_LEVELS - dropped))
+        weights, kept = scores.softmax(-1), None
+        if dropped:
+            draws = torch.empty((scores.numel() + 3) // 4, dtype=torch.int64)
+            bits = draws.random_(-(2**63), None, generator=generator).view(torch.int16)
+            # Not a comparison, since torch is slow to make numbers of booleans.
+            first_kept = dropped - _LEVELS // 2
+            bits.clamp_(first_kept - 1, first_kept).sub_(first_kept - 1)
+            kept = scores.copy_(bits[: scores.numel()].view_as(scores))
+        yield rows, weights, kept
 
 
 # As operators, so that torch.compile neither unrolls the loops nor breaks its graph at them.
 @torch.library.custom_op(f"{_NAMESPACE}::forward", mutates_args=())
 def _forward(q: Tensor, k: Tensor, v: Tensor, seed: Tensor, dropped: int) -> Tensor:
     out = torch.empty_like(q)
-    for rows, weights, mask in _blocks(q, k, seed, dropped):
-        mixed = weights.mul_(mask).to(v.dtype) @ v[:, :, : rows.stop]
+    for rows, weights, kept in _blocks(q, k, seed, dropped):
+        mixed = (weights if kept is None else weights.mul_(kept)) @ v[:, :, : rows.stop]
         out[:, :, rows] = mixed.view_as(q[:, :, rows])
-    return out
+    return out.mul_(_LEVELS / (_LEVELS - dropped))
 
 
 @torch.library.custom_op(f"{_NAMESPACE}::backward", mutates_args=())
 def _backward(
-    grad: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, seed: Tensor, dropped: int
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, seed: Tensor, dropped: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     wide = torch.promote_types(q.dtype, torch.float32)
     q_grad = torch.empty_like(q)
     k_grad, v_grad = (torch.zeros_like(heads, dtype=wide) for heads in (k, v))
-    # The mean that softmax subtracts from each row's gradient.
-    means = (grad.to(wide) * out).sum(-1, keepdim=True)
-    for rows, weights, mask in _blocks(q, k, seed, dropped):
+    grad = grad * (_LEVELS / (_LEVELS - dropped))
+    for rows, weights, kept in _blocks(q, k, seed, dropped):
         seen = slice(rows.stop)
         out_grad = grad[:, :, rows].flatten(2, 3)
-        weights_grad = (out_grad @ v[:, :, seen].mT).to(wide).mul_(mask)
-        v_grad[:, :, seen] += mask.mul_(weights).to(v.dtype).mT @ out_grad
-        scores_grad = weights_grad.sub_(means[:, :, rows].flatten(2, 3)).mul_(weights).to(q.dtype)
+        weights_grad, used = out_grad @ v[:, :, seen].mT, weights
+        if kept is not None:
+            weights_grad, used = weights_grad.mul_(kept), kept.mul_(weights)
+        v_grad[:, :, seen] += used.mT @ out_grad
+        scores_grad = torch.ops.aten._softmax_backward_data(weights_grad, weights, -1, q.dtype)
         q_grad[:, :, rows] = (scores_grad @ k[:, :, seen]).view_as(q[:, :, rows])
         k_grad[:, :, seen] += scores_grad.mT @ q[:, :, rows].flatten(2, 3)
     scale = q.size(-1) ** -0.5
@@ -81,7 +91,7 @@ def _backward(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, ctx.dropped = inputs
-    ctx.save_for_backward(output, *tensors)
+    ctx.save_for_backward(*tensors)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,4 +100,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 _forward.register_autograd(_differentiate, setup_context=_remember)
 _forward.register_fake(lambda q, *_: torch.empty_like(q))
-_backward.register_fake(lambda grad, out, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))
+_backward.register_fake(lambda grad, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))))

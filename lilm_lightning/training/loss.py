@@ -10,8 +10,9 @@ from torch import Tensor
 NOT_SCORED = -100
 
 # Logits held at once. A GPU needs larger chunks to stay busy.
-_CPU_CHUNK_LOGITS = 2**25
-_GPU_CHUNK_LOGITS = 2**28
+CPU_CHUNK_LOGITS = 2**25
+GPU_CHUNK_LOGITS = 2**28
+_CPU_PRODUCT_ROWS = 2048
 
 
 def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, *, compiled: bool = False) -> Tensor:
@@ -35,7 +36,7 @@ def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 
 
 def _chunks(hidden: Tensor, head: Tensor) -> Iterator[slice]:
-    budget = _GPU_CHUNK_LOGITS if hidden.is_cuda else _CPU_CHUNK_LOGITS
+    budget = GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_LOGITS
     size = 1 << max(budget // len(head), 1).bit_length() - 1
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
@@ -65,6 +66,16 @@ def _compiled_loss_and_gradient() -> Any:
     return torch.compile(_loss_and_gradient, fullgraph=True, dynamic=False)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+        return
+    # The CPU widens a whole product before it adds it, so it gets pieces that fit its cache.
+    size = _CPU_PRODUCT_ROWS if total.is_cpu else len(total)
+    for part, rows in zip(total.split(size), left.split(size), strict=True):
+        part += rows @ right
+
+
 class _SummedLoss(torch.autograd.Function):
     """Finds the gradients in the forward pass, so no logits are kept or computed twice."""
 
@@ -79,10 +90,7 @@ class _SummedLoss(torch.autograd.Function):
             chunk_loss, logits_grad = score(hidden[rows] @ weight.T, targets[rows])
             loss += chunk_loss
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
-            if head_grad.dtype == hidden.dtype:
-                head_grad.addmm_(logits_grad.T, hidden[rows])
-            else:
-                head_grad += logits_grad.T @ hidden[rows]
+            _add_product(head_grad, logits_grad.T, hidden[rows])
             del logits_grad  # Or the next chunk's logits would be made beside it.
         ctx.save_for_backward(hidden_grad, head_grad)
         return loss
@@ -90,4 +98,4 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         hidden_grad, head_grad = ctx.saved_tensors
-        return _widened(hidden_grad) * loss_grad, head_grad * loss_grad, None, None
+        return _widened(hidden_grad) * loss_grad, head_grad.mul_(loss_grad), None, None

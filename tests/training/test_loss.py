@@ -14,7 +14,7 @@ from tests import golden
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(loss, "_CPU_CHUNK_LOGITS", 8 * 64)
+    monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", 8 * 64)
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
