@@ -1,9 +1,11 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+from lilm_lightning.cli.main import main
 from tests import processes
 
 # Tests run side by side, and many start processes of their own.
@@ -41,3 +43,20 @@ def empty_database(tmp_path_factory):
 def store(empty_database):
     """mlflow.db in the working folder, without the seconds that its schema takes to build."""
     shutil.copy(empty_database, "mlflow.db")
+
+
+@pytest.fixture
+def command(capfd, monkeypatch, isolated):
+    """Runs a command in this process, and gives its `out` and `err`."""
+    # MLflow keeps one connection for each URI, and the default URI is relative.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('mlflow.db').resolve()}")
+
+    def call(*arguments, code=0):
+        capfd.readouterr()
+        returned = main(list(map(str, arguments)))
+        printed = capfd.readouterr()
+        assert returned == code, printed.err
+        assert "Traceback" not in printed.err
+        return printed
+
+    return call

@@ -1,0 +1,156 @@
+"""Running lm-evaluation-harness, and reading its results as scores."""
+
+import difflib
+import logging
+import math
+import os
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from importlib.util import find_spec
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.release.trained import TrainedModel
+
+_BOOTSTRAP_DRAWS = 1000
+_PER_UNIT_OF_TEXT = ("word_perplexity", "byte_perplexity", "bits_per_byte")
+
+
+class Score(NamedTuple):
+    value: float
+    stderr: float | None
+
+
+# By task, then by metric.
+Scores = dict[str, dict[str, Score]]
+
+
+def require_harness() -> None:
+    if not find_spec("lm_eval"):
+        raise UserError(
+            "`lightning evaluate` needs lm-evaluation-harness.\n"
+            "Install it with: pip install 'lilm-lightning[eval]'"
+        )
+
+
+def evaluate(
+    trained: TrainedModel,
+    tasks: Sequence[str],
+    include_path: Path | None = None,
+    *,
+    limit: int | None = None,
+    num_fewshot: int | None = None,
+    batch_size: int = 16,
+) -> Scores:
+    """A task's name gains what would make its scores incomparable: `arc_easy-5shot-limit100`."""
+    require_harness()
+    _quieten()
+    from lm_eval import evaluator
+
+    from lilm_lightning.release.harness_model import HarnessModel
+
+    with redirect_stdout(sys.stderr):
+        manager, names = _find_tasks(tasks, include_path)
+        try:
+            results = evaluator.evaluate(
+                lm=HarnessModel(trained, batch_size),
+                task_dict=_load_tasks(manager, names, num_fewshot),
+                limit=limit,
+                bootstrap_iters=_BOOTSTRAP_DRAWS,
+            )
+        except Exception as error:  # A task is a user's YAML, templates, code and data.
+            raise UserError(
+                f"The harness failed: {type(error).__name__}: {error}\n"
+                "Check the task's YAML, and that its data can be reached. Relative paths in it "
+                "start at the working folder. If memory ran out, lower --batch_size."
+            ) from error
+    scores = {}
+    for task in results["results"]:
+        shots = "" if num_fewshot is None else f"-{results['n-shot'].get(task, num_fewshot)}shot"
+        if metrics := dict(_scores_of(task, results)):
+            scores[task + shots + (f"-limit{limit}" if limit else "")] = metrics
+    return scores
+
+
+def _quieten() -> None:
+    import datasets
+    import lm_eval.api.task
+
+    # Forking a pool costs more than these few draws do.
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    lm_eval.api.task.tqdm = partial(tqdm, desc="Reading a task", disable=None, leave=False)
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+
+
+def _find_tasks(tasks: Sequence[str], include_path: Path | None) -> tuple[Any, list[str]]:
+    from lm_eval.tasks import TaskManager
+
+    if include_path:
+        if not include_path.is_dir():
+            raise UserError(f"There is no folder {include_path}. Check --include_path.")
+        # Indexing the harness's thousands of tasks takes seconds, and a user's own need none.
+        own = TaskManager(include_path=include_path, include_defaults=False)
+        if set(tasks) <= set(own.all_subtasks):
+            return own, list(dict.fromkeys(tasks))
+    manager = TaskManager(include_path=include_path)
+    names = []
+    for task in tasks:
+        if not (found := manager.match_tasks([task])):
+            close = " or ".join(difflib.get_close_matches(task, manager.all_tasks, n=3))
+            hint = f" Did you mean {close}?" if close else ""
+            raise UserError(
+                f"There is no task {task!r}.{hint}\n"
+                "`lm-eval ls tasks` lists the harness's tasks, and --include_path adds your own."
+            )
+        names += found
+    return manager, list(dict.fromkeys(names))
+
+
+def _load_tasks(manager: Any, names: list[str], num_fewshot: int | None) -> Any:
+    """As the harness's command does it, seeds included, but without its survey of git and pip."""
+    from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    loaded = manager.load(names)
+    for task in loaded["tasks"].values():
+        own = task.get_config("num_fewshot")
+        # A task that says 0 has no place for examples.
+        shots = own if num_fewshot is None or own == 0 else num_fewshot
+        task.set_config(key="num_fewshot", value=shots or 0)
+        task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
+    return loaded
+
+
+def _scores_of(task: str, results: dict[str, Any]) -> Iterator[tuple[str, Score]]:
+    values = results["results"][task]
+    for key, value in values.items():
+        metric, _, answer_filter = key.partition(",")
+        if not answer_filter or metric.endswith("_stderr") or not isinstance(value, Real):
+            continue
+        stderr = values.get(f"{metric}_stderr,{answer_filter}")
+        if metric in _PER_UNIT_OF_TEXT and not isinstance(stderr, Real):
+            documents = [doc.get(metric) for doc in results["samples"].get(task, [])]
+            stderr = _stderr_per_unit(metric, float(value), documents)
+        name = metric if answer_filter == "none" else f"{metric}-{answer_filter}"
+        yield name, Score(float(value), float(stderr) if isinstance(stderr, Real) else None)
+
+
+def _stderr_per_unit(metric: str, value: float, documents: list[Any]) -> float | None:
+    """The harness gives none. This is the delta method's, for a ratio of sums over documents."""
+    if len(documents) < 2 or not all(isinstance(document, tuple) for document in documents):
+        return None
+    likelihoods, units = np.array(documents, dtype=np.float64).T
+    residuals = likelihoods - units * likelihoods.sum() / units.sum()
+    nats = float(residuals.std(ddof=1) * math.sqrt(len(units)) / units.sum())
+    return nats / math.log(2) if metric == "bits_per_byte" else nats * value

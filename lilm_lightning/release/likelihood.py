@@ -1,0 +1,76 @@
+"""The log-likelihood of token sequences, of any length, in batches."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from lilm_lightning.release.trained import TrainedModel
+
+_LOGIT_ROWS = 512
+
+
+class _Window(NamedTuple):
+    request: int
+    # One more than the model reads. The last `scored` of them count.
+    tokens: list[int]
+    scored: int
+
+
+def log_likelihoods(
+    trained: TrainedModel, requests: Sequence[tuple[list[int], list[int]]], batch_size: int
+) -> list[tuple[float, bool]]:
+    """For each context and continuation: its log-probability, and whether greedy would write it.
+
+    A context has at least one token. The model sees at most the length that it was trained on.
+    """
+    windows = [
+        window
+        for index, (context, continuation) in enumerate(requests)
+        for window in _windows(index, context + continuation, len(context), trained.seq_len)
+    ]
+    # Little padding, and a batch too large for the memory fails at once.
+    windows.sort(key=lambda window: -len(window.tokens))
+    totals, greedy = [0.0] * len(requests), [True] * len(requests)
+    for start in tqdm(range(0, len(windows), batch_size), "Scoring", disable=None, leave=False):
+        batch = windows[start : start + batch_size]
+        for window, scores in zip(batch, _score(trained, batch), strict=True):
+            totals[window.request] += scores[:, 0].sum().item()
+            greedy[window.request] &= bool(scores[:, 1].all())
+    return list(zip(totals, greedy, strict=True))
+
+
+def _windows(request: int, tokens: list[int], first: int, length: int) -> Iterator[_Window]:
+    """Each token from `first` on is scored once, and each window reaches back as far as it can."""
+    for start in range(first, len(tokens), length):
+        end = min(start + length, len(tokens))
+        yield _Window(request, tokens[max(end - length - 1, 0) : end], end - start)
+
+
+@torch.no_grad()
+def _score(trained: TrainedModel, batch: list[_Window]) -> Sequence[Tensor]:
+    device = trained.model.head.weight.device
+    # Padding on the right needs no mask, since no token sees a later one.
+    pad = partial(pad_sequence, batch_first=True)
+    tokens = pad([torch.tensor(window.tokens) for window in batch]).to(device)
+    marks = [torch.arange(len(w.tokens) - 1, 0, -1) <= w.scored for w in batch]
+    is_scored = pad(marks).to(device)
+    targets = tokens[:, 1:][is_scored]
+
+    def read_out(hidden: Tensor, head: Tensor) -> Tensor:
+        parts = []
+        chunks = hidden[is_scored].split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS)
+        for rows, wanted in zip(*chunks, strict=True):
+            logits = F.linear(rows, head)
+            is_likeliest = logits[:, : trained.tokenizer.vocab_size].argmax(-1) == wanted
+            losses = F.cross_entropy(logits, wanted, reduction="none")
+            parts.append(torch.stack((-losses, is_likeliest), dim=-1))
+        return torch.cat(parts)
+
+    scores = trained.model(tokens[:, :-1], read_out).cpu().double()
+    return list(scores.split([window.scored for window in batch]))

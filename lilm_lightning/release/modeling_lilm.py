@@ -1,0 +1,110 @@
+"""A lilm model for transformers. The network itself is in the files that this one imports."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from lilm_lightning.model.cache import Cache
+from lilm_lightning.model.config import LilmConfig
+from lilm_lightning.model.network import LilmModel
+from lilm_lightning.model.projection import project
+
+_FIELDS = [field.name for field in fields(LilmConfig)]
+
+
+class LilmPreTrainedConfig(PreTrainedConfig):
+    model_type = "lilm"
+    keys_to_ignore_at_inference = ["cache"]  # noqa: RUF012
+    attribute_map = {  # noqa: RUF012
+        "hidden_size": "n_embd",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "max_seq_len",
+    }
+
+    def __init__(self, **settings: Any) -> None:
+        own = LilmConfig(**{name: settings.pop(name) for name in _FIELDS if name in settings})
+        super().__init__(**settings)
+        # Afterwards, or transformers would rename the entries of layer_types.
+        for name, value in asdict(own).items():
+            setattr(self, name, value)
+
+
+class LilmCache(Cache):
+    """The cache, with the names that `generate` asks for."""
+
+    is_compileable = False
+    is_croppable = False
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.select(beam_idx)
+
+
+class LilmForCausalLM(PreTrainedModel, GenerationMixin):
+    config_class = LilmPreTrainedConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["LilmModel"]  # noqa: RUF012
+    _supports_sdpa = True
+    # A convolution's state cannot be wound back, as assisted decoding would need.
+    _is_stateful = True
+
+    def __init__(self, config: LilmPreTrainedConfig) -> None:
+        super().__init__(config)
+        self.model = LilmModel(LilmConfig(**{name: getattr(config, name) for name in _FIELDS}))
+        self.gradient_checkpointing = self.model.config.activation_checkpointing
+        self.post_init()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    def get_output_embeddings(self) -> nn.Linear | None:
+        head: nn.Linear | None = self.model.lm_head
+        return head
+
+    def set_output_embeddings(self, new_embeddings: nn.Linear) -> None:
+        self.model.lm_head = new_embeddings
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """`attention_mask` is (B, cached + new tokens), and decides the positions too."""
+        for name in ("inputs_embeds", "output_attentions", "output_hidden_states"):
+            if kwargs.get(name) is not None and kwargs[name] is not False:
+                raise ValueError(f"A lilm model does not take {name}.")
+        if attention_mask is not None and attention_mask.ndim != 2:
+            raise ValueError("A lilm model takes an attention_mask of (batch, tokens) only.")
+        cache = kwargs.pop("past_key_values", None) or cache
+        if cache is not None and not isinstance(cache, Cache):
+            raise TypeError("A lilm model takes only a cache that it has returned itself.")
+        if cache is None and use_cache is not False and not self.training:
+            cache = LilmCache()
+        mask = None if attention_mask is None else attention_mask[:, -input_ids.size(1) :]
+
+        self.model.config.activation_checkpointing = self.gradient_checkpointing
+        logits = self.model(
+            input_ids,
+            lambda hidden, head: project(hidden[:, -logits_to_keep:], head),
+            cache=cache,
+            mask=None if mask is None or mask.all() else mask,
+        )
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits, labels, logits.size(-1), **kwargs)
+        parts: dict[str, Any] = {"loss": loss, "logits": logits, "cache": cache}
+        output = CausalLMOutputWithPast(**parts)
+        return output.to_tuple() if return_dict is False else output

@@ -1,0 +1,85 @@
+"""Adding benchmark scores to the run that trained the model."""
+
+import math
+import shlex
+import sys
+from itertools import count
+
+from filelock import FileLock
+
+from lilm_lightning.release.evaluation import Score, Scores
+from lilm_lightning.tracking.atomic import explain_write_errors
+from lilm_lightning.tracking.destination import Destination
+from lilm_lightning.tracking.mirror import describe_failure, upload_lock
+from lilm_lightning.tracking.run_folder import RunFolder
+
+
+def record(run: RunFolder, step: int, scores: Scores) -> list[str]:
+    """Append what is new to metrics.jsonl. Gives a line for each task that needs explaining.
+
+    MLflow cannot replace a point, so a task that now scores differently gets a numbered name.
+    """
+    notes = []
+    with explain_write_errors(run.path), FileLock(run.path / ".evaluate.lock"):
+        rows = [row.metrics for row in run.metrics.rows() if row.step == step]
+        earlier = {key: value for metrics in rows for key, value in metrics.items()}
+        news: dict[str, float] = {}
+        for task, metrics in scores.items():
+            name = _free_name(task, metrics, earlier)
+            news |= {k: v for k, v in _points(name, metrics).items() if k not in earlier}
+            if name != task:
+                notes.append(f"{task} scored differently before, so this is eval/{name}.")
+        if news:
+            _drop_torn_line(run)
+            run.metrics.append(step, news)
+    return notes
+
+
+def _points(task: str, metrics: dict[str, Score]) -> dict[str, float]:
+    points = {}
+    for metric, score in metrics.items():
+        points[f"eval/{task}/{metric}"] = score.value
+        if score.stderr is not None:
+            points[f"eval/{task}/{metric}_stderr"] = score.stderr
+    return points
+
+
+def _free_name(task: str, metrics: dict[str, Score], earlier: dict[str, float]) -> str:
+    def agrees(name: str) -> bool:
+        pairs = ((earlier.get(f"eval/{name}/{m}", s.value), s.value) for m, s in metrics.items())
+        # Another batch size or device rounds differently.
+        return all(math.isclose(*pair, rel_tol=1e-5) or math.isnan(pair[1]) for pair in pairs)
+
+    names = (f"{task}-v{number}" if number > 1 else task for number in count(1))
+    return next(filter(agrees, names))
+
+
+def _drop_torn_line(run: RunFolder) -> None:
+    """A killed run can leave half a line, which a new one would be glued to."""
+    path = run.metrics.path
+    if run.status() == "RUNNING" or not path.exists() or path.read_bytes().endswith(b"\n"):
+        return
+    run.claim()
+    try:
+        run.metrics.rewind(sys.maxsize)
+    finally:
+        run.release()
+
+
+def send(run: RunFolder) -> str:
+    """Bring MLflow up to date, and say how that went. The folder has the scores in any case."""
+    sync = f"Send them with: {shlex.join(['lightning', 'sync', str(run.path)])}"
+    if run.settings()["trainer"]["logger"] is False:
+        return f"The run was trained without MLflow, so the scores are not there. {sync}"
+    if run.status() == "RUNNING":
+        return "The run is still training, and takes the scores to MLflow itself."
+    from lilm_lightning.tracking.upload import Upload
+
+    destination = Destination.from_environment()
+    try:
+        with upload_lock(run).acquire(timeout=20):
+            upload = Upload(run, destination)
+            upload.send_news()
+    except Exception as error:  # Each kind of store fails in its own way.
+        return f"The scores are not in MLflow at {destination}: {describe_failure(error)}\n{sync}"
+    return f"MLflow: {destination.how_to_open(upload.experiment_id, upload.run_id)}"

@@ -1,0 +1,27 @@
+"""Small models to generate from, evaluate and export."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from lilm_lightning.data.tokenizer import ByteTokenizer
+from lilm_lightning.experiment.origin import Origin
+from lilm_lightning.model import LilmModel
+from lilm_lightning.release import TrainedModel
+from tests import golden
+
+# The shared run has learned this by heart.
+DOCUMENT = "naïve ☕ 日本語 🙂."
+
+
+def untrained(tokenizer=None, **options):
+    tokenizer = tokenizer or ByteTokenizer()
+    sizes = {"vocab_size": tokenizer.vocab_size + 50, "max_seq_len": 32}
+    config = replace(golden.CONFIG, **sizes | options)
+    torch.manual_seed(0)
+    model = LilmModel(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    saved = {"seq_len": config.max_seq_len, "batch_size": 1, "tokens_seen": 0}
+    return TrainedModel(model, tokenizer, Origin(Path("none.ckpt"), 0, saved, {}, asdict(config)))

@@ -1,0 +1,47 @@
+"""Uses the export in argv[1] as someone without lilm_lightning would, and prints the results."""
+
+import json
+import sys
+
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+    Trainer,
+    TrainingArguments,
+    pipeline,
+)
+
+sys.modules["lilm_lightning"] = None  # Importing it now fails.
+folder = sys.argv[1]
+
+write = pipeline("text-generation", model=folder, trust_remote_code=True, device="cpu")
+answers = write(["n", "naïve ☕"], do_sample=False, batch_size=2)
+answers.append(write("", do_sample=False, max_new_tokens=40))
+
+tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+examples = [tokenizer(text) for text in ["something new", "and something else"] * 4]
+collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+settings = TrainingArguments(
+    "tuned",
+    max_steps=12,
+    learning_rate=0.02,
+    per_device_train_batch_size=4,
+    gradient_accumulation_steps=2,
+    logging_steps=1,
+    disable_tqdm=True,
+    report_to="none",
+    use_cpu=True,
+)
+trainer = Trainer(model, settings, collate, examples, examples, processing_class=tokenizer)
+trainer.train()
+trainer.save_model()
+reloaded = AutoModelForCausalLM.from_pretrained("tuned", trust_remote_code=True)
+report = {
+    "texts": [answer[0]["generated_text"] for answer in answers],
+    "losses": [row["loss"] for row in trainer.state.log_history if "loss" in row],
+    "tuned_loss": trainer.evaluate()["eval_loss"],
+    "reloaded_loss": reloaded(**collate(examples)).loss.item(),
+}
+print(json.dumps(report))

@@ -1,0 +1,108 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.model.layers import Block
+from lilm_lightning.release import TrainedModel
+from lilm_lightning.release.export import export
+from lilm_lightning.tracking.run_folder import RunFolder
+from lilm_lightning.training.pretrained import read_weights
+from tests import golden
+from tests.processes import REPOSITORY
+from tests.records import checkpoints, curve
+from tests.release.models import untrained
+
+OUT = Path("out")
+
+
+def contents(folder=OUT):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_folder_has_our_code_and_the_references_keys():
+    trained = untrained()
+    export(trained, OUT)
+    assert set(load_file(OUT / "model.safetensors")) == {f"model.{key}" for key in golden.WEIGHTS}
+    for source in (REPOSITORY / "lilm_lightning/model").glob("[!_]*.py"):
+        assert (OUT / source.name).read_bytes() == source.read_bytes()
+    assert not any("from lilm_lightning" in path.read_text() for path in OUT.glob("*.py"))
+    assert len({path.stat().st_mode for path in OUT.iterdir()}) == 1
+    config = json.loads((OUT / "config.json").read_text())
+    assert config["export_format"] == 1
+    assert config["tokenizer_fingerprint"] == trained.tokenizer.fingerprint
+    for name, weight in read_weights(OUT, trained.model, trained.tokenizer.fingerprint).items():
+        assert weight.equal(trained.model.get_parameter(name))
+
+
+def test_the_card_has_the_checkpoints_results_and_no_local_path(run, command, training_folder):
+    RunFolder(run).metrics.append(30, {"eval/<b>|x/acc": 0.5, "eval/<b>|x/acc_stderr": 0.125})
+    command("export", "--ckpt_path", checkpoints(run)[0], "--out", OUT)
+    card, losses = (OUT / "README.md").read_text(), curve(run, "val/loss")
+    assert f"| val/loss | {losses[30]:.4f} |" in card
+    assert r"| eval/\<b\>\|x/acc | 0.5000 | 0.1250 |" in card
+    assert all(fact in card for fact in ("lr: 0.01", "train: corpus.jsonl", "23,040 tokens"))
+    for private in (training_folder.parent.name, "private/", str(Path.cwd()), str(REPOSITORY)):
+        assert not any(private.encode() in content for content in contents().values())
+
+
+def test_the_card_keeps_settings_as_text_and_secrets_out():
+    trained = untrained()
+    sources = [{"path": "https://me:hunter2@host/a/b.txt?sig=hunter2", "separator": "</d>\n```"}]
+    data = {"train": sources, "val": "C:\\Users\\me\\val.txt", "tokenizer": "~/me/tokens/"}
+    trainer = {"logger": {"init_args": {"api_key": "hunter2"}}}
+    settings = {"name": "[x](y)", "data": data, "trainer": trainer}
+    trained.origin.experiment = {"settings": settings}
+    export(trained, OUT)
+    card = (OUT / "README.md").read_text()
+    assert not re.search(r"hunter2|host|\bme\b", card)
+    assert all(part in card for part in (r"# \[x\]\(y\)", "````yaml", "b.txt", "val.txt", "</d>"))
+
+
+def test_only_an_untouched_export_of_the_same_model_is_replaced(run, command):
+    def refused(checkpoint, folder=OUT):
+        before = contents(folder)
+        err = command("export", "--ckpt_path", checkpoint, "--out", folder, code=1).err
+        assert contents(folder) == before
+        return err
+
+    OUT.mkdir()
+    command("export", "--ckpt_path", run, "--out", OUT)
+    RunFolder(run).metrics.append(60, {"eval/later/acc": 1})
+    command("export", "--ckpt_path", run, "--out", OUT)
+    assert "eval/later/acc" in (OUT / "README.md").read_text()
+    assert "another model" in refused(checkpoints(run)[0])
+    for name in ("README.md", "notes.txt", ".hidden"):
+        changed = Path(shutil.copytree(OUT, f"with-{name}"))
+        (changed / name).write_text("mine")
+        assert name in refused(run, changed)
+    assert "step-0000030.ckpt" in refused(run, run / "checkpoints")
+    assert (
+        "is a file" in command("export", "--ckpt_path", run, "--out", run / "run.json", code=1).err
+    )
+    with pytest.raises(UserError, match="Hugging Face folder"):
+        TrainedModel.load(OUT)
+
+
+def test_a_failed_export_leaves_nothing(monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("lilm_lightning.release.export.save_file", full_disk)
+    with pytest.raises(UserError, match="No space left"):
+        export(untrained(), OUT)
+    assert not OUT.exists()
+
+
+def test_a_mixer_that_the_folder_would_lack_is_refused(monkeypatch):
+    monkeypatch.setattr(Block, "kinds", dict(Block.kinds))
+
+    class Mine(Block, kind="mine"):
+        pass
+
+    with pytest.raises(UserError, match="Mine is defined outside"):
+        export(untrained(layer_types=["mine"]), OUT)

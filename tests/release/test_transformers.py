@@ -1,0 +1,130 @@
+"""An export, as its receiver uses it."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import torch.nn.functional as F
+from tokenizers import decoders, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lilm_lightning.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer
+from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.release.export import export
+from lilm_lightning.training.pretrained import read_weights
+from tests.release.models import DOCUMENT, untrained
+
+OUT = Path("out")
+PROMPTS = ["", "a", "a longer one ☕"]
+TEXTS = [*PROMPTS, " two  spaces\r\n\t\0", "a <|endoftext|> b</s>", DOCUMENT]
+EVERY_OPTION = {
+    "layer_types": ["attention", "conv"],
+    "qk_norm": True,
+    "tie_embeddings": True,
+    "conv_gating": True,
+}
+
+
+def exported(trained):
+    export(trained, OUT)
+    model = AutoModelForCausalLM.from_pretrained(OUT, trust_remote_code=True)
+    return model, AutoTokenizer.from_pretrained(OUT, trust_remote_code=True)
+
+
+def learned(kind):
+    if kind == "bytes":
+        return ByteTokenizer()
+    settings = {"special_tokens": ["<unk>", "</s>", "<|endoftext|>"], "show_progress": False}
+    if kind == "bpe":
+        backend = tokenizers.Tokenizer(models.BPE(dropout=0.5))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, **settings)
+    else:
+        backend = tokenizers.Tokenizer(models.Unigram())
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        trainer = trainers.UnigramTrainer(vocab_size=80, unk_token="<unk>", **settings)
+    backend.train_from_iterator(TEXTS, trainer)
+    backend.post_processor = tokenizers.processors.BertProcessing(("</s>", 1), ("</s>", 1))
+    return HuggingFaceTokenizer(backend.to_str(), "<|endoftext|>")
+
+
+@pytest.mark.parametrize("kind", ["bytes", "bpe", "unigram"])
+def test_the_tokenizer_gives_our_ids(kind):
+    ours = learned(kind)
+    _, theirs = exported(untrained(ours))
+    assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.eot_id)
+    for text in [*TEXTS, "".join(map(chr, range(0, 0x900)))]:
+        ids = theirs(text, verbose=False)["input_ids"]
+        assert ids == [ours.eot_id, *ours.encode(text)]
+        assert ours.eot_id not in ids[1:]
+        assert theirs.decode(ids, skip_special_tokens=True) == ours.decode(ids)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, EVERY_OPTION, {"layer_types": ["conv"], "kernel_size": 1}], ids=str
+)
+@torch.no_grad()
+def test_a_left_padded_batch_matches_our_model(options):
+    trained = untrained(**options)
+    model, tokenizer = exported(trained)
+    batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    prompts = [[256, *prompt.encode()] for prompt in PROMPTS]
+    for logits, ids in zip(model(**batch).logits, prompts, strict=True):
+        expected = trained.model(torch.tensor([ids]))[0]
+        torch.testing.assert_close(logits[-len(ids) :], expected, atol=1e-4, rtol=0)
+
+    steps = next_tokens(trained.model, prompts, Sampling(temperature=0), 257)
+    expected = torch.tensor(list(islice(steps, 10))).T
+    greedy = {**batch, "max_new_tokens": 10, "do_sample": False}
+    lengths = []
+    model.model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].size(1)))
+    assert model.generate(**greedy)[:, -10:].equal(expected)
+    assert lengths[1:] == [1] * 9
+    beams = [model.generate(**greedy, num_beams=3, use_cache=use) for use in (True, False)]
+    assert torch.equal(*beams)
+    assert model.generate(**batch, temperature=5.0).max() < 257
+
+    model.save_pretrained("saved")
+    assert read_weights(Path("saved"), trained.model, trained.tokenizer.fingerprint)
+
+
+def test_labels_give_the_loss_and_gradients():
+    trained = untrained(attn_dropout_p=0, resid_dropout_p=0)
+    model, tokenizer = exported(trained)
+    ids = tokenizer(["some text"], return_tensors="pt")["input_ids"]
+    expected = F.cross_entropy(trained.model(ids[:, :-1]).mT, ids[:, 1:])
+    model.train().activation_checkpointing_enable()
+    loss = model(ids, labels=ids).loss
+    torch.testing.assert_close(loss, expected)
+    (loss + expected).backward()
+    for name, parameter in trained.model.named_parameters():
+        torch.testing.assert_close(model.model.get_parameter(name).grad, parameter.grad)
+
+
+def test_the_vocabulary_can_grow():
+    model, _ = exported(untrained())
+    model.resize_token_embeddings(400, mean_resizing=False)
+    assert model(torch.tensor([[399]])).logits.shape == (1, 1, 400)
+
+
+@pytest.mark.slow
+def test_a_receiver_without_this_package_generates_and_fine_tunes(run, command):
+    command("export", "--ckpt_path", run, "--out", OUT)
+    script = Path(__file__).with_name("receiver.py")
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    done = subprocess.run(
+        [sys.executable, "-P", script, OUT], env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert report["texts"] == [DOCUMENT] * 3
+    assert report["losses"][-1] < report["losses"][0] / 2
+    assert report["reloaded_loss"] == pytest.approx(report["tuned_loss"], abs=1e-5)
