@@ -1,0 +1,16 @@
+# AdamW against Muon, and a cosine against warmup-stable-decay, each at its best learning rate.
+base: base/linux-doc.yaml
+seeds: [1, 2, 3, 4]
+tune:
+  model.optimizer.lr: [0.005, 0.01, 0.02]
+variants:
+  adamw-cosine:
+    model.optimizer: AdamW
+    tune: {model.optimizer.lr: [0.0035, 0.007, 0.014]}
+  adamw-wsd:
+    model.optimizer: AdamW
+    model.schedule: WarmupStableDecay
+    tune: {model.optimizer.lr: [0.0035, 0.007, 0.014]}
+  muon-cosine: {}
+  muon-wsd:
+    model.schedule: WarmupStableDecay

@@ -1,0 +1,113 @@
+"""Comparisons of run folders with chosen scores. test_sweep.py compares trained ones."""
+
+import base64
+import csv
+import io
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from lilm_lightning.tracking.run_folder import RunFolder, RunInfo
+
+BASE = [2.00, 2.10, 2.20]
+
+
+def record(name, losses, *, lr=0.1, steps=20, text="A", tokenizer="bytes", extra=None, **states):
+    for seed, loss in enumerate(losses, 1):
+        tags = {
+            "command": "fit",
+            "model.parameters": "1000",
+            "model.flops_per_token": "6000",
+            "data.tokenizer.fingerprint": tokenizer,
+            "data.val.fingerprint": json.dumps({"val": text + tokenizer}),
+            "data.val.text_fingerprint": json.dumps({"val": text}),
+        }
+        settings = {"name": name, "seed_everything": seed, "model": {"optimizer": {"lr": lr}}}
+        run = RunFolder.create(Path("runs"), RunInfo(name, tags=tags), settings)
+        for step, height in ((steps // 2, 1), (steps, 0)):
+            scores = {"val/loss": loss + height, "val/bits_per_byte": 5 - loss + height}
+            speed = {"train/tokens": 100 * step, "perf/tokens_per_second": 50.0}
+            run.metrics.append(step, scores | speed | dict.fromkeys(extra or (), loss))
+        run.update(states.get(f"seed_{seed}", "FINISHED"))
+        run.release()
+
+
+@pytest.fixture
+def compare(command):
+    return lambda *words: json.loads(command("compare", *words, "--format=json").out)
+
+
+def test_each_verdict_with_what_it_rests_on(compare):
+    record("base", BASE)
+    record("good", [1.90, 2.001, 2.099], lr=0.2)
+    record("bad", [2.30, 2.401, 2.499], lr=0.3)
+    record("noisy", [2.05, 2.08, 2.26], lr=0.4)
+    record("once", [1.0], lr=0.5)
+    rows = compare("base", "good", "bad", "noisy", "once")
+    assert [row["verdict"] for row in rows] == ["baseline", "better", "worse", "unclear", "unclear"]
+    good = rows[1]
+    assert (good["mean"], good["difference"]) == pytest.approx((2.0, -0.1))
+    assert good["mean_low"] < 2 < good["mean_high"]
+    assert good["settings"] == {"model.optimizer.lr": 0.2}
+    sizes = [good[key] for key in ("parameters", "tokens", "flops", "tokens_per_second")]
+    assert sizes == [1000, 2000, 12_000_000, 50]
+    assert rows[3]["seeds_needed"] > 3
+    assert compare("base", "good", "--baseline=good")[1]["verdict"] == "worse"
+
+
+def test_a_variant_that_failed_on_a_seed_cannot_win(compare):
+    record("base", [*BASE, 2.3])
+    record("risky", [1.0, 1.101, 1.199, 9], lr=0.2, seed_4="FAILED")
+    risky = compare("base", "risky")[1]
+    assert (risky["verdict"], risky["seeds"]) == ("unclear", 3)
+    assert "seed 4 crashed" in risky["notes"][0]
+
+
+def test_other_text_is_refused_and_other_budgets_are_pointed_out(compare, command):
+    record("base", BASE)
+    record("elsewhere", BASE, text="B")
+    record("longer", BASE, lr=0.2, steps=40)
+    assert "different text" in command("compare", "base", "elsewhere", code=1).err
+    assert "2 times the tokens" in compare("base", "longer")[1]["notes"][-1]
+
+
+def test_other_tokenizers_are_ranked_by_bits_per_byte(compare, command):
+    record("base", BASE)
+    record("bpe", [3.0, 3.101, 3.199], tokenizer="bpe")
+    record("elsewhere", BASE, tokenizer="bpe", text="B")
+    row = compare("base", "bpe")[1]
+    assert (row["metric"], row["verdict"]) == ("val/bits_per_byte", "better")
+    assert "per token" in command("compare", "base", "bpe", "--metric=val/loss", code=1).err
+    assert "different text" in command("compare", "base", "elsewhere", code=1).err
+
+
+def test_a_benchmarks_score_and_a_metric_of_unknown_direction(compare, command):
+    extra = ["eval/blimp/acc", "own/thing"]
+    record("base", BASE, extra=extra)
+    record("more", [3.0, 3.101, 3.199], lr=0.2, extra=extra)
+    assert compare("base", "more", "--metric=eval/blimp/acc")[1]["verdict"] == "better"
+    assert "--better" in command("compare", "base", "more", "--metric=own/thing", code=1).err
+    assert compare("base", "more", "--metric=own/thing", "--better=lower")[1]["verdict"] == "worse"
+    assert "Did you mean more" in command("compare", "base", "mroe", code=1).err
+
+
+def test_names_stay_text_in_every_format(command):
+    names = ["=1+1", "<img src=x onerror=alert(1)> | $x^$ \x1b[0m"]
+    for lr, name in enumerate(names):
+        record(name, BASE, lr=lr)
+    table, sheet, markdown = (
+        command("compare", *names, f"--format={kind}", "--report=r.html").out
+        for kind in ("table", "csv", "markdown")
+    )
+    assert "\x1b" not in table
+    assert [row["variant"] for row in csv.DictReader(io.StringIO(sheet))] == ["'=1+1", names[1]]
+    assert r"\<img src=x onerror=alert(1)\> \| " in markdown
+    page = Path("r.html").read_text()
+    assert "&lt;img src=x" in page
+    (image,) = re.findall(r'<img [^>]*src="([^"]*)"', page)
+    assert not re.search(r"<img src=x|<script|<link|https?:", page)
+    drawn = list(ElementTree.fromstring(base64.b64decode(image.partition(",")[2])).itertext())
+    assert {"tokens", "FLOPs", names[1].replace("\x1b", "")} <= set(drawn)

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import pytest
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.experiment.layers import merge
+from lilm_lightning.studies.local import LocalRunner, least_busy
+from lilm_lightning.studies.recipe import Recipes
+from lilm_lightning.studies.study_file import Range, read_study
+from tests.processes import EXPERIMENTS
+
+
+def study(text):
+    Path("s.yaml").write_text(f"base: {EXPERIMENTS / 'smoke.yaml'}\n{text}")
+    return read_study(Path("s.yaml"))
+
+
+def recipes(text):
+    parsed = study(f"seeds: [1]\n{text}")
+    checked = Recipes(parsed, LocalRunner(1))
+    return [checked.get(variant, {}) for variant in parsed.variants]
+
+
+@pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("studies/*.yaml")), ids=lambda p: p.stem)
+def test_every_shipped_study_parses(path):
+    shipped = read_study(path)
+    assert len(shipped.seeds) >= 3
+    checked = Recipes(shipped, LocalRunner(1))
+    for variant in shipped.variants:
+        choice = {key: values[0] for key, values in variant.space.items()}
+        assert checked.parse(variant, choice).build_module().config.n_layer
+
+
+def test_a_base_is_relative_to_its_study():
+    Path("a/b").mkdir(parents=True)
+    Path("a/base.yaml").write_text("validate_every: 7")
+    Path("a/b/width.yaml").write_text("base: [../base.yaml]\nseeds: [1]\nvariants: {x: }")
+    parsed = read_study(Path("a/b/width.yaml"))
+    assert (parsed.name, merge(parsed.layers)["validate_every"]) == ("width", 7)
+
+
+def test_a_grid_multiplies_the_variants():
+    parsed = study("seeds: [1]\nvariants: {a: , b: }\ngrid: {model.optimizer.lr: [1e-3, 0.01]}")
+    names = [variant.name for variant in parsed.variants]
+    assert names == ["a, lr=0.001", "a, lr=0.01", "b, lr=0.001", "b, lr=0.01"]
+
+
+def test_a_search_alone_is_compared_with_the_base():
+    parsed = study("seeds: [1]\nsearch: {trials: 2, space: {x: {low: 1e-4, high: 1, log: true}}}")
+    assert [variant.space for variant in parsed.variants] == [{}, {"x": Range(1e-4, 1, True)}]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("seeds: [1]\nvarients: {a: }", "Did you mean variants"),
+        ("seeds: 3\nvariants: {a: }", "Give a list"),
+        ("seeds: [1, 1]\nvariants: {a: }", "appears twice"),
+        ("seeds: [1]", "nothing to run"),
+        ("seeds: [1]\nvariants: {on: , off: }", "in quotes"),
+        ("seeds: [1]\nname: ../x\nvariants: {a: }", "without slashes"),
+        ("seeds: [1]\nequal: time\nvariants: {a: }", "tokens or flops"),
+        ("seeds: [1]\nvariants: {a: {x: 1}}\ngrid: {x: [1, 2]}", "Drop one"),
+        ("seeds: [1]\nsearch: {trials: 2, space: {x: {low: 2, high: 1}}}", "low below high"),
+    ],
+)
+def test_a_faulty_study_is_explained(text, shown):
+    with pytest.raises(UserError, match=shown):
+        study(text)
+
+
+def test_equal_tokens_and_equal_flops():
+    variants = "variants: {a: , b: {data.batch_size: 6, model.config.n_embd: 64}}"
+    assert [recipe.steps for recipe in recipes(f"equal: tokens\n{variants}")] == [30, 60]
+    narrow, wide = recipes(f"equal: flops\n{variants}")
+    budget, step = narrow.steps * narrow.cost_of_step("flops"), wide.cost_of_step("flops")
+    assert wide.steps < 30
+    assert abs(wide.steps * step - budget) <= step / 2
+
+
+def test_a_version_follows_what_decides_the_result():
+    Path("a.txt").write_text("some words " * 500)
+    text = "settings: {data.train: a.txt, %s}\nvariants: {a: }"
+    first, moved, edited = (
+        recipes(text % setting)[0].version
+        for setting in ("", "data.micro_batch_size: 2", "model.optimizer.lr: 0.02")
+    )
+    Path("a.txt").write_text("other words " * 500)
+    assert first == moved
+    assert len({first, edited, recipes(text % "")[0].version}) == 3
+
+
+def test_runs_share_a_gpu_only_when_they_must():
+    assert least_busy("0123", [["0", "1"]], 2) == ["2", "3"]
+    assert least_busy("01", [["0"], ["1"], ["0"]], 1) == ["1"]
