@@ -1,0 +1,179 @@
+"""The training steps that training_step.py times. Each runs in a process of its own."""
+
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import chdir, redirect_stdout
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor, nn
+
+from lilm_lightning import LilmConfig, LilmModule
+from lilm_lightning.cli.main import main
+from lilm_lightning.experiment.lightning_cli import Experiment
+from lilm_lightning.optim import Muon, parameter_groups
+from lilm_lightning.training import hardware
+from lilm_lightning.training.loss import summed_loss
+
+LossOf = Callable[[Tensor, Tensor], Tensor]
+_ticks: list[float] = []
+
+
+def _tick(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize()
+    _ticks.append(time.perf_counter())
+
+
+class StepClock(Callback):
+    def __init__(self, warmup: int) -> None:
+        self.warmup = warmup
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step in (self.warmup, trainer.max_steps):
+            _tick(trainer.strategy.root_device)
+
+
+def _flags(options: Namespace) -> list[str]:
+    settings = {
+        "config": options.config,
+        "data.train": "python-stdlib",
+        "data.tokenizer": "bytes",
+        "data.val_fraction": 0,
+        "data.batch_size": options.batch_size,
+        "data.micro_batch_size": options.batch_size,
+        "trainer.accelerator": options.device,
+        "trainer.devices": 1,
+        "trainer.precision": options.precision,
+        "trainer.max_steps": options.warmup + options.steps,
+        "trainer.enable_checkpointing": "false",
+    }
+    if not options.dropout:
+        settings |= {"model.config.attn_dropout_p": 0, "model.config.resid_dropout_p": 0}
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def _fit(options: Namespace) -> None:
+    clock = {"class_path": f"{__name__}.StepClock", "init_args": {"warmup": options.warmup}}
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        if main(["fit", *_flags(options), f"--trainer.callbacks+={json.dumps(clock)}"]):
+            raise RuntimeError("fit failed")
+
+
+def _ours(module: LilmModule) -> tuple[nn.Module, LossOf]:
+    module.configure_model()
+
+    def loss_of(inputs: Tensor, targets: Tensor) -> Tensor:
+        read_out = partial(summed_loss, targets=targets, compiled=module.compiles)
+        return module.model(inputs, read_out) / targets.numel()
+
+    return module.model, loss_of
+
+
+def _reference(path: str, config: LilmConfig, compiled: bool) -> tuple[nn.Module, LossOf]:
+    spec = importlib.util.spec_from_file_location("lilm_reference", path)
+    source = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(source)
+    shape = {field.name: getattr(config, field.name) for field in fields(source.LilmConfig)}
+    model = source.LilmModel(source.LilmConfig(**shape))
+
+    def loss_of(inputs: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+
+    return model, torch.compile(loss_of) if compiled else loss_of
+
+
+def _transformers(kind: str, config: LilmConfig) -> tuple[nn.Module, LossOf]:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.n_embd,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": config.n_layer,
+        "num_attention_heads": config.n_head,
+        "num_key_value_heads": config.kv_heads,
+        "tie_word_embeddings": False,
+        "use_cache": False,
+    }
+    if kind == "lfm2":
+        layers = ["conv" if layer == "conv" else "full_attention" for layer in config.layer_kinds]
+        shape |= {"layer_types": layers, "conv_L_cache": config.kernel_size}
+        shape |= {"block_auto_adjust_ff_dim": False}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape))
+    return model, lambda x, y: F.cross_entropy(model(x).logits.flatten(0, 1), y.flatten())
+
+
+def _muon_alone(module: LilmModule, options: Namespace, device: torch.device) -> None:
+    module.configure_model()
+    model = module.model.to(device)
+    optimizer = Muon(parameter_groups(model, model.head))
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    _time(optimizer.step, options, device)
+
+
+def _time(step: Callable[[], object], options: Namespace, device: torch.device) -> None:
+    for count in (options.warmup, options.steps):
+        for _ in range(count):
+            step()
+        _tick(device)
+
+
+def measure(name: str, options: Namespace) -> dict[str, float]:
+    """Seconds and FLOPs of one step, its tokens, and the process's peak memory."""
+    device = torch.device(options.device)
+    if device.type == "cpu":
+        hardware.keep_freed_memory()
+    experiment = Experiment("fit", _flags(options))
+    module, length = experiment.build_module(), experiment.datamodule.seq_len
+    config, flops = module.config, hardware.flops_per_token(module.model, length)
+    with redirect_stdout(sys.stderr):
+        if name == "fit":
+            _fit(options)
+        elif name == "muon-alone":
+            _muon_alone(module, options, device)
+        else:
+            if name == "bare-loop":
+                model, loss_of = _ours(module)
+            elif name.startswith("reference"):
+                model, loss_of = _reference(options.reference, config, name != "reference")
+            else:
+                model, loss_of = _transformers(name, config)
+                weights = sum(m.weight.numel() for m in model.modules() if type(m) is nn.Linear)
+                attending = config.n_layer if name == "llama" else config.n_attn_layers
+                flops = 6 * weights + 12 * attending * config.n_embd * length
+            model.to(device).train()
+            optimizer = (
+                module.make_optimizer(parameter_groups(model, model.head))
+                if name == "bare-loop"
+                else torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+            )
+            ids = torch.randint(config.vocab_size, (2, options.batch_size, length), device=device)
+
+            def step() -> None:
+                with torch.autocast(device.type, torch.bfloat16, "bf16" in options.precision):
+                    loss = loss_of(*ids)
+                loss.backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+
+            _time(step, options, device)
+    tokens = options.batch_size * length
+    return {
+        "seconds": (_ticks[1] - _ticks[0]) / options.steps,
+        "tokens": tokens,
+        "flops": flops * tokens,
+        "peak_gb": hardware.peak_memory_gb(device) or float("nan"),
+    }
