@@ -6,11 +6,12 @@ tune:
 variants:
   adamw-cosine:
     model.optimizer: AdamW
-    tune: {model.optimizer.lr: [0.0035, 0.007, 0.014]}
+    tune: {model.optimizer.lr: [0.00125, 0.0025, 0.005, 0.01]}
   adamw-wsd:
     model.optimizer: AdamW
     model.schedule: WarmupStableDecay
-    tune: {model.optimizer.lr: [0.0035, 0.007, 0.014]}
+    tune: {model.optimizer.lr: [0.00125, 0.0025, 0.005, 0.01]}
   muon-cosine: {}
   muon-wsd:
     model.schedule: WarmupStableDecay
+    tune: {model.optimizer.lr: [0.0025, 0.005, 0.01, 0.02]}

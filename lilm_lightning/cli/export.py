@@ -28,7 +28,5 @@ def run(arguments: list[str]) -> int:
         uri = log_export(out, trained.run(), trained.origin.step, TRANSFORMERS, options.register)
         print(f"MLflow model: {uri}")
     if not find_spec("transformers"):
-        print(
-            "Loading it needs transformers: pip install 'lilm-lightning[export]'", file=sys.stderr
-        )
+        print("Loading it needs transformers: pip install transformers", file=sys.stderr)
     return 0

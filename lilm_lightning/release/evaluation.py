@@ -37,7 +37,7 @@ def require_harness() -> None:
     if not find_spec("lm_eval"):
         raise UserError(
             "`lightning evaluate` needs lm-evaluation-harness.\n"
-            "Install it with: pip install 'lilm-lightning[eval]'"
+            "Install it with: pip install lm-eval"
         )
 
 

@@ -179,7 +179,7 @@ def test_faults_are_explained_and_record_nothing(run, evaluate, monkeypatch):
     Path("tasks/3.jsonl").unlink()
     assert "3.jsonl" in evaluate("text", code=1).err
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    assert "lilm-lightning[eval]" in evaluate("text", code=1).err
+    assert "pip install lm-eval" in evaluate("text", code=1).err
     assert (run / "metrics.jsonl").read_text() == before
 
 
