@@ -10,8 +10,8 @@ variants:
   adamw-wsd:
     model.optimizer: AdamW
     model.schedule: WarmupStableDecay
-    tune: {model.optimizer.lr: [0.00125, 0.0025, 0.005, 0.01]}
+    tune: {model.optimizer.lr: [0.000625, 0.00125, 0.0025, 0.005, 0.01]}
   muon-cosine: {}
   muon-wsd:
     model.schedule: WarmupStableDecay
-    tune: {model.optimizer.lr: [0.0025, 0.005, 0.01, 0.02]}
+    tune: {model.optimizer.lr: [0.00125, 0.0025, 0.005, 0.01, 0.02]}

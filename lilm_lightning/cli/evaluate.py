@@ -4,7 +4,7 @@ from pathlib import Path
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import score_record
 from lilm_lightning.release.arguments import load_model, model_parser
-from lilm_lightning.release.evaluation import Scores, evaluate, require_harness
+from lilm_lightning.release.evaluation import FINGERPRINT, Scores, evaluate, require_harness
 
 
 def run(arguments: list[str]) -> int:
@@ -41,7 +41,9 @@ def _table(scores: Scores) -> str:
     rows = [("task", "metric", "value", "stderr")]
     for task, metrics in scores.items():
         for metric, (value, stderr) in metrics.items():
-            rows.append((task, metric, f"{value:.4f}", "-" if stderr is None else f"{stderr:.4f}"))
+            error = "-" if stderr is None else f"{stderr:.4f}"
+            if metric != FINGERPRINT:
+                rows.append((task, metric, f"{value:.4f}", error))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     layout = "{{:<{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}".format(*widths)
     return "\n".join(layout.format(*row) for row in rows)

@@ -1,4 +1,3 @@
-import os
 import re
 import sys
 
@@ -32,15 +31,11 @@ def run(arguments: list[str]) -> int:
         raise UserError(f"--{error}") from None
 
     is_terminal = sys.stdout.isatty()
-    try:
-        for piece in stream(load_model(options), options.prompt, options.max_new_tokens, sampling):
-            # A terminal would obey the escape sequences that a model can write.
-            shown = _TERMINAL_CONTROLS.sub("\ufffd", piece) if is_terminal else piece
-            sys.stdout.buffer.write(shown.encode())
-            sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        # The reader has had enough. Python flushes once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for piece in stream(load_model(options), options.prompt, options.max_new_tokens, sampling):
+        # A terminal would obey the escape sequences that a model can write.
+        shown = _TERMINAL_CONTROLS.sub("\ufffd", piece) if is_terminal else piece
+        sys.stdout.buffer.write(shown.encode())
+        sys.stdout.buffer.flush()
     if is_terminal:
         print()
     return 0

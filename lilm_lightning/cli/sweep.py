@@ -8,6 +8,7 @@ import yaml
 
 from lilm_lightning.cli import compare
 from lilm_lightning.errors import UserError
+from lilm_lightning.experiment.command_line import flag_value
 from lilm_lightning.experiment.yaml_file import read_yaml
 from lilm_lightning.studies.study_file import read_study
 from lilm_lightning.tracking.redaction import redact
@@ -31,15 +32,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="Submit each run as a job, with submitit's options: partition=gpu timeout_min=240.",
     )
-    add("--check", action="store_true", help="Check the variants and print their cost, no more.")
+    add("--check", action="store_true", help="Check the variants, prepare their data, and stop.")
     return parser
-
-
-def _value(key: str, text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise UserError(f"The value of {key} is not valid YAML: {text}") from error
 
 
 def _flag_layers(flags: list[str]) -> list[dict[str, Any]]:
@@ -50,7 +44,8 @@ def _flag_layers(flags: list[str]) -> list[dict[str, Any]]:
             raise UserError(f"Cannot make sense of {word}.\nGive a setting as --KEY VALUE.")
         if key in ("--name", "--seed_everything"):
             raise UserError(f"{key} does not apply to a sweep.\nEdit the study's name or seeds.")
-        layers.append({key.removeprefix("--"): _value(key, text)})
+        key = key.removeprefix("--")
+        layers.append({key: flag_value(key, text)})
     return layers
 
 

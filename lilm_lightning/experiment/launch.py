@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 import torch.distributed as dist
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 
 from lilm_lightning.errors import SharedFailure, UserError
@@ -58,7 +59,7 @@ def fit(arguments: list[str]) -> int:
         _run(trainer, recorder, lambda: trainer.fit(module, datamodule=data, ckpt_path=ckpt_path))
     except planning.AlreadyComplete as complete:
         if trainer.is_global_zero:
-            _report_complete(complete.run, config.trainer.logger is not False)
+            _report_complete(complete.run, complete.advice, config.trainer.logger is not False)
     except Stopped as stop:
         lines = [f"Stopped by {stop.signal.name} after step {trainer.global_step}."]
         if recorder.run:
@@ -111,6 +112,9 @@ def _run(trainer: Trainer, recorder: Recorder, loop: Callable[[], object]) -> No
     except (Stopped, SystemExit):  # Lightning turns a KeyboardInterrupt into the second.
         status = "KILLED"
         raise
+    except MisconfigurationException as error:
+        status = "FAILED"
+        raise UserError(str(error)) from error
     except BaseException:
         status = "FAILED"
         raise
@@ -127,13 +131,16 @@ def _report_end(trainer: Trainer, recorder: Recorder, status: Status) -> None:
         last = {key: float(value) for key, value in trainer.callback_metrics.items()}
         metrics = run.metrics.latest() if run else last
         lines = [f"Finished at step {trainer.global_step}.", *summary.results(metrics)]
-    _tell(trainer, lines)
+    try:
+        _tell(trainer, lines)
+    finally:  # The status is written even if nobody reads the output any more.
+        link = recorder.close(status) if run else None
     if run and plan:
-        _tell(trainer, summary.whereabouts(run, recorder.close(status), plan.use_mlflow))
+        _tell(trainer, summary.whereabouts(run, link, plan.use_mlflow))
 
 
-def _report_complete(run: RunFolder, use_mlflow: bool) -> None:
-    print(f"{run.path} is already complete. To go on, raise trainer.max_steps.")
+def _report_complete(run: RunFolder, advice: str, use_mlflow: bool) -> None:
+    print(f"{run.path} is already complete. {advice}")
     link, was_cut_short = None, run.info().status != "FINISHED"
     if was_cut_short:
         # It died between its last checkpoint and saying so.

@@ -17,6 +17,8 @@ _SHORT_NAMES = {
     "schedule": ["Cosine", "WarmupStableDecay"],
 }
 CLASS_KEYS = tuple(f"model.{key}" for key in _SHORT_NAMES)
+_SPLITS = ("train", "val", "test")
+SOURCE_KEYS = tuple(f"data.{split}" for split in _SPLITS)
 
 
 def merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
@@ -24,11 +26,25 @@ def merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
     choices = {key: _ClassChoice(key) for key in _SHORT_NAMES}
     for layer in layers:
         nested = _nested(layer)
-        if isinstance(model := nested.get("model"), dict):
-            for key, choice in choices.items():
-                choice.update(model.pop(key, None))
+        model = _section(nested, "model")
+        for name in ("data", "trainer"):
+            _section(nested, name)
+        _section(model, "config")
+        for key in choices.keys() & model.keys():
+            choices[key].update(model.pop(key))
+        for split in _SPLITS:
+            # Spelt out like this, the path is one option among the others, not a new source.
+            source = merged.get("data", {}).get(split)
+            if (path := layer.get(f"data.{split}.path")) and isinstance(source, dict):
+                source["path"] = path
         merged = _overlay(merged, nested)
     return _overlay(merged, {"model": {key: choice.spec() for key, choice in choices.items()}})
+
+
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(section := settings.get(name, {}), dict):
+        raise UserError(f"{name} is {section!r}.\nIt must hold lines of the form `key: value`.")
+    return section
 
 
 def _nested(layer: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +66,10 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     result = dict(below)
     for key, value in above.items():
         old = result.get(key)
+        if key in _SPLITS and isinstance(value, dict) and "path" not in value:
+            if isinstance(old, list):
+                raise UserError(f"data.{key} is a list of sources.\nGive the whole list again.")
+            old = {"path": old} if isinstance(old, str) else old
         if isinstance(old, dict) and isinstance(value, dict) and _is_same_thing(old, value):
             value = _overlay(old, value)
         result[key] = value
@@ -91,11 +111,14 @@ class _ClassChoice:
 
     def update(self, value: Any) -> None:
         if value is None:
-            return
+            short = " or ".join(_SHORT_NAMES[self._key])
+            raise UserError(f"model.{self._key} is empty.\nName {short}, or leave the key out.")
         given = dict(value) if isinstance(value, dict) else {"class_path": value}
         if "class_path" in given:
             self._choose(str(given.pop("class_path")))
-        given |= given.pop("init_args", None) or {}
+        given["init_args"] = given.get("init_args") or {}
+        given |= _section(given, "init_args")
+        del given["init_args"]
         for argument in given:
             if not self._accepts(argument):
                 known = [name for name in self._takes if name != "params"]

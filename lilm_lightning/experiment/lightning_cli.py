@@ -85,11 +85,12 @@ class Experiment(LightningCLI):
         files = self.command_line.files
         name = self.config.name or (files[0].stem if files else None)
         if ckpt_path := self.config.ckpt_path:
-            if ckpt_path == "last" and not name:
+            if ckpt_path == "last" and not name and self.command == "fit":
                 raise UserError("--ckpt_path last needs the run's name. Give --config or --name.")
-            inherited = self._open_origin(ckpt_path, self.root / (name or ""))
+            inherited = self._open_origin(ckpt_path, name)
             # A complete experiment stands for itself, so that a deleted line means the default.
-            is_complete = "train" in merge(layers).get("data", {})
+            own = merge(layers[: len(files)])
+            is_complete = "train" in own.get("data", {}) and "config" in own["model"]
             if not (is_complete and self.command == "fit"):
                 self.config = self._parse([inherited, *layers])
         name = self.config.name = self.config.name or name or "lilm"
@@ -116,19 +117,20 @@ class Experiment(LightningCLI):
         for split in ("train", "val", "test"):
             yield from (f"data.{split}.{field.name}" for field in fields(Source))
 
-    def _open_origin(self, ckpt_path: str, runs_of_name: Path) -> dict[str, Any]:
+    def _open_origin(self, ckpt_path: str, name: str | None) -> dict[str, Any]:
         """Find the checkpoint, and give the settings that it passes on."""
         if self.command == "fit":
-            self.origin, saved = origins.to_resume(ckpt_path, runs_of_name)
+            self.origin, saved = origins.to_resume(ckpt_path, self.root / (name or ""))
             saved = copy.deepcopy(saved)
             for key in PLACEMENT:
                 saved.get("trainer", {}).pop(key, None)
             return saved
-        self.origin = origins.to_evaluate(ckpt_path, runs_of_name)
+        self.origin = origins.to_evaluate(ckpt_path, self.root, name)
         saved = self.origin.settings
         # No class paths: scoring someone else's checkpoint must not run code that it names.
         return {
             "name": saved.get("name"),
+            "seed_everything": saved.get("seed_everything", 0),
             "model.config": self.origin.config,
             "data": saved["data"],
             "trainer.precision": saved.get("trainer", {}).get("precision"),
@@ -205,5 +207,5 @@ def _blame(key: str) -> Iterator[None]:
     """Classes refuse impossible settings with a ValueError that names the field."""
     try:
         yield
-    except (ValueError, MisconfigurationException) as error:
+    except (ValueError, ImportError, MisconfigurationException) as error:
         raise UserError(f"In {key}: {parse_errors.reasons(str(error))}") from error

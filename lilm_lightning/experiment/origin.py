@@ -1,5 +1,6 @@
 """What --ckpt_path points to."""
 
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.tracking.run_folder import RunFolder
 from lilm_lightning.training.checkpoint_file import DamagedCheckpoint, read_checkpoint
 from lilm_lightning.training.pretrained import newest_checkpoint
+
+_MLFLOW_RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})")
 
 
 @dataclass
@@ -43,10 +46,29 @@ class Origin:
             raise UserError(f"Another process has just written to {self.run.path}. Try again.")
 
 
-def to_evaluate(ckpt_path: str, runs_of_name: Path) -> Origin:
-    if ckpt_path == "last" and not RunFolder.find(runs_of_name):
-        raise UserError(f"There is no run in {runs_of_name}. Check --name, or train first.")
-    return Origin.read(newest_checkpoint(runs_of_name if ckpt_path == "last" else Path(ckpt_path)))
+def to_evaluate(ckpt_path: str, root: Path, name: str | None) -> Origin:
+    """`ckpt_path` may also be an MLflow run id, or `last`: the newest run, of `name` if given."""
+    path = Path(ckpt_path)
+    if ckpt_path == "last":
+        path = root / name if name else _newest_run(root)
+        if not RunFolder.find(path):
+            raise UserError(f"There is no run in {path}. Check --name, or train first.")
+    elif (run_id := _MLFLOW_RUN_ID.fullmatch(ckpt_path)) and not path.exists():
+        from lilm_lightning.tracking.lookup import folder_of_mlflow_run
+
+        path = folder_of_mlflow_run(run_id[1], root).path
+    elif (path / "study.json").is_file():
+        raise UserError(
+            f"{path} is a study.\nGive one of its runs, which `compare --format json` lists."
+        )
+    return Origin.read(newest_checkpoint(path))
+
+
+def _newest_run(root: Path) -> Path:
+    runs = [RunFolder(path.parent) for path in root.glob("*/*/run.json")]
+    if not (trained := [run for run in runs if run.checkpoints()]):
+        raise UserError(f"No run in {root} has a checkpoint. Train first, or give a path.")
+    return max(trained, key=lambda run: run.info().created).path
 
 
 def to_resume(ckpt_path: str, runs_of_name: Path) -> tuple[Origin | None, dict[str, Any]]:

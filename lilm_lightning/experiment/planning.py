@@ -1,6 +1,7 @@
 """Deciding which run a command writes to."""
 
 import copy
+import hashlib
 import json
 from typing import Any
 
@@ -15,8 +16,13 @@ from lilm_lightning.training.recorder import RunPlan
 
 
 class AlreadyComplete(Exception):
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, *, ended_early: bool) -> None:
         self.run = run
+        self.advice = (
+            "trainer.max_time or a callback ended it. To go on, change that and trainer.max_steps."
+            if ended_early
+            else "To go on, raise trainer.max_steps."
+        )
 
 
 def new_run(experiment: Experiment, module: LilmModule, precision: str) -> RunPlan:
@@ -40,6 +46,7 @@ def new_run(experiment: Experiment, module: LilmModule, precision: str) -> RunPl
         resolved["ckpt_path"] = tags["parent.checkpoint"] = str(origin.path.resolve())
         if parent := origin.experiment.get("run"):
             tags["parent.run"] = parent
+            tags["parent.experiment"] = _experiment_hash(origin)
     return RunPlan(
         experiment.root,
         given["name"],
@@ -49,6 +56,17 @@ def new_run(experiment: Experiment, module: LilmModule, precision: str) -> RunPl
         first_step=origin.step if origin else 0,
         use_mlflow=given["trainer"]["logger"] is not False,
     )
+
+
+def _experiment_hash(origin: Origin) -> str:
+    """The same for checkpoints whose runs differ only in their name and seed."""
+    settings = changes.deciding(origin.settings) | {"name": None, "seed_everything": None}
+    start, precision = (
+        origin.settings["model"]["init_from"],
+        origin.settings["trainer"]["precision"],
+    )
+    whole = [settings, start, precision, origin.step, origin.experiment["fingerprints"]]
+    return hashlib.sha256(json.dumps(whole, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def training_run(
@@ -69,7 +87,7 @@ def training_run(
         # A callback such as EarlyStopping can finish a run ahead of its last step.
         is_newest = origin.step == max(origin.run.checkpoints())
         if origin.step >= steps or (is_newest and origin.run.info().status == "FINISHED"):
-            raise AlreadyComplete(origin.run)
+            raise AlreadyComplete(origin.run, ended_early=origin.step < steps)
         plan.continues = origin.run
         plan.settings.pop("ckpt_path")
         plan.tags = dict(experiment.config.tags)

@@ -1,6 +1,8 @@
 """Running lm-evaluation-harness, and reading its results as scores."""
 
 import difflib
+import hashlib
+import json
 import logging
 import math
 import os
@@ -20,6 +22,7 @@ from tqdm import tqdm
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.trained import TrainedModel
 
+FINGERPRINT = "fingerprint"
 _BOOTSTRAP_DRAWS = 1000
 _PER_UNIT_OF_TEXT = ("word_perplexity", "byte_perplexity", "bits_per_byte")
 
@@ -76,6 +79,7 @@ def evaluate(
     for task in results["results"]:
         shots = "" if num_fewshot is None else f"-{results['n-shot'].get(task, num_fewshot)}shot"
         if metrics := dict(_scores_of(task, results)):
+            metrics[FINGERPRINT] = Score(_fingerprint(task, results), None)
             scores[task + shots + (f"-limit{limit}" if limit else "")] = metrics
     return scores
 
@@ -144,6 +148,16 @@ def _scores_of(task: str, results: dict[str, Any]) -> Iterator[tuple[str, Score]
             stderr = _stderr_per_unit(metric, float(value), documents)
         name = metric if answer_filter == "none" else f"{metric}-{answer_filter}"
         yield name, Score(float(value), float(stderr) if isinstance(stderr, Real) else None)
+
+
+def _fingerprint(task: str, results: dict[str, Any]) -> float:
+    """Of the questions and answers. A number, so that it is recorded beside the scores."""
+    asked = [(doc["arguments"], doc["target"]) for doc in results["samples"].get(task, [])]
+    parts = [
+        _fingerprint(part, results) for part in sorted(results["group_subtasks"].get(task, []))
+    ]
+    digest = hashlib.sha256(json.dumps([asked, parts], default=str).encode()).digest()
+    return float(int.from_bytes(digest[:6]))
 
 
 def _stderr_per_unit(metric: str, value: float, documents: list[Any]) -> float | None:

@@ -78,7 +78,7 @@ def _results(run: RunFolder | None, step: int) -> str:
     lines = []
     for key, value in scores.items():
         is_result = key == "train/loss" or key.startswith(("val/", "eval/"))
-        if is_result and not key.endswith("_stderr"):
+        if is_result and not key.endswith(("_stderr", "/fingerprint")):
             shown = f"{value:,.0f}" if key.endswith("/tokens") else f"{value:.4f}"
             error = f"{scores[f'{key}_stderr']:.4f}" if f"{key}_stderr" in scores else ""
             lines.append(f"| {_as_text(key)} | {shown} | {error} |")

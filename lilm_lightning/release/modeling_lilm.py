@@ -45,6 +45,13 @@ class LilmCache(Cache):
         self.select(beam_idx)
 
 
+def _require_consecutive(positions: Tensor, mask: Tensor | None) -> None:
+    """Packed sequences start their positions again, and would see one another here."""
+    steps = positions.diff(dim=1) != 1
+    if (steps if mask is None else steps & mask[:, 1:].bool() & mask[:, :-1].bool()).any():
+        raise ValueError("A lilm model takes only consecutive position_ids. Pad, and do not pack.")
+
+
 class LilmForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = LilmPreTrainedConfig
     base_model_prefix = "model"
@@ -94,6 +101,8 @@ class LilmForCausalLM(PreTrainedModel, GenerationMixin):
         if cache is None and use_cache is not False and not self.training:
             cache = LilmCache()
         mask = None if attention_mask is None else attention_mask[:, -input_ids.size(1) :]
+        if (positions := kwargs.get("position_ids")) is not None:
+            _require_consecutive(positions[:, -input_ids.size(1) :], mask)
 
         self.model.config.activation_checkpointing = self.gradient_checkpointing
         logits = self.model(

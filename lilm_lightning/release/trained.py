@@ -1,6 +1,5 @@
 """A model and its tokenizer, from a checkpoint alone."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +14,6 @@ from lilm_lightning.tracking.run_folder import RunFolder
 from lilm_lightning.training.pretrained import read_weights
 
 RUNS = Path("runs")
-_MLFLOW_RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})")
 
 
 @dataclass
@@ -69,27 +67,14 @@ class TrainedModel:
 
 
 def _find(ckpt_path: str, name: str | None) -> Origin:
-    if ckpt_path == "last":
-        return to_evaluate(ckpt_path, RUNS / name) if name else to_evaluate(_newest_run(), RUNS)
-    if name:
+    if name and ckpt_path != "last":
         raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
     if (Path(ckpt_path) / "model.safetensors").is_file():
         raise UserError(
             f"{ckpt_path} is a Hugging Face folder, which transformers loads.\n"
             "Give --ckpt_path the checkpoint or the run that it came from."
         )
-    if (run_id := _MLFLOW_RUN_ID.fullmatch(ckpt_path)) and not Path(ckpt_path).exists():
-        from lilm_lightning.tracking.lookup import folder_of_mlflow_run
-
-        ckpt_path = str(folder_of_mlflow_run(run_id[1], RUNS).path)
-    return to_evaluate(ckpt_path, RUNS)
-
-
-def _newest_run() -> str:
-    runs = [RunFolder(path.parent) for path in RUNS.glob("*/*/run.json")]
-    if not (trained := [run for run in runs if run.checkpoints()]):
-        raise UserError(f"No run in {RUNS} has a checkpoint. Train first, or give a path.")
-    return str(max(trained, key=lambda run: run.info().created).path)
+    return to_evaluate(ckpt_path, RUNS, name)
 
 
 def _usable_device(name: str | None) -> torch.device:

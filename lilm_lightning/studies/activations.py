@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.training.loss import summed_loss
+from lilm_lightning.training.loss import CPU_CHUNK_LOGITS, summed_loss
 
 
 class _Tally(TorchDispatchMode):
@@ -63,9 +63,15 @@ def pass_bytes(
             layer.forward = partial(_noting_growth, layer.forward, tally, kept, kind)
         tokens = torch.zeros(shape, dtype=torch.int64)
 
+        # The loss takes a chunk at a time, so two chunks stand for all.
+        scored = 2 * max(CPU_CHUNK_LOGITS // config.vocab_size, 1)
+
+        def loss_of(hidden: Tensor, head: Tensor) -> Tensor:
+            return summed_loss(hidden.flatten(0, 1)[:scored], head, tokens.flatten()[:scored])
+
         def train() -> None:
             with torch.autocast("cpu", torch.bfloat16, enabled="mixed" in precision):
-                loss = model(tokens, partial(summed_loss, targets=tokens))
+                loss = model(tokens, loss_of)
             loss.backward()
 
         if compiles:

@@ -164,6 +164,8 @@ def _layout(experiment: Experiment, *, wants_gpu: bool) -> Layout:
 def _speed(layout: Layout, gpu: str | None, tflops: float | None, mfu: float) -> Speed:
     if tflops:
         return Speed(gpu or "device", tflops * 1e12, mfu)
+    if layout.accelerator == "cuda" and "16" not in layout.precision:
+        raise UserError(f"No peak rate is known for {layout.precision}.\nGive it with --tflops.")
     if gpu and (peak := hardware.peak_flops(gpu.upper().replace("PCIE", "PCIe"), "16")):
         return Speed(gpu, peak, mfu)
     if gpu:

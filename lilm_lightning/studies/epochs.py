@@ -1,5 +1,6 @@
 """How much training text there is, without downloading it or waiting long for a tokenizer."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ def is_quick_to_prepare(data: dict[str, Any]) -> bool:
         return False
     try:
         files = [file for source in sources for file in list_files(source, "train")]
-    except UserError:
+    except UserError as error:  # No reason to stop: the data may be on the cluster alone.
+        print(f"warning: {str(error).splitlines()[0]}", file=sys.stderr)
         return False
     return sum(file.size or 0 for file in files if file.format not in ("bin", "npy")) < _QUICK_BYTES
 
@@ -25,7 +27,7 @@ def is_quick_to_prepare(data: dict[str, Any]) -> bool:
 def _is_here(source: Source) -> bool:
     # A Hub name is `owner/name`, where there is no folder `owner`.
     first, *rest = Path(source.path).expanduser().parts or ["."]
-    return "://" not in source.path and (not rest or Path(first).exists())
+    return "://" not in source.path and (len(rest) != 1 or Path(first).exists())
 
 
 def epochs_from_caps(data: dict[str, Any], tokens: int) -> dict[str, float | None]:

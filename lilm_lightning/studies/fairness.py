@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.experiment.yaml_file import suggestion
@@ -11,6 +12,25 @@ from lilm_lightning.studies.results import Run
 _LOWER = r"loss|perplexity|ppl|bits_per_byte|bpb|peak_memory_gb|brier_score|ter"
 _HIGHER = r"acc|accuracy|exact_match|em|f1|mcc|bleu|chrf|rouge\w*|pass|tokens_per_second|mfu"
 _PER_TOKEN = ("loss", "perplexity")
+
+
+@dataclass
+class Exam:
+    """What a run is scored on."""
+
+    tokenizer: str | None
+    #: The fingerprints of its sources' tokens, and of their text.
+    tokens: list[str]
+    texts: list[str]
+    limit_of_batches: float | None
+
+    def is_like(self, other: "Exam") -> bool:
+        # Only a float of 1 means all batches.
+        limits = {repr(exam.limit_of_batches) for exam in (self, other)}
+        is_whole = limits <= {"None", "1.0"}
+        if self.tokenizer == other.tokenizer:
+            return self.tokens == other.tokens and (is_whole or len(limits) == 1)
+        return is_whole and bool(self.texts) and self.texts == other.texts
 
 
 def default_metric(runs: Sequence[Run]) -> str:
@@ -40,6 +60,12 @@ def require_metric(runs: Sequence[Run], metric: str) -> None:
 
 def require_same_test(runs: Sequence[Run], metric: str) -> None:
     split, *source, unit = metric.split("/") if "/" in metric else ("", metric)
+    task = "/".join(source)
+    if split == "eval" and len({run.final(f"eval/{task}/fingerprint") for run in runs}) > 1:
+        raise UserError(
+            f"The task {task} had other questions for some of the runs, so {metric} cannot "
+            "rank them.\nEvaluate all of them on one version, under a new name for the task."
+        )
     if split not in ("train", "val", "test") or unit not in (*_PER_TOKEN, "bits_per_byte"):
         return
     if unit in _PER_TOKEN and len(_tokenizers(runs)) > 1:
@@ -74,12 +100,16 @@ def _is_same_text(one: Run, other: Run, split: str, source: list[str]) -> bool:
         by_source = json.loads(run.tags.get(f"data.{split}.{kind}", "{}"))
         return sorted(text for name, text in by_source.items() if source in ([], [name]))
 
-    if len(_tokenizers([one, other])) == 1:
-        # A limit on the batches scores only the start of the text.
-        tokens = "/".join([split, *source, "tokens"])
-        is_same_length = split == "train" or one.final(tokens) == other.final(tokens)
-        return is_same_length and texts(one, "fingerprint") == texts(other, "fingerprint")
-    # Only a float of 1 means all batches.
-    limits = [repr(run.settings.get(f"trainer.limit_{split}_batches")) for run in (one, other)]
-    ours, theirs = texts(one, "text_fingerprint"), texts(other, "text_fingerprint")
-    return set(limits) <= {"None", "1.0"} and bool(ours) and ours == theirs
+    ours, theirs = (
+        Exam(
+            run.tags.get("data.tokenizer.fingerprint"),
+            texts(run, "fingerprint"),
+            texts(run, "text_fingerprint"),
+            run.settings.get(f"trainer.limit_{split}_batches"),
+        )
+        for run in (one, other)
+    )
+    # Under one limit, batches of another size still reach another length of the text.
+    count = "/".join([split, *source, "tokens"])
+    is_counted = split != "train" and ours.tokenizer == theirs.tokenizer
+    return ours.is_like(theirs) and not (is_counted and one.final(count) != other.final(count))

@@ -14,6 +14,7 @@ from lilm_lightning.experiment.layers import merge
 from lilm_lightning.experiment.lightning_cli import Experiment
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.studies.checking import open_experiment
+from lilm_lightning.studies.fairness import Exam
 from lilm_lightning.studies.study_file import Settings, Study, Variant, dotted_keys, label
 from lilm_lightning.tracking.redaction import redact
 from lilm_lightning.tracking.settings import flatten
@@ -23,7 +24,7 @@ from lilm_lightning.training.hardware import flops_per_token
 _SET_BY_THE_STUDY = ("seed_everything", "name", "trainer.default_root_dir")
 _LENGTHS = ("trainer.max_steps", "trainer.max_epochs")
 # They may not stop a resume, but results with and without them are not alike.
-_ALSO_DECIDING = ("model.init_from", "trainer.callbacks")
+_ALSO_DECIDING = ("model.init_from", "trainer.callbacks", "trainer.precision")
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Recipes:
         self._parsed: dict[str, Experiment] = {}
         self._checked: dict[str, Recipe] = {}
         self._budget: int | None = None
+        self._exam: tuple[str, Exam] | None = None
 
     def parse(self, variant: Variant, choice: Settings) -> Experiment:
         """The quick half of a check, which touches no data."""
@@ -90,6 +92,22 @@ class Recipes:
             if key in _LENGTHS and self._study.equal and not sets_budget:
                 raise UserError(f"`equal` decides its length.\nRemove {key}, or `equal`.")
 
+    def _require_same_exam(self, variant: Variant, experiment: Experiment) -> None:
+        """`compare` would refuse to rank the runs, but only once they are paid for."""
+        data = experiment.datamodule
+        exam = Exam(
+            data.tokenizer.fingerprint,
+            sorted(data.fingerprints()["val"].values()),
+            sorted(data.text_fingerprints()["val"].values()),
+            experiment.config.trainer.limit_val_batches,
+        )
+        name, first = self._exam = self._exam or (variant.name, exam)
+        if not exam.is_like(first):
+            raise UserError(
+                f"it would be validated on other text than {name}.\n"
+                "Give all variants one data.val under `settings`, and the same limit_val_batches."
+            )
+
     def _check(self, variant: Variant, choice: Settings) -> Recipe:
         experiment = self.parse(variant, choice)
         data, trainer = experiment.datamodule, experiment.config.trainer
@@ -98,11 +116,12 @@ class Recipes:
             data.accumulation(devices * trainer.num_nodes)
             model = experiment.build_module().model
             data.prepare("fit")
-            if not data.has_split("val"):
+            if not data.has_split("val") or trainer.limit_val_batches == 0:
                 raise UserError(
                     "it has no validation text to be judged on.\n"
                     "Give data.val, or a data.val_fraction above 0."
                 )
+            self._require_same_exam(variant, experiment)
             recipe = Recipe(
                 self._merged(variant, choice),
                 "",

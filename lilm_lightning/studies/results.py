@@ -145,11 +145,10 @@ def _identity(folder: RunFolder) -> str:
     identity: dict[str, Any] = deciding(settings)
     for key in ("name", "seed_everything"):
         del identity[key]
-    identity |= {key: flat.get(key) for key in ("model.init_from", "trainer.precision")}
+    also = ("model.init_from", "trainer.precision", "data.test_stride")
+    identity |= {key: flat.get(key) for key in also}
     identity |= {key: value for key, value in tags.items() if key.endswith(".fingerprint")}
-    # Each seed branches from a checkpoint of its own, but two scored models are two variants.
-    origin = tags.get("parent.checkpoint", "")
-    identity["origin"] = Path(origin).name if tags.get("command") == "fit" else origin
+    identity["origin"] = tags.get("parent.experiment") or tags.get("parent.checkpoint")
     identity["version"] = tags.get("study.version")
     return json.dumps(identity, sort_keys=True)
 

@@ -68,6 +68,7 @@ class Searcher(Tuner):
             # Pruned trials rank last, which steers the sampler elsewhere.
             study.tell(trial, state=TrialState.PRUNED)
             if (idle_draws := idle_draws + 1) > _MOST_IDLE_DRAWS:
+                tell(f"The search finds no new values after {len(tried)} trials.")
                 return
 
     def _new_study(self) -> optuna.Study:

@@ -22,7 +22,7 @@ TUNING_SEED = 1_000_000
 
 @dataclass(frozen=True)
 class Range:
-    """Whole numbers if both ends are."""
+    """Whole numbers if both ends are, unless the setting takes fractions."""
 
     low: float
     high: float
@@ -67,6 +67,10 @@ def read_study(path: Path) -> Study:
                 "this is an experiment, not a study.\nName it as the `base` of a study."
             )
         _require_known(content, _KEYS, "a study")
+        if ignored := {"name", "seed_everything"} & set(_mapping(content, "settings")):
+            raise UserError(
+                f"the study sets {ignored.pop()} for each run.\nRemove it from settings."
+            )
         search, space = _search(content)
         return Study(
             study_name(path, content),

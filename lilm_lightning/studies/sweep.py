@@ -14,9 +14,18 @@ from lilm_lightning.studies.parent_run import ParentRun
 from lilm_lightning.studies.pool import Interrupted, Pool, Runner, Task, tell
 from lilm_lightning.studies.recipe import Recipe, Recipes
 from lilm_lightning.studies.slot import SETTLED
-from lilm_lightning.studies.study_file import TUNING_SEED, Settings, Study, Variant, label
+from lilm_lightning.studies.study_file import (
+    TUNING_SEED,
+    Range,
+    Settings,
+    Study,
+    Variant,
+    dotted_keys,
+    label,
+)
 from lilm_lightning.studies.study_folder import Entry, StudyFolder, VariantEntries
 from lilm_lightning.studies.tuning import Tuner
+from lilm_lightning.tracking.settings import flatten
 
 
 class Sweep:
@@ -47,7 +56,16 @@ class Sweep:
             return Tuner(variant.space, job_for)
         from lilm_lightning.studies.search import Searcher
 
-        return Searcher(variant.space, job_for, self._study.search)
+        space = dict(variant.space)
+        lowest = {key: v.low if isinstance(v, Range) else v[0] for key, v in space.items()}
+        parsed = flatten(self._recipes.parse(variant, lowest).settings())
+        for key, values in variant.space.items():
+            takes_fractions = isinstance(parsed.get(dotted_keys({key: None})[0]), float)
+            if isinstance(values, Range) and (
+                takes_fractions or key == "trainer.gradient_clip_val"
+            ):
+                space[key] = Range(float(values.low), float(values.high), values.log)
+        return Searcher(space, job_for, self._study.search)
 
     def overview(self) -> list[str]:
         lines = []

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from lilm_lightning.data.pretrained import load_pretrained
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.tracking.run_folder import RunFolder
@@ -62,7 +63,8 @@ def read_weights(path: Path, model: LilmModel, tokenizer: str | None) -> dict[st
             if (config := path / "config.json").is_file():
                 saved = json.loads(config.read_bytes())
                 require_same_architecture(saved, model.config, origin)
-                require_same_tokenizer(saved.get("tokenizer_fingerprint"), tokenizer, origin)
+                if tokenizer and not _carries_tokenizer(path, tokenizer):
+                    require_same_tokenizer(saved.get("tokenizer_fingerprint"), tokenizer, origin)
         except (OSError, SafetensorError, ValueError) as error:
             raise UserError(f"Cannot read {origin}: {error}.") from error
     else:
@@ -87,6 +89,12 @@ def read_weights(path: Path, model: LilmModel, tokenizer: str | None) -> dict[st
     return weights
 
 
+def _carries_tokenizer(export: Path, fingerprint: str) -> bool:
+    """An export's tokenizer.json gives the ids of the original, but is another file."""
+    file = export / "tokenizer.json"
+    return file.is_file() and load_pretrained(str(file)).fingerprint == fingerprint
+
+
 def _unwrap(content: Any, model: LilmModel, tokenizer: str | None, origin: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{origin} holds no state_dict.")
@@ -105,7 +113,7 @@ def require_same_tokenizer(saved: str | None, current: str | None, origin: str) 
         raise UserError(
             f"The tokenizer differs from that of {origin}:\n"
             f"  fingerprint: {saved} there, {current} here\n"
-            "Set data.tokenizer to the one that it was trained with."
+            "Set data.tokenizer to the one that it was trained with, or to an export's folder."
         )
 
 

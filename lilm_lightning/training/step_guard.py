@@ -38,6 +38,7 @@ class StepGuard:
         grads = [param.grad for param in params if param.grad is not None]
         self.grad_norm = whole(torch.nn.utils.get_total_norm(grads))
         shards = [local(grad) for grad in grads]
+        limit = max(limit or 0, 0)  # As in Lightning, a negative limit means none.
         if limit and by_value:
             for shard in shards:
                 shard.clamp_(-limit, limit)

@@ -54,6 +54,26 @@ def test_later_files_win_and_flags_win_wherever_they_stand():
     assert parsed["name"] == "smoke"
 
 
+@pytest.mark.parametrize(
+    ("flags", "path", "cap"),
+    [
+        (["--data.train.max_tokens=9"], "python-stdlib", 9),
+        (["--data.train.path=2024"], "2024", 200000),
+        (["--data.train.max_tokens=9", "--data.train=[old] a.txt"], "[old] a.txt", 9),
+        (["--data.train={path: a.txt, encoding: latin-1}"], "a.txt", None),
+    ],
+)
+def test_flags_reach_the_options_of_a_source(flags, path, cap):
+    parsed = settings(*SMOKE, *flags)
+    assert (parsed["data.train.path"], parsed["data.train.max_tokens"]) == (path, cap)
+
+
+def test_a_negative_clipping_limit_means_none():
+    for name, limit in (("negative", -1), ("zero", 0)):
+        fit(f"--name={name}", f"--trainer.gradient_clip_val={limit}", "--trainer.max_steps=3")
+    assert curve(only_run("negative")) == curve(only_run("zero"))
+
+
 def test_another_class_keeps_given_arguments_but_not_the_old_defaults():
     flags = ["--model.optimizer.momentum=0.5", "--model.optimizer=SGD"]
     parsed = settings(*SMOKE, *flags, "--model.schedule=WarmupStableDecay")
@@ -106,6 +126,10 @@ def test_a_yaml_file_as_people_save_it(saved):
         (["--trainer.strategy=fsdp", "--trainer.precision=16-mixed"], "float16"),
         (["--ckpt_path=absent"], "no checkpoint or run folder at absent"),
         (["--name=../x"], "slashes"),
+        (["--model.schedule=null"], "model.schedule is empty"),
+        (["--model.optimizer.init_args=3"], "init_args is 3"),
+        (["--config=flat.yaml"], "model is 'small'"),
+        (["--data.train=[a.txt, b.txt]", "--data.train.weight=1"], "whole list"),
     ],
 )
 def test_a_mistake_gets_a_few_lines_and_leaves_nothing_behind(arguments, shown):
@@ -114,6 +138,7 @@ def test_a_mistake_gets_a_few_lines_and_leaves_nothing_behind(arguments, shown):
     write("source.yaml", "data: {train: [{path: a, max_token: 1}]}")
     write("twice.yaml", "name: a\nname: b")
     write("tabs.yaml", "data:\n\tseq_len: 1")
+    write("flat.yaml", "model: small")
     write("short.txt", "Too short.")
     refused = lightning("fit", *SMOKE, *arguments, code=1)
     assert shown in refused.stderr

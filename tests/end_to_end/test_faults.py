@@ -103,15 +103,21 @@ def test_kill_9_at_random_moments(strategy, ranks):
     def newest_step():
         return max((step for run in runs() for step in saved_steps(run)), default=0)
 
+    def is_saving():
+        return any(Path("runs/smoke").glob("*/checkpoints/.*.partial"))
+
     chance, in_a_save = random.Random(0), 0
-    for _ in range(kills):
+    for kill in range(kills):
         before = newest_step()
         processes = start_fit(strategy, ranks, *same)
         wait_until(lambda before=before: newest_step() > before)
         time.sleep(chance.uniform(0, 0.12))
+        # Every other kill waits for a save, which chance alone would seldom hit.
+        while kill % 2 and processes[0].code is None and not is_saving():
+            pass
         for process in processes:
             process.kill()
-        in_a_save += any(only_run().glob("checkpoints/.*.partial"))
+        in_a_save += is_saving()
         assert load(checkpoints(only_run())[-1])["global_step"] == newest_step() > before
     print(f"{in_a_save} of {kills} kills came in the middle of a save")
     fit_on(strategy, ranks, *same)

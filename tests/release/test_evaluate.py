@@ -137,6 +137,8 @@ def test_no_evaluation_takes_the_place_of_another(run, evaluate):
     for name in ("text-limit2/bits_per_byte", "pairs-1shot/acc", "text-v2/bits_per_byte"):
         assert list(curve(run, f"eval/{name}")) == [60]
     assert not Path("mlflow.db").exists()
+    first, second = (curve(run, f"eval/{name}/fingerprint") for name in ("text", "text-v2"))
+    assert first[30] == first[60] != second[60]
 
 
 def test_a_run_that_is_training_or_was_killed_takes_scores(tracked_run, evaluate):

@@ -13,8 +13,8 @@ from lilm_lightning.release.export import export
 from lilm_lightning.tracking.run_folder import RunFolder
 from lilm_lightning.training.pretrained import read_weights
 from tests import golden
-from tests.processes import REPOSITORY
-from tests.records import checkpoints, curve
+from tests.processes import QUICK, REPOSITORY, fit, lightning
+from tests.records import checkpoints, curve, only_run
 from tests.release.models import untrained
 
 OUT = Path("out")
@@ -106,3 +106,14 @@ def test_a_mixer_that_the_folder_would_lack_is_refused(monkeypatch):
 
     with pytest.raises(UserError, match="Mine is defined outside"):
         export(untrained(layer_types=["mine"]), OUT)
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "bpe:300"])
+def test_an_export_alone_starts_a_run(command, tokenizer):
+    Path("val.txt").write_text("import os\n" * 20)
+    same = ["--data.val=val.txt", "--trainer.precision=32-true"]
+    fit(*same, f"--data.tokenizer={tokenizer}", "--trainer.max_steps=2")
+    command("export", "--ckpt_path=last", "--out", OUT)
+    lightning("validate", *QUICK, *same, f"--model.init_from={OUT}", f"--data.tokenizer={OUT}")
+    (scored,) = curve(only_run("smoke-validate"), "val/loss").values()
+    assert scored == pytest.approx(curve(only_run(), "val/loss")[2], abs=1e-6)

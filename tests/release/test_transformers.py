@@ -109,6 +109,12 @@ def test_labels_give_the_loss_and_gradients():
         torch.testing.assert_close(model.model.get_parameter(name).grad, parameter.grad)
 
 
+def test_packed_sequences_are_refused():
+    model, _ = exported(untrained())
+    with pytest.raises(ValueError, match="do not pack"):
+        model(torch.tensor([[1, 2, 3, 4]]), position_ids=torch.tensor([[0, 1, 0, 1]]))
+
+
 def test_the_vocabulary_can_grow():
     model, _ = exported(untrained())
     model.resize_token_embeddings(400, mean_resizing=False)

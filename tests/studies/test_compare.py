@@ -1,4 +1,4 @@
-"""Comparisons of run folders with chosen scores. test_sweep.py compares trained ones."""
+"""Comparisons, mostly of run folders with chosen scores."""
 
 import base64
 import csv
@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from lilm_lightning.tracking.run_folder import RunFolder, RunInfo
+from tests.processes import fit, lightning
 
 BASE = [2.00, 2.10, 2.20]
 
@@ -91,6 +92,9 @@ def test_a_benchmarks_score_and_a_metric_of_unknown_direction(compare, command):
     assert compare("base", "more", "--metric=eval/blimp/acc")[1]["verdict"] == "better"
     assert "--better" in command("compare", "base", "more", "--metric=own/thing", code=1).err
     assert compare("base", "more", "--metric=own/thing", "--better=lower")[1]["verdict"] == "worse"
+    record("edited", [1.0], lr=0.3, extra=[*extra, "eval/blimp/fingerprint"])
+    refused = command("compare", "base", "edited", "--metric=eval/blimp/acc", code=1)
+    assert "other questions" in refused.err
     assert "Did you mean more" in command("compare", "base", "mroe", code=1).err
 
 
@@ -111,3 +115,15 @@ def test_names_stay_text_in_every_format(command):
     assert not re.search(r"<img src=x|<script|<link|https?:", page)
     drawn = list(ElementTree.fromstring(base64.b64decode(image.partition(",")[2])).itertext())
     assert {"tokens", "FLOPs", names[1].replace("\x1b", "")} <= set(drawn)
+
+
+def test_scored_checkpoints_keep_their_variant_and_seed(compare):
+    Path("other.txt").write_text("import os\n" * 20)
+    for name, lr in (("slow", 1e-5), ("fast", 0.01)):
+        for seed in (1, 2):
+            own = [f"--name={name}", f"--seed_everything={seed}", f"--model.optimizer.lr={lr}"]
+            fit(*own, "--trainer.max_steps=3")
+            lightning("test", "--ckpt_path=last", "--data.test=other.txt", "--trainer.logger=false")
+    slow, fast = compare("slow-test", "fast-test")
+    assert list(slow["scores"]) == list(fast["scores"]) == ["1", "2"]
+    assert fast["metric"] == "test/loss" and fast["difference"] < 0

@@ -7,6 +7,7 @@ from lilm_lightning.experiment.layers import merge
 from lilm_lightning.studies.local import LocalRunner, least_busy
 from lilm_lightning.studies.recipe import Recipes
 from lilm_lightning.studies.study_file import Range, read_study
+from lilm_lightning.studies.sweep import Sweep
 from tests.processes import EXPERIMENTS
 
 
@@ -81,13 +82,24 @@ def test_equal_tokens_and_equal_flops():
 def test_a_version_follows_what_decides_the_result():
     Path("a.txt").write_text("some words " * 500)
     text = "settings: {data.train: a.txt, %s}\nvariants: {a: }"
-    first, moved, edited = (
+    first, moved, *edited = (
         recipes(text % setting)[0].version
-        for setting in ("", "data.micro_batch_size: 2", "model.optimizer.lr: 0.02")
+        for setting in (
+            "",
+            "data.micro_batch_size: 2",
+            "model.optimizer.lr: 0.02",
+            "trainer.precision: bf16-true",
+        )
     )
     Path("a.txt").write_text("other words " * 500)
     assert first == moved
-    assert len({first, edited, recipes(text % "")[0].version}) == 3
+    assert len({first, *edited, recipes(text % "")[0].version}) == 4
+
+
+def test_a_range_has_whole_numbers_only_where_the_setting_needs_them():
+    space = "{model.optimizer.weight_decay: {low: 0, high: 1}, data.batch_size: {low: 1, high: 4}}"
+    sweep = Sweep(study(f"seeds: [1]\nsearch: {{trials: 2, space: {space}}}"), LocalRunner(1))
+    assert [type(values.low) for values in sweep._tuners["tuned"].space.values()] == [float, int]
 
 
 def test_runs_share_a_gpu_only_when_they_must():

@@ -77,6 +77,9 @@ def test_a_faulty_variant_stops_the_study_before_it_starts(command):
     assert "variant b: There is no setting" in command(*SWEEP, code=1).err
     write(variants={"a": {}, "b": {"data.train": "missing.txt"}})
     assert "missing.txt" in command(*SWEEP, code=1).err
+    Path("b.txt").write_text("other words " * 999)
+    write(variants={"a": {}, "b": {"data.train": "b.txt"}})
+    assert "other text than a" in command(*SWEEP, code=1).err
     assert not Path("runs").exists()
 
 
