@@ -6,6 +6,10 @@ tune:
   model.optimizer.lr: [0.005, 0.01, 0.02]
 variants:
   conv-first: {model.config.layer_types: [conv, conv, attention, attention]}
-  interleaved: {model.config.layer_types: [conv, attention]}
+  interleaved:
+    model.config.layer_types: [conv, attention]
+    tune: &lower {model.optimizer.lr: [0.0025, 0.005, 0.01, 0.02]}
   all-attention: {model.config.layer_types: [attention]}
-  all-conv: {model.config.layer_types: [conv]}
+  all-conv:
+    model.config.layer_types: [conv]
+    tune: *lower
