@@ -120,11 +120,12 @@ def _muon_alone(module: LilmModule, options: Namespace, device: torch.device) ->
     optimizer = Muon(parameter_groups(model, model.head))
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
-    _time(optimizer.step, options, device)
+    # On a CPU one step takes long, and it has nothing to compile.
+    _time(optimizer.step, 1, options.steps, device)
 
 
-def _time(step: Callable[[], object], options: Namespace, device: torch.device) -> None:
-    for count in (options.warmup, options.steps):
+def _time(step: Callable[[], object], warmup: int, steps: int, device: torch.device) -> None:
+    for count in (warmup, steps):
         for _ in range(count):
             step()
         _tick(device)
@@ -169,7 +170,7 @@ def measure(name: str, options: Namespace) -> dict[str, float]:
                 optimizer.step()
                 optimizer.zero_grad()
 
-            _time(step, options, device)
+            _time(step, options.warmup, options.steps, device)
     tokens = options.batch_size * length
     return {
         "seconds": (_ticks[1] - _ticks[0]) / options.steps,

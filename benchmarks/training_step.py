@@ -29,7 +29,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], help="Default: as fit.")
     parser.add_argument("--dropout", action="store_true", help="Keep the config's dropout.")
     parser.add_argument("--batch-size", type=int, default=1)
-    parser.add_argument("--warmup", type=int, default=2, help="Steps that are not timed.")
+    parser.add_argument("--warmup", type=int, default=3, help="Steps that are not timed.")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()

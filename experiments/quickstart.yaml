@@ -1,8 +1,8 @@
 # Real text with no download: the source of Python's standard library, as bytes.
 # About three minutes on two cores.
 seed_everything: 1
-validate_every: 200
-checkpoint_every: 200
+validate_every: 250
+checkpoint_every: 250
 
 model:
   config:
@@ -29,4 +29,4 @@ data:
   batch_size: 8
 
 trainer:
-  max_steps: 1000
+  max_steps: 1500

@@ -12,7 +12,7 @@ model:
     resid_dropout_p: 0
   optimizer:
     class_path: Muon
-    init_args: {lr: 0.02}
+    init_args: {lr: 0.02, momentum: 0.85}
   schedule:
     class_path: WarmupStableDecay
     init_args: {warmup_steps: 5, decay_fraction: 0.7}
@@ -25,4 +25,4 @@ data:
   batch_size: 24
 
 trainer:
-  max_steps: 120
+  max_steps: 200

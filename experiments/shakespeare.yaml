@@ -1,7 +1,6 @@
 # nanoGPT's CPU recipe on its own terms: as many parameters and tokens, and the same held-out text.
 seed_everything: 1
-validate_every: 2000
-checkpoint_every: 1000
+validate_every: 500
 
 model:
   config:
@@ -18,17 +17,17 @@ model:
     resid_dropout_p: 0
   optimizer:
     class_path: Muon
-    init_args: {lr: 0.004}
+    init_args: {lr: 0.008, momentum: 0.85}
   schedule:
     class_path: WarmupStableDecay
-    init_args: {warmup_steps: 20, decay_fraction: 0.8}
+    init_args: {warmup_steps: 20, decay_fraction: 1.0}
 
 data:
   train: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
   val_fraction: 0.1  # one document, so this is its last tenth
   tokenizer: bytes
   seq_len: 64
-  batch_size: 12
+  batch_size: 24  # twice nanoGPT's, for half the steps
 
 trainer:
-  max_steps: 2000
+  max_steps: 1000

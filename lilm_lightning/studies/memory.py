@@ -75,6 +75,8 @@ def memory_by_part(
     )
     if kind == "cuda":
         working += _larger_loss_chunk(micro_batch[0] * micro_batch[1] * module.config.vocab_size)
+    if accumulation == 1 and layout.strategy != "ddp":  # DDP keeps them in its buckets.
+        working -= round(parts["gradients"])  # They arrive only as the activations go.
     parts["activations"] = max(working, _muon_bytes(module, kind)) * (1 + _FRAGMENTATION[kind])
     parts["runtime"] = _RUNTIME_BYTES[kind]
     if kind == "cpu" and module.compiles:

@@ -202,6 +202,13 @@ class LilmModule(LightningModule):
             optimizer, self.global_step, self.step_loss, gradient_clip_val, by_value
         )
 
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, *args: Any, **kw: Any
+    ) -> None:
+        super().optimizer_step(epoch, batch_idx, optimizer, *args, **kw)
+        # Lightning would keep the gradients through the next forward pass, at the peak of memory.
+        optimizer.zero_grad()
+
     def _start_scoring(self, split: str) -> None:
         self._total = Scores(self.device)
         self._by_source = {name: Scores(self.device) for name in self.data.source_names(split)}
