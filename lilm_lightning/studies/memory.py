@@ -94,7 +94,9 @@ def _gathered_values(module: LilmModule, accumulation: int) -> int:
     total = _count(list(module.parameters()))
     at_once = total - sum(layers) + 2 * max(layers)
     # Gradients are reduced only after the last micro-batch, and are whole until then.
-    return at_once + (total if accumulation > 1 else at_once)
+    gradients = total if accumulation > 1 else at_once
+    # Weights and gradients each pass through a buffer of their own size.
+    return at_once + gradients + 2 * at_once
 
 
 def _larger_loss_chunk(logits: int) -> int:
