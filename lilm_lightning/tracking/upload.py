@@ -98,7 +98,10 @@ class Upload:
 
     def _new_points(self) -> Iterator[Metric]:
         for row, offset in self._folder.metrics.rows_from(self._offset):
-            self._offset, self._last_time = offset, row.time
+            self._offset = offset
+            # Benchmark scores come later, and do not make the run any longer.
+            if not all(name.startswith("eval/") for name in row.metrics):
+                self._last_time = row.time
             for name, value in row.metrics.items():
                 key = _key(name)
                 steps = self._arrived.setdefault(key, set())
