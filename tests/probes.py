@@ -71,8 +71,8 @@ class DenyWrites(Callback):
     def __init__(self, step: int):
         self.step = step
 
-    def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step == self.step:
+    def on_save_checkpoint(self, trainer, *_):
+        if trainer.global_step > self.step:
             next(Path("runs").rglob("checkpoints")).chmod(0o555)
             next(Path("runs").rglob("metrics.jsonl")).chmod(0o666)
             Path().chmod(0o755)

@@ -86,7 +86,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         self.lightning_module.load_state_dict(shards, strict=strict)
 
 
-def average_in_rank_order(_: None, bucket: Any) -> torch.futures.Future[Tensor]:
+def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
     """A DDP hook whose rounding does not depend on where a gradient lies in its bucket.
 
     DDP rearranges its buckets after a process's first step. With gloo's ring on three or more

@@ -103,7 +103,7 @@ def test_an_unreachable_store_loses_nothing_and_leaks_nothing(store, scheme):
     trained = lightning("fit", *SMOKE, env=uri)
     assert f"lightning sync {only_run()}" in trained.stdout
     refused = lightning("sync", only_run(), env=uri, code=1)
-    assert "Cannot send" in refused.stderr
+    assert "Cannot record" in refused.stderr
     lightning("sync", "runs")
     client, (tracked,) = mlflow_runs()
     assert mlflow_curve(client, tracked) == curve(only_run())
