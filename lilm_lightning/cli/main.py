@@ -1,6 +1,7 @@
 """Finds the command. Only then is anything heavy imported."""
 
 import argparse
+import atexit
 import gc
 import os
 import sys
@@ -37,6 +38,7 @@ def _load(command: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks at the exit.
 
 
 def main(arguments: list[str] | None = None) -> int:
