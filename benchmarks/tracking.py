@@ -14,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from lilm_lightning.tracking.redaction import redact
+
 QUICKSTART = Path(__file__).resolve().parents[1] / "experiments" / "quickstart.yaml"
 
 
@@ -42,7 +44,8 @@ def main() -> None:
     for uri, rounds in speeds.items():
         ratio = statistics.median(rounds) / statistics.median(speeds[None])
         each = ", ".join(f"{speed:,.0f}" for speed in rounds)
-        print(f"{uri or 'no MLflow'}: {each} tokens/s; the median is {ratio:.3f} of no MLflow's")
+        name = redact(uri or "no MLflow")
+        print(f"{name}: {each} tokens/s; the median is {ratio:.3f} of no MLflow's")
 
 
 if __name__ == "__main__":
