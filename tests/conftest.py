@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from tests import processes
 # Tests run side by side, and many start processes of their own.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# transformers imports an export's code from one folder for as long as the process lives.
+_exported_code = tempfile.TemporaryDirectory()
+os.environ["HF_MODULES_CACHE"] = _exported_code.name
 
 
 @pytest.fixture(autouse=True)

@@ -74,8 +74,7 @@ def test_the_notebook_example(own_text):
     assert names["trainer"].callback_metrics["val/perplexity"] < 257
 
 
-def test_the_examples_of_using_a_model(command, capfd, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path.cwd() / "m"))
+def test_the_examples_of_using_a_model(command, capfd):
     lightning("fit", *SMOKE, "--name=quickstart", "--trainer.logger=false")
     command("export", "--ckpt_path=last", "--out=my-model")
     for example in examples("docs/using-a-model.md", "python"):

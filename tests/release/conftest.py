@@ -51,6 +51,5 @@ def library_caches(tmp_path_factory, monkeypatch):
     """These libraries read their environment once, on import."""
     home = Path(tmp_path_factory.getbasetemp(), "huggingface")
     monkeypatch.setenv("HF_HOME", str(home))
-    monkeypatch.setenv("HF_MODULES_CACHE", str(home / "modules"))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", home / "datasets")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
