@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NOT_SCORED = -100
+from lilm_lightning.data import IGNORE_INDEX
 
 # Logits held at once. A GPU needs larger chunks to stay busy.
 CPU_CHUNK_LOGITS = 2**25
@@ -47,7 +47,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The summed loss, and its gradient by the logits: the softmax, less 1 at the target."""
-    scored = (targets != NOT_SCORED)[:, None]
+    scored = (targets != IGNORE_INDEX)[:, None]
     column = targets.clamp(min=0)[:, None]
     log_probabilities = _widened(logits).log_softmax(dim=1)
     loss = -log_probabilities.gather(1, column).where(scored, 0).sum()

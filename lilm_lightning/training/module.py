@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lilm_lightning.data import Batch, LilmDataModule
+from lilm_lightning.data import IGNORE_INDEX, Batch, LilmDataModule
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule, parameter_groups
 from lilm_lightning.optim.shards import shard_like
 from lilm_lightning.training import cadence, checkpoint_file, optimizer_state, pretrained
-from lilm_lightning.training.loss import NOT_SCORED, summed_loss, token_losses
+from lilm_lightning.training.loss import summed_loss, token_losses
 from lilm_lightning.training.metrics import Scores
 from lilm_lightning.training.step_guard import Diverged, StepGuard
 from lilm_lightning.training.step_metrics import StepMetrics, publish
@@ -216,7 +216,7 @@ class LilmModule(LightningModule):
     def _score(self, batch: Batch) -> None:
         targets = batch["targets"]
         losses = self.model(batch["inputs"], partial(token_losses, targets=targets))
-        tokens = (targets != NOT_SCORED).sum()
+        tokens = (targets != IGNORE_INDEX).sum()
         for scores in (self._total, list(self._by_source.values())[batch["source"]]):
             scores.update(losses, tokens, batch["text_bytes"])
 

@@ -34,7 +34,7 @@ def test_the_training_path_matches_the_reference(small_chunks, compiled):
 def test_masked_targets_and_a_ragged_last_chunk(small_chunks, dtype, tolerance):
     torch.manual_seed(0)
     hidden, head = torch.randn(3, 7, 16).to(dtype), torch.randn(61, 16) / 4
-    targets = torch.randint(61, (3, 7)).masked_fill(torch.rand(3, 7) < 0.3, loss.NOT_SCORED)
+    targets = torch.randint(61, (3, 7)).masked_fill(torch.rand(3, 7) < 0.3, loss.IGNORE_INDEX)
     exact = [tensor.double().requires_grad_() for tensor in (hidden, head)]
     expected = F.cross_entropy((exact[0] @ exact[1].T).mT, targets, reduction="none")
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
