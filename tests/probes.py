@@ -131,3 +131,12 @@ class Watch(Callback):
 class LogOwnMetric(Callback):
     def on_train_batch_end(self, trainer, module, *_):
         module.log("own/answer [x]", 42.0)
+
+
+class NoteRows(Callback):
+    """Appends each training row to the file `rows`, in hexadecimal."""
+
+    def on_train_batch_start(self, trainer, module, batch, _):
+        rows = (bytes(token % 256 for token in row).hex() for row in batch["inputs"].tolist())
+        with Path("rows").open("a") as file:
+            file.write("".join(f"{row}\n" for row in rows))
