@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from lilm_lightning import LilmConfig, LilmModule
 from lilm_lightning.cli.main import main
-from lilm_lightning.experiment.lightning_cli import Experiment
+from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.optim import Muon, parameter_groups
 from lilm_lightning.training import hardware
 from lilm_lightning.training.loss import summed_loss

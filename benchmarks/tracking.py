@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lilm_lightning.tracking.redaction import redact
+from lilm_lightning.redaction import redact
 
 QUICKSTART = Path(__file__).resolve().parents[1] / "experiments" / "quickstart.yaml"
 

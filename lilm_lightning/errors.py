@@ -1,4 +1,4 @@
-"""The error that the command line shows without a traceback."""
+"""The errors that the command line shows without a traceback."""
 
 
 class UserError(Exception):
@@ -7,3 +7,12 @@ class UserError(Exception):
 
 class SharedFailure(UserError):
     """A fault that every rank of a run raises at the same point, and that rank 0 reports."""
+
+
+class Diverged(SharedFailure):
+    def __init__(self, evidence: str) -> None:
+        super().__init__(
+            f"Training diverged: {evidence}.\n"
+            "Lower model.optimizer.lr, lengthen the warm-up, or set trainer.gradient_clip_val. "
+            "The checkpoints saved so far are sound."
+        )

@@ -3,8 +3,8 @@ import re
 import sys
 from pathlib import Path
 
+from lilm_lightning.atomic import replacing
 from lilm_lightning.errors import UserError
-from lilm_lightning.tracking.atomic import replacing
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,7 +31,8 @@ def run(arguments: list[str]) -> int:
     if options.report and options.report.suffix not in (".html", ".htm"):
         raise UserError(f"--report is {options.report}.\nGive an .html file.")
 
-    from lilm_lightning.studies import comparison, parent_run, plot, report, results, tables
+    from lilm_lightning.studies.compare import comparison, plot, report, results, tables
+    from lilm_lightning.studies.sweep import parent_run
 
     study = results.find_study(options.targets[0]) if len(options.targets) == 1 else None
     compared = comparison.compare(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.arguments import load_model, model_parser
-from lilm_lightning.release.export import TRANSFORMERS, export
+from lilm_lightning.release.export_folder import TRANSFORMERS, export
 
 
 def run(arguments: list[str]) -> int:
@@ -23,7 +23,7 @@ def run(arguments: list[str]) -> int:
     export(trained, out)
     print(f"Exported step {trained.origin.step} to {out}", flush=True)
     if options.mlflow or options.register:
-        from lilm_lightning.tracking.logged_model import log_export
+        from lilm_lightning.runs.logged_model import log_export
 
         uri = log_export(out, trained.run(), trained.origin.step, TRANSFORMERS, options.register)
         print(f"MLflow model: {uri}")

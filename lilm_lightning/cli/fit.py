@@ -1,4 +1,4 @@
-from lilm_lightning.experiment.launch import fit
+from lilm_lightning.config.launch import fit
 
 
 def run(arguments: list[str]) -> int:

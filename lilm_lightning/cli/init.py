@@ -2,7 +2,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from lilm_lightning.tracking.atomic import explain_write_errors
+from lilm_lightning.atomic import explain_write_errors
 
 
 def shipped_experiments() -> Path:

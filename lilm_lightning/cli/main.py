@@ -11,7 +11,7 @@ from importlib.metadata import version
 from types import ModuleType
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.tracking.redaction import redact
+from lilm_lightning.redaction import redact
 
 COMMANDS = {
     "init": "Copy the shipped experiments into the current folder.",

@@ -28,9 +28,9 @@ def run(arguments: list[str]) -> int:
     if options.tflops is not None and not 0 < options.tflops < math.inf:
         raise UserError(f"--tflops is {options.tflops:g}.\nGive a number above 0.")
 
-    from lilm_lightning.experiment.lightning_cli import Experiment
-    from lilm_lightning.studies.cost import estimate
-    from lilm_lightning.studies.cost_sheet import cost_sheet
+    from lilm_lightning.config.lightning_cli import Experiment
+    from lilm_lightning.plan.cost import estimate
+    from lilm_lightning.plan.cost_sheet import cost_sheet
 
     cost = estimate(
         Experiment("plan", settings),

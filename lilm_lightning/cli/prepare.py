@@ -2,7 +2,7 @@ import argparse
 import os
 import re
 
-from lilm_lightning.experiment.lightning_cli import Experiment
+from lilm_lightning.config.lightning_cli import Experiment
 
 
 def _part(text: str) -> tuple[int, int]:

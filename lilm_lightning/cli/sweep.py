@@ -7,12 +7,12 @@ from typing import Any
 import yaml
 
 from lilm_lightning.cli import compare
+from lilm_lightning.config.command_line import flag_value
+from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
-from lilm_lightning.experiment.command_line import flag_value
-from lilm_lightning.experiment.yaml_file import read_yaml
-from lilm_lightning.studies.study_file import read_study
-from lilm_lightning.tracking.redaction import redact
-from lilm_lightning.tracking.run_folder import Status
+from lilm_lightning.redaction import redact
+from lilm_lightning.runs.run_folder import Status
+from lilm_lightning.studies.sweep.study_file import read_study
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,16 +57,16 @@ def run(arguments: list[str]) -> int:
     study = read_study(path)
     study.layers += [*map(read_yaml, overlays), *_flag_layers(flags)]
 
-    from lilm_lightning.studies.pool import Interrupted, Runner
-    from lilm_lightning.studies.sweep import Sweep
+    from lilm_lightning.studies.sweep.pool import Interrupted, Runner
+    from lilm_lightning.studies.sweep.sweeper import Sweep
 
     runner: Runner
     if options.slurm is None:
-        from lilm_lightning.studies.local import LocalRunner
+        from lilm_lightning.studies.sweep.local import LocalRunner
 
         runner = LocalRunner(options.jobs or 1)
     else:
-        from lilm_lightning.studies.slurm import SlurmRunner
+        from lilm_lightning.studies.sweep.slurm import SlurmRunner
 
         runner = SlurmRunner(options.slurm, options.jobs, is_search=study.search is not None)
     sweep = Sweep(study, runner)

@@ -4,9 +4,9 @@ from pathlib import Path
 from filelock import Timeout
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.tracking.destination import Destination
-from lilm_lightning.tracking.mirror import upload_lock
-from lilm_lightning.tracking.run_folder import RunFolder
+from lilm_lightning.runs.destination import Destination
+from lilm_lightning.runs.mirror import upload_lock
+from lilm_lightning.runs.run_folder import RunFolder
 
 
 def run(arguments: list[str]) -> int:
@@ -23,8 +23,8 @@ def run(arguments: list[str]) -> int:
             raise UserError(f"There is no run at {path}. Runs are in runs/<name>/<run>.")
         folders += found
 
-    from lilm_lightning.tracking.lookup import explain_mlflow_errors
-    from lilm_lightning.tracking.upload import Upload
+    from lilm_lightning.runs.lookup import explain_mlflow_errors
+    from lilm_lightning.runs.upload import Upload
 
     destination = Destination.from_environment()
     # Oldest first, so that a run's parent is there to be named.

@@ -1,4 +1,4 @@
-from lilm_lightning.experiment.launch import evaluate
+from lilm_lightning.config.launch import evaluate
 
 
 def run(arguments: list[str]) -> int:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .cache import Past
+from .cache import LayerCache
 from .config import LilmConfig
 from .cpu_attention import attend_in_blocks, is_faster_in_blocks
 from .layers import Block, BranchOutput, RMSNorm
@@ -54,7 +54,7 @@ class GroupedQueryAttention(nn.Module):
         out: Tensor = self.o_proj(heads.flatten(2))
         return out
 
-    def after(self, x: Tensor, rotation: Rotation, past: Past) -> Tensor:
+    def after(self, x: Tensor, rotation: Rotation, past: LayerCache) -> Tensor:
         """Attend to the kept keys and values too, and to no padding."""
         q, k, v = (heads.transpose(1, 2) for heads in self._heads(x, rotation))
         k, v = past.extend("keys", k, dim=2), past.extend("values", v, dim=2)
@@ -98,5 +98,5 @@ class AttentionBlock(Block, kind="attention"):
         out: Tensor = self.attn(x, rotation)
         return out
 
-    def mix_after(self, x: Tensor, rotation: Rotation, past: Past) -> Tensor:
+    def mix_after(self, x: Tensor, rotation: Rotation, past: LayerCache) -> Tensor:
         return self.attn.after(x, rotation, past)

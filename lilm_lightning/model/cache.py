@@ -9,7 +9,7 @@ from torch import Tensor
 # These are plain classes because FSDP copies dataclasses, tuples and dicts among its arguments.
 
 
-class Past:
+class LayerCache:
     """One layer's view of a cache, for one forward pass.
 
     Attributes:
@@ -59,8 +59,8 @@ class Cache:
         self._real = torch.cat((earlier, new), dim=1)
         return self._real.cumsum(1)[:, start:] - 1
 
-    def past(self, layer: int) -> Past:
-        return Past(self.layers[layer] if self._keeps else None, self._real)
+    def past(self, layer: int) -> LayerCache:
+        return LayerCache(self.layers[layer] if self._keeps else None, self._real)
 
     def select(self, rows: Tensor) -> None:
         """Go on with these rows of the batch, in this order."""

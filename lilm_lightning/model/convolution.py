@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .cache import Past, in_order
+from .cache import LayerCache, in_order
 from .config import LilmConfig
 from .layers import Block, BranchOutput
 from .projection import Projection
@@ -33,7 +33,7 @@ class CausalConv(nn.Module):
             out = out + padded[:, shift : shift + length] * tap
         return out.type_as(x)
 
-    def after(self, x: Tensor, past: Past) -> Tensor:
+    def after(self, x: Tensor, past: LayerCache) -> Tensor:
         """Go on from the last `kernel_size - 1` inputs, which are all that the filter needs."""
         reach, length = self.conv.kernel_size[0] - 1, x.size(1)
         earlier = past.recall("inputs")
@@ -67,7 +67,7 @@ class ConvBlock(Block, kind="conv"):
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         return self._around(self.conv1d, x)
 
-    def mix_after(self, x: Tensor, rotation: Rotation, past: Past) -> Tensor:
+    def mix_after(self, x: Tensor, rotation: Rotation, past: LayerCache) -> Tensor:
         return self._around(partial(self.conv1d.after, past=past), x)
 
     def _around(self, convolve: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

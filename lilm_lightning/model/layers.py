@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .cache import Past, in_order
+from .cache import LayerCache, in_order
 from .config import LilmConfig
 from .projection import Projection
 from .rope import Rotation, rotation_at
@@ -63,7 +63,7 @@ class Block(nn.Module):
         """Map (B, T, n_embd) to the same shape, with no position seeing a later one."""
         raise NotImplementedError
 
-    def mix_after(self, x: Tensor, rotation: Rotation, past: Past) -> Tensor:
+    def mix_after(self, x: Tensor, rotation: Rotation, past: LayerCache) -> Tensor:
         """`mix` for tokens that follow earlier ones, or that have padding among them.
 
         This keeps every input and mixes them all again, which is right for any mixer. A subclass
@@ -78,7 +78,7 @@ class Block(nn.Module):
         mixed = mix(inputs) if past.real is None else in_order(mix, inputs, later=~past.real)
         return mixed[:, -x.size(1) :]
 
-    def forward(self, x: Tensor, rotation: Rotation, past: Past | None = None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, past: LayerCache | None = None) -> Tensor:
         mix = self.mix if past is None else partial(self.mix_after, past=past)
         x = x + self.dropout(mix(self.norm1(x), rotation))
         out: Tensor = x + self.dropout(self.mlp(self.norm2(x)))

@@ -12,7 +12,7 @@ from lilm_lightning.model.sampling import Sampling
 from lilm_lightning.release.generation import continuations, last
 from lilm_lightning.release.likelihood import log_likelihoods
 from lilm_lightning.release.trained import TrainedModel
-from lilm_lightning.training.samples import document_start
+from lilm_lightning.training.callbacks.samples import document_start
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from lilm_lightning.data.source import without_credentials
+from lilm_lightning.data.read.source import without_credentials
 from lilm_lightning.release.trained import TrainedModel
-from lilm_lightning.tracking.run_folder import RunFolder
+from lilm_lightning.runs.run_folder import RunFolder
 
 # The rest of the trainer's settings describe the machine, or can hold a user's credentials.
 _TRAINER_KEYS = ("max_steps", "max_epochs", "gradient_clip_val", "precision")

@@ -7,11 +7,11 @@ from itertools import count
 
 from filelock import FileLock
 
+from lilm_lightning.atomic import explain_write_errors
 from lilm_lightning.release.evaluation import Score, Scores
-from lilm_lightning.tracking.atomic import explain_write_errors
-from lilm_lightning.tracking.destination import Destination
-from lilm_lightning.tracking.mirror import describe_failure, upload_lock
-from lilm_lightning.tracking.run_folder import RunFolder
+from lilm_lightning.runs.destination import Destination
+from lilm_lightning.runs.mirror import describe_failure, upload_lock
+from lilm_lightning.runs.run_folder import RunFolder
 
 
 def record(run: RunFolder, step: int, scores: Scores) -> list[str]:
@@ -73,7 +73,7 @@ def send(run: RunFolder) -> str:
         return f"The run was trained without MLflow, so the scores are not there. {sync}"
     if run.status() == "RUNNING":
         return "The run is still training, and takes the scores to MLflow itself."
-    from lilm_lightning.tracking.upload import Upload
+    from lilm_lightning.runs.upload import Upload
 
     destination = Destination.from_environment()
     try:

@@ -6,8 +6,8 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from lilm_lightning.data import Tokenizer
-from lilm_lightning.data.pretrained import EOT_TOKEN
-from lilm_lightning.data.tokenizer import HuggingFaceTokenizer
+from lilm_lightning.data.tokens.published import EOT_TOKEN
+from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer
 
 
 def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> dict[str, str]:

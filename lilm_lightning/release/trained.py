@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import torch
 
+from lilm_lightning.checkpoints.checkpoint import Checkpoint, to_evaluate
+from lilm_lightning.checkpoints.weights import read_weights
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
-from lilm_lightning.experiment.origin import Origin, to_evaluate
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.tracking.run_folder import RunFolder
-from lilm_lightning.training.pretrained import read_weights
+from lilm_lightning.runs.run_folder import RunFolder
 
 RUNS = Path("runs")
 
@@ -20,7 +20,7 @@ RUNS = Path("runs")
 class TrainedModel:
     model: LilmModel
     tokenizer: Tokenizer
-    origin: Origin
+    origin: Checkpoint
 
     @classmethod
     def load(
@@ -66,7 +66,7 @@ class TrainedModel:
         return next((run for run in candidates if run and run.info().id == run_id), None)
 
 
-def _find(ckpt_path: str, name: str | None) -> Origin:
+def _find(ckpt_path: str, name: str | None) -> Checkpoint:
     if name and ckpt_path != "last":
         raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
     if (Path(ckpt_path) / "model.safetensors").is_file():

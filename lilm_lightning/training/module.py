@@ -17,15 +17,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lilm_lightning.checkpoints import checkpoint_file, optimizer_state, weights
 from lilm_lightning.data import IGNORE_INDEX, Batch, LilmDataModule
-from lilm_lightning.errors import UserError
+from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule, parameter_groups
 from lilm_lightning.optim.shards import shard_like
-from lilm_lightning.training import cadence, checkpoint_file, optimizer_state, pretrained
+from lilm_lightning.training import step_counting
 from lilm_lightning.training.loss import summed_loss, token_losses
 from lilm_lightning.training.metrics import Scores
-from lilm_lightning.training.step_guard import Diverged, StepGuard
+from lilm_lightning.training.step_guard import StepGuard
 from lilm_lightning.training.step_metrics import StepMetrics, publish
 from lilm_lightning.training.strategies import FSDP2Strategy, average_in_rank_order
 
@@ -92,14 +93,14 @@ class LilmModule(LightningModule):
                 f"{self.config.max_seq_len}.\nLower the first or raise the second."
             )
         if self.init_from:
-            pretrained.read_weights(Path(self.init_from), self.model, data.tokenizer.fingerprint)
+            weights.read_weights(Path(self.init_from), self.model, data.tokenizer.fingerprint)
 
     def setup(self, stage: str) -> None:
         self.check_fits(self.data)
         if stage != TrainerFn.FITTING:
             return
         trainer = self.trainer
-        steps = cadence.planned_steps(trainer.max_steps, trainer.max_epochs, self.data)
+        steps = step_counting.planned_steps(trainer.max_steps, trainer.max_epochs, self.data)
         trainer.fit_loop.epoch_loop.max_steps = steps
         if not self.data.has_split("val"):
             trainer.limit_val_batches = 0
@@ -113,7 +114,9 @@ class LilmModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         present = {type(callback) for callback in getattr(self.trainer, "callbacks", [])}
-        return [kind() for kind in (cadence.ValidateEvery, StepMetrics) if kind not in present]
+        return [
+            kind() for kind in (step_counting.ValidateEvery, StepMetrics) if kind not in present
+        ]
 
     def configure_model(self) -> None:
         if self._is_configured:
@@ -132,12 +135,12 @@ class LilmModule(LightningModule):
     @torch.no_grad()
     def _materialise(self, device: torch.device) -> None:
         self.model.to_empty(device=device)
-        weights = (
-            pretrained.read_weights(Path(self.init_from), self.model, None).items()
+        initial = (
+            weights.read_weights(Path(self.init_from), self.model, None).items()
             if self.init_from
             else self.model.initial_weights(torch.Generator().manual_seed(self._seed_for("init")))
         )
-        for name, weight in weights:
+        for name, weight in initial:
             parameter = self.model.get_parameter(name)
             parameter.copy_(shard_like(weight.to(parameter.dtype), parameter))
 
@@ -277,14 +280,14 @@ class LilmModule(LightningModule):
         checkpoint_file.check_format(checkpoint)
         saved, origin = checkpoint["lilm"], "the checkpoint"
         config = checkpoint["hyper_parameters"]["config"]
-        pretrained.require_same_architecture(config, self.config, origin)
+        weights.require_same_architecture(config, self.config, origin)
         self.tokens_seen = saved["tokens_seen"]
         self.guard = StepGuard(torch.device("cpu"), saved["skipped_steps"])
         if self._trainer is None:
             return
         tokenizer = self.data.tokenizer.fingerprint
-        pretrained.require_same_tokenizer(saved["tokenizer_fingerprint"], tokenizer, origin)
-        cadence.resume_at(self.trainer, checkpoint["global_step"])
+        weights.require_same_tokenizer(saved["tokenizer_fingerprint"], tokenizer, origin)
+        step_counting.resume_at(self.trainer, checkpoint["global_step"])
         if self.trainer.state.fn == TrainerFn.FITTING and checkpoint.get("optimizer_states"):
             # Taken out, since Lightning would put the saved rate in place of the configured one.
             self._saved_optimizer = checkpoint["optimizer_states"].pop()

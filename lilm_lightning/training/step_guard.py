@@ -4,21 +4,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lilm_lightning.errors import SharedFailure
+from lilm_lightning.errors import Diverged
 from lilm_lightning.optim import AdamW
 from lilm_lightning.optim.shards import local, whole
 
 _WINDOW = 100
 _MOST_SKIPS_IN_WINDOW = 10
-
-
-class Diverged(SharedFailure):
-    def __init__(self, evidence: str) -> None:
-        super().__init__(
-            f"Training diverged: {evidence}.\n"
-            "Lower model.optimizer.lr, lengthen the warm-up, or set trainer.gradient_clip_val. "
-            "The checkpoints saved so far are sound."
-        )
 
 
 class StepGuard:

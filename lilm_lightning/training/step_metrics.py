@@ -3,16 +3,26 @@
 import math
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lilm_lightning.model import LilmModel
 from lilm_lightning.training import hardware
-from lilm_lightning.training.cadence import ends_step, is_due
+from lilm_lightning.training.step_counting import ends_step, is_due
+from lilm_lightning.training.step_guard import StepGuard
 
-if TYPE_CHECKING:
-    from lilm_lightning.training.module import LilmModule
+
+class TrainedModule(Protocol):
+    """What is read of LilmModule, which imports this file to add the callback by default."""
+
+    model: LilmModel
+    guard: StepGuard
+    step_loss: torch.Tensor
+    tokens_seen: int
+    device: torch.device
+    trainer: Trainer
 
 
 def publish(module: LightningModule, metrics: Mapping[str, float]) -> None:
@@ -49,7 +59,7 @@ class StepMetrics(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._clock is None:
-            self._clock = time.perf_counter(), cast("LilmModule", pl_module).tokens_seen
+            self._clock = time.perf_counter(), cast(TrainedModule, pl_module).tokens_seen
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -60,7 +70,7 @@ class StepMetrics(Callback):
         logs = step == 1 or validates or is_due(trainer, every)
         if not (logs and ends_step(trainer, batch_idx)):
             return
-        module = cast("LilmModule", pl_module)
+        module = cast(TrainedModule, pl_module)
         loss = module.step_loss.item()
         self.latest = {
             "train/loss": loss,
@@ -71,10 +81,10 @@ class StepMetrics(Callback):
             "train/skipped_steps": int(module.guard.skipped),
             **self._speed(module, batch["inputs"].size(1)),
         }
-        publish(module, self.latest)
+        publish(pl_module, self.latest)
         module.guard.check(step, trainer.max_steps)
 
-    def _speed(self, module: "LilmModule", seq_len: int) -> dict[str, float]:
+    def _speed(self, module: TrainedModule, seq_len: int) -> dict[str, float]:
         metrics = {}
         if self._clock:
             started, tokens_then = self._clock

@@ -8,9 +8,9 @@ import pytest
 
 from lilm_lightning import LilmConfig
 from lilm_lightning.cli.main import main
-from lilm_lightning.experiment.changes import differences
-from lilm_lightning.experiment.lightning_cli import Experiment
-from lilm_lightning.tracking.settings import flatten
+from lilm_lightning.config.identity import differences
+from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.runs.flat_settings import flatten
 from tests.processes import EXPERIMENTS, SMOKE, fit, lightning
 from tests.records import curve, only_run
 

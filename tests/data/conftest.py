@@ -4,12 +4,12 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from lilm_lightning.data import shards
+from lilm_lightning.data.tokens import shard_writer
 
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
+    monkeypatch.setattr(shard_writer, "SHARD_BYTES", 4000)
 
 
 @pytest.fixture

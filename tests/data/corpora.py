@@ -97,8 +97,10 @@ def as_documents(tokens):
 
 def start_python(code, **options):
     """A process that has imported the data layer, with shards of 4 kB."""
-    header = "from lilm_lightning.data import *\nfrom lilm_lightning.data import shards\n"
-    command = [sys.executable, "-c", f"{header}shards.SHARD_BYTES = 4000\n{code}"]
+    header = (
+        "from lilm_lightning.data import *\nfrom lilm_lightning.data.tokens import shard_writer\n"
+    )
+    command = [sys.executable, "-c", f"{header}shard_writer.SHARD_BYTES = 4000\n{code}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, text=True, **pipes, **options)
 

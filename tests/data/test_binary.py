@@ -13,7 +13,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lilm_lightning.data import LilmDataModule, binary
+from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.tokens import binary
 from lilm_lightning.errors import UserError
 from tests.data.corpora import (
     EOT,

@@ -12,7 +12,9 @@ import pyarrow
 import pyarrow.ipc
 import pytest
 
-from lilm_lightning.data import LilmDataModule, pieces, records
+from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.read import records
+from lilm_lightning.data.tokens import chunks
 from lilm_lightning.errors import UserError
 from tests.data.corpora import byte_stream, documents, serialised, tokens_of, write
 
@@ -188,7 +190,7 @@ def test_an_option_that_would_do_nothing_is_refused(option):
 def test_separators_wherever_reads_happen_to_end(separator, monkeypatch):
     rng = random.Random(0)
     for number in range(25):
-        monkeypatch.setattr(pieces, "CHUNK_CHARS", rng.randint(1, 20))
+        monkeypatch.setattr(chunks, "CHUNK_CHARS", rng.randint(1, 20))
         text = "x" + "".join(rng.choices(["a", "b", "é", "\n", " ", "<|", separator], k=60))
         parts = [part.strip("\n") for part in text.split(separator)]
         path = write(f"{number}.txt", text.replace("\n", "\r\n"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lilm_lightning.data import LilmDataModule, cache
+from lilm_lightning.data import LilmDataModule, token_cache
 from lilm_lightning.errors import UserError
 from tests.data.corpora import (
     byte_stream,
@@ -68,7 +68,7 @@ def test_the_cache_notices_a_changed_file_option_or_format(monkeypatch):
     assert tokens_of({"path": path, "separator": " "}) == byte_stream(["six", "two"])
     assert tokens_of({"path": path, "max_tokens": 4}) == byte_stream(["six"])
     before = len(shard_times())
-    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
+    monkeypatch.setattr(token_cache, "FORMAT_VERSION", token_cache.FORMAT_VERSION + 1)
     tokens_of(path)
     assert len(shard_times()) == before + 1
 

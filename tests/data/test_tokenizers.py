@@ -9,7 +9,8 @@ import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from lilm_lightning.data import LilmDataModule, Tokenizer, pieces
+from lilm_lightning.data import LilmDataModule, Tokenizer
+from lilm_lightning.data.tokens import chunks
 from lilm_lightning.errors import UserError
 from tests.data.corpora import documents, scored, tokens_of, training_tokens, write
 
@@ -59,7 +60,7 @@ def load(name):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_documents_cut_into_pieces_keep_the_librarys_tokens(kind, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_CHARS", 100)
+    monkeypatch.setattr(chunks, "PIECE_CHARS", 100)
     path, texts = saved_tokenizer(kind), documents(5, words=500, seed=1)
     library = tokenizers.Tokenizer.from_file(path)
     library.no_truncation()

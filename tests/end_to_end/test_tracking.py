@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lilm_lightning.tracking.settings import flatten
+from lilm_lightning.runs.flat_settings import flatten
 from tests.processes import SMOKE, Command, callback, fit, free_port, lightning, wait_until
 from tests.records import assert_identical, curve, info, mlflow_curve, mlflow_runs, only_run, runs
 
@@ -85,7 +85,7 @@ def test_resumes_continue_one_mlflow_run_with_a_true_status(store):
 @pytest.mark.parametrize(("setting", "is_off"), [(None, True), ("false", False)])
 def test_telemetry_is_off_unless_turned_on(setting, is_off):
     os.environ.pop("MLFLOW_DISABLE_TELEMETRY")
-    code = "import lilm_lightning.tracking, os; print(os.environ['MLFLOW_DISABLE_TELEMETRY'])"
+    code = "import lilm_lightning.runs, os; print(os.environ['MLFLOW_DISABLE_TELEMETRY'])"
     environment = os.environ | ({"MLFLOW_DISABLE_TELEMETRY": setting} if setting else {})
     shown = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert (shown.strip() == "true") is is_off

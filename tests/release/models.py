@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from lilm_lightning.data.tokenizer import ByteTokenizer
-from lilm_lightning.experiment.origin import Origin
+from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.model import LilmModel
 from lilm_lightning.release import TrainedModel
 from tests import golden
@@ -24,4 +24,6 @@ def untrained(tokenizer=None, **options):
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     saved = {"seq_len": config.max_seq_len, "batch_size": 1, "tokens_seen": 0}
-    return TrainedModel(model, tokenizer, Origin(Path("none.ckpt"), 0, saved, {}, asdict(config)))
+    return TrainedModel(
+        model, tokenizer, Checkpoint(Path("none.ckpt"), 0, saved, {}, asdict(config))
+    )

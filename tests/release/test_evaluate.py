@@ -12,7 +12,7 @@ import yaml
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.evaluation import _stderr_per_unit
 from lilm_lightning.release.harness_model import HarnessModel
-from lilm_lightning.tracking.run_folder import RunFolder
+from lilm_lightning.runs.run_folder import RunFolder
 from tests.records import checkpoints, curve, info, mlflow_curve, mlflow_runs
 from tests.release.models import DOCUMENT, untrained
 

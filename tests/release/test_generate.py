@@ -3,7 +3,7 @@ import shutil
 import pytest
 import tokenizers
 
-from lilm_lightning.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from lilm_lightning.release import Sampling, TrainedModel, generate, stream
 from lilm_lightning.release.generation import Continuation
 from tests.records import checkpoints, mlflow_runs

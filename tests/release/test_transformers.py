@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lilm_lightning.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer
+from lilm_lightning.checkpoints.weights import read_weights
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from lilm_lightning.model.sampling import Sampling, next_tokens
-from lilm_lightning.release.export import export
-from lilm_lightning.training.pretrained import read_weights
+from lilm_lightning.release.export_folder import export
 from tests.release.models import DOCUMENT, untrained
 
 OUT = Path("out")

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from lilm_lightning.tracking.run_folder import RunFolder, RunInfo
+from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 from tests.processes import fit, lightning
 
 BASE = [2.00, 2.10, 2.20]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lilm_lightning.studies.statistics import difference, mean_interval
+from lilm_lightning.studies.compare.statistics import difference, mean_interval
 
 NOISE = {
     "normal": lambda random, shape: random.normal(size=shape),
@@ -18,7 +18,7 @@ def by_seed(values, first=0):
 @pytest.fixture
 def without_power_analysis(monkeypatch):
     """It takes most of a comparison's time, and has no part in the verdict."""
-    monkeypatch.setattr("lilm_lightning.studies.statistics._seeds_needed", lambda *_: None)
+    monkeypatch.setattr("lilm_lightning.studies.compare.statistics._seeds_needed", lambda *_: None)
 
 
 @pytest.mark.slow

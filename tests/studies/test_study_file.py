@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
+from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
-from lilm_lightning.experiment.layers import merge
-from lilm_lightning.studies.local import LocalRunner, least_busy
-from lilm_lightning.studies.recipe import Recipes
-from lilm_lightning.studies.study_file import Range, read_study
-from lilm_lightning.studies.sweep import Sweep
+from lilm_lightning.studies.sweep.local import LocalRunner, least_busy
+from lilm_lightning.studies.sweep.study_file import Range, read_study
+from lilm_lightning.studies.sweep.sweeper import Sweep
+from lilm_lightning.studies.sweep.variants import VariantChecker
 from tests.processes import EXPERIMENTS
 
 
@@ -18,7 +18,7 @@ def study(text):
 
 def recipes(text):
     parsed = study(f"seeds: [1]\n{text}")
-    checked = Recipes(parsed, LocalRunner(1))
+    checked = VariantChecker(parsed, LocalRunner(1))
     return [checked.get(variant, {}) for variant in parsed.variants]
 
 
@@ -26,7 +26,7 @@ def recipes(text):
 def test_every_shipped_study_parses(path):
     shipped = read_study(path)
     assert len(shipped.seeds) >= 3
-    checked = Recipes(shipped, LocalRunner(1))
+    checked = VariantChecker(shipped, LocalRunner(1))
     for variant in shipped.variants:
         choice = {key: values[0] for key, values in variant.space.items()}
         assert checked.parse(variant, choice).build_module().config.n_layer

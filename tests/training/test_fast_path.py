@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lilm_lightning import LilmModule
 from lilm_lightning.optim import AdamW, Muon
 from lilm_lightning.training import loss
-from lilm_lightning.training.cadence import ValidateEvery
+from lilm_lightning.training.step_counting import ValidateEvery
 from tests.training.test_module import CONFIG, data, trainer
 
 

@@ -17,7 +17,7 @@ from lilm_lightning import LilmDataModule, LilmModel, LilmModule
 from lilm_lightning.errors import UserError
 from lilm_lightning.optim import Cosine
 from lilm_lightning.training import hardware
-from lilm_lightning.training.cadence import ValidateEvery
+from lilm_lightning.training.step_counting import ValidateEvery
 from tests import golden
 
 CONFIG = replace(golden.CONFIG, vocab_size=257, attn_dropout_p=0.0, resid_dropout_p=0.0)

@@ -1,0 +1,1 @@
+"""The one Checkpoint type: find, read, write, migrate and keep."""

@@ -1,0 +1,34 @@
+"""jsonargparse's complaints, cut down to the cause and the fix."""
+
+import re
+from collections.abc import Iterable
+
+from lilm_lightning.config.yaml_file import suggestion
+from lilm_lightning.errors import UserError
+
+
+def explain(message: str, known_keys: Iterable[str]) -> UserError:
+    where = re.search(r'Parser key "([^"]+)"', message)
+    if key := _unknown_key(message):
+        key = f"{where[1]}.{key}" if where else key
+        hint = suggestion(key, known_keys) or "`lightning fit --help` lists the settings."
+        return UserError(f"There is no setting {key}.\n{hint}")
+    if not where:
+        return UserError("\n".join(message.splitlines()[:4]))
+    detail = reasons(message.partition(":")[2])
+    return UserError(f"{where[1]} has a value that does not fit.\n{detail}")
+
+
+def reasons(message: str) -> str:
+    """A union type complains once for each of its members, among much else."""
+    lines = re.findall(r"^\s*- (.+)", message, re.MULTILINE) or message.strip().splitlines()
+    telling = dict.fromkeys(line.strip()[:300] for line in lines if "NoneType" not in line)
+    return re.sub(r"<class '(\w+)'>", r"\1", "\n".join(list(telling)[:3]))
+
+
+def _unknown_key(message: str) -> str | None:
+    if found := re.search(r"Group '([^']+)' does not accept option '([^']+)'", message):
+        return f"{found[1]}.{found[2]}"
+    pattern = r"Option '([^']+)' is not accepted|unrecognized arguments: --([^\s=]+)"
+    found = re.search(pattern, message)
+    return (found[1] or found[2]) if found else None

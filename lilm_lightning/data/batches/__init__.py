@@ -1,0 +1,1 @@
+"""The hold-out, the order of windows, mixtures and the DataModule."""

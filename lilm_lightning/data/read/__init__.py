@@ -1,0 +1,1 @@
+"""From paths, URLs and Hub sets to documents."""

@@ -1,0 +1,81 @@
+"""Ask `datasets` which files make up a split of a data set in the Hub's layout."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from lilm_lightning.data.read.source import Source, without_credentials
+from lilm_lightning.errors import UserError
+
+_SPLIT_NAMES = {"train": ["train"], "val": ["validation", "val", "valid", "dev"], "test": ["test"]}
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether `name` could be on the Hub, and is not a slip in a folder that exists here."""
+    owner, slash, _ = name.partition("/")
+    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
+    return bool(shaped) and not (slash and Path(owner).is_dir())
+
+
+@contextmanager
+def quiet_hub() -> Iterator[None]:
+    """Keep back the Hub client's progress bars and its invitations to log in."""
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    with ExitStack() as restore:
+        for logger in map(logging.getLogger, ("huggingface_hub", "datasets")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        if not are_progress_bars_disabled():
+            restore.callback(enable_progress_bars)
+            disable_progress_bars()
+        yield
+
+
+@contextmanager
+def hub_failure(what: str, fix: str) -> Iterator[None]:
+    try:
+        with quiet_hub():
+            yield
+    except Exception as error:  # the clients share no base class
+        cause = without_credentials(" ".join(str(error).split()))[:400].rstrip(".")
+        raise UserError(f"{what}: {cause}. {fix}") from None
+
+
+def choose_split(source: Source, role: str, found: list[str]) -> str:
+    """The split that the source names, or else the one that is named after its role."""
+    for name in [source.split] if source.split else _SPLIT_NAMES[role]:
+        if name in found:
+            return name
+    raise UserError(
+        f"{source.shown} has no split {source.split or _SPLIT_NAMES[role][0]!r}. "
+        f"Set the source's `split` to one of: {', '.join(found)}."
+    )
+
+
+def split_files(path: str, source: Source, role: str) -> list[str]:
+    """The split's files in order. Those on the Hub are URLs pinned to a commit."""
+    import datasets
+
+    what = "cannot read this data set"
+    if not Path(path).exists():
+        what = "no such file or folder, and the Hub lookup failed"
+    fix = "Check its path, `subset` and `revision`; a private one needs `hf auth login`."
+    with ExitStack() as stack:
+        if datasets.is_progress_bar_enabled():
+            stack.callback(datasets.enable_progress_bars)
+            datasets.disable_progress_bars()
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(hub_failure(f"{source.shown}: {what}", fix))
+        builder = datasets.load_dataset_builder(
+            path, source.subset, revision=source.revision, cache_dir=scratch
+        )
+        splits = {str(name): files for name, files in builder.config.data_files.items()}
+    return list(splits[choose_split(source, role, list(splits))])

@@ -1,0 +1,157 @@
+"""From a source's path to its files, in an order that is the same on every machine."""
+
+import glob
+import json
+import os
+import re
+import stat
+import sysconfig
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from lilm_lightning.data.read import hub
+from lilm_lightning.data.read.files import (
+    FORMATS,
+    SYSTEM_FILES,
+    DataFile,
+    describe_file,
+    file_order,
+    is_hidden,
+    suffixes,
+)
+from lilm_lightning.data.read.remote import list_remote
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.token_cache import cache_root, cached, digest
+from lilm_lightning.errors import UserError
+
+STDLIB = "python-stdlib"
+_NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "lib2to3", "idlelib"}
+_ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
+
+
+def list_files(source: Source, role: str) -> list[DataFile]:
+    """The files of a source. `role` picks the split of a data set where the source names none."""
+    try:
+        files = _list(source, role)
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}. (Source: {source.shown})") from None
+    if not files:
+        raise UserError(f"{source.shown} holds no files, hidden ones aside.")
+    for file in files:
+        if suffixes(file.path)[0] in _ARCHIVES and not source.format:
+            raise UserError(f"{file} is an archive of several files. Unpack it first.")
+    return files
+
+
+def _list(source: Source, role: str) -> list[DataFile]:
+    if source.path == STDLIB:
+        _refuse_options(source, "subset", "split", "revision")
+        root = Path(sysconfig.get_path("stdlib"))
+        paths = [path for path in _walk(root, _outside_stdlib) if path.suffix == ".py"]
+        return [_local(path, source) for path in _in_order(paths)]
+    if "://" in source.path and not source.path.startswith("file://"):
+        _refuse_options(source, "subset", "split", "revision")
+        return list_remote(source)
+    path = Path(source.path.removeprefix("file://")).expanduser()
+    if path.is_dir():
+        _refuse_options(source, "revision")
+        return [_local(file, source) for file in _folder(path, source, role)]
+    if paths := _matches(path):
+        _refuse_options(source, "subset", "split", "revision")
+        return [_local(file, source) for file in paths]
+    is_file_name = suffixes(source.path)[0] in FORMATS or suffixes(source.path)[1]
+    if "/" not in source.path or is_file_name or not hub.is_hub_name(source.path):
+        raise UserError(f"{source.shown}: no such file or folder (looked from {Path.cwd()}).")
+    return [
+        describe_file(url, source, None, "pinned") for url in _layout(source.path, source, role)
+    ]
+
+
+def _refuse_options(source: Source, *options: str) -> None:
+    for option in options:
+        if getattr(source, option) is not None:
+            raise UserError(f"{source.shown}: `{option}` is for Hub data sets. Remove it.")
+
+
+def _matches(path: Path) -> list[Path]:
+    # Megatron names a corpus by what its .bin and .idx have in common.
+    prefix = str(path).removesuffix(".idx")
+    if path.suffix != ".idx" and path.exists():
+        return [path]
+    if Path(f"{prefix}.idx").is_file() and Path(f"{prefix}.bin").is_file():
+        return [Path(f"{prefix}.bin")]
+    # Brackets in a folder that exists are part of its name.
+    base = next(parent for parent in path.absolute().parents if parent.is_dir())
+    pattern = str(path.absolute().relative_to(base))
+    found: set[Path] = set()
+    for name in glob.glob(pattern, root_dir=base, recursive=True):  # noqa: PTH207 (skips hidden)
+        if SYSTEM_FILES.isdisjoint(Path(name).parts):
+            found.update(_walk(base / name) if (base / name).is_dir() else [base / name])
+    return _in_order(list(found))
+
+
+def _folder(folder: Path, source: Source, role: str) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        _refuse_options(source, "subset")
+        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        return _saved_to_disk(folder / hub.choose_split(source, role, splits))
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        _refuse_options(source, "subset", "split")
+        return _saved_to_disk(folder)
+    paths = _in_order(list(_walk(folder)))
+    if not (source.subset or source.split or _has_hub_layout(folder)):
+        return paths
+    stamps = [[str(path), _local(path, source).stamp] for path in paths]
+    return [Path(path) for path in _layout(str(folder.resolve()), source, role, stamps)]
+
+
+def _saved_to_disk(folder: Path) -> list[Path]:
+    state = json.loads((folder / "state.json").read_bytes())
+    return [folder / entry["filename"] for entry in state["_data_files"]]
+
+
+def _has_hub_layout(folder: Path) -> bool:
+    card = folder / "README.md"
+    header = card.read_bytes().split(b"\n---")[0] if card.is_file() else b""
+    declared = b"---" in header[:6] and re.search(rb"^(configs|dataset_info):", header, re.M)
+    return bool(declared) or any(folder.glob("data/*-00000-of-*"))
+
+
+def _layout(path: str, source: Source, role: str, stamps: object = None) -> list[str]:
+    """Remembered, so that a later run needs neither `datasets` nor the network."""
+    key = digest(path, source.subset, source.split or role, source.revision, stamps)
+    record = cache_root() / "layouts" / f"{key}.json"
+    return list(cached(record, lambda: hub.split_files(path, source, role)))
+
+
+def _outside_stdlib(name: str) -> bool:
+    # These describe one installation of Python, paths and all.
+    return (
+        is_hidden(name)
+        or name in _NOT_STDLIB
+        or name.startswith(("config-", "_sysconfig", "sitecustomize"))
+    )
+
+
+def _walk(
+    folder: Path, skip: Callable[[str], bool] = is_hidden, above: tuple[Path, ...] = ()
+) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link back to a folder that is being read
+        return
+    for entry in list(os.scandir(folder)):
+        if not skip(entry.name):
+            path = folder / entry.name
+            yield from _walk(path, skip, (*above, real)) if entry.is_dir() else [path]
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
+    return sorted(paths, key=file_order)
+
+
+def _local(path: Path, source: Source) -> DataFile:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"{path} is not a regular file. Save its content to one first.")
+    # The change time moves even when a tool puts the modification time back.
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return describe_file(os.path.abspath(path), source, status.st_size, stamp)  # noqa: PTH100

@@ -1,0 +1,109 @@
+"""Train a byte-level BPE on the training text, and on none of the hold-out."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any, Protocol
+
+import numpy as np
+import tokenizers
+
+from lilm_lightning.data import token_cache
+from lilm_lightning.data.read.files import DataFile
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.tokens.chunks import Chunk, read_pieces
+from lilm_lightning.data.tokens.corpus import Held, Index
+from lilm_lightning.data.tokens.preparation import checked_files, token_files
+from lilm_lightning.data.tokens.published import EOT_TOKEN
+from lilm_lightning.data.tokens.shard_writer import runs, source_key
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from lilm_lightning.errors import UserError
+
+#: Merges hardly change beyond this much text, and the trainer's memory keeps growing.
+SAMPLE_BYTES = 256 << 20
+
+_Input = tuple[list[DataFile], Source]
+
+
+class HoldOut(Protocol):
+    def before_tokenizing(self, sources: Iterable[tuple[Iterable[Index], int | None]]) -> Held: ...
+
+
+def requested_size(setting: str) -> int | None:
+    """The SIZE of `bpe:SIZE`, or None if the setting names some other tokenizer."""
+    if setting != "bpe" and not setting.startswith("bpe:"):
+        return None
+    size = re.fullmatch(r"bpe: ?(\d+)", setting)
+    if not size or int(size[1]) < ByteTokenizer.vocab_size:
+        raise UserError(
+            f"data.tokenizer: {setting!r} needs a size of at least 257, as in bpe:8192."
+        )
+    return int(size[1])
+
+
+def train_bpe(size: int, sources: list[Source], hold_out: HoldOut | None) -> Tokenizer:
+    if not sources:
+        raise UserError(f"data.tokenizer: bpe:{size} is trained on data.train, which is not set.")
+    inputs = [(checked_files(source, "train"), source) for source in sources]
+    keys = [source_key(files, source, ByteTokenizer()) for files, source in inputs]
+    key = token_cache.digest(size, keys, hold_out and vars(hold_out), SAMPLE_BYTES)
+    record = token_cache.cache_root() / "tokenizers" / f"{key}.json"
+    return Tokenizer.from_state(token_cache.cached(record, lambda: _train(size, inputs, hold_out)))
+
+
+def _train(size: int, inputs: list[_Input], hold_out: HoldOut | None) -> dict[str, Any]:
+    print(f"Training a BPE vocabulary of {size:,} tokens.", file=sys.stderr)
+    held: Held = {}
+    if hold_out:
+        held = hold_out.before_tokenizing((_indexes(*one), one[1].max_tokens) for one in inputs)
+    byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = byte_level
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[EOT_TOKEN],
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    share = SAMPLE_BYTES // len(inputs)
+    texts = (text for entry in inputs for text in _sample(*entry, held, share))
+    tokenizer.train_from_iterator(texts, trainer)
+    if (reached := tokenizer.get_vocab_size()) < size:
+        raise UserError(
+            f"data.tokenizer: the training text is enough for only {reached} BPE tokens, "
+            f"not {size}. Ask for bpe:{reached} or fewer, or add text."
+        )
+    return HuggingFaceTokenizer(tokenizer.to_str(), EOT_TOKEN, trained=True).state()
+
+
+def _text_pieces(files: list[DataFile], source: Source) -> Iterator[Chunk]:
+    refusal = UserError(
+        f"{source.shown} is tokenized already, so a new BPE cannot fit it. "
+        "Set data.tokenizer to the one that made its tokens."
+    )
+    if token_files(files):
+        raise refusal
+    with closing(read_pieces(files, source, ByteTokenizer())) as pieces:
+        for piece in pieces:
+            if not isinstance(piece.content, str):
+                raise refusal
+            yield piece
+
+
+def _indexes(files: list[DataFile], source: Source) -> Iterator[Index]:
+    for run in runs(_text_pieces(files, source), min(1 << 24, source.max_tokens or sys.maxsize)):
+        yield np.array([(0, size, offset, document) for _, size, offset, document in run])
+
+
+def _sample(files: list[DataFile], source: Source, held: Held, share: int) -> Iterator[str]:
+    room = min(share, source.max_tokens or share)
+    for content, size, offset, document in _text_pieces(files, source):
+        room -= not offset
+        text = str(content).encode()[:room]
+        start, stop = (max(0, edge - offset) for edge in held.get(document, (0, 0)))
+        # A cut may fall inside a character, which then belongs to neither side.
+        yield from (side.decode(errors="ignore") for side in (text[:start], text[stop:]) if side)
+        if (room := room - size) <= 0:
+            return

@@ -1,0 +1,153 @@
+"""Documents as a stream of small pieces, so that memory does not follow their size."""
+
+import re
+from collections.abc import Generator, Iterable, Iterator
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from lilm_lightning.data.read.files import CHUNK_CHARS, DataFile
+from lilm_lightning.data.read.records import READERS
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
+from lilm_lightning.errors import UserError
+
+PIECE_CHARS = 1 << 14
+# Tokenizers split text before the space between two words, so a cut there changes no token.
+_CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"))
+
+
+class Chunk(NamedTuple):
+    content: str | Ids
+    #: UTF-8 bytes of text, or a count of tokens with the end-of-text before them.
+    size: int
+    #: The size of what comes before it in its document.
+    offset: int
+    #: A hash of the document's first piece, which copies of a document share.
+    document: int
+
+
+def hash_ids(ids: Ids) -> int:
+    return xxh3_64_intdigest(ids[:PIECE_CHARS].astype("<u4").tobytes()) >> 1
+
+
+def read_pieces(
+    files: Iterable[DataFile], source: Source, tokenizer: Tokenizer
+) -> Generator[Chunk, None, None]:
+    """The pieces of every document that is not blank. `tokenizer` checks ready-made ids."""
+    for file in files:
+        if file.format == "text":
+            # Editors differ in how many line breaks they leave around a text.
+            chunks = chain(_without_outer_newlines(_text_chunks(file, source)), ["\n"])
+            yield from _split(chunks, source.separator)
+            continue
+        for place, value in READERS[file.format](file, source):
+            if isinstance(value, str):
+                try:
+                    yield from _split([value], source.separator)
+                except UnicodeEncodeError as error:
+                    raise UserError(
+                        f"{file}, {place}: {error.object[error.start]!a} is half of a "
+                        "character (a lone surrogate). Mend or remove that record."
+                    ) from None
+            elif value is not None and value != []:
+                yield from _id_pieces(value, tokenizer, f"{file}, {place}")
+
+
+def _text_chunks(file: DataFile, source: Source) -> Iterator[str]:
+    with file.open_text(source.encoding) as text:
+        while chunk := text.read(CHUNK_CHARS):
+            # UTF-16 and many binary files are valid UTF-8, and would train as nonsense.
+            if source.encoding is None and "\0" in chunk:
+                raise UserError(
+                    f"{file} holds NUL bytes, so it may be UTF-16 or no text at all. Name the "
+                    "source's `encoding` (utf-8 keeps them), or leave the file out with a glob."
+                )
+            yield chunk
+
+
+def _split(chunks: Iterable[str], separator: str | None) -> Iterator[Chunk]:
+    if separator is None:
+        yield from _document(chunks)
+        return
+    for _, parts in groupby(_numbered_parts(chunks, separator), key=lambda part: part[0]):
+        yield from _document(_without_outer_newlines(text for _, text in parts))
+
+
+def _numbered_parts(chunks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
+    """Stretches of text between separators, each with the number of its document."""
+    number, rest = 0, ""
+    for chunk in chunks:
+        *ended, rest = (rest + chunk).split(separator)
+        for text in ended:
+            yield number, text
+            number += 1
+        # The last characters may be the start of a separator.
+        safe = max(0, len(rest) - len(separator))
+        yield number, rest[:safe]
+        rest = rest[safe:]
+    yield number, rest
+
+
+def _without_outer_newlines(chunks: Iterable[str]) -> Iterator[str]:
+    started, held = False, ""
+    for chunk in chunks:
+        chunk = chunk if started else chunk.lstrip("\n")
+        if body := chunk.rstrip("\n"):
+            yield held + body
+            started, held = True, ""
+        held += chunk[len(body) :]
+
+
+def _document(chunks: Iterable[str]) -> Iterator[Chunk]:
+    offset = document = 0
+    for text, is_last in _cut(chunks):
+        if is_last and not offset and not text.strip():
+            return
+        encoded = text.encode()
+        if not offset:
+            # Stripped, so that a copy saved with another final newline is still a copy.
+            document = xxh3_64_intdigest(encoded.strip()) >> 1
+        yield Chunk(text, len(encoded), offset, document)
+        offset += len(encoded)
+
+
+def _cut(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Cut at places that depend on the text alone, not on how it arrives."""
+    text = ""
+    for chunk in chunks:
+        text += chunk
+        start = 0
+        while len(text) - start > 2 * PIECE_CHARS:
+            low, high = start + PIECE_CHARS, start + 2 * PIECE_CHARS
+            found = _CUTS[0].search(text, low, high) or _CUTS[1].search(text, low, high)
+            end = found.start() if found else high
+            yield text[start:end], False
+            start = end
+        text = text[start:]
+    yield text, True
+
+
+def _id_pieces(value: Any, tokenizer: Tokenizer, place: str) -> Iterator[Chunk]:
+    if not isinstance(value, list) or set(map(type, value)) != {int}:
+        raise UserError(
+            f"{place}: expected text or a list of token ids, but found {repr(value)[:80]}. "
+            "Set the source's `column` to the one that holds the text."
+        )
+    ids = np.array(value)
+    check_ids(ids, tokenizer.vocab_size, place)
+    # The stream puts its own end-of-text between documents.
+    ids = ids[int(ids[0] == tokenizer.eot_id) : len(ids) - int(ids[-1] == tokenizer.eot_id)]
+    if len(ids):
+        yield Chunk(ids, len(ids) + 1, 0, hash_ids(ids))
+
+
+def check_ids(ids: Ids, vocab_size: int, place: str, first_position: int = 0) -> None:
+    if ids.max() >= vocab_size or (ids.dtype.kind != "u" and ids.min() < 0):
+        index = int(np.flatnonzero((ids >= vocab_size) | (ids < 0))[0])
+        raise UserError(
+            f"{place}, position {first_position + index}: token id {ids[index]} is outside the "
+            f"vocabulary of {vocab_size}. Set data.tokenizer to the one that made these tokens."
+        )

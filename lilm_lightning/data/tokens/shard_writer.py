@@ -1,0 +1,265 @@
+"""Tokenize a source into shards, each of which is finished, kept and shared on its own.
+
+Files are grouped into tasks, and a task's text is divided into shards. Both depend on the input
+alone, so the tokens are the same whoever writes which shard, and in whatever order.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import count, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from lilm_lightning.data import token_cache
+from lilm_lightning.data.read.files import DataFile
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.tokens.chunks import Chunk, read_pieces
+from lilm_lightning.data.tokens.corpus import (
+    OFFSET,
+    SIZE,
+    TOKENS,
+    Index,
+    has_rows,
+    load_index,
+    save_index,
+    sizes_before,
+)
+from lilm_lightning.data.tokens.progress import progress_bar
+from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
+from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
+from lilm_lightning.errors import UserError
+
+SHARD_BYTES = 32 << 20
+_BATCH_BYTES = 1 << 20
+# One batch is tokenized on every core while the next is read and the last is converted.
+_BATCHES_IN_FLIGHT = 2
+
+
+class Shard(NamedTuple):
+    #: Relative to the cache, without the extension of its tokens, index or record.
+    stem: str
+    rows: int
+    tokens: int
+    size: int
+    documents: int
+    kinds: list[str]
+
+
+def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> str:
+    """Changes with anything that could change the tokens of these files."""
+    options = source.column, source.encoding, source.separator, source.max_tokens, source.dtype
+    stamps = [(file.identity, file.format, file.stamp) for file in files]
+    return token_cache.digest(SHARD_BYTES, tokenizer.fingerprint, options, stamps)
+
+
+def runs(pieces: Iterable[Chunk], most: int) -> Iterator[Iterator[Chunk]]:
+    """Consecutive pieces, about `most` in size at a time."""
+    number = filled = 0
+
+    def run_of(piece: Chunk) -> int:
+        nonlocal number, filled
+        if filled >= most:
+            number, filled = number + 1, 0
+        filled += piece.size + 16  # so that tiny documents do not make a huge batch
+        return number
+
+    return (run for _, run in groupby(pieces, run_of))
+
+
+def _tasks(files: list[DataFile]) -> list[list[DataFile]]:
+    tasks: list[list[DataFile]] = []
+    filled = SHARD_BYTES
+    for file in files:
+        size = SHARD_BYTES if file.size is None else file.size
+        if filled + size > SHARD_BYTES or not tasks:
+            tasks.append([])
+            filled = 0
+        tasks[-1].append(file)
+        filled += size
+    return tasks
+
+
+class ShardWriter:
+    def __init__(self, name: str, files: list[DataFile], source: Source, tokenizer: Tokenizer):
+        self.name, self.source, self.tokenizer = name, source, tokenizer
+        self.tasks = _tasks(files)
+        self.root = token_cache.cache_root()
+        self._budget = source.max_tokens or sys.maxsize
+        # Where a cap cuts a shard depends on all the files before it.
+        self._context = source.max_tokens and source_key(files, source, tokenizer)
+        known = all(file.is_plain and file.format != "parquet" for file in files)
+        self._total_bytes = sum(file.size or 0 for file in files) if known else None
+
+    def write_share(self, index: int, parts: int) -> list[Shard]:
+        """Write this part's shards. Whatever the parts leave is written by `write_all`."""
+        tasks = len(self.tasks)
+        self._total_bytes = None
+        if self.source.max_tokens:
+            # Only the start is wanted, and nobody knows yet how far it reaches: take turns.
+            turns = count()
+            quota = -(-self.source.max_tokens // parts)
+            return self._write(self.tasks, lambda: next(turns) % parts == index, quota)
+        if parts <= tasks:
+            return self._write(self.tasks[index::parts], lambda: True, sys.maxsize)
+        place, task = divmod(index, tasks)
+        sharers, turns = len(range(task, parts, tasks)), count()
+        return self._write([self.tasks[task]], lambda: next(turns) % sharers == place, sys.maxsize)
+
+    def write_all(self, stem: str) -> dict[str, Any]:
+        """Write the missing shards, and return the corpus's record. It may keep `stem`.index."""
+        shards = self._write(self.tasks, lambda: True, self._budget)
+        kinds = {kind for shard in shards for kind in shard.kinds}
+        if not kinds:
+            raise UserError(f"{self.source.shown} holds no text: all its documents are empty.")
+        if len(kinds) > 1:
+            raise UserError(
+                f"{self.source.shown} holds both text and token ids. "
+                "Make them two sources, or choose with `column` or a glob."
+            )
+        indexes = [f"{shard.stem}.index" for shard in shards]
+        if (excess := sum(shard.tokens for shard in shards) - self._budget) > 0:
+            indexes[-1] = f"{stem}.index"
+            shards[-1] = self._shortened(shards[-1], excess, self.root / indexes[-1])
+        files = [self._token_file(shard) for shard in shards]
+        return {
+            "files": [(f"{s.stem}.bin", *f[1:]) for s, f in zip(shards, files, strict=True)],
+            "indexes": [
+                (path, s.rows, s.tokens, s.size) for path, s in zip(indexes, shards, strict=True)
+            ],
+            "documents": sum(shard.documents for shard in shards),
+            "is_text": kinds == {"text"},
+            "fingerprint": TokenStream(files, self.tokenizer.vocab_size).fingerprint(),
+        }
+
+    def _write(
+        self, tasks: list[list[DataFile]], is_mine: Callable[[], bool], quota: int
+    ) -> list[Shard]:
+        shards: list[Shard] = []
+        cap = self.source.max_tokens
+        total, unit = (quota, " tokens") if cap else (self._total_bytes, "B")
+        with progress_bar(f"Tokenizing {self.name}", total, unit) as progress:
+            tokens = 0
+            for number, task in enumerate(tasks, 1):
+                progress.set_postfix_str(f"input {number}/{len(tasks)}", refresh=False)
+                with closing(self._slots(task)) as slots:
+                    for stem, pieces in slots:
+                        if not is_mine():
+                            continue
+                        # A lone writer knows how much the earlier shards hold; a part does not.
+                        room = self._budget - tokens if quota == self._budget else self._budget
+                        shards.append(self._shard(stem, pieces, room, progress))
+                        tokens += shards[-1].tokens
+                        if tokens >= quota:
+                            return shards
+            progress.total = progress.n  # files hold markup as well as text
+        return shards
+
+    def _slots(self, task: list[DataFile]) -> Generator[tuple[str, Iterator[Chunk]], None, None]:
+        """Each shard's name and content. The files are read only as far as content is asked for."""
+        key = source_key(task, self.source, self.tokenizer)
+        folder = f"shards/{token_cache.digest(key, self._context)}"
+        end = self.root / folder / "count.json"
+        total, finished = token_cache.read_record(end), 0
+        while finished != total and self._finished(f"{folder}/{finished}"):
+            yield f"{folder}/{finished}", iter(())
+            finished += 1
+        if finished == total:
+            return
+        total = 0
+        with closing(read_pieces(task, self.source, self.tokenizer)) as pieces:
+            for total, run in enumerate(runs(pieces, SHARD_BYTES), 1):
+                if total > finished:
+                    yield f"{folder}/{total - 1}", run
+        token_cache.cached(end, lambda: total, lambda recorded: recorded == total)
+
+    def _token_file(self, shard: Shard) -> TokenFile:
+        path = self.root / f"{shard.stem}.bin"
+        return TokenFile(str(path), self.tokenizer.dtype, 0, shard.tokens)
+
+    def _finished(self, stem: str) -> Shard | None:
+        if record := token_cache.read_record(self.root / f"{stem}.json"):
+            shard = Shard(*record)
+            index = self.root / f"{stem}.index"
+            if self._token_file(shard).is_whole() and has_rows(index, shard.rows):
+                return shard
+        return None
+
+    def _shard(self, stem: str, pieces: Iterator[Chunk], room: int, progress: "tqdm[Any]") -> Shard:
+        def advance(tokens: int, size: int) -> None:
+            progress.update(min(tokens, room) if self.source.max_tokens else size)
+
+        record = self.root / f"{stem}.json"
+        with token_cache.locked(record):
+            if shard := self._finished(stem):
+                advance(shard.tokens, shard.size)
+                return shard
+            record.unlink(missing_ok=True)
+            rows, kinds, tokens = [], set(), 0
+            with token_cache.replacing(self.root / f"{stem}.bin") as file:
+                for ids, index, batch_kinds in self._encoded(pieces, min(_BATCH_BYTES, room)):
+                    file.write(ids.data)
+                    rows.append(index)
+                    kinds |= batch_kinds
+                    advance(len(ids), int(index[:, SIZE].sum()))
+                    if (tokens := tokens + len(ids)) >= room:
+                        break
+            shard = _described(
+                stem, np.concatenate(rows), sorted(kinds), self.root / f"{stem}.index"
+            )
+            token_cache.write_record(
+                record, shard
+            )  # last, since it is what marks the shard finished
+            return shard
+
+    def _encoded(self, pieces: Iterator[Chunk], size: int) -> Iterator[tuple[Ids, Index, set[str]]]:
+        with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
+            pending: deque[Future[tuple[Ids, Index, set[str]]]] = deque()
+            for batch in runs(pieces, size):
+                pending.append(pool.submit(_encode, list(batch), self.tokenizer))
+                if len(pending) >= _BATCHES_IN_FLIGHT:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def _shortened(self, shard: Shard, excess: int, path: Path) -> Shard:
+        keep = shard.tokens - excess
+        index = load_index(self.root / f"{shard.stem}.index")
+        ends = index[:, TOKENS].cumsum()
+        row = int(ends.searchsorted(keep))
+        tokens, size = index[row, [TOKENS, SIZE]].tolist()
+        start = int(ends[row]) - tokens
+        stream = TokenStream([self._token_file(shard)], self.tokenizer.vocab_size)
+        sizes = sizes_before(stream.read(start, start + tokens), size, self.tokenizer)
+        index[row, TOKENS] = keep - start
+        index[row, SIZE] = sizes[keep - start] if shard.kinds == ["text"] else keep - start
+        return _described(shard.stem, index[: row + 1], shard.kinds, path)
+
+
+def _described(stem: str, index: Index, kinds: list[str], index_path: Path) -> Shard:
+    save_index(index_path, index)
+    tokens, size = index[:, [TOKENS, SIZE]].sum(axis=0).tolist()
+    return Shard(stem, len(index), tokens, size, int((index[:, OFFSET] == 0).sum()), kinds)
+
+
+def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> tuple[Ids, Index, set[str]]:
+    texts = [
+        content.removeprefix(" ") if offset and tokenizer.adds_space else content
+        for content, _, offset, _ in batch
+        if isinstance(content, str)
+    ]
+    encoded = iter(tokenizer.encode_batch(texts))
+    eot = np.array([tokenizer.eot_id])
+    parts: list[Ids] = []
+    rows = []
+    for content, size, offset, document in batch:
+        ids = next(encoded) if isinstance(content, str) else content
+        parts += [ids] if offset else [eot, ids]
+        rows.append((len(ids) + (not offset), size, offset, document))
+    kinds = {"text" if isinstance(piece.content, str) else "ids" for piece in batch}
+    return np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(rows), kinds

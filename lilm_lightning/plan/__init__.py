@@ -1,0 +1,1 @@
+"""Cost and memory before a run."""

@@ -1,0 +1,69 @@
+"""metrics.jsonl: a line for each step and group of metrics."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from lilm_lightning.atomic import explain_write_errors, replacing
+from lilm_lightning.errors import UserError
+
+
+class Row(NamedTuple):
+    step: int
+    time: float
+    metrics: dict[str, float]
+
+
+class MetricLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, step: int, metrics: Mapping[str, float]) -> None:
+        with explain_write_errors(self.path), self.path.open("ab") as file:
+            file.write(_line(Row(step, time.time(), dict(metrics))))
+
+    def flush_to_disk(self) -> None:
+        with explain_write_errors(self.path), self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def rows(self) -> Iterator[Row]:
+        return (row for row, _ in self.rows_from(0))
+
+    def rows_from(self, offset: int) -> Iterator[tuple[Row, int]]:
+        """Each row after a byte offset, with the offset of the next."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if not line.strip():
+                    continue
+                try:
+                    fields = json.loads(line)
+                    step, moment = int(fields.pop("step")), float(fields.pop("time"))
+                    metrics = {key: float(value) for key, value in fields.items()}
+                except (ValueError, KeyError, TypeError, AttributeError) as error:
+                    if not line.endswith(b"\n"):
+                        return  # Still being written, or cut short by a kill.
+                    raise UserError(
+                        f"{self.path} has a damaged line: {line[:60]!r}. Delete that line."
+                    ) from error
+                yield Row(step, moment, metrics), file.tell()
+
+    def latest(self) -> dict[str, float]:
+        return {key: value for row in self.rows() for key, value in row.metrics.items()}
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after `step`, which a resumed run is about to take again."""
+        with replacing(self.path) as file:
+            file.writelines(_line(row) for row in self.rows() if row.step <= step)
+
+
+def _line(row: Row) -> bytes:
+    # JSON has no NaN or infinity, so those go as the strings that float() reads back.
+    values = {key: v if math.isfinite(v) else str(v) for key, v in row.metrics.items()}
+    return json.dumps({"step": row.step, **values, "time": round(row.time, 3)}).encode() + b"\n"

@@ -1,0 +1,79 @@
+"""Opening an MLflow store so that it fails fast and is safe to share."""
+
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from urllib.parse import unquote
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+from lilm_lightning.runs.destination import Destination
+
+
+def connect(destination: Destination) -> MlflowClient:
+    # MLflow's own retries last minutes. The run folder keeps the data, so we retry later instead.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+    os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
+    os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
+    os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
+    # Its log lines quote the URI, password and all. Failures still arrive as exceptions.
+    logging.getLogger("mlflow").setLevel(logging.CRITICAL)
+
+    uri = destination.uri
+    if destination.is_server and "@" in uri:
+        scheme, _, address = uri.partition("://")
+        credentials, _, host = address.rpartition("@")
+        user, _, password = credentials.partition(":")
+        os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(user)
+        os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(password)
+        uri = f"{scheme}://{host}"
+    if database := destination.sqlite_file:
+        create_schema_once(database)
+    return MlflowClient(uri)
+
+
+def create_schema_once(database: Path) -> None:
+    """Built aside and moved into place, since a race or a kill would leave half a schema."""
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{database}.lock"):
+        if database.exists() and database.stat().st_size:
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            fresh = Path(scratch, "mlflow.db")
+            store = SqlAlchemyStore(f"sqlite:///{fresh}", _artifact_root(database).as_uri())
+            store.engine.dispose()
+            Path(shutil.move(fresh, f"{database}.partial")).replace(database)
+
+
+def _artifact_root(database: Path) -> Path:
+    return database.parent / "mlartifacts"
+
+
+def experiment_id(client: MlflowClient, destination: Destination) -> str:
+    name = destination.experiment
+    if client.get_experiment_by_name(name) is None:
+        database = destination.sqlite_file
+        try:
+            client.create_experiment(
+                name,
+                # Beside the database, where MLflow would use the working folder of the moment.
+                artifact_location=_artifact_root(database).as_uri() if database else None,
+                # Opens MLflow's view of training runs, not its view of traces.
+                tags={"mlflow.experimentKind": "custom_model_development"},
+            )
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+    experiment = client.get_experiment_by_name(name)
+    assert experiment is not None
+    if experiment.lifecycle_stage != "active":
+        raise MlflowException(
+            f"The experiment {name!r} was deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME."
+        )
+    return str(experiment.experiment_id)

@@ -1,0 +1,198 @@
+"""Judging each variant against the baseline."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+from lilm_lightning.config.merging import CLASS_KEYS
+from lilm_lightning.config.yaml_file import suggestion
+from lilm_lightning.errors import UserError
+from lilm_lightning.studies.compare import fairness, statistics
+from lilm_lightning.studies.compare.results import Absence, Run, VariantRuns
+from lilm_lightning.studies.compare.statistics import Difference, Interval
+from lilm_lightning.studies.sweep.study_file import Settings, shown
+
+Verdict = Literal["baseline", "better", "worse", "unclear"]
+
+_BOOKKEEPING = ("name", "seed_everything", "ckpt_path", "trainer.default_root_dir")
+# Budgets within this share of each other count as equal, as steps are whole.
+_EQUAL_BUDGET = 0.01
+
+
+@dataclass
+class Row:
+    arm: VariantRuns
+    scores: dict[int, float]
+    absences: list[Absence]
+    #: Its values of the settings in which any two variants differ.
+    settings: Settings = field(default_factory=dict)
+    difference: Difference | None = None
+    verdict: Verdict = "unclear"
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def mean(self) -> float | None:
+        return _mean(self.scores.values())
+
+    @property
+    def interval(self) -> Interval | None:
+        return statistics.mean_interval(list(self.scores.values()))
+
+    @property
+    def parameters(self) -> int | None:
+        return self.arm.runs[0].count("model.parameters") if self.arm.runs else None
+
+    @property
+    def tokens(self) -> int | None:
+        tokens = self.average("train/tokens")
+        return None if tokens is None else round(tokens)
+
+    @property
+    def flops_per_token(self) -> int | None:
+        return self.arm.runs[0].count("model.flops_per_token") if self.arm.runs else None
+
+    @property
+    def flops(self) -> int | None:
+        return self.tokens * self.flops_per_token if self.tokens and self.flops_per_token else None
+
+    def average(self, metric: str) -> float | None:
+        return _mean(run.final(metric) for run in self.arm.runs)
+
+
+@dataclass
+class Comparison:
+    title: str
+    metric: str
+    higher_is_better: bool
+    #: The first is the baseline.
+    rows: list[Row]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for row in self.rows for run in row.arm.runs]
+
+
+def compare(
+    title: str,
+    arms: Sequence[VariantRuns],
+    metric: str | None = None,
+    baseline: str | None = None,
+    higher_is_better: bool | None = None,
+) -> Comparison:
+    names = [arm.name for arm in arms]
+    if baseline is not None and baseline not in names:
+        hint = suggestion(baseline, names) or f"They are: {'; '.join(names)}."
+        raise UserError(f"No variant is called {baseline}.\n{hint}")
+    arms = sorted(arms, key=lambda arm: arm.name != baseline)
+    runs = [run for arm in arms for run in arm.runs]
+    metric = metric or fairness.default_metric(runs)
+    fairness.require_metric(runs, metric)
+    fairness.require_same_test([run for run in runs if run.final(metric) is not None], metric)
+    if higher_is_better is None:
+        higher_is_better = fairness.is_higher_better(metric)
+    result = Comparison(title, metric, higher_is_better, [_row(arm, metric) for arm in arms])
+    _fill_settings(result.rows)
+    result.rows[0].verdict = "baseline"
+    for row in result.rows[1:]:
+        _judge(row, result)
+        row.notes += _budget_notes(row, result.rows[0])
+    return result
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _row(arm: VariantRuns, metric: str) -> Row:
+    row = Row(arm, {}, list(arm.absences), notes=list(arm.notes))
+    for run in arm.runs:
+        if (score := run.final(metric)) is None:
+            row.absences.append(Absence(run.seed, "not scored", f"Its last step has no {metric}."))
+        elif not math.isfinite(score):
+            row.absences.append(Absence(run.seed, "diverged", f"Its {metric} is {score}."))
+        else:
+            row.scores[run.seed] = score
+    seeds_by_cause: dict[tuple[str, str], list[str]] = {}
+    for absence in row.absences:
+        seeds_by_cause.setdefault((absence.state, absence.problem), []).append(str(absence.seed))
+    for (state, problem), seeds in seeds_by_cause.items():
+        subject = f"seed{'s' * (len(seeds) > 1)} {', '.join(seeds)}"
+        row.notes.append(f"{subject} {state}. {problem}".strip())
+    if len(precisions := {str(run.settings.get("trainer.precision")) for run in arm.runs}) > 1:
+        row.notes.append(f"its seeds ran in {' and '.join(sorted(precisions))}.")
+    return row
+
+
+def _fill_settings(rows: Sequence[Row]) -> None:
+    def agreed(runs: Sequence[Run]) -> Settings:
+        """What differs between a variant's own seeds, such as the devices, is not the variant."""
+        return {k: v for k, v in runs[0].settings.items() if k not in unsteady + _BOOKKEEPING}
+
+    rows = [row for row in rows if row.arm.runs]
+    unsteady = tuple(
+        key
+        for row in rows
+        for key, value in row.arm.runs[0].settings.items()
+        if any(run.settings.get(key) != value for run in row.arm.runs)
+    )
+    settings = [agreed(row.arm.runs) for row in rows]
+    for key in dict.fromkeys(key for own in settings for key in own):
+        # That only one class has an argument follows from the class, which is shown.
+        is_argument = key.startswith(tuple(f"{owner}." for owner in CLASS_KEYS))
+        values = {json.dumps(own.get(key)) for own in settings if key in own or not is_argument}
+        for row, own in zip(rows, settings, strict=True):
+            if len(values) > 1 and key in own:
+                row.settings[key] = own[key]
+
+
+def _judge(row: Row, comparison: Comparison) -> None:
+    baseline = comparison.rows[0]
+    if not (row.scores and baseline.scores):
+        return
+    gap = row.difference = statistics.difference(
+        baseline.scores, row.scores, comparisons=len(comparison.rows) - 1
+    )
+    if gap.sign:
+        row.verdict = "better" if (gap.sign > 0) == comparison.higher_is_better else "worse"
+        winner = row if row.verdict == "better" else baseline
+        if any(absence.is_failure for absence in winner.absences):
+            # The seeds that failed may be just those on which it does badly.
+            row.notes.append(
+                f"{row.verdict} on the seeds that finished, but runs of {winner.arm.name} failed."
+            )
+            row.verdict = "unclear"
+    else:
+        row.notes.append(_doubt(gap, min(len(row.scores), len(baseline.scores))))
+    if gap.interval and not gap.pairs:
+        row.notes.append("it shares too few seeds with the baseline, so the test is unpaired.")
+    error = row.average(f"{comparison.metric}_stderr")
+    if row.verdict != "unclear" and error and abs(gap.mean) < 2 * error:
+        row.notes.append(
+            f"the difference is within two standard errors of the task ({error:.2g}), so it may "
+            "not hold for other questions."
+        )
+
+
+def _doubt(gap: Difference, seeds: int) -> str:
+    if gap.seeds_needed:
+        return f"about {gap.seeds_needed} seeds would show a difference of this size."
+    if seeds == 1:
+        return "one seed cannot tell a difference from noise. Run at least 3."
+    if gap.interval is None:
+        return f"every seed gives a difference of {shown(round(gap.mean, 6))}, so there is no test."
+    return f"a difference of this size would take over {statistics.MOST_SEEDS} seeds to show."
+
+
+def _budget_notes(row: Row, baseline: Row) -> list[str]:
+    budgets = (("tokens", row.tokens, baseline.tokens), ("FLOPs", row.flops, baseline.flops))
+    ratios = {unit: ours / theirs for unit, ours, theirs in budgets if ours and theirs}
+    unequal = {unit: ratio for unit, ratio in ratios.items() if abs(ratio - 1) > _EQUAL_BUDGET}
+    if not unequal:
+        return []
+    text = " and ".join(f"{ratio:.3g} times the {unit}" for unit, ratio in unequal.items())
+    equal = "".join(f", at equal {unit}" for unit in ratios if unit not in unequal)
+    return [f"unequal budget: {text} of the baseline{equal}."]

@@ -1,0 +1,182 @@
+"""Reading the runs to compare: those of a study, or any others, sorted into variants."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lilm_lightning.config.identity import deciding
+from lilm_lightning.config.yaml_file import read_yaml, suggestion
+from lilm_lightning.errors import UserError
+from lilm_lightning.runs.flat_settings import flatten
+from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.studies.sweep.study_file import Settings, study_name
+from lilm_lightning.studies.sweep.study_folder import StudyFolder, VariantEntries
+from lilm_lightning.studies.sweep.trial_dir import FAILED
+
+RUNS = Path("runs")
+_STATES = {"RUNNING": "running", "KILLED": "interrupted", "FAILED": "crashed"}
+
+
+class Run:
+    """A finished run's record."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = folder.path
+        self.tags = folder.info().tags
+        self.settings = flatten(folder.settings())
+        self.seed: int = self.settings["seed_everything"]
+        self.curves: dict[str, dict[int, float]] = defaultdict(dict)
+        for row in folder.metrics.rows():
+            for key, value in row.metrics.items():
+                self.curves[key][row.step] = value
+        self.curves = dict(self.curves)
+
+    def final(self, metric: str) -> float | None:
+        """The value at the last step. The score of an earlier checkpoint is not the run's."""
+        if not (curve := self.curves.get(metric)):
+            return None
+        if metric in ("perf/tokens_per_second", "perf/mfu"):
+            values = list(curve.values())
+            return statistics.median(values[1:] or values)  # The first step warms up.
+        return curve.get(max(self.curves.get("train/tokens") or curve))
+
+    def count(self, tag: str) -> int | None:
+        return int(self.tags[tag]) if tag in self.tags else None
+
+
+@dataclass
+class Absence:
+    """A seed without a finished run."""
+
+    seed: int
+    state: str
+    problem: str = ""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.state in FAILED
+
+
+@dataclass
+class Trial:
+    choice: Settings
+    state: str
+    score: float | None
+    is_chosen: bool
+
+
+@dataclass
+class VariantRuns:
+    """The runs of one variant."""
+
+    name: str
+    runs: list[Run] = field(default_factory=list)
+    absences: list[Absence] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def find_study(target: str) -> StudyFolder | None:
+    path = Path(target)
+    if path.is_file() and path.suffix in (".yaml", ".yml"):
+        target = study_name(path, read_yaml(path))
+    folders = map(StudyFolder, (path, RUNS / "studies" / target))
+    return next((folder for folder in folders if folder.exists()), None)
+
+
+def study_arms(folder: StudyFolder) -> list[VariantRuns]:
+    return [_study_arm(folder, variant) for variant in folder.variants()]
+
+
+def _study_arm(folder: StudyFolder, variant: VariantEntries) -> VariantRuns:
+    arm = VariantRuns(variant.name, notes=list(variant.notes))
+    if not variant.runs and not variant.notes:
+        arm.notes.append("its tuning has not ended.")
+    for entry in variant.runs:
+        slot = folder.slot(entry)
+        if (state := slot.state()) == "finished" and (run := slot.run()):
+            arm.runs.append(Run(run))
+        else:
+            arm.absences.append(Absence(entry.seed, state, slot.problem()))
+    for entry in variant.trials:
+        slot = folder.slot(entry)
+        curve = slot.curve(variant.tuning_metric) if slot.state() == "finished" else {}
+        is_chosen = any(run.choice == entry.choice for run in variant.runs)
+        score = curve[max(curve)] if curve else None
+        arm.trials.append(Trial(entry.choice, slot.state(), score, is_chosen))
+    return arm
+
+
+def loose_arms(targets: Sequence[str]) -> list[VariantRuns]:
+    """Runs that differ only in their seed make one variant. The first target's is the baseline."""
+    folders = {run.path.resolve(): run for target in targets for run in _runs_at(target)}
+    alike = defaultdict(list)
+    for folder in folders.values():
+        alike[_identity(folder)].append(folder)
+    arms = [_loose_arm(group) for runs in alike.values() for group in _split_by_name(runs)]
+    names = [arm.name for arm in arms]
+    for index, arm in enumerate(arms):
+        if names.count(arm.name) > 1:
+            arm.name += f" ({names[: index + 1].count(arm.name)})"
+    return arms
+
+
+def _runs_at(target: str) -> list[RunFolder]:
+    if study := find_study(target):
+        slots = [study.slot(entry) for variant in study.variants() for entry in variant.runs]
+        return [run for slot in slots if (run := slot.run())]
+    for path in (Path(target), RUNS / target):
+        runs = [RunFolder(info.parent) for info in path.rglob("run.json")]
+        runs = [run for run in runs if run.info().tags.get("command") != "sweep"]
+        if runs := [run for run in runs if run.info().tags.get("study.stage") != "tuning"]:
+            return sorted(runs, key=lambda run: run.info().created)
+    known = [path.name for folder in (RUNS, RUNS / "studies") for path in folder.glob("*/")]
+    hint = suggestion(target, known) or "Give a name from runs/ or runs/studies/, or a folder."
+    raise UserError(f"There is no study or run called {target}.\n{hint}")
+
+
+def _identity(folder: RunFolder) -> str:
+    settings, tags = folder.settings(), folder.info().tags
+    flat = flatten(settings)
+    identity: dict[str, Any] = deciding(settings)
+    for key in ("name", "seed_everything"):
+        del identity[key]
+    also = ("model.init_from", "trainer.precision", "data.test_stride")
+    identity |= {key: flat.get(key) for key in also}
+    identity |= {key: value for key, value in tags.items() if key.endswith(".fingerprint")}
+    identity["origin"] = tags.get("parent.experiment") or tags.get("parent.checkpoint")
+    identity["version"] = tags.get("study.version")
+    return json.dumps(identity, sort_keys=True)
+
+
+def _name(folder: RunFolder) -> str:
+    info = folder.info()
+    return info.tags.get("study.variant", info.name)
+
+
+def _split_by_name(runs: list[RunFolder]) -> list[list[RunFolder]]:
+    """One seed under two names is meant as two variants, say of speed settings."""
+    named_seeds = {(_name(run), run.settings()["seed_everything"]) for run in runs}
+    if len(named_seeds) == len({seed for _, seed in named_seeds}):
+        return [runs]
+    return [[run for run in runs if _name(run) == name] for name in dict.fromkeys(map(_name, runs))]
+
+
+def _loose_arm(folders: list[RunFolder]) -> VariantRuns:
+    arm = VariantRuns(" + ".join(dict.fromkeys(map(_name, folders))))
+    by_seed = defaultdict(list)
+    for folder in sorted(folders, key=lambda folder: folder.info().created):
+        by_seed[folder.settings()["seed_everything"]].append(folder)
+    for seed, repeats in sorted(by_seed.items()):
+        if finished := [folder for folder in repeats if folder.status() == "FINISHED"]:
+            arm.runs.append(Run(finished[-1]))
+        else:
+            state = _STATES[repeats[-1].status()]
+            arm.absences.append(Absence(seed, state, f"See {repeats[-1].path}"))
+        if len(finished) > 1:
+            arm.notes.append(f"seed {seed} ran {len(finished)} times. Only the newest counts.")
+    return arm

@@ -1,0 +1,191 @@
+"""A comparison as text: for a terminal, for Markdown, and for programs."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from lilm_lightning.studies.compare.comparison import Comparison, Row
+from lilm_lightning.studies.compare.results import Trial
+from lilm_lightning.studies.compare.statistics import FALSE_WINNERS, Interval
+from lilm_lightning.studies.sweep.study_file import label
+
+Table = list[list[str]]
+_UNKNOWN = "-"
+
+
+def short(number: float | None) -> str:
+    """Three digits and a suffix: 262M."""
+    if number is None:
+        return _UNKNOWN
+    number = float(f"{number:.3g}")
+    power = min(4, int(math.log10(max(number, 1)) // 3))
+    return f"{number / 1000**power:g}{['', 'k', 'M', 'B', 'T'][power]}"
+
+
+def _estimate(value: float | None, interval: Interval | None, sign: str = "") -> str:
+    if value is None:
+        return _UNKNOWN
+    form = ",.0f" if abs(value) >= 1000 else ".4f"
+    margin = f" ± {(interval[1] - interval[0]) / 2:{form}}" if interval else ""
+    return f"{value:{sign}{form}}{margin}"
+
+
+def summary_table(comparison: Comparison) -> Table:
+    header = ["variant", "seeds", "parameters", "tokens", "FLOPs", "tokens/s"]
+    table = [[*header, comparison.metric, "difference", "verdict"]]
+    for row in comparison.rows:
+        gap, wanted = row.difference, len(row.scores) + len(row.absences)
+        table.append(
+            [
+                row.arm.name,
+                f"{len(row.scores)} of {wanted}" if row.absences else str(len(row.scores)),
+                short(row.parameters),
+                short(row.tokens),
+                f"{row.flops:.2e}" if row.flops else _UNKNOWN,
+                short(row.average("perf/tokens_per_second")),
+                _estimate(row.mean, row.interval),
+                _estimate(gap.mean, gap.interval, "+") if gap else _UNKNOWN,
+                row.verdict,
+            ]
+        )
+    return table
+
+
+def legend(comparison: Comparison) -> str:
+    count = len(comparison.rows) - 1
+    text = f"{'Higher' if comparison.higher_is_better else 'Lower'} is better. "
+    text += "Means have 95% intervals over seeds."
+    if count:
+        together = f" for all {count} together" if count > 1 else ""
+        text += (
+            f" Differences are paired by seed, with {1 - FALSE_WINNERS:.0%} intervals{together}."
+        )
+    return text
+
+
+def _trial(trial: Trial) -> str:
+    result = trial.state if trial.score is None else f"gave {trial.score:.4f}"
+    return f"{label(trial.choice)} {result}{' (chosen)' * trial.is_chosen}"
+
+
+def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
+    """What goes under the table: for each heading, lines about variants."""
+    rows = comparison.rows
+    found = {
+        "Settings that differ": [(r.arm.name, label(r.settings)) for r in rows if r.settings],
+        "Tuning, on a seed of its own": [
+            (r.arm.name, "; ".join(map(_trial, r.arm.trials))) for r in rows if r.arm.trials
+        ],
+        "Notes": [(row.arm.name, note) for row in rows for note in row.notes],
+    }
+    return {heading: lines for heading, lines in found.items() if lines}
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def aligned(table: Table, left: Sequence[int]) -> list[list[str]]:
+    """Cells padded to their column's width: to the right, except for the columns in `left`."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        [c.ljust(widths[i]) if i in left else c.rjust(widths[i]) for i, c in enumerate(line)]
+        for line in table
+    ]
+
+
+def as_terminal(comparison: Comparison) -> str:
+    table = [list(map(_printable, line)) for line in summary_table(comparison)]
+    lines = ["  ".join(line).rstrip() for line in aligned(table, left=(0, len(table[0]) - 1))]
+    lines += ["", legend(comparison)]
+    for heading, entries in sections(comparison).items():
+        lines += ["", f"{heading}:", *(_printable(f"  {name}: {text}") for name, text in entries)]
+    return "\n".join(lines) + "\n"
+
+
+def _markdown_text(text: str) -> str:
+    # An underscore inside a word is no emphasis.
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
+
+
+def as_markdown(comparison: Comparison) -> str:
+    header, *body = [list(map(_markdown_text, line)) for line in summary_table(comparison)]
+    rule = ["---", *["---:"] * (len(header) - 2), "---"]
+    lines = [f"| {' | '.join(line)} |" for line in (header, rule, *body)]
+    lines += ["", legend(comparison)]
+    for heading, entries in sections(comparison).items():
+        lines += ["", f"{heading}:", ""]
+        lines += [f"- {_markdown_text(f'{name}: {text}')}" for name, text in entries]
+    return "\n".join(lines) + "\n"
+
+
+def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
+    gap = row.difference
+    low, high = row.interval or (None, None)
+    gap_low, gap_high = (gap and gap.interval) or (None, None)
+    return {
+        "variant": row.arm.name,
+        "metric": comparison.metric,
+        "mean": row.mean,
+        "mean_low": low,
+        "mean_high": high,
+        "difference": gap and gap.mean,
+        "difference_low": gap_low,
+        "difference_high": gap_high,
+        "p_value": gap and gap.p_value,
+        "verdict": row.verdict,
+        "seeds": len(row.scores),
+        "seeds_needed": gap and gap.seeds_needed,
+        "parameters": row.parameters,
+        "tokens": row.tokens,
+        "flops": row.flops,
+        "tokens_per_second": row.average("perf/tokens_per_second"),
+        "settings": row.settings,
+        "notes": row.notes,
+    }
+
+
+def as_json(comparison: Comparison) -> str:
+    records = [
+        _record(row, comparison)
+        | {
+            "scores": row.scores,
+            "runs": {run.seed: str(run.path) for run in row.arm.runs},
+            "missing": [asdict(absence) for absence in row.absences],
+            "trials": [asdict(trial) for trial in row.arm.trials],
+        }
+        for row in comparison.rows
+    ]
+    return json.dumps(records, indent=2) + "\n"
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+    return f"'{value}" if is_formula else value
+
+
+def as_csv(comparison: Comparison) -> str:
+    records = [
+        _record(row, comparison) | {"settings": label(row.settings), "notes": " ".join(row.notes)}
+        for row in comparison.rows
+    ]
+    text = io.StringIO()
+    # Text is quoted, so that it stays one cell where the separator is a semicolon.
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(records[0])
+    writer.writerows(map(_cell, record.values()) for record in records)
+    return text.getvalue()
+
+
+FORMATS: dict[str, Callable[[Comparison], str]] = {
+    "table": as_terminal,
+    "json": as_json,
+    "csv": as_csv,
+    "markdown": as_markdown,
+}

@@ -1,0 +1,1 @@
+"""The study file, variants, tuning, and local and SLURM jobs."""

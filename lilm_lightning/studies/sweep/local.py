@@ -1,0 +1,111 @@
+"""Running jobs on this machine, with its GPUs or cores shared out among them."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import torch
+
+from lilm_lightning.config.checking import stated_devices
+from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.config.trainer_settings import device_type
+from lilm_lightning.errors import UserError
+from lilm_lightning.studies.sweep.job import Job
+
+# Inside an allocation, a run would take itself for a task of srun, and requeue the whole sweep.
+_HIDDEN_VARIABLES = ("SLURM_NTASKS", "SLURM_JOB_ID")
+
+
+@dataclass
+class LocalRun:
+    process: BaseProcess
+    gpus: list[str]
+    is_stopping: bool = False
+
+    def ending(self) -> str | None:
+        if (code := self.process.exitcode) is None:
+            return None
+        if code == -signal.SIGKILL:
+            return "It was killed, perhaps for lack of memory."
+        return f"It ended with exit code {code}."
+
+    def stop(self) -> None:
+        if self.is_stopping or self.process.exitcode is not None:
+            return
+        self.is_stopping = True
+        assert self.process.pid is not None
+        try:
+            os.killpg(self.process.pid, signal.SIGINT)
+        except ProcessLookupError:  # So young that it has no group yet, and nothing to lose.
+            with suppress(ProcessLookupError):
+                self.process.kill()
+
+
+class LocalRunner:
+    seconds_between_polls = 0.1
+    is_detached = False
+
+    def __init__(self, jobs: int) -> None:
+        self.jobs = jobs
+        self._gpus = visible_gpus()
+        self._runs: list[LocalRun] = []
+        # Runs are forked from a server that has done their imports, which saves seconds each.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([__name__, "torch._dynamo"])
+
+    def devices_for(self, experiment: Experiment) -> int:
+        trainer = experiment.config.trainer
+        if trainer.num_nodes > 1:
+            raise UserError(f"it needs {trainer.num_nodes} nodes.\nRun the sweep with --slurm.")
+        available = experiment.build_trainer([], []).num_devices
+        if self.jobs == 1 or device_type(trainer.accelerator) != "cuda":
+            return available
+        if isinstance(trainer.devices, list) or "," in str(trainer.devices):
+            raise UserError("--jobs shares out the GPUs.\nGive trainer.devices as a count.")
+        return stated_devices(trainer.devices) or max(1, available // self.jobs)
+
+    def start(self, job: Job) -> LocalRun:
+        environment = {k: v for k, v in os.environ.items() if k not in _HIDDEN_VARIABLES}
+        self._runs = [run for run in self._runs if run.ending() is None]
+        gpus = []
+        if self.jobs > 1:
+            threads = max(1, torch.get_num_threads() // (self.jobs * job.devices))
+            environment.setdefault("OMP_NUM_THREADS", str(threads))
+            if gpus := least_busy(self._gpus, [run.gpus for run in self._runs], job.devices):
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        process = self._context.Process(target=_work, args=(job, Path.cwd(), environment))
+        process.start()
+        self._runs.append(LocalRun(process, gpus))
+        return self._runs[-1]
+
+
+def visible_gpus() -> list[str]:
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def least_busy(gpus: Sequence[str], taken: Sequence[Sequence[str]], count: int) -> list[str]:
+    """Runs share a GPU only when there are more of them than GPUs."""
+    return sorted(gpus, key=lambda gpu: sum(gpu in held for held in taken))[:count]
+
+
+def _work(job: Job, folder: Path, environment: dict[str, str]) -> None:
+    # Out of the terminal's reach, so that one Ctrl-C arrives once, by way of the sweep.
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    if (threads := environment.get("OMP_NUM_THREADS", "")).isdigit():
+        torch.set_num_threads(int(threads))  # The server read the variable before it was set.
+    try:
+        sys.exit(job.lead(starts_ranks=job.devices > 1))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,70 @@
+"""The run that stands for a whole study in MLflow. It has the others as children."""
+
+import shlex
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lilm_lightning.atomic import explain_write_errors, write_text
+from lilm_lightning.errors import UserError
+from lilm_lightning.runs.mirror import Mirror
+from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
+from lilm_lightning.studies.sweep.study_folder import StudyFolder
+
+_TRACKED = "study.uses_mlflow"
+
+
+class ParentRun:
+    def __init__(self, folder: StudyFolder, *, use_mlflow: bool) -> None:
+        self._folder, self._use_mlflow = folder, use_mlflow
+        self._lock = FileLock(folder.path / ".sweep.lock")
+        self._run: RunFolder | None = None
+        self._mirror: Mirror | None = None
+        self.id = ""
+
+    def open(self, description: str) -> None:
+        """`description` is the text of the study, which goes to MLflow as an artifact."""
+        path, name = self._folder.path, self._folder.name
+        with explain_write_errors(path):
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(blocking=False)
+            except Timeout:
+                raise UserError(f"Another sweep is running {path}.\nWait for it.") from None
+        if earlier := self._folder.parent_run():
+            earlier.claim()
+        info = RunInfo(name, tags={"command": "sweep", "study": name})
+        settings: dict[str, Any] = {"name": name}
+        run = self._run = earlier or RunFolder.create(path.parent, info, settings)
+        was_tracked = run.info().tags.get(_TRACKED) == "true"
+        run.update("RUNNING", {_TRACKED: str(self._use_mlflow).lower()})
+        self.id = run.info().id
+        write_text(run.artifacts / "study.yaml", description)
+        if self._use_mlflow:
+            if not was_tracked:
+                Mirror(run).finish(hurry=False)  # It must be there before its first child.
+            self._mirror = Mirror(run)
+
+    def close(self, status: Status) -> list[str]:
+        """Gives the line that says where the study is in MLflow."""
+        assert self._run is not None
+        try:
+            self._run.update(status)
+        finally:
+            self._run.release()
+            link = self._mirror.finish(hurry=status == "KILLED") if self._mirror else None
+            self._lock.release()
+        return [_whereabouts(self._folder, link)] if self._mirror else []
+
+
+def send_artifacts(folder: StudyFolder) -> list[str]:
+    run = folder.parent_run()
+    # The mirror of a running sweep sends them itself.
+    if run is None or run.info().tags.get(_TRACKED) != "true" or run.status() == "RUNNING":
+        return []
+    return [_whereabouts(folder, Mirror(run).finish(hurry=False))]
+
+
+def _whereabouts(folder: StudyFolder, link: str | None) -> str:
+    command = shlex.join(["lightning", "sync", str(folder.path)])
+    return f"MLflow: {link}" if link else f"MLflow lacks some of the study. Send it with: {command}"

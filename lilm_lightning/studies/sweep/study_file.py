@@ -1,0 +1,266 @@
+"""A study as its YAML file describes it."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from lilm_lightning.config.yaml_file import read_yaml, suggestion
+from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
+
+Settings = dict[str, Any]
+
+_KEYS = ("name", "base", "settings", "seeds", "variants", "grid", "equal", "tune", "search")
+_SEARCH_KEYS = ("trials", "space", "prune")
+# Values are tuned on a seed of their own. On a compared seed, the luckiest would be chosen.
+TUNING_SEED = 1_000_000
+
+
+@dataclass(frozen=True)
+class Range:
+    """Whole numbers if both ends are, unless the setting takes fractions."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+Space = dict[str, list[Any] | Range]
+
+
+@dataclass
+class Variant:
+    name: str
+    overrides: Settings
+    #: The settings to choose for this variant before it is compared.
+    space: Space = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Search:
+    trials: int
+    prune: bool
+
+
+@dataclass
+class Study:
+    name: str
+    #: What all variants share, as layers for `experiment.layers.merge`.
+    layers: list[Settings]
+    seeds: list[int]
+    #: The first is the baseline.
+    variants: list[Variant]
+    equal: Literal["tokens", "flops"] | None
+    #: Without it, every combination in a variant's space is tried.
+    search: Search | None
+
+
+def read_study(path: Path) -> Study:
+    content = read_yaml(path)
+    try:
+        if {"model", "data", "trainer"} & set(content) and "base" not in content:
+            raise UserError(
+                "this is an experiment, not a study.\nName it as the `base` of a study."
+            )
+        _require_known(content, _KEYS, "a study")
+        if ignored := {"name", "seed_everything"} & set(_mapping(content, "settings")):
+            raise UserError(
+                f"the study sets {ignored.pop()} for each run.\nRemove it from settings."
+            )
+        search, space = _search(content)
+        return Study(
+            study_name(path, content),
+            [*_bases(content.get("base"), path.parent), _mapping(content, "settings")],
+            _seeds(content.get("seeds")),
+            _variants(content, space, is_search=search is not None),
+            _equal(content.get("equal")),
+            search,
+        )
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from error
+
+
+def study_name(path: Path, content: Settings) -> str:
+    name = path.stem if content.get("name") is None else content["name"]
+    is_plain = isinstance(name, str | int) and not isinstance(name, bool)
+    if not is_plain or not str(name).strip(". ") or any(c in str(name) for c in "/\\\0"):
+        raise UserError(f"name is {name!r}, but it names a folder.\nUse text without slashes.")
+    return str(name)
+
+
+def combinations(lists: dict[str, Any]) -> list[Settings]:
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+
+
+def label(values: Settings) -> str:
+    """`lr=0.01, n_embd=64`: keys keep their section only where two end alike."""
+    leaves = [key.rpartition(".")[2] for key in values]
+    return ", ".join(
+        f"{leaf if leaves.count(leaf) == 1 else key}={shown(value)}"
+        for leaf, (key, value) in zip(leaves, values.items(), strict=True)
+    )
+
+
+def shown(value: Any) -> str:
+    value = redact(value)
+    if isinstance(value, str):
+        return value.removeprefix("lilm_lightning.optim.")
+    if isinstance(value, list):
+        return f"[{', '.join(map(shown, value))}]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _require_known(content: Settings, known: Iterable[str], what: str) -> None:
+    for key in content:
+        if key not in known:
+            hint = suggestion(str(key), known) or f"Its keys are {', '.join(known)}."
+            raise UserError(f"{what} has no key {key}.\n{hint}")
+
+
+def _mapping(content: Settings, key: Any) -> Settings:
+    value = content.get(key)
+    if value is not None and not isinstance(value, dict):
+        raise UserError(f"{key} is {value!r}.\nIt must hold lines of the form `key: value`.")
+    return value or {}
+
+
+def _bases(value: Any, folder: Path) -> list[Settings]:
+    names = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise UserError("base must name files.\nPut settings for all variants under `settings`.")
+    return [read_yaml(folder / Path(name).expanduser()) for name in names]
+
+
+def _seeds(value: Any) -> list[int]:
+    if not isinstance(value, list) or not value:
+        raise UserError(f"seeds is {shown(value)}.\nGive a list, such as `seeds: [1, 2, 3]`.")
+    for seed in value:
+        if type(seed) is not int or not 0 <= seed < 2**32:
+            raise UserError(f"the seed {seed!r} is not a whole number from 0 to {2**32 - 1}.")
+        if value.count(seed) > 1:
+            raise UserError(f"the seed {seed} appears twice.\nA repeat is no new evidence.")
+        if seed == TUNING_SEED:
+            raise UserError(f"the seed {seed} is kept for tuning.\nUse another.")
+    return value
+
+
+def _equal(value: Any) -> Literal["tokens", "flops"] | None:
+    if value is None:
+        return None
+    if str(value).lower() not in ("tokens", "flops"):
+        raise UserError(f"equal is {value!r}.\nUse tokens or flops.")
+    return "tokens" if value.lower() == "tokens" else "flops"
+
+
+def _choices(key: str, values: Any) -> list[Any]:
+    if not isinstance(values, list) or not values:
+        raise UserError(f"{key} is {values!r}.\nGive a list of the values to try.")
+    for value in values:
+        if values.count(value) > 1:
+            raise UserError(f"{key} has the value {shown(value)} twice.")
+    return [_number(value) if _is_exponent(value) else value for value in values]
+
+
+def _is_exponent(value: Any) -> bool:
+    """YAML 1.1 reads 1e-3 as text."""
+    return isinstance(value, str) and "e" in value.lower() and math.isfinite(_number(value))
+
+
+def _number(value: Any) -> float:
+    try:
+        return value if type(value) is int else float(str(value))
+    except ValueError:
+        return math.nan
+
+
+def _range(key: str, value: Settings) -> Range:
+    _require_known(value, ("low", "high", "log"), f"the range of {key}")
+    low, high, log = _number(value.get("low")), _number(value.get("high")), value.get("log", False)
+    if not isinstance(log, bool) or not (0 if log else -math.inf) < low < high < math.inf:
+        raise UserError(
+            f"the range of {key} is {shown(value)}.\n"
+            "Give numbers with low below high, and above 0 if `log: true`."
+        )
+    return Range(low, high, log)
+
+
+def _space(given: Settings, *, has_ranges: bool) -> Space:
+    return {
+        str(key): _range(key, v) if has_ranges and isinstance(v, dict) else _choices(key, v)
+        for key, v in given.items()
+    }
+
+
+def _search(content: Settings) -> tuple[Search | None, Space]:
+    if not (given := _mapping(content, "search")):
+        return None, _space(_mapping(content, "tune"), has_ranges=False)
+    if content.get("tune"):
+        raise UserError("tune and search both choose settings.\nMove tune's lists to search.space.")
+    _require_known(given, _SEARCH_KEYS, "search")
+    trials, prune = given.get("trials"), given.get("prune", True)
+    if type(trials) is not int or trials < 1:
+        raise UserError(f"search.trials is {shown(trials)}.\nGive the number of runs to try.")
+    if not isinstance(prune, bool):
+        raise UserError(f"search.prune is {prune!r}.\nUse true or false.")
+    if not (space := _mapping(given, "space")):
+        raise UserError("search has no space.\nGive it settings, each with a list or a range.")
+    return Search(trials, prune), _space(space, has_ranges=True)
+
+
+def _named_variants(content: Settings, space: Space, is_search: bool) -> list[Variant]:
+    named, variants = _mapping(content, "variants"), []
+    for name in named:
+        if isinstance(name, bool) or name is None or not str(name).strip():
+            raise UserError(
+                f"YAML reads a variant's name as {shown(name)}.\n"
+                "Put names such as on, off, yes, no and null in quotes."
+            )
+        overrides = dict(_mapping(named, name))
+        own = _space(_mapping(overrides, "tune"), has_ranges=is_search)
+        overrides.pop("tune", None)
+        for key in own:
+            if _sets(overrides, key):
+                raise UserError(f"the variant {name} both sets and tunes {key}.\nDrop one.")
+        shared = {key: values for key, values in space.items() if not _sets(overrides, key)}
+        variants.append(Variant(str(name), overrides, shared | own))
+    return variants
+
+
+def _variants(content: Settings, space: Space, *, is_search: bool) -> list[Variant]:
+    variants = _named_variants(content, space, is_search)
+    if grid := _space(_mapping(content, "grid"), has_ranges=False):
+        rows = variants or [Variant("", {}, space)]
+        for key, row in itertools.product(grid, rows):
+            if _sets(row.overrides, key) or key in row.space:
+                raise UserError(f"{key} is in the grid, and is also set or tuned.\nDrop one.")
+        variants = [
+            Variant(f"{row.name}, {label(at)}".removeprefix(", "), row.overrides | at, row.space)
+            for row in rows
+            for at in combinations(grid)
+        ]
+    if not variants and space:
+        variants = [Variant("base", {}), Variant("tuned", {}, space)]
+    if not variants:
+        raise UserError("there is nothing to run.\nGive variants, grid, tune or search.")
+    names = [variant.name for variant in variants]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"two variants are named {name}.\nRename one.")
+    return variants
+
+
+def dotted_keys(settings: Settings) -> list[str]:
+    """The keys that a layer sets, however it nests them."""
+    keys = []
+    for key, value in settings.items():
+        inner = [f"{key}.{k}" for k in dotted_keys(value)] if isinstance(value, dict) else []
+        keys += inner or [str(key)]
+    return [key.replace(".init_args", "").removesuffix(".class_path") for key in keys]
+
+
+def _sets(overrides: Settings, key: str) -> bool:
+    return dotted_keys({key: None})[0] in dotted_keys(overrides)

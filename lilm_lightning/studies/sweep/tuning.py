@@ -1,0 +1,65 @@
+"""Choosing a variant's tuned settings before it is compared."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lilm_lightning.studies.sweep.job import Job
+from lilm_lightning.studies.sweep.pool import Task
+from lilm_lightning.studies.sweep.study_file import Range, Settings, Space, combinations, shown
+from lilm_lightning.studies.sweep.trial_dir import TrialDir
+
+# A best value this close to the end of its range, as a share of the range, may not be the best.
+_EDGE = 0.05
+
+
+class Tuner:
+    """Tries every combination of the listed values."""
+
+    def __init__(self, space: Space, job_for: Callable[[Settings], Job]) -> None:
+        self.space = space
+        self.metric = "val/bits_per_byte" if "data.tokenizer" in space else "val/loss"
+        #: The choices of an earlier sweep to take up again.
+        self.recalled: list[Settings] = []
+        self._job_for = job_for
+        self._trials: list[tuple[Settings, TrialDir]] = []
+
+    def choices_to_check(self) -> list[Settings]:
+        return combinations(self.space)
+
+    def can_recall(self, choice: Settings) -> bool:
+        return False  # Going through the lists finds them all again.
+
+    def tasks(self) -> Iterator[Task]:
+        return (Task(self._enter(choice)) for choice in combinations(self.space))
+
+    def _enter(self, choice: Settings) -> Job:
+        job = self._job_for(choice)
+        self._trials.append((choice, job.slot))
+        return job
+
+    def score(self, slot: TrialDir) -> float | None:
+        curve = slot.curve(self.metric) if slot.state() == "finished" else None
+        return curve[max(curve)] if curve else None
+
+    def best(self) -> Settings | None:
+        scored = [(s, choice) for choice, slot in self._trials if (s := self.score(slot))]
+        return min(scored, key=lambda pair: pair[0])[1] if scored else None
+
+    def doubts(self, best: Settings) -> list[str]:
+        return [
+            f"the best {key}, {shown(best[key])}, is at the edge of the values tried. Widen them."
+            for key, values in self.space.items()
+            if _is_at_edge(best[key], values)
+        ]
+
+
+def _is_at_edge(value: Any, values: list[Any] | Range) -> bool:
+    if value == 0:  # As far as a dropout or a decay can go.
+        return False
+    if isinstance(values, Range):
+        scale: Callable[[float], float] = math.log if values.log else float
+        share = (scale(value) - scale(values.low)) / (scale(values.high) - scale(values.low))
+        return not _EDGE < share < 1 - _EDGE
+    are_numbers = all(type(other) in (int, float) for other in values)
+    return are_numbers and len(values) > 1 and value in (min(values), max(values))

@@ -1,0 +1,146 @@
+"""Writing a run's record as it goes."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+
+from lilm_lightning.errors import SharedFailure, UserError
+from lilm_lightning.redaction import redact
+from lilm_lightning.runs.flat_settings import flatten
+from lilm_lightning.runs.mirror import Mirror
+from lilm_lightning.runs.provenance import software_tags
+from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
+from lilm_lightning.training.hardware import hardware_tags
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class RunPlan:
+    """The run to write to: a new one under `root`, or the one that `continues` names."""
+
+    root: Path
+    name: str
+    settings: dict[str, Any]
+    # What checkpoints keep of the experiment, for a resume to compare with.
+    experiment: dict[str, Any]
+    tags: dict[str, str] = field(default_factory=dict)
+    continues: RunFolder | None = None
+    first_step: int = 0
+    use_mlflow: bool = True
+
+
+class Recorder(Callback):
+    """Opens the run only once everything is set up, so that a refused command leaves no trace."""
+
+    def __init__(self) -> None:
+        self.plan: RunPlan | None = None
+        self.run: RunFolder | None = None
+        self._run_id = ""
+        self._mirror: Mirror | None = None
+        self._trainer: Trainer | None = None
+
+    def on_rank_zero(self, action: Callable[[], Result]) -> Result:
+        """Act on rank 0, and give every rank the result or the failure."""
+        assert self._trainer is not None
+        outcome: tuple[Any, str | None] = None, None
+        if self._trainer.is_global_zero:
+            try:
+                outcome = action(), None
+            except UserError as error:
+                outcome = None, str(error)
+        result: Result
+        result, failure = self._trainer.strategy.broadcast(outcome)
+        if failure:
+            raise SharedFailure(failure)
+        return result
+
+    def open(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trainer = trainer
+        if self.plan is None or self.run is not None:
+            return
+        plan = self.plan
+        mine = plan.first_step, plan.experiment.get("fingerprints")
+        if trainer.strategy.broadcast(mine) != mine:
+            raise UserError(
+                f"Rank {trainer.global_rank} sees another checkpoint or other data than rank 0.\n"
+                "Keep the runs folder and the data on a file system that all nodes share."
+            )
+        path = self.on_rank_zero(lambda: self._open(plan, trainer))
+        self.run = self.run or RunFolder(path)
+
+    on_fit_start = on_validation_start = on_test_start = open
+
+    def _open(self, plan: RunPlan, trainer: Trainer) -> Path:
+        device = trainer.strategy.root_device
+        context = hardware_tags(device, trainer.world_size, trainer.num_nodes) | software_tags()
+        if run := plan.continues:
+            run.metrics.rewind(plan.first_step)
+            # Params and the first tags are fixed, so each resume adds what it changed.
+            before = run.info().tags | flatten(run.settings())
+            now = context | flatten(redact(plan.settings))
+            changed = {key: value for key, value in now.items() if before.get(key) != value}
+            count = sum(key.startswith("resume.") for key in run.info().tags)
+            news = json.dumps({"step": plan.first_step, **changed})
+            run.update("RUNNING", plan.tags | {f"resume.{count + 1}": news})
+        else:
+            info = RunInfo(plan.name, tags=plan.tags | context)
+            run = RunFolder.create(plan.root, info, plan.settings)
+        self.run, self._run_id = run, run.info().id
+        if plan.use_mlflow:
+            self._mirror = Mirror(run)
+        for logger in trainer.loggers:
+            logger.log_hyperparams(flatten(redact(plan.settings)))
+        return run.path
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self.plan and self.run:
+            checkpoint["experiment"] = {"run": self._run_id, **redact(self.plan.experiment)}
+
+    def record(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self.run and self._trainer and self._trainer.is_global_zero:
+            self.run.metrics.append(step, metrics)
+
+    def close(self, status: Status) -> str | None:
+        """On rank 0. Gives how to open the run in MLflow, if all of it has arrived there."""
+        assert self.run is not None
+        try:
+            self.run.update(status)
+        finally:
+            self.run.release()
+            link = self._mirror.finish(hurry=status == "KILLED") if self._mirror else None
+        return link
+
+
+class RecordLogger(Logger):
+    """Puts what is logged, by a user's callbacks too, into metrics.jsonl."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    @property
+    def name(self) -> str:
+        return "lilm"
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str | None:
+        return str(self._recorder.run.path) if self._recorder.run else None
+
+    def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kw: Any) -> None:
+        """config.yaml holds them."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._recorder.record(step or 0, metrics)

@@ -1,0 +1,74 @@
+"""Text that the model writes at each validation, to show what its loss means."""
+
+from itertools import islice, takewhile
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lilm_lightning.atomic import write_text
+from lilm_lightning.data import Tokenizer
+from lilm_lightning.errors import UserError
+from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.training.callbacks.recorder import Recorder
+from lilm_lightning.training.module import LilmModule
+from lilm_lightning.training.strategies import FSDP2Strategy
+
+# The same draws at every step, so that what changes in the samples is the model.
+_SAMPLING = Sampling(temperature=0.8, seed=0)
+
+
+class Samples(Callback):
+    """Continues each prompt, and writes artifacts/samples/step-N.txt in the run folder."""
+
+    def __init__(self, recorder: Recorder, prompts: list[str], max_new_tokens: int) -> None:
+        self._recorder = recorder
+        self._prompts = prompts
+        self._max_new_tokens = max_new_tokens
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        assert isinstance(pl_module, LilmModule)
+        if self._prompts:
+            self._plan(pl_module)
+
+    def _plan(self, module: LilmModule) -> tuple[list[list[int]], int]:
+        """The prompts' tokens, and how many tokens to add to them."""
+        if self._max_new_tokens < 1:
+            raise UserError(f"sample_tokens is {self._max_new_tokens}, but must be at least 1.")
+        prompts = [document_start(module.data.tokenizer, text) for text in self._prompts]
+        longest, limit = max(map(len, prompts)), module.config.max_seq_len
+        if longest > limit:
+            raise UserError(
+                f"One of sample_prompts takes {longest} tokens, and model.config.max_seq_len is "
+                f"{limit}.\nShorten it."
+            )
+        return prompts, min(self._max_new_tokens, limit - longest + 1)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Before the scoring, whose end frees the weights that FSDP has gathered.
+        assert isinstance(pl_module, LilmModule)
+        run = self._recorder.run
+        is_training = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
+        takes_part = trainer.is_global_zero or isinstance(trainer.strategy, FSDP2Strategy)
+        if not (self._prompts and run and is_training and takes_part):
+            return
+        tokenizer = pl_module.data.tokenizer
+        prompts, count = self._plan(pl_module)
+        steps = next_tokens(pl_module.model, prompts, _SAMPLING, tokenizer.vocab_size)
+        # Every new length would be compiled anew. No rank stops early, or FSDP would wait for it.
+        with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.val_step_context():
+            rows = zip(*islice(steps, count), strict=True)
+        if not trainer.is_global_zero:
+            return
+        sections = []
+        for text, prompt, row in zip(self._prompts, prompts, rows, strict=True):
+            written = list(takewhile(lambda token: token != tokenizer.eot_id, row))
+            continuation = tokenizer.decode(prompt + written)[len(tokenizer.decode(prompt)) :]
+            sections.append(f"--- prompt ---\n{text}\n--- continuation ---\n{continuation}\n")
+        path = run.artifacts / "samples" / f"step-{trainer.global_step:07d}.txt"
+        write_text(path, "\n".join(sections))
+
+
+def document_start(tokenizer: Tokenizer, text: str) -> list[int]:
+    """In training, a document follows an end-of-text token."""
+    return [tokenizer.eot_id, *tokenizer.encode(text)]

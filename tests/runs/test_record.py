@@ -1,0 +1,77 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
+from lilm_lightning.runs.destination import Destination
+from lilm_lightning.runs.run_folder import RunFolder, RunInfo
+from lilm_lightning.runs.upload import Upload
+from tests.records import mlflow_curve, mlflow_runs
+
+
+def new_run(**settings):
+    return RunFolder.create(Path("runs"), RunInfo("x"), {"name": "x", **settings})
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("https://ann:s3cret@host:5000/a", "https://ann:***@host:5000/a"),
+        ("postgresql+psycopg://ann:s@e/c#t@db/x", "postgresql+psycopg://ann:***@db/x"),
+        ("https://ann:12/34@host", "https://ann:***@host"),
+        ("https://ann@lab.example:pw@host", "https://ann@lab.example:***@host"),
+        ("mysql://db/x?user=ann&password=pw&a=1", "mysql://db/x?user=ann&password=***&a=1"),
+        ("at http://a:b@c and ann@d", "at http://a:***@c and ann@d"),
+        ("hf://datasets/a/b@main/c", "hf://datasets/a/b@main/c"),
+        ("http://127.0.0.1:5000/#/runs", "http://127.0.0.1:5000/#/runs"),
+    ],
+)
+def test_passwords_are_starred_out(text, shown):
+    assert redact({"key": [text]}) == {"key": [shown]}
+
+
+def test_a_line_cut_short_is_dropped_and_a_damaged_one_is_named():
+    log = new_run().metrics
+    for step in (1, 2, 3):
+        log.append(step, {"a": step / 2})
+    log.path.write_bytes(log.path.read_bytes()[:-9])
+    assert [row.step for row in log.rows()] == [1, 2]
+    log.rewind(1)
+    log.append(2, {"a": 7})
+    assert [row.metrics["a"] for row in log.rows()] == [0.5, 7]
+    log.path.write_bytes(b"oops\n" + log.path.read_bytes())
+    with pytest.raises(UserError, match=r"metrics\.jsonl has a damaged line"):
+        log.latest()
+
+
+def test_non_finite_values_stay_valid_json():
+    log = new_run().metrics
+    log.append(1, {"a": math.inf, "b": math.nan})
+    json.loads(log.path.read_text(), parse_constant=pytest.fail)
+    assert log.latest()["a"] == math.inf and math.isnan(log.latest()["b"])
+
+
+def test_a_run_without_a_writer_counts_as_killed():
+    run = new_run()
+    assert RunFolder(run.path).status() == "RUNNING"
+    run.release()
+    assert RunFolder(run.path).status() == "KILLED"
+
+
+def test_uploads_past_mlflows_limits_arrive_whole_and_once(store):
+    run = new_run(long="é" * 7000, many={f"k{n}": n for n in range(150)})
+    for step in range(700):
+        run.metrics.append(step, {"a": step, "b": math.nan})
+    destination = Destination(f"sqlite:///{Path('mlflow.db').resolve()}", "lilm")
+    Upload(run, destination).send_news()
+    run.metrics.append(700, {"a": 700})
+    run.update("FINISHED")
+    Upload(run, destination).send_news()
+    client, (found,) = mlflow_runs()
+    assert found.data.params["long"] + found.data.params["long.part2"] == "é" * 7000
+    assert found.data.params["many.k149"] == "149"
+    assert mlflow_curve(client, found, "a") == {step: step for step in range(701)}
+    assert found.info.status == "FINISHED"
