@@ -9,6 +9,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 
+from lilm_lightning.checkpoints.retention import Retention
 from lilm_lightning.config import run_choice
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import SharedFailure, UserError
@@ -33,7 +34,7 @@ def fit(arguments: list[str]) -> int:
         recorder,
         signals,
         every=config.checkpoint_every,
-        keep=config.keep_checkpoints,
+        keep=Retention(config.keep_checkpoints),
         enabled=config.trainer.enable_checkpointing is not False,
     )
     # In this order: StepMetrics restarts its clock after a save, and logs steps that validate.

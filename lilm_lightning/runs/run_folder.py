@@ -16,7 +16,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.metric_log import MetricLog
 
-FORMAT = 1
+FORMAT = 2
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.ckpt")
@@ -38,6 +38,8 @@ class RunInfo:
     created: float = field(default_factory=time.time)
     status: Status = "RUNNING"
     tags: dict[str, str] = field(default_factory=dict)
+    #: Why the run FAILED: the error's class, such as Diverged, and its message.
+    failure: dict[str, str] | None = None
     format: int = FORMAT
 
 
@@ -113,9 +115,12 @@ class RunFolder:
         settings: dict[str, Any] = yaml.safe_load(self.config_path.read_bytes())
         return settings
 
-    def update(self, status: Status, tags: dict[str, str] | None = None) -> None:
+    def update(
+        self, status: Status, tags: dict[str, str] | None = None, error: BaseException | None = None
+    ) -> None:
         info = self.info()
-        info.status = status
+        info.status, info.format = status, FORMAT
+        info.failure = {"kind": type(error).__name__, "message": str(error)} if error else None
         info.tags.update(tags or {})
         self._write_info(info)
 
@@ -141,17 +146,3 @@ class RunFolder:
         paths = (self.path / "checkpoints").glob("*.ckpt")
         found = {int(m[1]): path for path in paths if (m := _CHECKPOINT_NAME.fullmatch(path.name))}
         return dict(sorted(found.items()))
-
-    def prune_checkpoints(self, keep: int) -> None:
-        """Keep the newest few, and the one with the lowest validation loss."""
-        saved = self.checkpoints()
-        losses = {
-            row.step: row.metrics["val/loss"]
-            for row in self.metrics.rows()
-            if row.step in saved and "val/loss" in row.metrics
-        }
-        best = min(losses, key=lambda step: losses[step], default=None)
-        for step in list(saved)[:-keep]:
-            if step != best:
-                with explain_write_errors(saved[step]):
-                    saved[step].unlink()

@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lilm_lightning.checkpoints.retention import Retention
 from lilm_lightning.errors import UserError
 from lilm_lightning.training.callbacks.recorder import Recorder
 from lilm_lightning.training.interruption import Stopped, StopSignals
@@ -15,7 +16,13 @@ class Checkpointing(Callback):
     """Acts between steps: after a step's validation, and before the next one's first gradient."""
 
     def __init__(
-        self, recorder: Recorder, signals: StopSignals, *, every: int, keep: int, enabled: bool
+        self,
+        recorder: Recorder,
+        signals: StopSignals,
+        *,
+        every: int,
+        keep: Retention,
+        enabled: bool,
     ) -> None:
         self._recorder = recorder
         self._signals = signals
@@ -36,7 +43,7 @@ class Checkpointing(Callback):
         if batch_idx % trainer.accumulate_grad_batches:
             return
         stop = self._signals.agreed()
-        if stop or is_due(trainer, self._every):
+        if stop or is_due(trainer, self._every) or self._keep.keeps_for_good(trainer.global_step):
             self._save(trainer, cast(LilmModule, pl_module))
         if stop:
             raise Stopped(stop)
@@ -62,6 +69,6 @@ class Checkpointing(Callback):
         def prune() -> None:
             if failure:
                 raise failure
-            run.prune_checkpoints(self._keep)
+            self._keep.prune(run)
 
         self._recorder.on_rank_zero(prune)

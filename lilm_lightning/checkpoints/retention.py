@@ -1,0 +1,55 @@
+"""Which checkpoints a run keeps."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from lilm_lightning.atomic import explain_write_errors
+from lilm_lightning.runs.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Besides these, a run keeps its best checkpoint and any that another run has started from."""
+
+    newest: int
+    every: int | None = None
+    #: The ends of stages, and the last steps before a decay.
+    milestones: Collection[int] = ()
+
+    def keeps_for_good(self, step: int) -> bool:
+        """Such a step is saved whatever the interval of checkpoints."""
+        return step in self.milestones or bool(self.every and step % self.every == 0)
+
+    def prune(self, run: RunFolder) -> None:
+        saved = run.checkpoints()
+        losses = {
+            row.step: row.metrics["val/loss"]
+            for row in run.metrics.rows()
+            if row.step in saved and "val/loss" in row.metrics
+        }
+        best = min(losses, key=lambda step: losses[step], default=None)
+        with explain_write_errors(run.path), _lock(run):
+            for step, path in list(saved.items())[: -self.newest]:
+                if not (step == best or self.keeps_for_good(step) or _mark(run, path).exists()):
+                    path.unlink()
+
+
+def pin(checkpoint: Path) -> None:
+    """Have the run that wrote this checkpoint keep it for good."""
+    if run := RunFolder.owning(checkpoint):
+        mark = _mark(run, checkpoint.resolve())
+        with suppress(OSError), _lock(run):  # Someone else's run may be read-only.
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+
+
+def _mark(run: RunFolder, checkpoint: Path) -> Path:
+    return run.path / "kept" / checkpoint.stem
+
+
+def _lock(run: RunFolder) -> FileLock:
+    return FileLock(run.path / ".retention.lock")
