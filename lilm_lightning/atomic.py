@@ -1,14 +1,25 @@
 """Writing a file so that a crash leaves either the old content or the new."""
 
 import os
+import secrets
+import socket
+import sys
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from lilm_lightning.errors import UserError
 
+if sys.platform != "win32":
+    import fcntl
+
 PARTIAL_SUFFIX = ".partial"
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+# Some shared file systems keep a lock to one machine, so another's file must also be this old.
+_SECONDS_UNTIL_ABANDONED = 3600
 
 
 @contextmanager
@@ -24,19 +35,17 @@ def explain_write_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    # Staged beside the target, since a rename is atomic only within one file system.
-    staged = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    """Also clears the folder of what killed writers left. Several may write one path at once."""
     with explain_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with staged.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
+        remove_leftovers(path.parent)
+        with _staged_beside(path) as (staged, file):
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":
+                file.close()
             staged.replace(path)
-        finally:
-            if staged.exists():
-                staged.unlink()
         if os.name == "posix":
             # The rename must reach the disk before anything older is deleted.
             folder = os.open(path.parent, os.O_RDONLY)
@@ -49,3 +58,35 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def remove_leftovers(folder: Path) -> None:
+    """A live writer holds a lock on its file, which the system drops when the writer dies."""
+    for staged in folder.glob(f".*.*{PARTIAL_SUFFIX}"):
+        with suppress(OSError), staged.open("r+b") as file:
+            age = time.time() - staged.stat().st_mtime
+            if f".{_HOST}-" in staged.name or age > _SECONDS_UNTIL_ABANDONED:
+                if sys.platform == "win32":
+                    file.close()  # There, a file that its writer has open cannot be deleted.
+                else:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                staged.unlink()
+
+
+@contextmanager
+def _staged_beside(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """Beside the target, since a rename is atomic only within one file system."""
+    while True:
+        staged = path.with_name(f".{path.name[:50]}.{_HOST}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+        try:
+            with staged.open("xb") as file:
+                if sys.platform != "win32":
+                    with suppress(OSError):  # Where there are no locks, nothing is removed either.
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                # Before it was locked, another writer may have taken it for a leftover.
+                if staged.exists():
+                    yield staged, file
+                    return
+        finally:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                staged.unlink()

@@ -1,21 +1,165 @@
-"""Keeping passwords out of what is shown and saved."""
+"""Keeping secrets out of what is shown and saved."""
 
 import re
 from typing import Any
 
-# Up to the last @, since people paste passwords that hold an unescaped @, / or #.
-_PASSWORD_IN_URL = re.compile(r"(://[^\s:/]*:)\S*@")
-_SECRET_IN_QUERY = re.compile(
-    r"([?&;][\w-]*(?:password|passwd|pwd|secret|token|signature|sig|key)=)[^\s&;]*", re.IGNORECASE
+STARS = "***"
+
+# A URL ends at a space, or where the next one of a list or of an fsspec chain starts.
+_URL = re.compile(r"(?<![\w+.-])([\w+.-]+)://((?:(?!(?:,['\"]?|::)[\w+]+://)\S)*)")
+# HTTP libraries quote a request without its host.
+_REQUEST = re.compile(r"(?<![^\s'\"])(/[^\s?]*)(\?[\w.-]+=\S*)")
+_PASSWORD_WITH_SPACES = re.compile(r"\A([\w+.-]+://)[^\s:/@\[]+:(?!\d+\b)[^@/\n]*@")
+_HOST_THEN_PATH = re.compile(
+    r"(?:[^:/@?#]*|(?:localhost|[\w-]+\.[\w.-]+|\[[\w:.%]+\]):\d+)(?:/|\?[\w.-]+=)"
+)
+_CLOSING_PUNCTUATION = ".,:;)]}>'\"`\\"
+_AZURE_CONTAINER = re.compile(r"(?:abfs|wasb)s?://[a-z0-9-]+@")
+_SAFE_PARAMETER = re.compile(
+    r"(?:alt|charset|dl|download|export|format|mode|raw|ref|revision|split|sslmode|timeout|version)"
+    r"=[\w.-]{0,40}"
+)
+_SAFE_FRAGMENT = re.compile(r"(?:/experiments/\d+)?(?:/runs(?:/[0-9a-f]{32})?)?")
+
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:secrets?|credentials?|creds|webhooks?)(?:_|$)|passw(?:or)?d|passphrase"
+    r"|(?:^|_)(?:pwd|pass|pat|sas|jwt|dsn|auth|authorization|bearer|headers|cookies?)$"
+    r"|(?:api|access|account|auth|private|license|subscription)_?keys?(?:_id)?$"
+    r"|conn(?:ection)?_?str(?:ing)?$|shared_access_signature$|token$"
+)
+_TOKEN_OF_TEXT = re.compile(
+    r"(?:^|_)(?:per|[be]os|eo[dt]|pad|unk|sep|cls|mask|text|start|end|stop|first|next|last)_token$"
+)
+# Only here does a name say what its value is. Elsewhere it may be a source's or a variant's.
+_ARGUMENT_SECTIONS = ("init_args", "dict_kwargs")
+_FREE_TEXT = {"sample_prompts", "separator", "chat_template"}
+
+_QUOTED = r"""(?:'[^'\n]*'|"(?:[^"\\\n]|\\.)*")"""
+_FLAG_NAME = r"--(?P<name>[\w.-]+)\+?"
+_IN_ANY_TEXT = (
+    rf"(?<='){_FLAG_NAME}=(?=(?P<value>(?:'\"'\"'|[^'\n])+))",
+    rf"(?<![\w'-]){_FLAG_NAME}(?:=| +(?!--))(?=(?P<value>(?:{_QUOTED}|[^\s'\"])+))",
+    # Arguments in a repr, and the parts of a connection string.
+    rf"(?<![^\s;,(])(?P<name>\w[\w.]*)=(?=(?P<value>{_QUOTED}|\{{[^}}]*\}}|[^\s;,)'\"]+))",
+)
+# A parser's message quotes the YAML or the dict that it refused.
+_IN_MESSAGES = (
+    r"(?:^|[{,'\"])[ \t]*(?P<name>\w[\w.-]*)(?:['\"]: *|: +)"
+    rf"(?=(?P<value>{_QUOTED}|\{{[^}}]*\}}|[^\n,}}]+))",
 )
 
 
 def redact(value: Any) -> Any:
-    """The same text, or nest of lists and dicts, with the passwords of its URLs starred out."""
-    if isinstance(value, dict):
-        return {key: redact(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redact(item) for item in value]
+    """The same text, or nest of lists and dicts, with stars for whatever may be a secret."""
     if isinstance(value, str):
-        return _SECRET_IN_QUERY.sub(r"\1***", _PASSWORD_IN_URL.sub(r"\1***@", value))
-    return value
+        return _redact_text(value, _IN_ANY_TEXT + _IN_MESSAGES)
+    return _redact_nest(value, ())
+
+
+def is_redacted(value: Any) -> bool:
+    """Whether `redact` has taken something out of this text or nest."""
+    if isinstance(value, dict):
+        return any(is_redacted(item) for key, item in value.items() if key not in _FREE_TEXT)
+    if isinstance(value, list | tuple):
+        return any(map(is_redacted, value))
+    # Released versions kept the user, as in `ann:***@`.
+    return isinstance(value, str) and bool(re.search(r"^\*{3}$|[=?&;#]\*{3}|[/:]\*{3}@", value))
+
+
+def without_redacted(settings: Any) -> Any:
+    """Stored settings without the starred arguments of classes, which then take their defaults."""
+    if isinstance(settings, list):
+        return [without_redacted(item) for item in settings]
+    if not isinstance(settings, dict):
+        return settings
+    kept = {key: without_redacted(value) for key, value in settings.items()}
+    for section in _ARGUMENT_SECTIONS:
+        if isinstance(arguments := kept.get(section), dict):
+            kept[section] = {k: v for k, v in arguments.items() if not is_redacted({k: v})}
+    return kept
+
+
+def _redact_nest(value: Any, path: tuple[str, ...]) -> Any:
+    if _FREE_TEXT.intersection(path[-1:]):
+        return value
+    if _is_secret_setting(path, value):
+        return STARS
+    if isinstance(value, dict):
+        return {
+            _redact_nest(key, ()): _redact_nest(item, (*path, *str(key).split(".")))
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        items = [_redact_nest(item, path) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return _redact_text(value, _IN_ANY_TEXT) if isinstance(value, str) else value
+
+
+def _is_secret_setting(path: tuple[str, ...], value: Any) -> bool:
+    if not value or isinstance(value, bool | float):
+        return False
+    starts = [i + 1 for i, key in enumerate(path) if key in (*_ARGUMENT_SECTIONS, "trainer")]
+    if starts:
+        return any(_is_secret(name, value) for name in path[starts[0] :])
+    return bool(path) and path[:-1] in ((), ("tags",)) and _is_secret(path[-1], value)
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    if _SECRET_NAME.search(name):
+        return not _TOKEN_OF_TEXT.search(name)
+    # Any other key is a secret, unless it reads like that of a dict or a metric.
+    is_key = name.rpartition("_")[2] == "key" and isinstance(value, str)
+    return is_key and not re.fullmatch(r"['\"]?[a-z_/.]+['\"]?", value)
+
+
+def _redact_text(text: str, assignments: tuple[str, ...]) -> str:
+    text = _PASSWORD_WITH_SPACES.sub(rf"\1{STARS}@", text)
+    text = _URL.sub(_redact_url, text)
+    text = _REQUEST.sub(lambda match: _redact_parameters(match[0], is_web=True), text)
+    for pattern in assignments:
+        secrets: list[tuple[int, int]] = []
+        for match in re.finditer(pattern, text, re.MULTILINE):
+            is_inside_last = secrets and match.start("value") < secrets[-1][1]
+            if not is_inside_last and _is_secret_assignment(match["name"], match["value"]):
+                secrets.append(match.span("value"))
+        for start, end in reversed(secrets):
+            quote = text[start] if text[start] in "'\"" else ""
+            text = f"{text[:start]}{quote}{STARS}{quote}{text[end:]}"
+    return text
+
+
+def _is_secret_assignment(name: str, value: str) -> bool:
+    is_empty = value.lower() in ("none", "null", "true", "false", "''", '""')
+    return not is_empty and _is_secret_setting(tuple(name.split(".")), value)
+
+
+def _redact_url(url: re.Match[str]) -> str:
+    scheme, rest = url.groups()
+    has_user = not (_HOST_THEN_PATH.match(rest) or _AZURE_CONTAINER.match(url[0]))
+    if has_user and "@" in rest:
+        # People paste passwords that hold an unescaped @, /, ? or #, so it ends at the first @
+        # that a host follows, or else at the last.
+        address = re.search(r"@([\w.:\[\]-]+(?:/[^@]*|/[^@]*\?.*|\?[\w.-]+=.*)?)$", rest)
+        rest = f"{STARS}@{address[1] if address else rest.rpartition('@')[2]}"
+    return f"{scheme}://{_redact_parameters(rest, is_web=scheme.lower().startswith('http'))}"
+
+
+def _redact_parameters(text: str, *, is_web: bool) -> str:
+    address = text.rstrip(_CLOSING_PUNCTUATION)
+    start = re.search(r"[?#]|[;&](?=[\w.-]+=)", address)
+    # In a bucket, ? is a wildcard and # is a letter like any other.
+    if not start or not (is_web or re.search(r"[?#;&][^/]*=", address)):
+        return text
+    query, hash_sign, fragment = address[start.start() :].partition("#")
+    query = re.sub(r"(?:(?<=^[?;])|(?<=&))[^&]+", _redact_parameter, query)
+    fragment = fragment if _SAFE_FRAGMENT.fullmatch(fragment) else STARS
+    return address[: start.start()] + query + hash_sign + fragment + text[len(address) :]
+
+
+def _redact_parameter(parameter: re.Match[str]) -> str:
+    if _SAFE_PARAMETER.fullmatch(parameter[0]):
+        return parameter[0]
+    # A bare token may end in base64's padding, which does not make it a name.
+    name = re.match(r"[\w.\[\]-]{1,40}=(?=[^=])", parameter[0])
+    return (name[0] if name else "") + STARS

@@ -120,7 +120,9 @@ class RunFolder:
     ) -> None:
         info = self.info()
         info.status, info.format = status, FORMAT
-        info.failure = {"kind": type(error).__name__, "message": str(error)} if error else None
+        info.failure = (
+            {"kind": type(error).__name__, "message": redact(str(error))} if error else None
+        )
         info.tags.update(tags or {})
         self._write_info(info)
 

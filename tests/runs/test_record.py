@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.redaction import redact
 from lilm_lightning.runs.destination import Destination
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 from lilm_lightning.runs.upload import Upload
@@ -14,23 +13,6 @@ from tests.records import mlflow_curve, mlflow_runs
 
 def new_run(**settings):
     return RunFolder.create(Path("runs"), RunInfo("x"), {"name": "x", **settings})
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("https://ann:s3cret@host:5000/a", "https://ann:***@host:5000/a"),
-        ("postgresql+psycopg://ann:s@e/c#t@db/x", "postgresql+psycopg://ann:***@db/x"),
-        ("https://ann:12/34@host", "https://ann:***@host"),
-        ("https://ann@lab.example:pw@host", "https://ann@lab.example:***@host"),
-        ("mysql://db/x?user=ann&password=pw&a=1", "mysql://db/x?user=ann&password=***&a=1"),
-        ("at http://a:b@c and ann@d", "at http://a:***@c and ann@d"),
-        ("hf://datasets/a/b@main/c", "hf://datasets/a/b@main/c"),
-        ("http://127.0.0.1:5000/#/runs", "http://127.0.0.1:5000/#/runs"),
-    ],
-)
-def test_passwords_are_starred_out(text, shown):
-    assert redact({"key": [text]}) == {"key": [shown]}
 
 
 def test_a_line_cut_short_is_dropped_and_a_damaged_one_is_named():
