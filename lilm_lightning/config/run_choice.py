@@ -6,23 +6,14 @@ import json
 from typing import Any
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.checkpoints.retention import Retention
 from lilm_lightning.config import identity
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.training import LilmModule
 from lilm_lightning.training.callbacks.recorder import RunPlan
 from lilm_lightning.training.hardware import flops_per_token
-
-
-class AlreadyComplete(Exception):
-    def __init__(self, run: RunFolder, *, ended_early: bool) -> None:
-        self.run = run
-        self.advice = (
-            "trainer.max_time or a callback ended it. To go on, change that and trainer.max_steps."
-            if ended_early
-            else "To go on, raise trainer.max_steps."
-        )
+from lilm_lightning.training.procedure import AlreadyComplete
 
 
 def new_run(experiment: Experiment, module: LilmModule, precision: str) -> RunPlan:
@@ -53,6 +44,7 @@ def new_run(experiment: Experiment, module: LilmModule, precision: str) -> RunPl
         resolved,
         {"settings": given, "fingerprints": fingerprints},
         tags,
+        retention=Retention(experiment.config.keep_checkpoints),
         first_step=origin.step if origin else 0,
         use_mlflow=given["trainer"]["logger"] is not False,
     )
@@ -87,7 +79,9 @@ def training_run(
         # A callback such as EarlyStopping can finish a run ahead of its last step.
         is_newest = origin.step == max(origin.run.checkpoints())
         if origin.step >= steps or (is_newest and origin.run.info().status == "FINISHED"):
-            raise AlreadyComplete(origin.run, ended_early=origin.step < steps)
+            raise AlreadyComplete(
+                origin.run, ended_early=origin.step < steps, use_mlflow=plan.use_mlflow
+            )
         plan.continues = origin.run
         plan.settings.pop("ckpt_path")
         plan.tags = dict(experiment.config.tags)

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
+from lilm_lightning.training import lightning_private
+
 _STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
@@ -50,10 +52,7 @@ class StopSignals:
 
     def defer(self, trainer: Trainer) -> None:
         self._deferring = True
-        # Lightning's own handling stops in mid-step without saving, runs a collective inside the
-        # handler, and waits for the device at every micro-batch. It has no switch.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        lightning_private.leave_signals_alone(trainer)
 
     def connect(self) -> None:
         if dist.is_initialized():

@@ -23,7 +23,7 @@ from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule, parameter_groups
 from lilm_lightning.optim.shards import shard_like
-from lilm_lightning.training import step_counting
+from lilm_lightning.training import lightning_private, step_counting
 from lilm_lightning.training.loss import summed_loss, token_losses
 from lilm_lightning.training.metrics import Scores
 from lilm_lightning.training.step_guard import StepGuard
@@ -101,7 +101,7 @@ class LilmModule(LightningModule):
             return
         trainer = self.trainer
         steps = step_counting.planned_steps(trainer.max_steps, trainer.max_epochs, self.data)
-        trainer.fit_loop.epoch_loop.max_steps = steps
+        lightning_private.set_length(trainer, steps)
         if not self.data.has_split("val"):
             trainer.limit_val_batches = 0
         accumulation = self.data.accumulation(trainer.world_size)
@@ -150,8 +150,7 @@ class LilmModule(LightningModule):
 
     def configure_optimizers(self) -> Optimizer:
         optimizer = self.make_optimizer(parameter_groups(self.model, self.model.head))
-        # Has Lightning unscale float16 gradients before they are clipped, also for a fused kernel.
-        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        lightning_private.unscale_before_clipping(optimizer)
         self._built_groups = [dict(group) for group in optimizer.param_groups]
         saved, self._saved_optimizer = self._saved_optimizer, None
         if saved and saved["class"] == optimizer_state.class_name(optimizer):
@@ -287,7 +286,7 @@ class LilmModule(LightningModule):
             return
         tokenizer = self.data.tokenizer.fingerprint
         weights.require_same_tokenizer(saved["tokenizer_fingerprint"], tokenizer, origin)
-        step_counting.resume_at(self.trainer, checkpoint["global_step"])
+        lightning_private.set_step(self.trainer, checkpoint["global_step"])
         if self.trainer.state.fn == TrainerFn.FITTING and checkpoint.get("optimizer_states"):
             # Taken out, since Lightning would put the saved rate in place of the configured one.
             self._saved_optimizer = checkpoint["optimizer_states"].pop()

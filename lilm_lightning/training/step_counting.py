@@ -32,13 +32,6 @@ def planned_steps(max_steps: int, max_epochs: int | None, data: LilmDataModule) 
     return min(limits)
 
 
-def resume_at(trainer: Trainer, step: int) -> None:
-    """Lightning's saved loop state counts micro-batches, so it holds for one layout only."""
-    loop = trainer.fit_loop.epoch_loop
-    progress = loop.automatic_optimization.optim_progress.optimizer.step.total
-    progress.ready = progress.completed = loop._batches_that_stepped = step
-
-
 class ValidateEvery(Callback):
     """Validates every so many optimizer steps, and after the last."""
 

@@ -4,7 +4,6 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lilm_lightning.checkpoints.retention import Retention
 from lilm_lightning.errors import UserError
 from lilm_lightning.training.callbacks.recorder import Recorder
 from lilm_lightning.training.interruption import Stopped, StopSignals
@@ -21,13 +20,11 @@ class Checkpointing(Callback):
         signals: StopSignals,
         *,
         every: int,
-        keep: Retention,
         enabled: bool,
     ) -> None:
         self._recorder = recorder
         self._signals = signals
         self._every = every
-        self._keep = keep
         self._enabled = enabled
         self._saved_step = 0
 
@@ -42,8 +39,12 @@ class Checkpointing(Callback):
     ) -> None:
         if batch_idx % trainer.accumulate_grad_batches:
             return
-        stop = self._signals.agreed()
-        if stop or is_due(trainer, self._every) or self._keep.keeps_for_good(trainer.global_step):
+        stop, plan = self._signals.agreed(), self._recorder.plan
+        if (
+            stop
+            or is_due(trainer, self._every)
+            or (plan and plan.retention.keeps_for_good(trainer.global_step))
+        ):
             self._save(trainer, cast(LilmModule, pl_module))
         if stop:
             raise Stopped(stop)
@@ -52,8 +53,8 @@ class Checkpointing(Callback):
         self._save(trainer, cast(LilmModule, pl_module))
 
     def _save(self, trainer: Trainer, module: LilmModule) -> None:
-        step, run = trainer.global_step, self._recorder.run
-        if not self._enabled or run is None or step == self._saved_step:
+        step, run, plan = trainer.global_step, self._recorder.run, self._recorder.plan
+        if not self._enabled or run is None or plan is None or step == self._saved_step:
             return
         module.guard.check(step, trainer.max_steps)
         self._saved_step = step
@@ -69,6 +70,6 @@ class Checkpointing(Callback):
         def prune() -> None:
             if failure:
                 raise failure
-            self._keep.prune(run)
+            plan.retention.prune(run)
 
         self._recorder.on_rank_zero(prune)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
+from lilm_lightning.checkpoints.retention import Retention
 from lilm_lightning.errors import SharedFailure, UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.flat_settings import flatten
@@ -31,6 +32,11 @@ class RunPlan:
     # What checkpoints keep of the experiment, for a resume to compare with.
     experiment: dict[str, Any]
     tags: dict[str, str] = field(default_factory=dict)
+    retention: Retention = field(default_factory=lambda: Retention(3))
+    #: Adds to `experiment` what depends on the checkpoint's step.
+    at_step: Callable[[int], dict[str, Any]] = lambda _: {}
+    #: Called on rank 0 with a new run's folder, before anything is sent or trained.
+    on_create: Callable[[RunFolder], None] = lambda _: None
     continues: RunFolder | None = None
     first_step: int = 0
     use_mlflow: bool = True
@@ -92,6 +98,7 @@ class Recorder(Callback):
         else:
             info = RunInfo(plan.name, tags=plan.tags | context)
             run = RunFolder.create(plan.root, info, plan.settings)
+            plan.on_create(run)
         self.run, self._run_id = run, run.info().id
         if plan.use_mlflow:
             self._mirror = Mirror(run)
@@ -103,7 +110,8 @@ class Recorder(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self.plan and self.run:
-            checkpoint["experiment"] = {"run": self._run_id, **redact(self.plan.experiment)}
+            record = redact(self.plan.experiment) | self.plan.at_step(trainer.global_step)
+            checkpoint["experiment"] = {"run": self._run_id, **record}
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         if self.run and self._trainer and self._trainer.is_global_zero:

@@ -1,0 +1,180 @@
+"""Running fit, validate and test, and ending each with a true status."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+
+from lilm_lightning.data import LilmDataModule
+from lilm_lightning.errors import SharedFailure, UserError
+from lilm_lightning.redaction import redact
+from lilm_lightning.runs.mirror import Mirror
+from lilm_lightning.runs.run_folder import RunFolder, Status
+from lilm_lightning.training import summary
+from lilm_lightning.training.callbacks.checkpointing import Checkpointing
+from lilm_lightning.training.callbacks.recorder import Recorder, RecordLogger, RunPlan
+from lilm_lightning.training.callbacks.samples import Samples
+from lilm_lightning.training.hardware import keep_freed_memory
+from lilm_lightning.training.interruption import Stopped, StopSignals, requeue_slurm_job
+from lilm_lightning.training.module import LilmModule
+from lilm_lightning.training.step_counting import ValidateEvery
+from lilm_lightning.training.step_metrics import StepMetrics
+
+
+@dataclass
+class Launch:
+    """What a fit trains, once its settings are checked and its data is prepared."""
+
+    module: LilmModule
+    data: LilmDataModule
+    #: None leaves no trace.
+    plan: RunPlan | None
+    ckpt_path: Path | None
+    opening_lines: list[str]
+    #: Gives the command that continues a run.
+    resuming: Callable[[Path], str]
+
+
+class AlreadyComplete(Exception):
+    def __init__(self, run: RunFolder, *, ended_early: bool, use_mlflow: bool) -> None:
+        self.run, self.use_mlflow = run, use_mlflow
+        self.advice = (
+            "trainer.max_time or a callback ended it. To go on, change that and trainer.max_steps."
+            if ended_early
+            else "To go on, raise trainer.max_steps."
+        )
+
+
+class Fit:
+    """Make it first, as a stop signal is handled from then on."""
+
+    def __init__(self) -> None:
+        self._signals, self._recorder = StopSignals(), Recorder()
+        self.logger = RecordLogger(self._recorder)
+
+    def callbacks(self, config: Any) -> list[Callback]:
+        """`config` is the experiment's parsed settings."""
+        saves = config.trainer.enable_checkpointing is not False
+        # In this order: StepMetrics restarts its clock after a save, and logs steps that validate.
+        return [
+            self._recorder,
+            Checkpointing(
+                self._recorder, self._signals, every=config.checkpoint_every, enabled=saves
+            ),
+            ValidateEvery(config.validate_every),
+            StepMetrics(),
+            Samples(self._recorder, config.sample_prompts, config.sample_tokens),
+        ]
+
+    def run(self, trainer: Trainer, prepare: Callable[[], Launch]) -> int:
+        """Gives the exit code."""
+        recorder, launch = self._recorder, None
+        try:
+            # Before the process group exists, so that no rank can time out while it waits.
+            launch = prepare()
+            recorder.plan = launch.plan
+            _tell(trainer, launch.opening_lines, progress=True)
+            if trainer.strategy.root_device.type == "cpu":
+                keep_freed_memory()
+            self._signals.defer(trainer)
+            loop = partial(
+                trainer.fit, launch.module, datamodule=launch.data, ckpt_path=launch.ckpt_path
+            )
+            _run(trainer, recorder, loop)
+        except AlreadyComplete as complete:
+            if trainer.is_global_zero:
+                _report_complete(complete.run, complete.advice, complete.use_mlflow)
+        except Stopped as stop:
+            lines = [f"Stopped by {stop.signal.name} after step {trainer.global_step}."]
+            if recorder.run and launch:
+                lines.append(f"Resume with: {launch.resuming(recorder.run.path)}")
+            _tell(trainer, lines, progress=True)
+            if trainer.is_global_zero and stop.signal != signal.SIGINT:
+                _tell(trainer, filter(None, [requeue_slurm_job()]), progress=True)
+            return _exit_code(trainer, 128 + stop.signal)
+        except SharedFailure:
+            if trainer.is_global_zero:
+                raise
+            return _exit_code(trainer, 1)
+        return 0
+
+
+def score(command: str, trainer: Trainer, recorder: Recorder, launch: Launch) -> None:
+    """`validate` or `test`."""
+    recorder.plan = launch.plan
+    _tell(trainer, launch.opening_lines, progress=True)
+
+    def loop() -> None:
+        run = trainer.validate if command == "validate" else trainer.test
+        run(launch.module, launch.data, ckpt_path=launch.ckpt_path, verbose=False)
+        # Not by way of a logger, for which Lightning rounds to float32.
+        recorder.record(trainer.global_step, launch.module.scores)
+
+    _run(trainer, recorder, loop)
+
+
+def _run(trainer: Trainer, recorder: Recorder, loop: Callable[[], object]) -> None:
+    status: Status = "FINISHED"
+    try:
+        loop()
+    except (Stopped, SystemExit):  # Lightning turns a KeyboardInterrupt into the second.
+        status = "KILLED"
+        raise
+    except MisconfigurationException as error:
+        status = "FAILED"
+        raise UserError(str(error)) from error
+    except BaseException:
+        status = "FAILED"
+        raise
+    finally:
+        if dist.is_initialized() and status != "FAILED":
+            dist.destroy_process_group()
+        if trainer.is_global_zero:
+            _report_end(trainer, recorder, status)
+
+
+def _report_end(trainer: Trainer, recorder: Recorder, status: Status) -> None:
+    run, plan, lines = recorder.run, recorder.plan, []
+    if status == "FINISHED":
+        last = {key: float(value) for key, value in trainer.callback_metrics.items()}
+        metrics = run.metrics.latest() if run else last
+        lines = [f"Finished at step {trainer.global_step}.", *summary.results(metrics)]
+    try:
+        _tell(trainer, lines)
+    finally:  # The status is written even if nobody reads the output any more.
+        link = recorder.close(status) if run else None
+    if run and plan:
+        _tell(trainer, summary.whereabouts(run, link, plan.use_mlflow))
+
+
+def _report_complete(run: RunFolder, advice: str, use_mlflow: bool) -> None:
+    print(f"{run.path} is already complete. {advice}")
+    link, was_cut_short = None, run.info().status != "FINISHED"
+    if was_cut_short:
+        # It died between its last checkpoint and saying so.
+        run.claim()
+        run.update("FINISHED")
+        link = Mirror(run).finish(hurry=False) if use_mlflow else None
+    lines = summary.whereabouts(run, link, use_mlflow and was_cut_short)
+    print(*summary.results(run.metrics.latest()), *lines, sep="\n")
+
+
+def _tell(trainer: Trainer, lines: Iterable[str], *, progress: bool = False) -> None:
+    """Results go to standard output, and the rest to standard error."""
+    if trainer.is_global_zero:
+        for line in lines:
+            print(redact(line), file=sys.stderr if progress else sys.stdout, flush=True)
+
+
+def _exit_code(trainer: Trainer, code: int) -> int:
+    # If a process that Lightning started fails, Lightning kills rank 0, which has yet to report.
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    return 0 if isinstance(environment, LightningEnvironment) and trainer.local_rank else code
