@@ -190,7 +190,7 @@ def test_an_option_that_would_do_nothing_is_refused(option):
 def test_separators_wherever_reads_happen_to_end(separator, monkeypatch):
     rng = random.Random(0)
     for number in range(25):
-        monkeypatch.setattr(chunks, "CHUNK_CHARS", rng.randint(1, 20))
+        monkeypatch.setattr(chunks, "READ_CHARS", rng.randint(1, 20))
         text = "x" + "".join(rng.choices(["a", "b", "é", "\n", " ", "<|", separator], k=60))
         parts = [part.strip("\n") for part in text.split(separator)]
         path = write(f"{number}.txt", text.replace("\n", "\r\n"))
@@ -201,5 +201,5 @@ def test_separators_wherever_reads_happen_to_end(separator, monkeypatch):
 def test_json_arrays_wherever_reads_happen_to_end(monkeypatch):
     content = json.dumps([{"n": 1.5e10, "text": text, "ok": True} for text in TEXTS], indent=2)
     for size in range(1, 40, 3):
-        monkeypatch.setattr(records, "CHUNK_CHARS", size)
+        monkeypatch.setattr(records, "READ_CHARS", size)
         assert tokens_of(write(f"{size}.json", content)) == byte_stream(TEXTS)

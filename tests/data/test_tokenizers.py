@@ -59,8 +59,8 @@ def load(name):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_documents_cut_into_pieces_keep_the_librarys_tokens(kind, monkeypatch):
-    monkeypatch.setattr(chunks, "PIECE_CHARS", 100)
+def test_documents_cut_into_chunks_keep_the_librarys_tokens(kind, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_CHARS", 100)
     path, texts = saved_tokenizer(kind), documents(5, words=500, seed=1)
     library = tokenizers.Tokenizer.from_file(path)
     library.no_truncation()

@@ -31,7 +31,7 @@ FORMATS: dict[str, Format] = {
     ".bin": "bin",
     ".npy": "npy",
 }
-CHUNK_CHARS = 1 << 18
+READ_CHARS = 1 << 18
 SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 WEB = ("http://", "https://")
 
@@ -149,8 +149,8 @@ class DataFile:
     def _line_of_bad_bytes(self, encoding: str) -> int:
         line = 1
         with self.open() as stream, io.TextIOWrapper(stream, encoding, "lilm-mark") as text:
-            while chunk := text.read(CHUNK_CHARS):
-                good, bad, _ = chunk.partition(_BAD_BYTE)
+            while block := text.read(READ_CHARS):
+                good, bad, _ = block.partition(_BAD_BYTE)
                 line += good.count("\n")
                 if bad:
                     break

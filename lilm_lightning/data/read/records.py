@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, TextIO
 
-from lilm_lightning.data.read.files import CHUNK_CHARS, DataFile
+from lilm_lightning.data.read.files import READ_CHARS, DataFile
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 
@@ -82,7 +82,7 @@ class _JsonScanner:
         self.buffer, self.at, self.line = "", 0, 1
 
     def _read_more(self) -> bool:
-        more = self.text.read(max(CHUNK_CHARS, len(self.buffer) - self.at))
+        more = self.text.read(max(READ_CHARS, len(self.buffer) - self.at))
         if more:
             self.buffer, self.at = self.buffer[self.at :] + more, 0
         return bool(more)

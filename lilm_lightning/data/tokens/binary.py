@@ -12,7 +12,7 @@ import numpy as np
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile, filesystem
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.chunks import PIECE_CHARS, hash_ids
+from lilm_lightning.data.tokens.chunks import CHUNK_CHARS, hash_ids
 from lilm_lightning.data.tokens.corpus import Index, save_index
 from lilm_lightning.data.tokens.progress import progress_bar
 from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
@@ -38,7 +38,7 @@ def describe_binary(
     for file in files:
         if room:
             layout = _layout(_on_disk(file), file, source, tokenizer)
-            kept.append(layout._replace(tokens=int(min(layout.tokens, room)), origin=str(file)))
+            kept.append(layout._replace(tokens=int(min(layout.tokens, room)), shown=str(file)))
             room -= kept[-1].tokens
     stream = TokenStream(kept, tokenizer.vocab_size)
     total = len(stream)
@@ -70,7 +70,7 @@ def _documents(stream: TokenStream, eot_id: int) -> Index:
     edges = np.unique(np.concatenate(found))
     index = np.zeros((len(edges) - 1, 4), np.int64)
     for row, (start, stop) in enumerate(pairwise(edges.tolist())):
-        head = stream.read(start, min(stop, start + PIECE_CHARS + 1))
+        head = stream.read(start, min(stop, start + CHUNK_CHARS + 1))
         index[row] = stop - start, stop - start, 0, hash_ids(head[head != eot_id])
     return index
 
@@ -98,15 +98,15 @@ def _copy(file: DataFile, path: Path) -> None:
         token_cache.replacing(path) as target,
         progress_bar(f"Copying {file}", None, "B") as progress,
     ):
-        for chunk in _chunks(file):
-            progress.update(target.write(chunk))
+        for block in _blocks(file):
+            progress.update(target.write(block))
 
 
-def _chunks(file: DataFile) -> Iterator[bytes]:
+def _blocks(file: DataFile) -> Iterator[bytes]:
     # Apart from the writing, so that a full disk is not blamed on the file.
     with file.open() as stream:
-        while chunk := stream.read(1 << 22):
-            yield chunk
+        while block := stream.read(1 << 22):
+            yield block
 
 
 def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) -> TokenFile:

@@ -12,7 +12,7 @@ import tokenizers
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.chunks import Chunk, read_pieces
+from lilm_lightning.data.tokens.chunks import Chunk, read_chunks
 from lilm_lightning.data.tokens.corpus import Held, Index
 from lilm_lightning.data.tokens.preparation import checked_files, token_files
 from lilm_lightning.data.tokens.published import EOT_TOKEN
@@ -78,28 +78,28 @@ def _train(size: int, inputs: list[_Input], hold_out: HoldOut | None) -> dict[st
     return HuggingFaceTokenizer(tokenizer.to_str(), EOT_TOKEN, trained=True).state()
 
 
-def _text_pieces(files: list[DataFile], source: Source) -> Iterator[Chunk]:
+def _text_only(files: list[DataFile], source: Source) -> Iterator[Chunk]:
     refusal = UserError(
         f"{source.shown} is tokenized already, so a new BPE cannot fit it. "
         "Set data.tokenizer to the one that made its tokens."
     )
     if token_files(files):
         raise refusal
-    with closing(read_pieces(files, source, ByteTokenizer())) as pieces:
-        for piece in pieces:
-            if not isinstance(piece.content, str):
+    with closing(read_chunks(files, source, ByteTokenizer())) as chunks:
+        for chunk in chunks:
+            if not isinstance(chunk.content, str):
                 raise refusal
-            yield piece
+            yield chunk
 
 
 def _indexes(files: list[DataFile], source: Source) -> Iterator[Index]:
-    for run in runs(_text_pieces(files, source), min(1 << 24, source.max_tokens or sys.maxsize)):
+    for run in runs(_text_only(files, source), min(1 << 24, source.max_tokens or sys.maxsize)):
         yield np.array([(0, size, offset, document) for _, size, offset, document in run])
 
 
 def _sample(files: list[DataFile], source: Source, held: Held, share: int) -> Iterator[str]:
     room = min(share, source.max_tokens or share)
-    for content, size, offset, document in _text_pieces(files, source):
+    for content, size, offset, document in _text_only(files, source):
         room -= not offset
         text = str(content).encode()[:room]
         start, stop = (max(0, edge - offset) for edge in held.get(document, (0, 0)))

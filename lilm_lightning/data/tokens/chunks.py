@@ -1,4 +1,4 @@
-"""Documents as a stream of small pieces, so that memory does not follow their size."""
+"""Documents as a stream of small chunks, so that memory does not follow their size."""
 
 import re
 from collections.abc import Generator, Iterable, Iterator
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from lilm_lightning.data.read.files import CHUNK_CHARS, DataFile
+from lilm_lightning.data.read.files import READ_CHARS, DataFile
 from lilm_lightning.data.read.records import READERS
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 from lilm_lightning.errors import UserError
 
-PIECE_CHARS = 1 << 14
+CHUNK_CHARS = 1 << 14
 # Tokenizers split text before the space between two words, so a cut there changes no token.
 _CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"))
 
@@ -25,23 +25,23 @@ class Chunk(NamedTuple):
     size: int
     #: The size of what comes before it in its document.
     offset: int
-    #: A hash of the document's first piece, which copies of a document share.
+    #: A hash of the document's first chunk, which copies of a document share.
     document: int
 
 
 def hash_ids(ids: Ids) -> int:
-    return xxh3_64_intdigest(ids[:PIECE_CHARS].astype("<u4").tobytes()) >> 1
+    return xxh3_64_intdigest(ids[:CHUNK_CHARS].astype("<u4").tobytes()) >> 1
 
 
-def read_pieces(
+def read_chunks(
     files: Iterable[DataFile], source: Source, tokenizer: Tokenizer
 ) -> Generator[Chunk, None, None]:
-    """The pieces of every document that is not blank. `tokenizer` checks ready-made ids."""
+    """The chunks of every document that is not blank. `tokenizer` checks ready-made ids."""
     for file in files:
         if file.format == "text":
             # Editors differ in how many line breaks they leave around a text.
-            chunks = chain(_without_outer_newlines(_text_chunks(file, source)), ["\n"])
-            yield from _split(chunks, source.separator)
+            blocks = chain(_without_outer_newlines(_text_blocks(file, source)), ["\n"])
+            yield from _split(blocks, source.separator)
             continue
         for place, value in READERS[file.format](file, source):
             if isinstance(value, str):
@@ -53,34 +53,34 @@ def read_pieces(
                         "character (a lone surrogate). Mend or remove that record."
                     ) from None
             elif value is not None and value != []:
-                yield from _id_pieces(value, tokenizer, f"{file}, {place}")
+                yield from _id_chunks(value, tokenizer, f"{file}, {place}")
 
 
-def _text_chunks(file: DataFile, source: Source) -> Iterator[str]:
+def _text_blocks(file: DataFile, source: Source) -> Iterator[str]:
     with file.open_text(source.encoding) as text:
-        while chunk := text.read(CHUNK_CHARS):
+        while block := text.read(READ_CHARS):
             # UTF-16 and many binary files are valid UTF-8, and would train as nonsense.
-            if source.encoding is None and "\0" in chunk:
+            if source.encoding is None and "\0" in block:
                 raise UserError(
                     f"{file} holds NUL bytes, so it may be UTF-16 or no text at all. Name the "
                     "source's `encoding` (utf-8 keeps them), or leave the file out with a glob."
                 )
-            yield chunk
+            yield block
 
 
-def _split(chunks: Iterable[str], separator: str | None) -> Iterator[Chunk]:
+def _split(blocks: Iterable[str], separator: str | None) -> Iterator[Chunk]:
     if separator is None:
-        yield from _document(chunks)
+        yield from _document(blocks)
         return
-    for _, parts in groupby(_numbered_parts(chunks, separator), key=lambda part: part[0]):
+    for _, parts in groupby(_numbered_parts(blocks, separator), key=lambda part: part[0]):
         yield from _document(_without_outer_newlines(text for _, text in parts))
 
 
-def _numbered_parts(chunks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
+def _numbered_parts(blocks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
     """Stretches of text between separators, each with the number of its document."""
     number, rest = 0, ""
-    for chunk in chunks:
-        *ended, rest = (rest + chunk).split(separator)
+    for block in blocks:
+        *ended, rest = (rest + block).split(separator)
         for text in ended:
             yield number, text
             number += 1
@@ -91,19 +91,19 @@ def _numbered_parts(chunks: Iterable[str], separator: str) -> Iterator[tuple[int
     yield number, rest
 
 
-def _without_outer_newlines(chunks: Iterable[str]) -> Iterator[str]:
+def _without_outer_newlines(blocks: Iterable[str]) -> Iterator[str]:
     started, held = False, ""
-    for chunk in chunks:
-        chunk = chunk if started else chunk.lstrip("\n")
-        if body := chunk.rstrip("\n"):
+    for block in blocks:
+        block = block if started else block.lstrip("\n")
+        if body := block.rstrip("\n"):
             yield held + body
             started, held = True, ""
-        held += chunk[len(body) :]
+        held += block[len(body) :]
 
 
-def _document(chunks: Iterable[str]) -> Iterator[Chunk]:
+def _document(blocks: Iterable[str]) -> Iterator[Chunk]:
     offset = document = 0
-    for text, is_last in _cut(chunks):
+    for text, is_last in _cut(blocks):
         if is_last and not offset and not text.strip():
             return
         encoded = text.encode()
@@ -114,14 +114,14 @@ def _document(chunks: Iterable[str]) -> Iterator[Chunk]:
         offset += len(encoded)
 
 
-def _cut(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """Cut at places that depend on the text alone, not on how it arrives."""
     text = ""
-    for chunk in chunks:
-        text += chunk
+    for block in blocks:
+        text += block
         start = 0
-        while len(text) - start > 2 * PIECE_CHARS:
-            low, high = start + PIECE_CHARS, start + 2 * PIECE_CHARS
+        while len(text) - start > 2 * CHUNK_CHARS:
+            low, high = start + CHUNK_CHARS, start + 2 * CHUNK_CHARS
             found = _CUTS[0].search(text, low, high) or _CUTS[1].search(text, low, high)
             end = found.start() if found else high
             yield text[start:end], False
@@ -130,7 +130,7 @@ def _cut(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
     yield text, True
 
 
-def _id_pieces(value: Any, tokenizer: Tokenizer, place: str) -> Iterator[Chunk]:
+def _id_chunks(value: Any, tokenizer: Tokenizer, place: str) -> Iterator[Chunk]:
     if not isinstance(value, list) or set(map(type, value)) != {int}:
         raise UserError(
             f"{place}: expected text or a list of token ids, but found {repr(value)[:80]}. "

@@ -12,7 +12,7 @@ from lilm_lightning.data.token_cache import digest, replacing
 from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 
-#: One row for each piece: its number of tokens, then the last three fields of `Chunk`.
+#: One row for each chunk: its number of tokens, then the last three fields of `Chunk`.
 Index = NDArray[np.int64]
 TOKENS, SIZE, OFFSET, DOCUMENT = range(4)
 #: For each document hash, the offsets between which its copies are held out.
@@ -34,9 +34,9 @@ def load_index(path: Path) -> Index:
 
 
 def sizes_before(ids: Ids, size: int, tokenizer: Tokenizer) -> NDArray[np.int64]:
-    """The bytes of a piece that precede each of its tokens, and its end.
+    """The bytes of a chunk that precede each of its tokens, and its end.
 
-    The tokens' own lengths are scaled to the piece's true size. That changes nothing unless the
+    The tokens' own lengths are scaled to the chunk's true size. That changes nothing unless the
     tokenizer normalises or drops text, and then the total is still exact.
     """
     lengths = np.concatenate([[0], tokenizer.token_bytes[ids].cumsum()])

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.chunks import Chunk, read_pieces
+from lilm_lightning.data.tokens.chunks import Chunk, read_chunks
 from lilm_lightning.data.tokens.corpus import (
     OFFSET,
     SIZE,
@@ -58,18 +58,18 @@ def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> s
     return token_cache.digest(SHARD_BYTES, tokenizer.fingerprint, options, stamps)
 
 
-def runs(pieces: Iterable[Chunk], most: int) -> Iterator[Iterator[Chunk]]:
-    """Consecutive pieces, about `most` in size at a time."""
+def runs(chunks: Iterable[Chunk], most: int) -> Iterator[Iterator[Chunk]]:
+    """Consecutive chunks, about `most` in size at a time."""
     number = filled = 0
 
-    def run_of(piece: Chunk) -> int:
+    def run_of(chunk: Chunk) -> int:
         nonlocal number, filled
         if filled >= most:
             number, filled = number + 1, 0
-        filled += piece.size + 16  # so that tiny documents do not make a huge batch
+        filled += chunk.size + 16  # so that tiny documents do not make a huge batch
         return number
 
-    return (run for _, run in groupby(pieces, run_of))
+    return (run for _, run in groupby(chunks, run_of))
 
 
 def _tasks(files: list[DataFile]) -> list[list[DataFile]]:
@@ -147,20 +147,22 @@ class ShardWriter:
             tokens = 0
             for number, task in enumerate(tasks, 1):
                 progress.set_postfix_str(f"input {number}/{len(tasks)}", refresh=False)
-                with closing(self._slots(task)) as slots:
-                    for stem, pieces in slots:
+                with closing(self._shard_contents(task)) as contents:
+                    for stem, chunks in contents:
                         if not is_mine():
                             continue
                         # A lone writer knows how much the earlier shards hold; a part does not.
                         room = self._budget - tokens if quota == self._budget else self._budget
-                        shards.append(self._shard(stem, pieces, room, progress))
+                        shards.append(self._shard(stem, chunks, room, progress))
                         tokens += shards[-1].tokens
                         if tokens >= quota:
                             return shards
             progress.total = progress.n  # files hold markup as well as text
         return shards
 
-    def _slots(self, task: list[DataFile]) -> Generator[tuple[str, Iterator[Chunk]], None, None]:
+    def _shard_contents(
+        self, task: list[DataFile]
+    ) -> Generator[tuple[str, Iterator[Chunk]], None, None]:
         """Each shard's name and content. The files are read only as far as content is asked for."""
         key = source_key(task, self.source, self.tokenizer)
         folder = f"shards/{token_cache.digest(key, self._context)}"
@@ -172,8 +174,8 @@ class ShardWriter:
         if finished == total:
             return
         total = 0
-        with closing(read_pieces(task, self.source, self.tokenizer)) as pieces:
-            for total, run in enumerate(runs(pieces, SHARD_BYTES), 1):
+        with closing(read_chunks(task, self.source, self.tokenizer)) as chunks:
+            for total, run in enumerate(runs(chunks, SHARD_BYTES), 1):
                 if total > finished:
                     yield f"{folder}/{total - 1}", run
         token_cache.cached(end, lambda: total, lambda recorded: recorded == total)
@@ -190,7 +192,7 @@ class ShardWriter:
                 return shard
         return None
 
-    def _shard(self, stem: str, pieces: Iterator[Chunk], room: int, progress: "tqdm[Any]") -> Shard:
+    def _shard(self, stem: str, chunks: Iterator[Chunk], room: int, progress: "tqdm[Any]") -> Shard:
         def advance(tokens: int, size: int) -> None:
             progress.update(min(tokens, room) if self.source.max_tokens else size)
 
@@ -202,7 +204,7 @@ class ShardWriter:
             record.unlink(missing_ok=True)
             rows, kinds, tokens = [], set(), 0
             with token_cache.replacing(self.root / f"{stem}.bin") as file:
-                for ids, index, batch_kinds in self._encoded(pieces, min(_BATCH_BYTES, room)):
+                for ids, index, batch_kinds in self._encoded(chunks, min(_BATCH_BYTES, room)):
                     file.write(ids.data)
                     rows.append(index)
                     kinds |= batch_kinds
@@ -217,10 +219,10 @@ class ShardWriter:
             )  # last, since it is what marks the shard finished
             return shard
 
-    def _encoded(self, pieces: Iterator[Chunk], size: int) -> Iterator[tuple[Ids, Index, set[str]]]:
+    def _encoded(self, chunks: Iterator[Chunk], size: int) -> Iterator[tuple[Ids, Index, set[str]]]:
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
             pending: deque[Future[tuple[Ids, Index, set[str]]]] = deque()
-            for batch in runs(pieces, size):
+            for batch in runs(chunks, size):
                 pending.append(pool.submit(_encode, list(batch), self.tokenizer))
                 if len(pending) >= _BATCHES_IN_FLIGHT:
                     yield pending.popleft().result()
@@ -261,5 +263,5 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> tuple[Ids, Index, set[s
         ids = next(encoded) if isinstance(content, str) else content
         parts += [ids] if offset else [eot, ids]
         rows.append((len(ids) + (not offset), size, offset, document))
-    kinds = {"text" if isinstance(piece.content, str) else "ids" for piece in batch}
+    kinds = {"text" if isinstance(chunk.content, str) else "ids" for chunk in batch}
     return np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(rows), kinds

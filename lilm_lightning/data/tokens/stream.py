@@ -26,7 +26,7 @@ class TokenFile(NamedTuple):
     header_bytes: int
     tokens: int
     #: What messages call it, if it is a copy.
-    origin: str = ""
+    shown: str = ""
 
     def is_whole(self) -> bool:
         path, needed = Path(self.path), self.tokens * np.dtype(self.dtype).itemsize
@@ -89,7 +89,7 @@ class TokenStream:
             file = self.files[index]
             for at in range(offset, offset + count, _BLOCK_TOKENS):
                 ids = file.read(at, min(_BLOCK_TOKENS, offset + count - at))
-                check_ids(ids, self.vocab_size, file.origin or file.path, at)
+                check_ids(ids, self.vocab_size, file.shown or file.path, at)
                 yield ids
 
     def fingerprint(self, ranges: Sequence[tuple[int, int]] | None = None) -> str:
