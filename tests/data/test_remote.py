@@ -14,7 +14,10 @@ import numpy as np
 import pytest
 
 from lilm_lightning.data import LilmDataModule, Source
+from lilm_lightning.data.tokens.preparation import prepare_corpus
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
 from tests.data.corpora import (
     byte_stream,
     documents,
@@ -234,3 +237,22 @@ except UserError as error:
     assert output.startswith(f"{data.fingerprints()} False\n") and not errors
     assert "lab/gone: no such file or folder, and the Hub lookup failed" in output
     assert {path.split("lab/")[1][:4] for _, path in hub.requests if "lab/" in path} == {"gone"}
+
+
+def test_a_redacted_url_is_served_from_the_cache(site):
+    def prepared(url, expected=None):
+        return prepare_corpus("a", Source(url), "train", ByteTokenizer(), expected).fingerprint
+
+    url = f"http://me:s3cret@{site.address}/a.jsonl?signature=s3cret"
+    with pytest.raises(UserError, match="Give the whole URL again"):
+        prepared(redact(url))
+    write("site/a.jsonl", TEXTS)
+    first = prepared(url)
+    assert prepared(redact(url)) == prepared(url.replace("s3cret", "***")) == first
+    write("site/a.jsonl", TEXTS[:5])
+    second = prepared(url.replace("s3cret", "other"))
+    site.stop()
+    assert [prepared(redact(url), wanted) for wanted in (first, second)] == [first, second]
+    for expected in None, "0" * 32:
+        with pytest.raises(UserError, match="Give the whole URL again"):
+            prepared(redact(url), expected)

@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from lilm_lightning.data.read.hub import quiet_hub
-from lilm_lightning.data.read.source import Format, Source, without_credentials
+from lilm_lightning.data.read.source import Format, Source, without_query
 from lilm_lightning.data.token_cache import cache_root
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
 
 FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -56,7 +57,7 @@ DECOMPRESSORS: dict[str, Any] = {
 
 def suffixes(path: str) -> tuple[str, str]:
     """The extensions of the content and of its compression (or ""), in lower case."""
-    stem, suffix = posixpath.splitext(without_credentials(path).lower())
+    stem, suffix = posixpath.splitext(without_query(path).lower())
     return (posixpath.splitext(stem)[1], suffix) if suffix in DECOMPRESSORS else (suffix, "")
 
 
@@ -84,7 +85,7 @@ class DataFile:
     stamp: str
 
     def __str__(self) -> str:
-        return without_credentials(self.path)
+        return str(redact(self.path))
 
     @property
     def identity(self) -> str:
@@ -113,7 +114,7 @@ class DataFile:
         except (UserError, UnicodeError, MemoryError):
             raise
         except Exception as error:  # codecs, parsers and stores share no base class
-            cause = without_credentials(str(error) or type(error).__name__).rstrip(".")
+            cause = redact(str(error) or type(error).__name__).rstrip(".")
             raise UserError(
                 f"{self}: cannot be read as {self.format} ({cause}). "
                 "If it is truncated or damaged, copy or download it again."

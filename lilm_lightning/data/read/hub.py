@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from lilm_lightning.data.read.source import Source, without_credentials
+from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["validation", "val", "valid", "dev"], "test": ["test"]}
 
@@ -45,7 +46,7 @@ def hub_failure(what: str, fix: str) -> Iterator[None]:
         with quiet_hub():
             yield
     except Exception as error:  # the clients share no base class
-        cause = without_credentials(" ".join(str(error).split()))[:400].rstrip(".")
+        cause = redact(" ".join(str(error).split()))[:400].rstrip(".")
         raise UserError(f"{what}: {cause}. {fix}") from None
 
 

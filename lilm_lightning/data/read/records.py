@@ -3,65 +3,38 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, zip_longest
 from typing import Any, TextIO
 
+from lilm_lightning.data.read.columns import Columns, Record, find_column
 from lilm_lightning.data.read.files import READ_CHARS, DataFile
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 
-#: A row's place in its file, such as "line 7", and its text or token ids.
-Records = Iterator[tuple[str, Any]]
+Records = Iterator[Record]
 
-_DEFAULT_COLUMNS = ("text", "input_ids")
-_MASK = "attention_mask"
 _NOT_SPACE = re.compile(r"[^ \t\n]")
 _JSON = json.JSONDecoder(strict=False)
 
 
-def _match_column(found: Sequence[str], source: Source) -> str | None:
-    for wanted in [source.column] if source.column else _DEFAULT_COLUMNS:
-        if wanted in found:
-            return wanted
-        for name in found:
-            if name.strip().casefold() == wanted.casefold():
-                return name
-    return None
-
-
-def _column(found: Sequence[str], source: Source, place: str) -> str:
-    if (name := _match_column(found, source)) is None:
-        raise UserError(
-            f"{place}: no column {source.column or 'text'!r}. Columns found: "
-            f"{repr(list(found))[:500]}. Set the source's `column` to the one that holds the text."
-        )
-    if found.count(name) > 1:
-        raise UserError(f"{place}: several columns are called {name!r}. Rename all but one.")
-    return name
-
-
-def _value(row: dict[str, Any], column: str) -> Any:
-    value, mask = row[column], row.get(_MASK)
-    if isinstance(value, list) and isinstance(mask, list) and len(mask) == len(value):
-        return [token for token, real in zip(value, mask, strict=True) if real]
-    return value
-
-
-def _json_record(row: Any, file: DataFile, line: int, source: Source) -> tuple[str, Any]:
-    if isinstance(row, dict):
-        column = source.column or "text"
-        if column not in row:
-            column = _column(list(row), source, f"{file}, line {line}")
-        row = _value(row, column)
-    return f"line {line}", row
+def _json_records(rows: Iterable[tuple[int, Any]], file: DataFile, source: Source) -> Records:
+    name, keys, columns = str(file), None, None
+    for line, row in rows:
+        place = f"{name}, line {line}"
+        if not isinstance(row, dict):
+            yield Record(place, row)
+            continue
+        if columns is None or row.keys() != keys:
+            keys, columns = row.keys(), Columns(list(row), source, place)
+        yield columns.record(row, place)
 
 
 def _broken_json(file: DataFile, line: int, cause: str) -> UserError:
     return UserError(f"{file}, line {line}: broken JSON ({cause}). Mend or remove that record.")
 
 
-def _json_lines(file: DataFile, source: Source) -> Records:
+def _json_lines(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
     with file.open_text(source.encoding) as text:
         for number, line in enumerate(text, 1):
             # Files joined with `cat` keep their byte-order marks.
@@ -71,7 +44,7 @@ def _json_lines(file: DataFile, source: Source) -> Records:
                 except json.JSONDecodeError as error:
                     hint = "; for JSON over many lines, set `format: json`" * (line in ("[", "{"))
                     raise _broken_json(file, number, error.msg + hint) from None
-                yield _json_record(row, file, number, source)
+                yield number, row
 
 
 class _JsonScanner:
@@ -119,14 +92,14 @@ class _JsonScanner:
                 return value
 
 
-def _json(file: DataFile, source: Source) -> Records:
+def _json(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
     """An array of records, or records one after another."""
     with file.open_text(source.encoding) as text:
         scanner = _JsonScanner(file, text)
         in_array = scanner.take("[")
         while scanner.peek() and not (in_array and scanner.peek() == "]"):
             line = scanner.line
-            yield _json_record(scanner.value(), file, line, source)
+            yield line, scanner.value()
             if in_array and not scanner.take(","):
                 break
         if in_array and not scanner.take("]"):
@@ -147,10 +120,11 @@ def _csv(file: DataFile, source: Source) -> Records:
         # The delimiter is the one under which the header has the wanted column.
         usual = "\t,;|" if ".tsv" in file.path.lower() else ",;\t|"
         headers = {mark: next(csv.reader([heading], delimiter=mark)) for mark in usual}
-        mark = next((m for m in usual if _match_column(headers[m], source)), None)
+        mark = next((m for m in usual if find_column(headers[m], source)), None)
         mark = mark or max(usual, key=lambda m: len(headers[m]))
         header = headers[mark]
-        index = header.index(_column(header, source, f"{file}, line {first}, read as the header"))
+        columns = Columns(header, source, f"{file}, line {first}, read as the header")
+        index, name = header.index(columns.content), str(file)
         rows = csv.reader(chain([heading], text), delimiter=mark, strict=True)
         line = first
         try:
@@ -160,8 +134,9 @@ def _csv(file: DataFile, source: Source) -> Records:
                 if not is_header and any(cell.strip() for cell in row):
                     if len(row) <= index or any(row[len(header) :]):
                         raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
-                    cell = row[index]
-                    yield f"line {line}", _ids(cell) if header[index] == "input_ids" else cell
+                    cells = dict(zip_longest(header, row, fillvalue=""))
+                    values = {key: _cell(key, cells[key], columns) for key in columns.names}
+                    yield columns.record(values, f"{name}, line {line}")
                 line = first + rows.line_num
         except (csv.Error, json.JSONDecodeError) as error:
             raise UserError(
@@ -170,21 +145,22 @@ def _csv(file: DataFile, source: Source) -> Records:
             ) from None
 
 
-def _ids(cell: str) -> Any:
-    return json.loads(cell) if cell.strip() else None
+def _cell(name: str, cell: str, columns: Columns) -> Any:
+    """Text as it stands, and a list of numbers from its JSON."""
+    if not columns.ids.strip().casefold().endswith("input_ids"):
+        return cell
+    if name == columns.ids or (name != columns.content and cell.lstrip().startswith("[")):
+        return json.loads(cell) if cell.strip() else None
+    return cell
 
 
-def _batch_records(batches: Iterator[Any], columns: list[str]) -> Records:
+def _batch_records(batches: Iterator[Any], columns: Columns, file: str) -> Records:
     number = 0
     for batch in batches:
         for start in range(0, len(batch), 256):
-            for row in batch.select(columns).slice(start, 256).to_pylist():
+            for row in batch.select(columns.names).slice(start, 256).to_pylist():
                 number += 1
-                yield f"row {number}", _value(row, columns[0])
-
-
-def _table_columns(names: list[str], file: DataFile, source: Source) -> list[str]:
-    return [_column(names, source, str(file)), *([_MASK] if _MASK in names else [])]
+                yield columns.record(row, f"{file}, row {number}")
 
 
 def _parquet(file: DataFile, source: Source) -> Records:
@@ -193,9 +169,9 @@ def _parquet(file: DataFile, source: Source) -> Records:
     with file.open(seekable=True) as stream:
         # No read-ahead: it holds whole row groups, and its threads can outlive the interpreter.
         table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
-        columns = _table_columns(table.schema_arrow.names, file, source)
-        batches = table.iter_batches(256, columns=columns, use_threads=False)
-        yield from _batch_records(batches, columns)
+        columns = Columns(table.schema_arrow.names, source, str(file))
+        batches = table.iter_batches(256, columns=columns.names, use_threads=False)
+        yield from _batch_records(batches, columns, str(file))
 
 
 def _arrow(file: DataFile, source: Source) -> Records:
@@ -210,12 +186,13 @@ def _arrow(file: DataFile, source: Source) -> Records:
         else:
             reader = pyarrow.ipc.open_file(stream, options=options)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        yield from _batch_records(batches, _table_columns(reader.schema.names, file, source))
+        columns = Columns(reader.schema.names, source, str(file))
+        yield from _batch_records(batches, columns, str(file))
 
 
 READERS: dict[str, Callable[[DataFile, Source], Records]] = {
-    "jsonl": _json_lines,
-    "json": _json,
+    "jsonl": lambda file, source: _json_records(_json_lines(file, source), file, source),
+    "json": lambda file, source: _json_records(_json(file, source), file, source),
     "csv": _csv,
     "parquet": _parquet,
     "arrow": _arrow,

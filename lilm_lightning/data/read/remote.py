@@ -11,9 +11,10 @@ from lilm_lightning.data.read.files import (
     is_hidden,
     suffixes,
 )
-from lilm_lightning.data.read.source import Source, without_credentials
+from lilm_lightning.data.read.source import Source, without_query
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
 
 # What the various stores call the marks that change with a file.
 _STAMPS = {"etag", "last-modified", "lastmodified", "mtime", "updated", "created", "blob_id"}
@@ -31,7 +32,7 @@ def list_remote(source: Source) -> list[DataFile]:
         refused = isinstance(cause, FileNotFoundError | PermissionError | ImportError | ValueError)
         refused = refused or 400 <= getattr(cause, "status", 0) < 500
         # A library that explains a failure in its own words does it better than the cause.
-        reason = without_credentials(str(error if isinstance(error, ImportError) else cause))
+        reason = redact(str(error if isinstance(error, ImportError) else cause))
         raise (UserError if refused else UnreachableError)(
             f"{source.shown}: cannot be fetched ({reason or type(cause).__name__}). Check the URL."
         ) from None
@@ -52,7 +53,7 @@ def _find(url: str) -> dict[str, Any]:
     """The details of each file, by its full URL."""
     system, root = filesystem(url)
     system.invalidate_cache()
-    if "*" in without_credentials(root):
+    if "*" in without_query(root):
         found, base = system.glob(root, detail=True), root.partition("*")[0].rpartition("/")[0]
     elif (info := system.info(root))["type"] == "directory":
         found, base = system.find(root, detail=True), root

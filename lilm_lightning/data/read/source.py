@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
 
 Format = Literal["text", "jsonl", "json", "csv", "parquet", "arrow", "bin", "npy"]
 RawDtype = Literal["uint16", "uint32"]
@@ -57,7 +58,12 @@ class Source:
     @property
     def shown(self) -> str:
         """The path without credentials."""
-        return without_credentials(self.path)
+        return str(redact(self.path))
+
+
+def without_query(path: str) -> str:
+    """The part of a URL that names a file. Outside the web, a lone ? is part of a name."""
+    return re.sub(r"^(https?://[^?#]*|\w+://[^?]*(?=\?.*=))[?#].*", r"\1", path)
 
 
 def without_credentials(text: str) -> str:
@@ -130,7 +136,11 @@ def _fault(source: Source, split: str) -> str | None:
 
 
 def _default_name(source: Source) -> str:
-    plain = unicodedata.normalize("NFKD", source.shown).encode("ascii", "ignore").decode()
+    plain = (
+        unicodedata.normalize("NFKD", without_credentials(source.path))
+        .encode("ascii", "ignore")
+        .decode()
+    )
     for part in reversed(re.split(r"[/\\]", plain)):
         stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", part)
         if name := re.sub(r"[^A-Za-z0-9_.-]+", "_", stem)[:40].strip("._-"):

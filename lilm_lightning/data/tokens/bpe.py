@@ -94,12 +94,12 @@ def _text_only(files: list[DataFile], source: Source) -> Iterator[Chunk]:
 
 def _indexes(files: list[DataFile], source: Source) -> Iterator[Index]:
     for run in runs(_text_only(files, source), min(1 << 24, source.max_tokens or sys.maxsize)):
-        yield np.array([(0, size, offset, document) for _, size, offset, document in run])
+        yield np.array([(0, size, offset, document) for _, size, offset, document, _ in run])
 
 
 def _sample(files: list[DataFile], source: Source, held: Held, share: int) -> Iterator[str]:
     room = min(share, source.max_tokens or share)
-    for content, size, offset, document in _text_only(files, source):
+    for content, size, offset, document, _ in _text_only(files, source):
         room -= not offset
         text = str(content).encode()[:room]
         start, stop = (max(0, edge - offset) for edge in held.get(document, (0, 0)))

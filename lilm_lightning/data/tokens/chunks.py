@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Generator, Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from lilm_lightning.data.read.columns import Record
 from lilm_lightning.data.read.files import READ_CHARS, DataFile
 from lilm_lightning.data.read.records import READERS
 from lilm_lightning.data.read.source import Source
@@ -15,6 +17,7 @@ from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 from lilm_lightning.errors import UserError
 
 CHUNK_CHARS = 1 << 14
+_ROWS_AHEAD = 256
 # Tokenizers split text before the space between two words, so a cut there changes no token.
 _CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"))
 
@@ -27,6 +30,8 @@ class Chunk(NamedTuple):
     offset: int
     #: A hash of the document's first chunk, which copies of a document share.
     document: int
+    #: For labelled ids, whether each is a target.
+    scored: NDArray[np.bool_] | None = None
 
 
 def hash_ids(ids: Ids) -> int:
@@ -43,17 +48,33 @@ def read_chunks(
             blocks = chain(_without_outer_newlines(_text_blocks(file, source)), ["\n"])
             yield from _split(blocks, source.separator)
             continue
-        for place, value in READERS[file.format](file, source):
+        for place, value, scored in _without_idle_labels(READERS[file.format](file, source)):
             if isinstance(value, str):
                 try:
                     yield from _split([value], source.separator)
                 except UnicodeEncodeError as error:
                     raise UserError(
-                        f"{file}, {place}: {error.object[error.start]!a} is half of a "
+                        f"{place}: {error.object[error.start]!a} is half of a "
                         "character (a lone surrogate). Mend or remove that record."
                     ) from None
             elif value is not None and value != []:
-                yield from _id_chunks(value, tokenizer, f"{file}, {place}")
+                yield from _id_chunks(value, scored, tokenizer, place)
+
+
+def _without_idle_labels(records: Iterator[Record]) -> Iterator[Record]:
+    """Packed text often has labels that only copy its ids, and is then the same as without them."""
+
+    def hides(record: Record) -> bool:
+        return record.scored is not None and not all(record.scored)
+
+    labelled = False
+    for record in records:
+        if record.scored is None or labelled:
+            yield record
+            continue
+        ahead = [record, *islice(records, _ROWS_AHEAD)]
+        labelled = any(map(hides, ahead))
+        yield from ahead if labelled else (row._replace(scored=None) for row in ahead)
 
 
 def _text_blocks(file: DataFile, source: Source) -> Iterator[str]:
@@ -130,7 +151,9 @@ def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
     yield text, True
 
 
-def _id_chunks(value: Any, tokenizer: Tokenizer, place: str) -> Iterator[Chunk]:
+def _id_chunks(
+    value: Any, scored: list[bool] | None, tokenizer: Tokenizer, place: str
+) -> Iterator[Chunk]:
     if not isinstance(value, list) or set(map(type, value)) != {int}:
         raise UserError(
             f"{place}: expected text or a list of token ids, but found {repr(value)[:80]}. "
@@ -138,10 +161,16 @@ def _id_chunks(value: Any, tokenizer: Tokenizer, place: str) -> Iterator[Chunk]:
         )
     ids = np.array(value)
     check_ids(ids, tokenizer.vocab_size, place)
-    # The stream puts its own end-of-text between documents.
-    ids = ids[int(ids[0] == tokenizer.eot_id) : len(ids) - int(ids[-1] == tokenizer.eot_id)]
-    if len(ids):
-        yield Chunk(ids, len(ids) + 1, 0, hash_ids(ids))
+    # The stream puts its own end-of-text before a document.
+    start = int(ids[0] == tokenizer.eot_id)
+    body = ids[start : len(ids) - int(ids[-1] == tokenizer.eot_id)]
+    if len(body) and scored is None:
+        yield Chunk(body, len(body) + 1, 0, hash_ids(body))
+    elif len(body) and scored:
+        # A labelled end-of-text stays in its row, and so is a target whatever row comes next.
+        stop = len(ids) if scored[-1] else start + len(body)
+        mask = np.array(scored[start:stop])
+        yield Chunk(ids[start:stop], len(mask) + 1, 0, hash_ids(body), mask)
 
 
 def check_ids(ids: Ids, vocab_size: int, place: str, first_position: int = 0) -> None:

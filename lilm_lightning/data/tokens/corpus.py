@@ -12,7 +12,7 @@ from lilm_lightning.data.token_cache import digest, replacing
 from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 
-#: One row for each chunk: its number of tokens, then the last three fields of `Chunk`.
+#: One row for each chunk: its number of tokens, then the size, offset and document of its `Chunk`.
 Index = NDArray[np.int64]
 TOKENS, SIZE, OFFSET, DOCUMENT = range(4)
 #: For each document hash, the offsets between which its copies are held out.
@@ -65,6 +65,8 @@ class Corpus:
         self.key = digest(record["indexes"])
         files = [TokenFile(str(root / path), *rest) for path, *rest in record["files"]]
         self.stream = TokenStream(files, tokenizer.vocab_size)
+        #: Whether only some tokens are targets. `stream.scored` tells which.
+        self.has_labels = self.stream.has_labels
         self._indexes = [(root / path, rows) for path, rows, _, _ in record["indexes"]]
         totals = np.cumsum([[0, 0], *(entry[2:] for entry in record["indexes"])], axis=0)
         self._token_edges, self._size_edges = totals.T.tolist()

@@ -1,8 +1,9 @@
 """From a source to a corpus, by way of the cache."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from lilm_lightning.data import token_cache
@@ -15,6 +16,7 @@ from lilm_lightning.data.tokens.corpus import Corpus
 from lilm_lightning.data.tokens.shard_writer import Shard, ShardWriter, source_key
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import is_redacted
 
 # The formats for which an option means something.
 _OPTION_FORMATS = {
@@ -38,6 +40,11 @@ def writing_cache() -> Iterator[None]:
 
 
 def checked_files(source: Source, role: str) -> list[DataFile]:
+    if is_redacted(source.path):
+        raise UserError(
+            f"{source.shown}: the secret parts of a URL are never saved, and the token cache "
+            f"cannot stand in for this one. Give the whole URL again, as in --data.{role} URL."
+        )
     files = list_files(source, role)
     formats = {file.format for file in files}
     for option, wanted in _OPTION_FORMATS.items():
@@ -61,18 +68,34 @@ def token_files(files: list[DataFile]) -> list[DataFile]:
     return tokens
 
 
-def prepare_corpus(name: str, source: Source, role: str, tokenizer: Tokenizer) -> Corpus:
+def prepare_corpus(
+    name: str, source: Source, role: str, tokenizer: Tokenizer, expected: str | None = None
+) -> Corpus:
+    """`expected` is a fingerprint, which picks the cached tokens of a URL that cannot be asked."""
     root = token_cache.cache_root()
-    key = source_key([describe_file(source.path, source, None, "")], source, tokenizer)
-    last_seen = root / "remote" / f"{key}.json"
+
+    def url_key(url: str) -> str:
+        return source_key([describe_file(url, source, None, "")], source, tokenizer)
+
+    def usable(paths: Iterable[Path]) -> dict[str, Corpus]:
+        records = filter(None, map(token_cache.read_record, paths))
+        corpora = (Corpus(record, root, tokenizer) for record in records)
+        return {corpus.fingerprint: corpus for corpus in corpora if corpus.is_whole()}
+
+    last_seen = root / "remote" / f"{url_key(source.path)}.json"
+    # Saved settings know a URL only in its redacted form, which several URLs may share.
+    all_seen = root / "remote" / url_key(source.shown)
+    if is_redacted(source.path):
+        found = usable([last_seen, *all_seen.glob("*.json")])
+        if expected in found or (expected is None and len(found) == 1):
+            return found[expected or min(found)]
     try:
         files = checked_files(source, role)
     except UnreachableError:
-        record = token_cache.read_record(last_seen)
-        if record is None or not (corpus := Corpus(record, root, tokenizer)).is_whole():
+        if not (found := usable([all_seen / f"{expected}.json"]) or usable([last_seen])):
             raise
         print(f"{source.shown} does not answer. Using its cached tokens.", file=sys.stderr)
-        return corpus
+        return found.popitem()[1]
     stem = f"corpora/{source_key(files, source, tokenizer)}"
 
     def make() -> dict[str, Any]:
@@ -84,7 +107,8 @@ def prepare_corpus(name: str, source: Source, role: str, tokenizer: Tokenizer) -
         root / f"{stem}.json", make, lambda found: Corpus(found, root, tokenizer).is_whole()
     )
     if "://" in source.path:
-        token_cache.cached(last_seen, lambda: record, lambda found: found == record)
+        for path in last_seen, all_seen / f"{record['fingerprint']}.json":
+            token_cache.cached(path, lambda: record, lambda found: found == record)
     return Corpus(record, root, tokenizer, (file.identity for file in files))
 
 

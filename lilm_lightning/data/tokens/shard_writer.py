@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from lilm_lightning.data import token_cache
@@ -49,6 +50,14 @@ class Shard(NamedTuple):
     size: int
     documents: int
     kinds: list[str]
+    has_mask: bool = False
+
+
+class _Encoded(NamedTuple):
+    ids: Ids
+    rows: Index
+    kinds: set[str]
+    scored: NDArray[np.bool_]
 
 
 def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> str:
@@ -127,6 +136,9 @@ class ShardWriter:
             indexes[-1] = f"{stem}.index"
             shards[-1] = self._shortened(shards[-1], excess, self.root / indexes[-1])
         files = [self._token_file(shard) for shard in shards]
+        stream = TokenStream(files, self.tokenizer.vocab_size)
+        if not any(not file.has_mask or file.mask.read(0, file.tokens).any() for file in files):
+            raise UserError(f"{self.source.shown}: its labels leave no token to predict.")
         return {
             "files": [(f"{s.stem}.bin", *f[1:]) for s, f in zip(shards, files, strict=True)],
             "indexes": [
@@ -134,7 +146,7 @@ class ShardWriter:
             ],
             "documents": sum(shard.documents for shard in shards),
             "is_text": kinds == {"text"},
-            "fingerprint": TokenStream(files, self.tokenizer.vocab_size).fingerprint(),
+            "fingerprint": stream.fingerprint(),
         }
 
     def _write(
@@ -182,7 +194,7 @@ class ShardWriter:
 
     def _token_file(self, shard: Shard) -> TokenFile:
         path = self.root / f"{shard.stem}.bin"
-        return TokenFile(str(path), self.tokenizer.dtype, 0, shard.tokens)
+        return TokenFile(str(path), self.tokenizer.dtype, 0, shard.tokens, has_mask=shard.has_mask)
 
     def _finished(self, stem: str) -> Shard | None:
         if record := token_cache.read_record(self.root / f"{stem}.json"):
@@ -202,26 +214,30 @@ class ShardWriter:
                 advance(shard.tokens, shard.size)
                 return shard
             record.unlink(missing_ok=True)
-            rows, kinds, tokens = [], set(), 0
+            rows, masks, kinds, tokens = [], [], set(), 0
             with token_cache.replacing(self.root / f"{stem}.bin") as file:
-                for ids, index, batch_kinds in self._encoded(chunks, min(_BATCH_BYTES, room)):
+                for ids, index, batch_kinds, scored in self._encoded(
+                    chunks, min(_BATCH_BYTES, room)
+                ):
                     file.write(ids.data)
                     rows.append(index)
+                    masks.append(scored)
                     kinds |= batch_kinds
                     advance(len(ids), int(index[:, SIZE].sum()))
                     if (tokens := tokens + len(ids)) >= room:
                         break
-            shard = _described(
-                stem, np.concatenate(rows), sorted(kinds), self.root / f"{stem}.index"
-            )
-            token_cache.write_record(
-                record, shard
-            )  # last, since it is what marks the shard finished
+            shard = Shard(stem, 0, 0, 0, 0, sorted(kinds), not all(mask.all() for mask in masks))
+            if shard.has_mask:
+                with token_cache.replacing(self.root / f"{stem}.mask") as file:
+                    file.writelines(mask.data for mask in masks)
+            shard = _indexed(shard, np.concatenate(rows), self.root / f"{stem}.index")
+            # Last, since it is what marks the shard finished.
+            token_cache.write_record(record, shard)
             return shard
 
-    def _encoded(self, chunks: Iterator[Chunk], size: int) -> Iterator[tuple[Ids, Index, set[str]]]:
+    def _encoded(self, chunks: Iterator[Chunk], size: int) -> Iterator[_Encoded]:
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
-            pending: deque[Future[tuple[Ids, Index, set[str]]]] = deque()
+            pending: deque[Future[_Encoded]] = deque()
             for batch in runs(chunks, size):
                 pending.append(pool.submit(_encode, list(batch), self.tokenizer))
                 if len(pending) >= _BATCHES_IN_FLIGHT:
@@ -240,28 +256,34 @@ class ShardWriter:
         sizes = sizes_before(stream.read(start, start + tokens), size, self.tokenizer)
         index[row, TOKENS] = keep - start
         index[row, SIZE] = sizes[keep - start] if shard.kinds == ["text"] else keep - start
-        return _described(shard.stem, index[: row + 1], shard.kinds, path)
+        return _indexed(shard, index[: row + 1], path)
 
 
-def _described(stem: str, index: Index, kinds: list[str], index_path: Path) -> Shard:
+def _indexed(shard: Shard, index: Index, index_path: Path) -> Shard:
     save_index(index_path, index)
     tokens, size = index[:, [TOKENS, SIZE]].sum(axis=0).tolist()
-    return Shard(stem, len(index), tokens, size, int((index[:, OFFSET] == 0).sum()), kinds)
+    documents = int((index[:, OFFSET] == 0).sum())
+    return shard._replace(rows=len(index), tokens=tokens, size=size, documents=documents)
 
 
-def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> tuple[Ids, Index, set[str]]:
+def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> _Encoded:
     texts = [
         content.removeprefix(" ") if offset and tokenizer.adds_space else content
-        for content, _, offset, _ in batch
+        for content, _, offset, *_ in batch
         if isinstance(content, str)
     ]
     encoded = iter(tokenizer.encode_batch(texts))
     eot = np.array([tokenizer.eot_id])
     parts: list[Ids] = []
     rows = []
-    for content, size, offset, document in batch:
+    for content, size, offset, document, _ in batch:
         ids = next(encoded) if isinstance(content, str) else content
         parts += [ids] if offset else [eot, ids]
         rows.append((len(ids) + (not offset), size, offset, document))
     kinds = {"text" if isinstance(chunk.content, str) else "ids" for chunk in batch}
-    return np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(rows), kinds
+    ids, index = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(rows)
+    scored = np.ones(len(ids), bool)
+    for chunk, end in zip(batch, index[:, TOKENS].cumsum().tolist(), strict=True):
+        if chunk.scored is not None:
+            scored[end - chunk.size : end] = np.concatenate([[False], chunk.scored])
+    return _Encoded(ids, index, kinds, scored)

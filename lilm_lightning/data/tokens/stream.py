@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from lilm_lightning.data.tokens.chunks import check_ids
@@ -27,10 +28,17 @@ class TokenFile(NamedTuple):
     tokens: int
     #: What messages call it, if it is a copy.
     shown: str = ""
+    #: Whether a file beside it has a byte for each token, which is 0 unless that is a target.
+    has_mask: bool = False
+
+    @property
+    def mask(self) -> "TokenFile":
+        return TokenFile(str(Path(self.path).with_suffix(".mask")), "?", 0, self.tokens)
 
     def is_whole(self) -> bool:
         path, needed = Path(self.path), self.tokens * np.dtype(self.dtype).itemsize
-        return path.is_file() and path.stat().st_size >= self.header_bytes + needed
+        whole = path.is_file() and path.stat().st_size >= self.header_bytes + needed
+        return whole and (not self.has_mask or self.mask.is_whole())
 
     def read(self, start: int, count: int) -> Ids:
         """Maps only these tokens, for a moment.
@@ -76,6 +84,7 @@ class TokenStream:
     def __init__(self, files: Sequence[TokenFile], vocab_size: int) -> None:
         self.files = files
         self.vocab_size = vocab_size
+        self.has_labels = any(file.has_mask for file in files)
         self._edges = [0, *accumulate(file.tokens for file in files)]
 
     def __len__(self) -> int:
@@ -83,6 +92,15 @@ class TokenStream:
 
     def read(self, start: int, stop: int) -> Ids:
         return np.concatenate(list(self.blocks(start, stop)), dtype=np.int64)
+
+    def scored(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Whether each token is a target."""
+        mask, at = np.ones(stop - start, bool), 0
+        for index, offset, count in overlaps(self._edges, start, stop):
+            if self.files[index].has_mask:
+                mask[at : at + count] = self.files[index].mask.read(offset, count)
+            at += count
+        return mask
 
     def blocks(self, start: int, stop: int) -> Iterator[Ids]:
         for index, offset, count in overlaps(self._edges, start, stop):
@@ -93,11 +111,13 @@ class TokenStream:
                 yield ids
 
     def fingerprint(self, ranges: Sequence[tuple[int, int]] | None = None) -> str:
-        """A hash of the ids (or of those in `ranges`), however they are stored."""
+        """A hash of the ids and their labels (or of those in `ranges`), however they are stored."""
         state = xxh3_128(str(len(self)).encode())
         with progress_bar("Checking tokens", None if ranges else len(self), " tokens") as progress:
             for start, stop in ranges or [(0, len(self))]:
                 for block in self.blocks(start, stop):
                     state.update(block.astype("<u4").data)
                     progress.update(len(block))
+        for start in range(0, len(self) if self.has_labels else 0, _BLOCK_TOKENS):
+            state.update(self.scored(start, min(len(self), start + _BLOCK_TOKENS)).tobytes())
         return state.hexdigest()
