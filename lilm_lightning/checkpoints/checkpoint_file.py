@@ -13,7 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from lilm_lightning.atomic import replacing
 from lilm_lightning.errors import Diverged, UserError
 
-FORMAT = 1
+FORMAT = 2
 
 
 class DamagedCheckpoint(UserError):

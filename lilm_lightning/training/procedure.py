@@ -123,25 +123,28 @@ def score(command: str, trainer: Trainer, recorder: Recorder, launch: Launch) ->
 
 def _run(trainer: Trainer, recorder: Recorder, loop: Callable[[], object]) -> None:
     status: Status = "FINISHED"
+    failure: BaseException | None = None
     try:
         loop()
     except (Stopped, SystemExit):  # Lightning turns a KeyboardInterrupt into the second.
         status = "KILLED"
         raise
     except MisconfigurationException as error:
-        status = "FAILED"
+        status, failure = "FAILED", error
         raise UserError(str(error)) from error
-    except BaseException:
-        status = "FAILED"
+    except BaseException as error:
+        status, failure = "FAILED", error
         raise
     finally:
         if dist.is_initialized() and status != "FAILED":
             dist.destroy_process_group()
         if trainer.is_global_zero:
-            _report_end(trainer, recorder, status)
+            _report_end(trainer, recorder, status, failure)
 
 
-def _report_end(trainer: Trainer, recorder: Recorder, status: Status) -> None:
+def _report_end(
+    trainer: Trainer, recorder: Recorder, status: Status, failure: BaseException | None
+) -> None:
     run, plan, lines = recorder.run, recorder.plan, []
     if status == "FINISHED":
         last = {key: float(value) for key, value in trainer.callback_metrics.items()}
@@ -150,7 +153,7 @@ def _report_end(trainer: Trainer, recorder: Recorder, status: Status) -> None:
     try:
         _tell(trainer, lines)
     finally:  # The status is written even if nobody reads the output any more.
-        link = recorder.close(status) if run else None
+        link = recorder.close(status, failure) if run else None
     if run and plan:
         _tell(trainer, summary.whereabouts(run, link, plan.use_mlflow))
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
@@ -55,17 +55,18 @@ class Recorder(Callback):
     def on_rank_zero(self, action: Callable[[], Result]) -> Result:
         """Act on rank 0, and give every rank the result or the failure."""
         assert self._trainer is not None
-        outcome: tuple[Any, str | None] = None, None
+        outcome: tuple[Any, type[SharedFailure] | None] = None, None
         if self._trainer.is_global_zero:
             try:
                 outcome = action(), None
             except UserError as error:
-                outcome = None, str(error)
-        result: Result
-        result, failure = self._trainer.strategy.broadcast(outcome)
+                kind = type(error) if isinstance(error, SharedFailure) else SharedFailure
+                outcome = str(error), kind
+        value, failure = self._trainer.strategy.broadcast(outcome)
         if failure:
-            raise SharedFailure(failure)
-        return result
+            # Not by calling it: the message is whole, and Diverged would add its advice again.
+            raise failure.__new__(failure, value)
+        return cast(Result, value)
 
     def open(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trainer = trainer
@@ -117,11 +118,11 @@ class Recorder(Callback):
         if self.run and self._trainer and self._trainer.is_global_zero:
             self.run.metrics.append(step, metrics)
 
-    def close(self, status: Status) -> str | None:
+    def close(self, status: Status, error: BaseException | None = None) -> str | None:
         """On rank 0. Gives how to open the run in MLflow, if all of it has arrived there."""
         assert self.run is not None
         try:
-            self.run.update(status)
+            self.run.update(status, error=error)
         finally:
             self.run.release()
             link = self._mirror.finish(hurry=status == "KILLED") if self._mirror else None
