@@ -54,12 +54,12 @@ class GroupedQueryAttention(nn.Module):
         out: Tensor = self.o_proj(heads.flatten(2))
         return out
 
-    def after(self, x: Tensor, rotation: Rotation, past: LayerCache) -> Tensor:
+    def after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
         """Attend to the kept keys and values too, and to no padding."""
         q, k, v = (heads.transpose(1, 2) for heads in self._heads(x, rotation))
-        k, v = past.extend("keys", k, dim=2), past.extend("values", v, dim=2)
+        k, v = cache.extend("keys", k, dim=2), cache.extend("values", v, dim=2)
         new, total = q.size(2), k.size(2)
-        is_causal = past.real is None and 1 < new == total
+        is_causal = cache.real is None and 1 < new == total
         if new == 1:
             # A group's queries pose as one head's sequence, so each key is read only once.
             q = q.reshape(len(q), -1, self.group_size, self.head_dim)
@@ -69,7 +69,7 @@ class GroupedQueryAttention(nn.Module):
             q,
             k,
             v,
-            attn_mask=None if is_causal else _visible(new, total, past.real, x.device),
+            attn_mask=None if is_causal else _visible(new, total, cache.real, x.device),
             dropout_p=self.dropout_p if self.training else 0.0,
             is_causal=is_causal,
         )
@@ -98,5 +98,5 @@ class AttentionBlock(Block, kind="attention"):
         out: Tensor = self.attn(x, rotation)
         return out
 
-    def mix_after(self, x: Tensor, rotation: Rotation, past: LayerCache) -> Tensor:
-        return self.attn.after(x, rotation, past)
+    def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
+        return self.attn.after(x, rotation, cache)

@@ -59,7 +59,7 @@ class Cache:
         self._real = torch.cat((earlier, new), dim=1)
         return self._real.cumsum(1)[:, start:] - 1
 
-    def past(self, layer: int) -> LayerCache:
+    def for_layer(self, layer: int) -> LayerCache:
         return LayerCache(self.layers[layer] if self._keeps else None, self._real)
 
     def select(self, rows: Tensor) -> None:

@@ -33,24 +33,24 @@ class CausalConv(nn.Module):
             out = out + padded[:, shift : shift + length] * tap
         return out.type_as(x)
 
-    def after(self, x: Tensor, past: LayerCache) -> Tensor:
+    def after(self, x: Tensor, cache: LayerCache) -> Tensor:
         """Go on from the last `kernel_size - 1` inputs, which are all that the filter needs."""
         reach, length = self.conv.kernel_size[0] - 1, x.size(1)
-        earlier = past.recall("inputs")
+        earlier = cache.recall("inputs")
         inputs = F.pad(x, (0, 0, reach, 0)) if earlier is None else torch.cat((earlier, x), dim=1)
 
         def filtered(tokens: Tensor) -> Tensor:
             # A copy, since a view would keep the whole prompt alive.
-            past.keep("inputs", tokens[:, length:].clone())
+            cache.keep("inputs", tokens[:, length:].clone())
             return self.forward(tokens)
 
-        if past.real is not None:
+        if cache.real is not None:
             # The padding moves to the front, where the earlier inputs put it out of reach.
-            real = F.pad(past.real[:, -length:], (reach, 0), value=True)
+            real = F.pad(cache.real[:, -length:], (reach, 0), value=True)
             return in_order(filtered, inputs, later=real)[:, reach:]
         if length > 1:
             return filtered(inputs)[:, reach:]
-        past.keep("inputs", inputs[:, 1:])
+        cache.keep("inputs", inputs[:, 1:])
         assert self.conv.bias is not None
         weighted = inputs * self.conv.weight.squeeze(1).T
         return (weighted.sum(1, keepdim=True) + self.conv.bias).type_as(x)
@@ -67,8 +67,8 @@ class ConvBlock(Block, kind="conv"):
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         return self._around(self.conv1d, x)
 
-    def mix_after(self, x: Tensor, rotation: Rotation, past: LayerCache) -> Tensor:
-        return self._around(partial(self.conv1d.after, past=past), x)
+    def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
+        return self._around(partial(self.conv1d.after, cache=cache), x)
 
     def _around(self, convolve: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if self.in_proj is None:

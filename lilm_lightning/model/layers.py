@@ -1,6 +1,5 @@
 """The parts that every layer has, whatever mixes its tokens."""
 
-from functools import partial
 from typing import ClassVar
 
 import torch
@@ -57,29 +56,29 @@ class Block(nn.Module):
         self.norm2 = RMSNorm(config.n_embd)
         self.mlp = SwiGLU(config)
         self.dropout = nn.Dropout(config.resid_dropout_p)
-        self._rotation_at = partial(rotation_at, head_dim=config.head_dim, theta=config.rope_theta)
+        self._rope = (config.head_dim, config.rope_theta)
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Map (B, T, n_embd) to the same shape, with no position seeing a later one."""
         raise NotImplementedError
 
-    def mix_after(self, x: Tensor, rotation: Rotation, past: LayerCache) -> Tensor:
+    def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
         """`mix` for tokens that follow earlier ones, or that have padding among them.
 
         This keeps every input and mixes them all again, which is right for any mixer. A subclass
         can decode faster by keeping less.
         """
-        inputs = past.extend("inputs", x, dim=1)
+        inputs = cache.extend("inputs", x, dim=1)
         positions = torch.arange(inputs.size(1), device=x.device)
 
         def mix(tokens: Tensor) -> Tensor:
-            return self.mix(tokens, self._rotation_at(positions))
+            return self.mix(tokens, rotation_at(positions, *self._rope))
 
-        mixed = mix(inputs) if past.real is None else in_order(mix, inputs, later=~past.real)
+        mixed = mix(inputs) if cache.real is None else in_order(mix, inputs, later=~cache.real)
         return mixed[:, -x.size(1) :]
 
-    def forward(self, x: Tensor, rotation: Rotation, past: LayerCache | None = None) -> Tensor:
-        mix = self.mix if past is None else partial(self.mix_after, past=past)
-        x = x + self.dropout(mix(self.norm1(x), rotation))
+    def forward(self, x: Tensor, rotation: Rotation, cache: LayerCache | None = None) -> Tensor:
+        mix, rest = (self.mix, ()) if cache is None else (self.mix_after, (cache,))
+        x = x + self.dropout(mix(self.norm1(x), rotation, *rest))
         out: Tensor = x + self.dropout(self.mlp(self.norm2(x)))
         return out

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from .layers import Block, BranchOutput, RMSNorm
 from .rope import rotation_at
 
 _INIT_STD = 0.02
+RECONFIGURABLE = ("attn_dropout_p", "resid_dropout_p", "rope_theta", "max_seq_len")
 
 
 class LilmModel(nn.Module):
@@ -70,6 +72,20 @@ class LilmModel(nn.Module):
         for name, weight in self.initial_weights():
             self.get_parameter(name).copy_(weight)
 
+    def reconfigure(self, config: LilmConfig) -> None:
+        """Take on another dropout, `rope_theta` or `max_seq_len`, in place and between steps."""
+        if config != replace(self.config, **{key: getattr(config, key) for key in RECONFIGURABLE}):
+            raise ValueError(f"Only {', '.join(RECONFIGURABLE)} can change in a built model.")
+        for layer, kind in zip(self.layers, config.layer_kinds, strict=True):
+            # Building it again finds whatever a user's mixer made of these settings.
+            with torch.device("meta"):
+                rebuilt = Block.kinds[kind](config)
+            for name, module in rebuilt.named_modules():
+                for key, value in vars(module).items():
+                    if type(value) in (int, float, tuple, LilmConfig):
+                        setattr(layer.get_submodule(name), key, value)
+        self.config = config
+
     def gradient_checkpointing_enable(self) -> None:
         self.config.activation_checkpointing = True
 
@@ -104,9 +120,9 @@ class LilmModel(nn.Module):
         rotation = rotation_at(positions, config.head_dim, config.rope_theta)
         x = self.embed_tokens(input_ids)
         for index, layer in enumerate(self.layers):
-            past = cache.past(index) if cache else None
+            layer_cache = cache.for_layer(index) if cache else None
             if recomputes:
-                x = checkpoint(layer, x, rotation, past, use_reentrant=False)
+                x = checkpoint(layer, x, rotation, layer_cache, use_reentrant=False)
             else:
-                x = layer(x, rotation, past)
+                x = layer(x, rotation, layer_cache)
         return read_out(self.final_norm(x), self.head.weight)
