@@ -1,0 +1,22 @@
+"""Showing someone's text so that a terminal or a Markdown reader does not act on it."""
+
+import re
+
+# Controls, the marks that reorder a line or break it, and the halves of undecodable names.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# An underscore inside a word is inert. An address would become a link without any brackets.
+_MARKUP = re.compile(
+    r"[\\`*{}\[\]<>#|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=[/a-zA-Z])|(?<=[wW]{3})\.(?=\w)"
+)
+_LIST_MARKER = re.compile(r"^ *(?:(?=[-+](?: |$)|--[- ]*$)|\d+(?=[.)](?: |$)))")
+
+
+def printable(text: str, keep_newlines: bool = False) -> str:
+    r"""Spell out each control character, as in `\x1b`. `keep_newlines` keeps tabs too."""
+    kept = "\n\t" if keep_newlines else ""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
+
+
+def markdown_text(text: str) -> str:
+    """One line that Markdown shows as it is, also in a table's cell, a list or a heading."""
+    return _LIST_MARKER.sub(r"\g<0>\\", _MARKUP.sub(r"\\\g<0>", printable(text)))
