@@ -1,4 +1,3 @@
-import argparse
 import shutil
 from pathlib import Path
 
@@ -12,9 +11,8 @@ def shipped_experiments() -> Path:
     return built if built.is_dir() else package.parent / "experiments"
 
 
-def run(arguments: list[str]) -> int:
-    description = "Copy the shipped experiments into ./experiments. Existing files are kept."
-    argparse.ArgumentParser("lightning init", description=description).parse_args(arguments)
+def command() -> None:
+    """Copy the shipped experiments into ./experiments. Existing files are kept."""
     shipped = shipped_experiments()
     for source in sorted(path for path in shipped.rglob("*") if path.is_file()):
         target = "experiments" / source.relative_to(shipped)
@@ -26,4 +24,3 @@ def run(arguments: list[str]) -> int:
             shutil.copyfile(source, target)
         print(f"created {target}")
     print("\nNext: lightning fit --config experiments/quickstart.yaml")
-    return 0

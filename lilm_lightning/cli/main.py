@@ -1,6 +1,5 @@
 """Finds the command. Only then is anything heavy imported."""
 
-import argparse
 import atexit
 import gc
 import os
@@ -10,6 +9,7 @@ from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 
+from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
@@ -41,20 +41,35 @@ def _load(command: str) -> ModuleType:
         atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks at the exit.
 
 
-def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser(
-        prog="lightning",
-        description="Pretrain small language models, and learn from the runs.",
-        epilog="`lightning COMMAND --help` lists a command's settings.",
+def _overview() -> str:
+    return "\n".join(
+        [
+            "usage: lightning [--help] [--version] COMMAND ...\n",
+            "Pretrain small language models, and learn from the runs.\n",
+            *(f"  {name:<10}{text}" for name, text in COMMANDS.items()),
+            "\n`lightning COMMAND --help` lists a command's settings.",
+        ]
     )
-    parser.add_argument("--version", action="version", version=version("lilm-lightning"))
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, text in COMMANDS.items():
-        commands.add_parser(name, help=text)
-    command = parser.parse_args(arguments[:1] or ["--help"]).command
+
+
+def _run(name: str = "--help", *words: str) -> int:
+    if name in ("-h", "--help", "--version"):
+        print(version("lilm-lightning") if name == "--version" else _overview())
+        return 0
+    if name not in COMMANDS:
+        hint = suggestion(name, COMMANDS) or "`lightning --help` lists the commands."
+        raise UserError(f"There is no command {name}.\n{hint}")
+    from lilm_lightning.cli import flags
+
+    module = _load(name)
+    if not hasattr(module, "command"):
+        return int(module.run(list(words)))
+    return flags.call(name, module.command, list(words))
+
+
+def main(arguments: list[str] | None = None) -> int:
     try:
-        code: int = _load(command).run(arguments[1:])
+        return _run(*(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         return 1
@@ -68,4 +83,3 @@ def main(arguments: list[str] | None = None) -> int:
     except Exception:
         print(redact(traceback.format_exc()), file=sys.stderr, end="")
         return 1
-    return code

@@ -1,43 +1,46 @@
-import argparse
 import json
 import math
 from dataclasses import asdict
+from typing import Literal
 
 from lilm_lightning.errors import UserError
 
 
-def run(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "lightning plan",
-        description="Print what an experiment will cost. It takes the settings of `lightning fit`, "
-        "and its devices need not be here.",
-        usage="%(prog)s --config FILE [options] [settings]",
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("--gpu", metavar="NAME", help="Plan for this GPU, such as H100, A100 or L40S.")
-    add("--tflops", type=float, help="The dense peak of one device, in place of a known GPU's.")
-    add("--mfu", type=float, default=0.4, help="The share of the peak in use. By default 0.4.")
-    add("--prepare", action="store_true", help="Tokenize large or remote data, to count epochs.")
-    add("--format", choices=("text", "json"), default="text")
-    options, settings = parser.parse_known_args(arguments)
+def command(
+    *settings: str,
+    gpu: str | None = None,
+    tflops: float | None = None,
+    mfu: float = 0.4,
+    prepare: bool = False,
+    format: Literal["text", "json"] = "text",
+) -> None:
+    """Print what an experiment will cost.
+
+    It takes the settings of `lightning fit`, and its devices need not be here.
+
+    Args:
+        gpu: Plan for this GPU, such as H100, A100 or L40S.
+        tflops: The dense peak of one device, in place of a known GPU's.
+        mfu: The share of the peak in use.
+        prepare: Tokenize large or remote data, to count epochs.
+        format: Print a sheet to read, or JSON.
+    """
     if not settings:
-        parser.error("give an experiment with --config")
-    if not 0 < options.mfu <= 1:
-        raise UserError(f"--mfu is {options.mfu:g}.\nGive a share above 0 and up to 1, as in 0.4.")
-    if options.tflops is not None and not 0 < options.tflops < math.inf:
-        raise UserError(f"--tflops is {options.tflops:g}.\nGive a number above 0.")
+        raise UserError("There is no experiment to plan.\nGive one with --config FILE.")
+    if not 0 < mfu <= 1:
+        raise UserError(f"--mfu is {mfu:g}.\nGive a share above 0 and up to 1, as in 0.4.")
+    if tflops is not None and not 0 < tflops < math.inf:
+        raise UserError(f"--tflops is {tflops:g}.\nGive a number above 0.")
 
     from lilm_lightning.config.lightning_cli import Experiment
     from lilm_lightning.plan.cost import estimate
     from lilm_lightning.plan.cost_sheet import cost_sheet
 
     cost = estimate(
-        Experiment("plan", settings),
-        gpu=options.gpu,
-        tflops=options.tflops,
-        mfu=options.mfu,
-        prepare=options.prepare,
+        Experiment("plan", list(settings)),
+        gpu=gpu,
+        tflops=tflops,
+        mfu=mfu,
+        prepare=prepare,
     )
-    print(json.dumps(asdict(cost), indent=2) if options.format == "json" else cost_sheet(cost))
-    return 0
+    print(json.dumps(asdict(cost), indent=2) if format == "json" else cost_sheet(cost))

@@ -19,6 +19,13 @@ def explain(message: str, known_keys: Iterable[str]) -> UserError:
     return UserError(f"{where[1]} has a value that does not fit.\n{detail}")
 
 
+def explain_flag(message: str, command: str) -> UserError:
+    if where := re.search(r'Parser key "([^"]+)"', message):
+        detail = reasons(message.partition(":")[2])
+        return UserError(f"--{where[1]} has a value that does not fit.\n{detail}")
+    return UserError(f"{message.rstrip('.')}.\n`lightning {command} --help` lists the flags.")
+
+
 def reasons(message: str) -> str:
     """A union type complains once for each of its members, among much else."""
     lines = re.findall(r"^\s*- (.+)", message, re.MULTILINE) or message.strip().splitlines()
