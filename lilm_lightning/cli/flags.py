@@ -71,9 +71,7 @@ def _parser(
         is_flag = parameter.kind is parameter.KEYWORD_ONLY
         options = _options(f"--{key}" if is_flag else key, parameter)
         names = [*([f"-{key[0]}"] if key in ("config", "help") else []), f"--{key}"]
-        parser.add_argument(
-            *(names if is_flag else [key]), help=helps[key].replace("%", "%%"), **options
-        )
+        parser.add_argument(*(names if is_flag else [key]), help=helps[key], **options)
         flags |= dict.fromkeys(names if is_flag else [], options)
     return parser, flags
 

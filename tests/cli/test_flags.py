@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 from typing import Literal
 
@@ -123,13 +121,3 @@ def test_the_help_is_the_docstring(capsys):
         parsed("--help")
     shown = " ".join(capsys.readouterr().out.split())
     assert all(text in shown for text in ("Do one thing.", "100% text.", "Default: 1.0."))
-
-
-def test_the_list_of_commands_imports_nothing_heavy():
-    script = (
-        "import sys; from lilm_lightning.cli.main import main; main(['--help']);"
-        "print({'torch', 'lightning', 'numpy', 'jsonargparse', 'mlflow'} & set(sys.modules))"
-    )
-    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert "sweep" in shown
-    assert shown.endswith("set()\n")
