@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -19,7 +20,7 @@ from lilm_lightning.runs.metric_log import MetricLog
 FORMAT = 2
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
-_CHECKPOINT_NAME = re.compile(r"step-(\d+)\.ckpt")
+CHECKPOINT_NAME = re.compile(r"step-(\d+)\.ckpt")
 # Long enough to outlast someone who only looks whether the run is alive.
 _LOCK_WAIT_SECONDS = 2
 
@@ -40,7 +41,17 @@ class RunInfo:
     tags: dict[str, str] = field(default_factory=dict)
     #: Why the run FAILED: the error's class, such as Diverged, and its message.
     failure: dict[str, str] | None = None
+    #: When each resume began, in milliseconds. It tells which of two copies of a run is ahead.
+    resumed_at: list[int] = field(default_factory=list)
+    #: Set while the folder only reflects a run that another folder wrote: its record in MLflow.
+    copy_of_record: int | None = None
+    #: Known if the folder was fetched from MLflow, whatever the experiment that it is in.
+    mlflow_run_id: str | None = None
     format: int = FORMAT
+
+    @property
+    def uploads_checkpoints(self) -> bool:
+        return self.tags.get("upload_checkpoints") == "true"
 
 
 class RunFolder:
@@ -60,10 +71,9 @@ class RunFolder:
         with explain_write_errors(run.path):
             run.path.mkdir(parents=True)
         run.claim()
-        text = yaml.safe_dump(redact(settings), sort_keys=False, allow_unicode=True)
-        write_text(run.config_path, text)
+        write_text(run.config_path, redacted_yaml(settings))
         # Last, because run.json is what makes the folder a run.
-        run._write_info(info)
+        run.write_info(info)
         return run
 
     @classmethod
@@ -107,8 +117,10 @@ class RunFolder:
             fields = json.loads(self._info_path.read_bytes())
             if fields["format"] > FORMAT:
                 raise UserError(f"{self.path} is from a newer lilm_lightning. Upgrade to open it.")
-            return RunInfo(**fields)
-        except (ValueError, KeyError, TypeError) as error:
+            # Format 1 let some secrets through.
+            fields["tags"] = {key: _redacted_tag(key, text) for key, text in fields["tags"].items()}
+            return RunInfo(**redact(fields))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{self._info_path} is damaged ({error}). Restore it.") from error
 
     def settings(self) -> dict[str, Any]:
@@ -119,14 +131,26 @@ class RunFolder:
         self, status: Status, tags: dict[str, str] | None = None, error: BaseException | None = None
     ) -> None:
         info = self.info()
-        info.status, info.format = status, FORMAT
+        info.status, info.copy_of_record = status, None
         info.failure = (
             {"kind": type(error).__name__, "message": redact(str(error))} if error else None
         )
         info.tags.update(tags or {})
-        self._write_info(info)
+        self.write_info(info)
 
-    def _write_info(self, info: RunInfo) -> None:
+    def rewind(self, step: int) -> None:
+        """Begin a resume: forget what came after `step`, which is about to be trained again."""
+        self.metrics.rewind(step)
+        with explain_write_errors(self.path):
+            for later in filter(step.__lt__, self.uploaded_steps()):
+                self.upload_mark(later).unlink(missing_ok=True)
+        info = self.info()
+        info.resumed_at.append(max([int(time.time() * 1000), *info.resumed_at]) + 1)
+        info.copy_of_record = None
+        self.write_info(info)
+
+    def write_info(self, info: RunInfo) -> None:
+        info.format = FORMAT
         write_text(self._info_path, json.dumps(redact(asdict(info)), indent=2) + "\n")
 
     def status(self) -> Status:
@@ -146,5 +170,36 @@ class RunFolder:
     def checkpoints(self) -> dict[int, Path]:
         """By step, oldest first."""
         paths = (self.path / "checkpoints").glob("*.ckpt")
-        found = {int(m[1]): path for path in paths if (m := _CHECKPOINT_NAME.fullmatch(path.name))}
+        found = {int(m[1]): path for path in paths if (m := CHECKPOINT_NAME.fullmatch(path.name))}
         return dict(sorted(found.items()))
+
+    def upload_mark(self, step: int) -> Path:
+        """Holds the checksum of a checkpoint in MLflow, which stays there as long as the mark."""
+        return self.path / "uploaded" / self.checkpoint_path(step).stem
+
+    def uploaded_steps(self) -> set[int]:
+        return {int(mark.name[5:]) for mark in self.path.glob("uploaded/step-*[0-9]")}
+
+    def saved_steps(self) -> list[int]:
+        """Oldest first, with those whose checkpoint is only in MLflow."""
+        return sorted(self.checkpoints().keys() | self.uploaded_steps())
+
+    def discard_checkpoint(self, step: int) -> None:
+        """From MLflow too, once a later one has arrived there."""
+        self.checkpoint_path(step).unlink(missing_ok=True)
+        self.upload_mark(step).unlink(missing_ok=True)
+
+    def lock(self, purpose: str) -> FileLock:
+        return FileLock(self.path / f".{purpose}.lock")
+
+
+def redacted_yaml(settings: Any) -> str:
+    return yaml.safe_dump(redact(settings), sort_keys=False, allow_unicode=True)
+
+
+def _redacted_tag(key: str, text: str) -> str:
+    """The tag of a resume holds the settings that changed, as JSON."""
+    with suppress(ValueError, TypeError):
+        if key.startswith("resume.") and (safe := redact(json.loads(text))) != json.loads(text):
+            return json.dumps(safe)
+    return text
