@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .cache import LayerCache, in_order
 from .config import LilmConfig
-from .layers import Block, BranchOutput
+from .layers import INIT_STD, Block, BranchOutput
 from .projection import Projection
 from .rope import Rotation
 
@@ -21,6 +21,10 @@ class CausalConv(nn.Module):
         super().__init__()
         # Holds the weights under the names and shapes that checkpoints use.
         self.conv = nn.Conv1d(width, width, kernel_size, groups=width)
+        if not self.conv.weight.is_meta:  # In a user's mixer, which initialises itself.
+            assert self.conv.bias is not None
+            nn.init.normal_(self.conv.weight, std=INIT_STD)
+            nn.init.zeros_(self.conv.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         # Shifted multiply-adds keep the (B, T, C) layout, and compile to a single kernel.

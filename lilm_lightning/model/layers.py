@@ -11,6 +11,8 @@ from .config import LilmConfig
 from .projection import Projection
 from .rope import Rotation, rotation_at
 
+INIT_STD = 0.02
+
 
 class RMSNorm(nn.RMSNorm):
     def __init__(self, width: int) -> None:

@@ -1,8 +1,9 @@
-"""The whole model and its initial weights."""
+"""The whole model, and what training asks of it."""
 
-import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,10 @@ from .attention import AttentionBlock  # noqa: F401 - registers its kind
 from .cache import Cache
 from .config import LilmConfig
 from .convolution import ConvBlock  # noqa: F401 - registers its kind
-from .layers import Block, BranchOutput, RMSNorm
+from .initialisation import build_layer, initial_state
+from .layers import Block, RMSNorm
 from .rope import rotation_at
 
-_INIT_STD = 0.02
 RECONFIGURABLE = ("attn_dropout_p", "resid_dropout_p", "rope_theta", "max_seq_len")
 
 
@@ -34,7 +35,7 @@ class LilmModel(nn.Module):
             self.embed_tokens = nn.Embedding.from_pretrained(
                 torch.empty(config.vocab_size, config.n_embd), freeze=False
             )
-            self.layers = nn.ModuleList(Block.kinds[kind](config) for kind in config.layer_kinds)
+            self.layers = nn.ModuleList(build_layer(config, i) for i in range(config.n_layer))
             self.final_norm = RMSNorm(config.n_embd)
             # Tied, there is no second parameter that sharding or saving could separate.
             self.lm_head = (
@@ -47,44 +48,93 @@ class LilmModel(nn.Module):
             self.reset_parameters()
 
     @property
+    def blocks(self) -> list[nn.Module]:
+        """The units that are compiled and sharded one by one."""
+        return list(self.layers)
+
+    @property
+    def embedding(self) -> nn.Module:
+        """The module that runs first."""
+        return self.embed_tokens
+
+    @property
     def head(self) -> nn.Linear | nn.Embedding:
         """The module whose weight turns hidden states into logits."""
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
+    def parts(self) -> dict[str, nn.Module]:
+        """Modules that share no parameter and together hold them all, as metrics name them."""
+        digits = len(str(len(self.layers) - 1))
+        return {
+            "embedding": self.embed_tokens,
+            **{f"layer_{index:0{digits}}": layer for index, layer in enumerate(self.layers)},
+            "final_norm": self.final_norm,
+            **({} if self.lm_head is None else {"head": self.lm_head}),
+        }
+
+    def parameter_roles(self) -> dict[str, list[nn.Parameter]]:
+        """`hidden` has the Linear weights inside the layers. `other` has the embedding, the head
+        and the convolution filters. `no_decay` has the norms and biases.
+        """
+        roles: dict[str, list[nn.Parameter]] = {"hidden": [], "other": [], "no_decay": []}
+        for name, parameter in self.named_parameters():
+            owner = self.get_submodule(name.rpartition(".")[0])
+            is_hidden = isinstance(owner, nn.Linear) and owner is not self.head
+            role = "no_decay" if parameter.ndim < 2 else "hidden" if is_hidden else "other"
+            roles[role].append(parameter)
+        return roles
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward: 6 for each matmul weight, plus the attention scores."""
+        weights = sum(w.numel() for w in (*self.parameter_roles()["hidden"], self.head.weight))
+        return 6 * weights + 12 * self.config.n_attn_layers * self.config.n_embd * seq_len
+
     def initial_weights(
         self, generator: torch.Generator | None = None
     ) -> Iterator[tuple[str, Tensor]]:
-        """Draw each parameter whole and on the CPU, so that every device layout starts alike."""
-        for name, parameter in self.named_parameters():
-            owner = self.get_submodule(name.rpartition(".")[0])
-            weight = torch.zeros(parameter.shape, device="cpu", dtype=torch.float32)
-            if isinstance(owner, RMSNorm):
-                weight.fill_(1)
-            elif isinstance(owner, BranchOutput):
-                # Two branches a layer add to the residual stream; this keeps its variance level.
-                weight.normal_(0, _INIT_STD / math.sqrt(2 * len(self.layers)), generator=generator)
-            elif not name.endswith(".bias"):
-                weight.normal_(0, _INIT_STD, generator=generator)
-            yield name, weight
+        """The state_dict, drawn whole and on the CPU, so that every device layout starts alike."""
+        return initial_state(self, self.config, generator)
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
+        state = self.state_dict()
         for name, weight in self.initial_weights():
-            self.get_parameter(name).copy_(weight)
+            state[name].copy_(weight)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """Buffers keep their values, since a state_dict does not bring them all back."""
+        buffers = dict(self.named_buffers())
+        super().to_empty(device=device, recurse=recurse)
+        for name, buffer in buffers.items():
+            if not buffer.is_meta:
+                self.get_buffer(name).copy_(buffer)
+        return self
 
     def reconfigure(self, config: LilmConfig) -> None:
         """Take on another dropout, `rope_theta` or `max_seq_len`, in place and between steps."""
         if config != replace(self.config, **{key: getattr(config, key) for key in RECONFIGURABLE}):
             raise ValueError(f"Only {', '.join(RECONFIGURABLE)} can change in a built model.")
-        for layer, kind in zip(self.layers, config.layer_kinds, strict=True):
-            # Building it again finds whatever a user's mixer made of these settings.
-            with torch.device("meta"):
-                rebuilt = Block.kinds[kind](config)
-            for name, module in rebuilt.named_modules():
-                for key, value in vars(module).items():
-                    if type(value) in (int, float, tuple, LilmConfig):
-                        setattr(layer.get_submodule(name), key, value)
+        if config != self.config:
+            self.rebuild_unsaved(config)
         self.config = config
+
+    def rebuild_unsaved(self, config: LilmConfig) -> None:
+        """Make anew whatever the layers derive from `config` and a state_dict leaves out."""
+        for index, layer in enumerate(self.layers):
+            rebuilt = build_layer(config, index)
+            saved, current = rebuilt.state_dict(), layer.state_dict()
+            if changed := [name for name in saved if saved[name].shape != current[name].shape]:
+                raise ValueError(
+                    f"The mixer {type(rebuilt).__name__} would change the shape of {changed[0]}, "
+                    "which checkpoints hold. If it is a buffer, register it with persistent=False."
+                )
+            for name, buffer in rebuilt.named_buffers():
+                if name not in saved:
+                    path, _, leaf = name.rpartition(".")
+                    setattr(layer.get_submodule(path), leaf, buffer.to(layer.get_buffer(name)))
+            for path, module in rebuilt.named_modules():
+                for key, value in vars(module).items():
+                    if type(value) in (int, float, tuple, Tensor, LilmConfig):
+                        setattr(layer.get_submodule(path), key, value)
 
     def gradient_checkpointing_enable(self) -> None:
         self.config.activation_checkpointing = True
@@ -119,10 +169,23 @@ class LilmModel(nn.Module):
             positions = cache.advance(input_ids, mask)
         rotation = rotation_at(positions, config.head_dim, config.rope_theta)
         x = self.embed_tokens(input_ids)
-        for index, layer in enumerate(self.layers):
-            layer_cache = cache.for_layer(index) if cache else None
-            if recomputes:
-                x = checkpoint(layer, x, rotation, layer_cache, use_reentrant=False)
-            else:
-                x = layer(x, rotation, layer_cache)
+        avoids_cudnn = cache is not None and not torch.compiler.is_compiling()
+        with _without_cudnn_attention() if avoids_cudnn else nullcontext():
+            for index, layer in enumerate(self.layers):
+                layer_cache = cache.for_layer(index) if cache else None
+                if recomputes:
+                    x = checkpoint(layer, x, rotation, layer_cache, use_reentrant=False)
+                else:
+                    x = layer(x, rotation, layer_cache)
         return read_out(self.final_norm(x), self.head.weight)
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each length that it meets, and decoding meets a new one each time."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from lilm_lightning.model import LilmModel
 
@@ -78,10 +77,7 @@ def peak_flops(name: str, precision: str) -> float | None:
 
 
 def flops_per_token(model: LilmModel, seq_len: int) -> int:
-    """Forward and backward: 6 for each matmul weight, plus the attention scores."""
-    weights = sum(m.weight.numel() for m in model.layers.modules() if isinstance(m, nn.Linear))
-    weights += model.head.weight.numel()
-    return 6 * weights + 12 * model.config.n_attn_layers * model.config.n_embd * seq_len
+    return model.flops_per_token(seq_len)
 
 
 def peak_memory_gb(device: torch.device) -> float | None:
@@ -94,3 +90,11 @@ def peak_memory_gb(device: torch.device) -> float | None:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """That device's generator alone. `torch.manual_seed` would visit every kind of device."""
+    if device.type in ("cpu", "meta"):
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.get_device_module(device).manual_seed(seed)

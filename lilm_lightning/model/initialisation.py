@@ -1,0 +1,69 @@
+"""Building layers, and the values that a model starts from."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from .attention import AttentionBlock
+from .config import LilmConfig
+from .convolution import ConvBlock
+from .layers import INIT_STD, Block, BranchOutput, RMSNorm
+
+_BUILT_IN = (AttentionBlock, ConvBlock)
+
+
+def build_layer(config: LilmConfig, index: int) -> Block:
+    """With its parameters on the meta device, where torch's own initialisation costs nothing.
+
+    A user's mixer keeps its buffers. Their seed is the layer's index alone, since checkpoints
+    leave some out, and those must be the same wherever the model is loaded.
+    """
+    kind = Block.kinds[config.layer_kinds[index]]
+    if kind in _BUILT_IN:
+        with torch.device("meta"):
+            return kind(config)
+    layer = _built_on_cpu(kind, config, seed=index)
+    for module in layer.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
+    return layer
+
+
+def _built_on_cpu(kind: type[Block], config: LilmConfig, seed: int) -> Block:
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        return kind(config)
+
+
+def initial_state(
+    model: nn.Module, config: LilmConfig, generator: torch.Generator | None
+) -> Iterator[tuple[str, Tensor]]:
+    """Of a user's mixer, only the trained Linear weights are drawn here. The rest is its own."""
+    kinds = {f"layers.{i}.": Block.kinds[kind] for i, kind in enumerate(config.layer_kinds)}
+    users = {prefix: kind for prefix, kind in kinds.items() if kind not in _BUILT_IN}
+    drawn = set()
+    for name, parameter in model.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        is_linear = isinstance(owner, nn.Linear) and leaf == "weight" and parameter.requires_grad
+        if name.startswith(tuple(users)) and not is_linear:
+            continue
+        weight = torch.zeros(parameter.shape, device="cpu", dtype=torch.float32)
+        if isinstance(owner, RMSNorm):
+            weight.fill_(1)
+        elif isinstance(owner, BranchOutput):
+            # Two branches a layer add to the residual stream; this keeps its variance level.
+            weight.normal_(0, INIT_STD / math.sqrt(2 * config.n_layer), generator=generator)
+        elif leaf != "bias":
+            weight.normal_(0, INIT_STD, generator=generator)
+        drawn.add(name)
+        yield name, weight
+    for prefix, kind in users.items():
+        seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
+        layer = _built_on_cpu(kind, config, seed)
+        saved = layer.state_dict()
+        for name, value in (*layer.named_parameters(), *layer.named_buffers()):
+            if name in saved and prefix + name not in drawn:
+                yield prefix + name, value.detach()
