@@ -1,7 +1,9 @@
 """AdamW on torch's fused kernel."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from torch.optim.adamw import adamw
 
 from lilm_lightning.optim.groups import ParameterGroups
 from lilm_lightning.optim.shards import local
+
+# Elsewhere, as on Apple's GPUs, torch's fused kernel may take `found_inf` and ignore it.
+_KERNELS_THAT_SKIP = ("cpu", "cuda", "meta")
 
 
 class AdamW(torch.optim.Optimizer):
@@ -39,16 +44,34 @@ class AdamW(torch.optim.Optimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         # `fused` tells load_state_dict to keep the step counts on the device.
         super().__init__(params, {**defaults, "fused": True})
-        # While this holds 1, a step changes nothing. A tensor, so the host never waits to read it.
+        # These two hold for the next step alone.
+        #: With 1 it changes nothing. A tensor, so the host never waits to read it.
         self.skip: Tensor | None = None
+        #: Surrounds the update of each batch of parameters, to measure it.
+        self.around_update: Callable[[list[Tensor]], AbstractContextManager[None]] | None = None
+
+    def skip_if(self, flag: Tensor) -> None:
+        """Call it once the gradients are unscaled."""
+        self.skip = flag
+        # Or torch's GradScaler would wait for the device, to decide the same thing.
+        self._step_supports_amp_scaling = True
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        for group in self.param_groups:
-            if params := [param for param in group["params"] if param.grad is not None]:
-                self._update(group, params)
+        skip = self.skip
+        if skip is None or skip.device.type in _KERNELS_THAT_SKIP or not skip:
+            for group in self.param_groups:
+                params = [param for param in group["params"] if param.grad is not None]
+                if self.around_update:
+                    for alike in by_shape(params):
+                        with self.around_update(alike):
+                            self._update(group, alike)
+                elif params:
+                    self._update(group, params)
+        self.skip = self.around_update = None
+        self._step_supports_amp_scaling = False
         return loss
 
     def _update(self, group: dict[str, Any], params: list[Any]) -> None:
@@ -68,7 +91,7 @@ class AdamW(torch.optim.Optimizer):
             [],
             [state["step"] for state in states],
             fused=True,
-            found_inf=self.skip,
+            found_inf=self.skip if params[0].device.type in _KERNELS_THAT_SKIP else None,
             amsgrad=False,
             maximize=False,
             beta1=group["betas"][0],
@@ -77,3 +100,10 @@ class AdamW(torch.optim.Optimizer):
             weight_decay=group["weight_decay"],
             eps=group["eps"],
         )
+
+
+def by_shape(params: list[Any]) -> list[list[Any]]:
+    alike = defaultdict(list)
+    for param in params:
+        alike[param.shape].append(param)
+    return list(alike.values())

@@ -1,16 +1,16 @@
 """Muon (Jordan et al., 2024) for the hidden matrices, with AdamW for the rest."""
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-from lilm_lightning.optim.adamw import AdamW
+from lilm_lightning.optim.adamw import AdamW, by_shape
 from lilm_lightning.optim.groups import ParameterGroups
-from lilm_lightning.optim.shards import local, shard_like, whole
+from lilm_lightning.optim.shards import is_sharded, local
 
 _NEWTON_SCHULZ_STEPS = 5
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -58,28 +58,22 @@ class Muon(AdamW):
         device = params[0].device
         taken = torch.ones((), device=device) if self.skip is None else 1 - self.skip
         rate = group["lr"] * taken
-        by_shape = defaultdict(list)
-        for param in params:
-            by_shape[param.shape].append(param)
-        for shape, alike in by_shape.items():
+        for alike in by_shape(params):
             directions = [self._direction(param, group["momentum"], taken) for param in alike]
-            updates = _orthogonalise_over_ranks(torch.stack(directions))
-            step_size = rate * (-_UPDATE_RMS * math.sqrt(max(shape)))
+            updates = _orthogonalise_over_ranks(torch.stack(directions), alike[0])
+            step_size = rate * (-_UPDATE_RMS * math.sqrt(max(alike[0].shape)))
             for param, update in zip(alike, updates, strict=True):
-                weight = local(param).mul_(1 - rate * group["weight_decay"])
-                weight.addcmul_(local(shard_like(update, param)), step_size)
+                local(param).mul_(1 - rate * group["weight_decay"]).addcmul_(update, step_size)
 
     def _direction(self, param: Any, momentum: float, taken: Tensor) -> Tensor:
-        """Advance the momentum, and give the whole Nesterov direction."""
+        """Advance the momentum, and give this rank's rows of the Nesterov direction."""
         if not self.state[param]:
             self.state[param] = {"momentum_buffer": torch.zeros_like(param)}
         buffer = self.state[param]["momentum_buffer"]
         # A skipped step's gradient is not finite, and 0 times that would not be 0.
         grad = local(param.grad).nan_to_num_(0, 0, 0)
         local(buffer).lerp_(grad, ((1 - momentum) * taken).to(grad.dtype))
-        direction = torch.empty_like(buffer, dtype=_working_dtype(param.device))
-        local(direction).copy_(grad.lerp(local(buffer), momentum).mul_(taken))
-        return whole(direction)
+        return grad.lerp(local(buffer), momentum).mul_(taken).to(_working_dtype(param.device))
 
 
 def _working_dtype(device: torch.device) -> torch.dtype:
@@ -87,18 +81,42 @@ def _working_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast_bf16 else torch.float32
 
 
-def _orthogonalise_over_ranks(matrices: Tensor) -> Tensor:
-    """Every rank holds the same matrices, so each does a share and they swap the results."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return orthogonalise(matrices)
-    ranks = dist.get_world_size()
-    share = math.ceil(len(matrices) / ranks)
-    mine = matrices[dist.get_rank() * share :][:share]
-    done = matrices.new_zeros(share, *matrices.shape[1:])
-    done[: len(mine)] = orthogonalise(mine)
-    gathered = matrices.new_empty(ranks, *done.shape)
-    dist.all_gather(list(gathered), done)
-    return gathered.flatten(0, 1)[: len(matrices)]
+def _orthogonalise_over_ranks(held: Tensor, like: Tensor) -> Tensor:
+    """Each rank works on a share of the matrices, at two collectives for all of them.
+
+    `held` has this rank's rows of each matrix, which are laid out as the parameter `like` is.
+    """
+    # The last dimension of a mesh is the one that shards, so hybrid FSDP stays within a node.
+    group = like.device_mesh.get_group(like.device_mesh.ndim - 1) if is_sharded(like) else None
+    if not dist.is_initialized() or (ranks := dist.get_world_size(group)) == 1:
+        return orthogonalise(held)
+    count, (rows, columns) = len(held), like.shape
+    share, band = math.ceil(count / ranks), math.ceil(rows / ranks)
+    first = dist.get_rank(group) * share
+
+    def padded(matrices: Tensor, to_count: int, to_rows: int) -> Tensor:
+        return F.pad(matrices, (0, 0, 0, to_rows - matrices.size(1), 0, to_count - len(matrices)))
+
+    def exchanged(bands: Tensor) -> Tensor:
+        received = bands.new_empty(ranks * share, band, columns)
+        dist.all_to_all_single(received, bands.contiguous().view_as(received), group=group)
+        return received
+
+    def joined(bands: Tensor) -> Tensor:
+        return bands.view(ranks, -1, band, columns).transpose(0, 1).flatten(1, 2)[:, :rows]
+
+    if group:
+        mine = joined(exchanged(padded(held, ranks * share, band)))[: max(count - first, 0)]
+    else:
+        mine = held[first:][:share]
+    done = padded(orthogonalise(mine.contiguous()), share, ranks * band)
+    my_bands = exchanged(done.unflatten(1, (ranks, band)).transpose(0, 1))[:count]
+    if group:
+        return my_bands[:, : held.size(1)]
+    # Gathering the shares themselves would send padding from every rank that has no matrix.
+    all_bands = held.new_empty(ranks * count, band, columns)
+    dist.all_gather_into_tensor(all_bands, my_bands)
+    return joined(all_bands)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class StepGuard:
         self.skipped += skip
         self._recent_skips[step % _WINDOW] = skip
         if isinstance(optimizer, AdamW):
-            optimizer.skip = skip
+            optimizer.skip_if(skip)
         elif skip:
             optimizer.zero_grad(set_to_none=True)
 

@@ -3,13 +3,13 @@ import copy
 import pytest
 import torch
 
-from lilm_lightning.optim import AdamW, Muon, parameter_groups
+from lilm_lightning.optim import AdamW, Muon, adamw, parameter_groups
 from lilm_lightning.optim.muon import orthogonalise
 from tests import golden
 
 
 def groups(model):
-    return parameter_groups(model, model.lm_head)
+    return parameter_groups(model)
 
 
 def take_steps(model, optimizers, count=3):
@@ -72,6 +72,21 @@ def test_a_skipped_step_changes_neither_weights_nor_state(kind, poison):
     optimizer.step()
     after = (model.state_dict(), optimizer.state_dict()["state"])
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("skip", [0.0, 1.0])
+def test_a_kernel_that_ignores_found_inf_is_not_trusted_with_it(monkeypatch, skip):
+    def careless(*args, found_inf, **settings):
+        return kernel(*args, **settings)
+
+    kernel = adamw.adamw
+    monkeypatch.setattr(adamw, "adamw", careless)
+    monkeypatch.setattr(adamw, "_KERNELS_THAT_SKIP", ())
+    model = golden.model()
+    optimizer = AdamW(groups(model))
+    optimizer.skip = torch.tensor(skip)
+    take_steps(model, [optimizer], count=1)
+    assert torch.equal(model.lm_head.weight, golden.WEIGHTS["lm_head.weight"]) == bool(skip)
 
 
 @pytest.mark.parametrize("setting", [{"lr": -1}, {"betas": (0.9, 1.0)}, {"momentum": 1}])
