@@ -1,10 +1,12 @@
 """Cross-entropy over a large vocabulary, a chunk of tokens at a time."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lilm_lightning.data import IGNORE_INDEX
@@ -13,26 +15,57 @@ from lilm_lightning.data import IGNORE_INDEX
 CPU_CHUNK_LOGITS = 2**25
 GPU_CHUNK_LOGITS = 2**28
 _CPU_PRODUCT_ROWS = 2048
+# A GPU's fast products need aligned sizes, which vocabularies such as 257 or 50,257 are not.
+_VOCABULARY_MULTIPLE = {"cuda": 64}
 
 
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, *, compiled: bool = False) -> Tensor:
+@dataclass
+class LossDetails:
+    """What `summed_loss` fills in beside its result, without a gradient."""
+
+    wants_max_logit: bool = False
+    #: In the shape of the targets, and 0 where they are not scored.
+    token_losses: Tensor | None = None
+    max_logit: Tensor | None = None
+
+
+def summed_loss(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    *,
+    compiled: bool = False,
+    details: LossDetails | None = None,
+) -> Tensor:
     """The summed cross-entropy of `hidden @ head.T`, for training."""
     apply: Callable[..., Tensor] = _SummedLoss.apply
-    return apply(hidden.flatten(0, -2), head, targets.flatten(), compiled)
+    return apply(hidden.flatten(0, -2), head, targets, compiled, details or LossDetails())
 
 
 @torch.no_grad()
 def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """Each token's cross-entropy, and 0 where it is not scored. For evaluation."""
     flat, flat_targets = hidden.flatten(0, -2), targets.flatten()
-    weight = head.to(hidden.dtype)
+    weight = _padded(head.to(hidden.dtype))
     losses = [
-        torch.nn.functional.cross_entropy(
-            _widened(flat[rows] @ weight.T), flat_targets[rows], reduction="none"
+        F.cross_entropy(
+            _widened(_logits(flat[rows], weight, len(head))), flat_targets[rows], reduction="none"
         )
         for rows in _chunks(flat, head)
     ]
     return torch.cat(losses).view_as(targets)
+
+
+def _padded(head: Tensor) -> Tensor:
+    extra = -len(head) % _VOCABULARY_MULTIPLE.get(head.device.type, 1)
+    return F.pad(head, (0, 0, 0, extra)) if extra else head
+
+
+def _logits(hidden: Tensor, padded_head: Tensor, vocabulary: int) -> Tensor:
+    logits = hidden @ padded_head.T
+    if len(padded_head) > vocabulary:
+        logits[:, vocabulary:].fill_(-torch.inf)  # No probability, and so no gradient.
+    return logits
 
 
 def _chunks(hidden: Tensor, head: Tensor) -> Iterator[slice]:
@@ -46,11 +79,11 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss, and its gradient by the logits: the softmax, less 1 at the target."""
+    """Each token's loss, and its gradient by the logits: the softmax, less 1 at the target."""
     scored = (targets != IGNORE_INDEX)[:, None]
     column = targets.clamp(min=0)[:, None]
     log_probabilities = _widened(logits).log_softmax(dim=1)
-    loss = -log_probabilities.gather(1, column).where(scored, 0).sum()
+    losses = -log_probabilities.gather(1, column).where(scored, 0)
     gradient = log_probabilities.exp_()
     if torch.compiler.is_compiling():
         # A comparison fuses into the same kernel, where a scatter would split it.
@@ -58,7 +91,7 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
         gradient = gradient - is_target.to(gradient.dtype)
     else:
         gradient.scatter_add_(1, column, gradient.new_full(column.shape, -1))
-    return loss, gradient.mul_(scored).to(logits.dtype)
+    return losses, gradient.mul_(scored).to(logits.dtype)
 
 
 @cache
@@ -80,22 +113,36 @@ class _SummedLoss(torch.autograd.Function):
     """Finds the gradients in the forward pass, so no logits are kept or computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, compiled: bool) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        compiled: bool,
+        details: LossDetails,
+    ) -> Tensor:
         score = _compiled_loss_and_gradient() if compiled else _loss_and_gradient
-        weight = head.to(hidden.dtype)
+        weight, flat_targets = _padded(head.to(hidden.dtype)), targets.flatten()
         hidden_grad = torch.empty_like(hidden)
-        head_grad = _widened(torch.zeros_like(head))
-        loss = head_grad.new_zeros(())
+        head_grad = torch.zeros_like(weight, dtype=torch.promote_types(head.dtype, torch.float32))
+        loss, losses, largest = head_grad.new_zeros(()), [], []
         for rows in _chunks(hidden, head):
-            chunk_loss, logits_grad = score(hidden[rows] @ weight.T, targets[rows])
-            loss += chunk_loss
+            logits = _logits(hidden[rows], weight, len(head))
+            if details.wants_max_logit:
+                largest.append(logits.amax())
+            chunk_losses, logits_grad = score(logits, flat_targets[rows])
+            del logits
+            loss += chunk_losses.sum()
+            losses.append(chunk_losses)
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
             _add_product(head_grad, logits_grad.T, hidden[rows])
             del logits_grad  # Or the next chunk's logits would be made beside it.
-        ctx.save_for_backward(hidden_grad, head_grad)
+        details.token_losses = torch.cat(losses).view_as(targets)
+        details.max_logit = torch.stack(largest).amax().float() if largest else None
+        ctx.save_for_backward(hidden_grad, head_grad[: len(head)])
         return loss
 
     @staticmethod
-    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, head_grad = ctx.saved_tensors
-        return _widened(hidden_grad) * loss_grad, head_grad.mul_(loss_grad), None, None
+        return _widened(hidden_grad) * loss_grad, head_grad.mul_(loss_grad), None, None, None

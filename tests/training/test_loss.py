@@ -31,7 +31,12 @@ def test_the_training_path_matches_the_reference(small_chunks, compiled):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
-def test_masked_targets_and_a_ragged_last_chunk(small_chunks, dtype, tolerance):
+@pytest.mark.parametrize("multiple", [1, 64])
+def test_masked_targets_a_ragged_last_chunk_and_a_padded_vocabulary(
+    small_chunks, monkeypatch, dtype, tolerance, multiple
+):
+    monkeypatch.setitem(loss._VOCABULARY_MULTIPLE, "cpu", multiple)
+    details = loss.LossDetails(wants_max_logit=True)
     torch.manual_seed(0)
     hidden, head = torch.randn(3, 7, 16).to(dtype), torch.randn(61, 16) / 4
     targets = torch.randint(61, (3, 7)).masked_fill(torch.rand(3, 7) < 0.3, loss.IGNORE_INDEX)
@@ -39,13 +44,17 @@ def test_masked_targets_and_a_ragged_last_chunk(small_chunks, dtype, tolerance):
     expected = F.cross_entropy((exact[0] @ exact[1].T).mT, targets, reduction="none")
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
         each = loss.token_losses(hidden, head, targets)
-        total = loss.summed_loss(hidden.requires_grad_(), head.requires_grad_(), targets)
+        total = loss.summed_loss(
+            hidden.requires_grad_(), head.requires_grad_(), targets, details=details
+        )
     (3 * total).backward()
     (3 * expected.sum()).backward()
     assert total.dtype == each.dtype == torch.float32
     for ours, theirs in [
         (total, expected.sum()),
         (each, expected),
+        (details.token_losses, expected),
+        (details.max_logit, (exact[0] @ exact[1].T).max()),
         (hidden.grad, exact[0].grad),
         (head.grad, exact[1].grad),
     ]:
