@@ -1,6 +1,6 @@
 """Spreading the model over devices. It is done from outside, so the model knows nothing of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.optim.shards import shard_like, whole
 
@@ -23,19 +24,21 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     Args:
         hybrid: Shard within each node and replicate across nodes, which spares a slow network.
-        reshard_after_forward: Free a layer's gathered weights until the backward pass. Turning
-            it off takes more memory and less communication.
+        reshard_after_forward: Free a layer's gathered weights after each pass through it, which
+            takes less memory and more communication. By default they are freed, unless a step
+            has several micro-batches: those share one gathering.
         timeout: How long a collective waits for the other ranks.
     """
 
     def __init__(
         self,
         hybrid: bool = False,
-        reshard_after_forward: bool = True,
+        reshard_after_forward: bool | None = None,
         timeout: timedelta = timedelta(minutes=30),
     ) -> None:
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False, timeout=timeout)
         self.hybrid = hybrid
+        self.to_host: Callable[[Tensor], Tensor] = Tensor.cpu
         self.reshard_after_forward = reshard_after_forward
 
     def setup_environment(self) -> None:
@@ -43,17 +46,60 @@ class FSDP2Strategy(ModelParallelStrategy):
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
 
+    @property
+    def shards(self) -> int:
+        """The first so many ranks hold one whole copy of the model between them."""
+        return self.num_processes if self.hybrid else self.world_size
+
     def shard(self, model: LilmModel) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+        if scalars := [name for name, value in model.named_parameters() if value.ndim == 0]:
+            raise UserError(
+                f"FSDP cannot shard {scalars[0]}, which has no dimension.\n"
+                "Give it the shape (1,), or use trainer.strategy ddp."
+            )
         mesh = self.device_mesh["data_parallel"]
         if self.hybrid and self.num_nodes > 1:
             shape, names = (self.num_nodes, self.num_processes), ("replicate", "shard")
             mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
-        for layer in model.layers:
-            fully_shard(layer, mesh=mesh, reshard_after_forward=self.reshard_after_forward)
-        fully_shard(model, mesh=mesh)
+        policy, exact = MixedPrecisionPolicy(), set()
+        if self.precision_plugin.precision == "bf16-mixed":
+            # Inputs are left alone, so the residual stream and RoPE's tables stay in float32.
+            policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+            rounded = set(rounded_by_autocast(model))
+            # A unit of FSDP has one dtype. The embedding's runs first and stays gathered, so it
+            # adopts the norms and the filters of all layers for as long as it is being made.
+            model.embedding.adopted = nn.ModuleList(
+                child for child in model.children() if child is not model.embedding
+            )
+            fully_shard(
+                model.embedding, mesh=mesh, reshard_after_forward=False, ignored_params=rounded
+            )
+            del model.embedding.adopted
+            exact = set(model.parameters()) - rounded
+            # A callback that calls the model would otherwise meet bf16 weights without autocast.
+            autocast = torch.autocast(self.root_device.type, torch.bfloat16, cache_enabled=False)
+            model.forward = autocast(model.forward)  # type: ignore[method-assign]
+        for unit in (*model.blocks, model):
+            fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=exact)
+
+    def before_micro_batch(self, model: Any, micro_step: int, accumulation: int) -> None:
+        is_last = micro_step == accumulation - 1
+        frees = frees_weights(self.reshard_after_forward, accumulation)
+        model.set_requires_gradient_sync(is_last)
+        model.set_reshard_after_backward(is_last or frees)
+        for block in model.blocks:
+            block.set_reshard_after_forward(frees)
+
+    def release_weights(self, model: LilmModel) -> None:
+        """After forward passes with no backward pass, which leave some units gathered."""
+        from torch.distributed.fsdp import FSDPModule
+
+        for unit in model.modules():
+            if isinstance(unit, FSDPModule):
+                unit.reshard()
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -62,7 +108,7 @@ class FSDP2Strategy(ModelParallelStrategy):
     def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
         def gather(tensor: Tensor) -> Tensor | None:
             joined = whole(tensor)
-            return joined.cpu() if self.is_global_zero else None
+            return self.to_host(joined) if self.is_global_zero else None
 
         gathered: dict[str, Any] = apply_to_collection(state, Tensor, gather)
         return gathered
@@ -84,6 +130,17 @@ class FSDP2Strategy(ModelParallelStrategy):
         layout = self.lightning_module.state_dict()
         shards = {k: shard_like(v, layout[k]) for k, v in checkpoint["state_dict"].items()}
         self.lightning_module.load_state_dict(shards, strict=strict)
+
+
+def frees_weights(reshard_after_forward: bool | None, accumulation: int) -> bool:
+    # Between micro-batches the gradients are whole anyway, and they are the larger part.
+    return accumulation == 1 if reshard_after_forward is None else reshard_after_forward
+
+
+def rounded_by_autocast(model: LilmModel) -> list[Any]:
+    """The weights that only ever enter a matrix product, and so lose nothing in bf16."""
+    is_tied = model.head is model.embedding
+    return [*model.parameter_roles()["hidden"], *([] if is_tied else [model.head.weight])]
 
 
 def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
