@@ -1,0 +1,88 @@
+"""Finding the steps whose loss jumps, and keeping a way back to before them."""
+
+import statistics
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+from lilm_lightning.checkpoints.retention import pin
+from lilm_lightning.runs.run_folder import RunFolder
+
+#: Logged at each step of a spike, and at no other: its loss, and the level before the spike.
+SPIKE_LOSS, USUAL_LOSS = "spike/loss", "spike/usual_loss"
+_WINDOW = 200
+_FEWEST_STEPS = 12
+_LEVEL_STEPS = 20
+# The losses of small batches have long tails, so this is far more than normal noise would need.
+_DEVIATIONS = 8
+_LEAST_NATS, _LEAST_SHARE = 0.1, 0.05
+_LONGEST_SPIKE = 50
+# Steps of a spike that are no further apart than this count as one spike.
+_GAP = 3
+_MOST_PINNED = 5
+
+
+@dataclass
+class SpikeDetector:
+    """Sets each loss against those before it. Its fields are all that a resume needs."""
+
+    #: The losses of the last ordinary steps.
+    recent: list[float] = field(default_factory=list)
+    steps_in_spike: int = 0
+
+    def exceeded_level(self, loss: float) -> float | None:
+        """Takes the next loss. If that is a spike, gives the level that it has left."""
+        if self.steps_in_spike == _LONGEST_SPIKE:  # It has not come back, so this is the new level.
+            self.recent, self.steps_in_spike = [], 0
+        if len(self.recent) >= _FEWEST_STEPS:
+            level = statistics.median(self.recent[-_LEVEL_STEPS:])
+            is_near = loss <= level + max(_LEAST_NATS, _LEAST_SHARE * level)
+            if not (is_near or loss <= level + self._margin()):
+                self.steps_in_spike += 1
+                return level
+        if loss < float("inf"):
+            self.recent = [*self.recent[1 - _WINDOW :], loss]
+        self.steps_in_spike = 0
+        return None
+
+    def _margin(self) -> float:
+        # From one step to the next, so that a falling curve does not count as noise.
+        changes = [abs(after - before) for before, after in pairwise(self.recent)]
+        deviation = statistics.fmean(changes) / 1.128  # For normal noise, the standard deviation.
+        # Few steps say little about the noise.
+        return _DEVIATIONS * deviation * (1 + 4 / len(changes))
+
+
+@dataclass
+class Spike:
+    first: int
+    last: int
+    #: The step with the highest loss, and that loss.
+    peak: int
+    loss: float
+    usual_loss: float
+
+
+def spikes_of(run: RunFolder) -> list[Spike]:
+    found: list[Spike] = []
+    for step, _, metrics in run.metrics.rows():
+        if (loss := metrics.get(SPIKE_LOSS)) is None:
+            continue
+        if not found or step > found[-1].last + _GAP:
+            found.append(Spike(step, step, step, loss, metrics[USUAL_LOSS]))
+        found[-1].last = step
+        if loss > found[-1].loss:
+            found[-1].peak, found[-1].loss = step, loss
+    return found
+
+
+def checkpoint_before(spike: Spike, run: RunFolder) -> tuple[int, Path] | None:
+    earlier = [(step, path) for step, path in run.checkpoints().items() if step < spike.first]
+    return max(earlier, default=None)
+
+
+def pin_checkpoints_before_spikes(run: RunFolder) -> None:
+    """Call it before pruning. Only a few are pinned, so that spikes cannot fill the disk."""
+    before = filter(None, (checkpoint_before(spike, run) for spike in spikes_of(run)))
+    for _, path in sorted(set(before))[:_MOST_PINNED]:
+        pin(path)
