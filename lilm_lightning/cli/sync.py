@@ -1,41 +1,52 @@
-import argparse
+import sys
 from pathlib import Path
-
-from filelock import Timeout
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.destination import Destination
-from lilm_lightning.runs.mirror import upload_lock
 from lilm_lightning.runs.run_folder import RunFolder
 
 
-def run(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "lightning sync",
-        description="Send what MLflow lacks of some runs to MLFLOW_TRACKING_URI, or to mlflow.db.",
-    )
-    parser.add_argument(
-        "runs", metavar="RUN", nargs="+", type=Path, help="A run, or a folder of runs."
-    )
+def command(runs: list[Path], *, checkpoints: bool = False) -> None:
+    """Send what MLflow lacks of some runs to MLFLOW_TRACKING_URI, or to mlflow.db.
+
+    Args:
+        runs: A run, or a folder of runs.
+        checkpoints: Upload the checkpoints also of runs that did not set upload_checkpoints.
+    """
     folders = []
-    for path in parser.parse_args(arguments).runs:
+    for path in runs:
         if not (found := [RunFolder(info.parent) for info in path.rglob("run.json")]):
             raise UserError(f"There is no run at {path}. Runs are in runs/<name>/<run>.")
         folders += found
 
-    from lilm_lightning.runs.lookup import explain_mlflow_errors
-    from lilm_lightning.runs.upload import Upload
+    from lilm_lightning.runs.mlflow_store import connect
+    from lilm_lightning.runs.sending import send_run
 
-    destination = Destination.from_environment()
+    destination, incomplete = Destination.from_environment(), 0
+    with destination.explain_errors("record runs"):
+        connect(destination).get_experiment_by_name(destination.experiment)
     # Oldest first, so that a run's parent is there to be named.
-    for folder in sorted(folders, key=lambda folder: folder.info().created):
-        with explain_mlflow_errors(f"record {folder.path}", destination):
-            try:
-                with upload_lock(folder).acquire(timeout=20):
-                    upload = Upload(folder, destination)
-                    upload.send_news()
-                news = destination.how_to_open(upload.experiment_id, upload.run_id)
-            except Timeout:
-                news = "is running, and sends its own record"
-        print(f"{folder.path}: {news}")
-    return 0
+    for folder in sorted(folders, key=_time_of_creation):
+        try:
+            wanted = checkpoints or folder.info().uploads_checkpoints
+            receipt = send_run(folder, destination, with_checkpoints=wanted)
+        except UserError as error:  # One damaged run does not keep the others out.
+            notes, is_whole = [str(error)], False
+        else:
+            print(f"{folder.path}: {receipt.link}", flush=True)
+            notes, is_whole = receipt.notes, receipt.is_whole
+        for note in notes:
+            print(f"  {note}", file=sys.stderr)
+        incomplete += not is_whole
+    if incomplete:
+        raise UserError(
+            f"MLflow still lacks part of {incomplete} of {len(folders)} runs.\n"
+            "Mend what is named above, then run this again."
+        )
+
+
+def _time_of_creation(folder: RunFolder) -> float:
+    try:
+        return folder.info().created
+    except UserError:
+        return 0

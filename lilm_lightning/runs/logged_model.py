@@ -3,12 +3,10 @@
 import shutil
 import tempfile
 import warnings
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
 import mlflow.pyfunc
-from filelock import Timeout
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
@@ -16,11 +14,9 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from lilm_lightning.runs.destination import Destination
-from lilm_lightning.runs.lookup import explain_mlflow_errors
-from lilm_lightning.runs.mirror import upload_lock
-from lilm_lightning.runs.mlflow_store import connect, experiment_id
+from lilm_lightning.runs.mlflow_store import connect, experiment_id, long_timeout
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.runs.upload import Upload
+from lilm_lightning.runs.sending import send_run
 
 _LOADER = "lilm_served_model"
 _SIGNATURE = ModelSignature(
@@ -43,9 +39,9 @@ def log_export(
 ) -> str:
     """Gives the model's URI. `transformers` is the requirement that the export's code has."""
     destination = Destination.from_environment()
-    with explain_mlflow_errors("log the model", destination):
+    with destination.explain_errors("log the model"):
         client = connect(destination)
-        run_id = _mlflow_run_id(run, destination) if run else None
+        run_id = send_run(run, destination).run_id if run else None
         # mlflow.pyfunc.log_model would log the step's metrics a second time.
         logged = client.create_logged_model(
             experiment_id(client, destination), f"step-{step}", source_run_id=run_id
@@ -64,23 +60,15 @@ def log_export(
                 pip_requirements=[f"torch=={version('torch').partition('+')[0]}", transformers],
                 mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
             )
-            client.log_model_artifacts(logged.model_id, packed)
+            with long_timeout():
+                client.log_model_artifacts(logged.model_id, packed)
         client.finalize_logged_model(logged.model_id, "READY")
         if run_id:
             client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step)])
     if register_as is None:
         return f"models:/{logged.model_id}"
-    with explain_mlflow_errors(f"register models:/{logged.model_id}", destination):
+    with destination.explain_errors(f"register models:/{logged.model_id}"):
         return _register(client, register_as, logged.model_id, run_id)
-
-
-def _mlflow_run_id(run: RunFolder, destination: Destination) -> str:
-    # A run that is still training holds the lock, and sends its own record.
-    with suppress(Timeout), upload_lock(run).acquire(blocking=False):
-        upload = Upload(run, destination)
-        upload.send_news()
-        return upload.run_id
-    return Upload(run, destination).run_id
 
 
 def _register(client: MlflowClient, name: str, model_id: str, run_id: str | None) -> str:

@@ -4,21 +4,32 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote
 
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.tracking.dbmodels.models import SqlLatestMetric, SqlMetric
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
 from lilm_lightning.runs.destination import Destination
+
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_SECONDS_FOR_A_REQUEST = "15"
+_SECONDS_FOR_A_TRANSFER = "600"
 
 
 def connect(destination: Destination) -> MlflowClient:
     # MLflow's own retries last minutes. The run folder keeps the data, so we retry later instead.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+    os.environ.setdefault(_TIMEOUT, _SECONDS_FOR_A_REQUEST)
     os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
     os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
@@ -36,6 +47,40 @@ def connect(destination: Destination) -> MlflowClient:
     if database := destination.sqlite_file:
         create_schema_once(database)
     return MlflowClient(uri)
+
+
+@contextmanager
+def long_timeout() -> Iterator[None]:
+    """A server is silent for as long as it moves a checkpoint to or from its own store."""
+    before = os.environ[_TIMEOUT]
+    if before == _SECONDS_FOR_A_REQUEST:
+        os.environ[_TIMEOUT] = _SECONDS_FOR_A_TRANSFER
+    try:
+        yield
+    finally:
+        os.environ[_TIMEOUT] = before
+
+
+def artifact_store(client: MlflowClient, run: Run) -> ArtifactRepository:
+    """The client itself cannot delete an artifact."""
+    uri = add_databricks_profile_info_to_artifact_uri(run.info.artifact_uri, client.tracking_uri)
+    return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
+
+
+def delete_points(client: MlflowClient, run_id: str, key: str, steps: list[int]) -> bool:
+    """MLflow has no call for this, so it takes a database. Gives False for a server."""
+    store = client._tracking_client.store
+    if not isinstance(store, SqlAlchemyStore):
+        return False
+    with store.ManagedSessionMaker(read_only=False) as session:
+        points = session.query(SqlMetric).filter_by(run_uuid=run_id, key=key)
+        for step in steps:
+            points.filter_by(step=step).delete()
+        session.query(SqlLatestMetric).filter_by(run_uuid=run_id, key=key).delete()
+        if last := points.order_by(SqlMetric.step.desc(), SqlMetric.timestamp.desc()).first():
+            columns = SqlLatestMetric.__table__.columns.keys()
+            session.add(SqlLatestMetric(**{name: getattr(last, name) for name in columns}))
+    return True
 
 
 def create_schema_once(database: Path) -> None:

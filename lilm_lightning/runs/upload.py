@@ -1,22 +1,26 @@
-"""Copying a run folder's record to MLflow. Repeating it, from any point, does no harm."""
+"""Copying a run's settings, tags, metrics and status to MLflow. Repeating it does no harm."""
 
-import json
 import re
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
-from typing import Any
 
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Param, RunTag
 
+from lilm_lightning.redaction import redact
+from lilm_lightning.runs.curve_upload import CurveUpload
 from lilm_lightning.runs.destination import Destination
 from lilm_lightning.runs.flat_settings import flatten
-from lilm_lightning.runs.mlflow_store import connect, experiment_id
-from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.mlflow_names import Keys, in_parts
+from lilm_lightning.runs.run_folder import RunFolder, RunInfo
+from lilm_lightning.runs.tracked_run import (
+    FOLDER_TAG,
+    RESUMES_TAG,
+    UPLOADED_TAG,
+    TrackedRun,
+    identifying_tags,
+)
 
 # MLflow's limits.
 _PARAM_LENGTH = 6000
-_METRICS_A_BATCH = 1000
+_TAG_LENGTH = 8000
 # Tags that hold the id of another run's folder, and the tags that get its MLflow id.
 _LINKS = {"parent.run": "parent.mlflow_run_id", "study.run": "mlflow.parentRunId"}
 
@@ -25,99 +29,69 @@ class Upload:
     """One connection's progress. After a failure, make a new one: it asks what has arrived."""
 
     def __init__(self, folder: RunFolder, destination: Destination) -> None:
+        self.tracked = TrackedRun(folder, destination)
+        self.run_id, self.experiment_id = self.tracked.id, self.tracked.run.info.experiment_id
         self._folder = folder
-        self._client = connect(destination)
-        self.experiment_id = experiment_id(self._client, destination)
-        info = folder.info()
-        run = self._find(info.id) or self._client.create_run(
-            self.experiment_id,
-            start_time=int(info.created * 1000),
-            tags={"lilm.run": info.id},
-            run_name=info.name,
-        )
-        self.run_id: str = run.info.run_id
-        self._status = run.info.status
-        self._tags = dict(run.data.tags)
-        self._offset = 0
-        self._artifact_versions: dict[Path, int] = {}
-        self._last_time = info.created
-        # MLflow cannot replace a point, so steps that a resume takes again are not sent again.
-        self._arrived = {
-            key: {point.step for point in self._client.get_metric_history(self.run_id, key)}
-            for key in run.data.metrics
-        }
-        if "name" not in run.data.params:
-            self._send_settings()
-
-    def _find(self, folder_id: str) -> Run | None:
-        # By tag, so that neither a lost reply nor another store leads to a second copy.
-        if not re.fullmatch(r"[\w-]+", folder_id):
-            raise ValueError(f"{folder_id!r} is not the id of a run.")
-        query = f"tags.`lilm.run` = '{folder_id}'"
-        return next(iter(self._client.search_runs([self.experiment_id], query)), None)
-
-    def _send_settings(self) -> None:
-        self._client.log_artifact(self.run_id, str(self._folder.config_path))
-        settings = flatten(self._folder.settings())
-        params = [part for key, value in settings.items() for part in _params(key, value)]
-        # `name` goes last, as the sign that everything has arrived.
-        params.sort(key=lambda param: param.key == "name")
-        self._client.log_batch(self.run_id, params=params)
+        self._status = self.tracked.run.info.status
+        self._tags = dict(self.tracked.run.data.tags)
+        self._params = set(self.tracked.run.data.params)
+        self._curves: CurveUpload | None = None
+        self._resumes: list[int] = []
 
     def send_news(self) -> None:
         # Read first, so that no run shows as ended before its last point has arrived.
-        status = self._folder.status()
-        tags = self._folder.info().tags | {"lilm.folder": str(self._folder.path.resolve())}
-        for own_tag, mlflow_tag in _LINKS.items():
-            # The other run may arrive later than this one.
-            is_missing = own_tag in tags and mlflow_tag not in self._tags
-            if is_missing and (linked := self._find(tags[own_tag])):
-                tags[mlflow_tag] = linked.info.run_id
-        changed = [RunTag(key, text) for key, text in tags.items() if self._tags.get(key) != text]
-        if changed:
-            self._client.log_batch(self.run_id, tags=changed)
-            self._tags |= tags
-        points = self._new_points()
-        while batch := list(islice(points, _METRICS_A_BATCH)):
-            self._client.log_batch(self.run_id, metrics=batch)
-        self._send_artifacts()
-        if status == "RUNNING" and self._status != status:
-            self._client.update_run(self.run_id, status)
-        elif status != "RUNNING":
-            self._client.set_terminated(self.run_id, status, int(self._last_time * 1000))
+        status, info = self._folder.status(), self._folder.info()
+        is_first = self._curves is None
+        # A resume rewrites metrics.jsonl.
+        if self._curves is None or info.resumed_at != self._resumes:
+            self._curves, self._resumes = CurveUpload(self.tracked, info), info.resumed_at
+        if not self.tracked.speaks_for_the_run(info):
+            self._curves.send_scores()
+            return
+        self._send_tags(info)
+        if is_first:
+            self._send_params()
+        self._curves.send_all(has_ended=status != "RUNNING")
+        if self.tracked.notes:
+            self._set_tags({"lilm.notes": "\n".join(self.tracked.notes)[:_TAG_LENGTH]})
+        if status != "RUNNING":
+            self.tracked.client.set_terminated(self.run_id, status, self._curves.last_trained_at)
+        elif self._status != status:
+            self.tracked.client.update_run(self.run_id, status)
         self._status = status
 
-    def _send_artifacts(self) -> None:
-        root = self._folder.artifacts
-        for path in root.rglob("[!.]*"):
-            version = path.stat().st_mtime_ns
-            if path.is_file() and self._artifact_versions.get(path) != version:
-                inside = "/".join(path.parent.relative_to(root).parts)
-                self._client.log_artifact(self.run_id, str(path), inside or None)
-                self._artifact_versions[path] = version
+    def _send_params(self) -> None:
+        """MLflow cannot change a param, so what a resume changes is in its tag."""
+        keys = Keys()
+        params = {
+            name: [Param(*part) for part in in_parts(keys[name], value, _PARAM_LENGTH).items()]
+            for name, value in flatten(redact(self._folder.settings())).items()
+        }
+        # By the last part, as a failure may have come between two.
+        missing = {name: ps for name, ps in params.items() if ps[-1].key not in self._params}
+        self.tracked.log("params", missing)
 
-    def _new_points(self) -> Iterator[Metric]:
-        for row, offset in self._folder.metrics.rows_from(self._offset):
-            self._offset = offset
-            # Benchmark scores come later, and do not make the run any longer.
-            if not all(name.startswith("eval/") for name in row.metrics):
-                self._last_time = row.time
-            for name, value in row.metrics.items():
-                key = _key(name)
-                steps = self._arrived.setdefault(key, set())
-                if row.step not in steps:
-                    steps.add(row.step)
-                    yield Metric(key, value, int(row.time * 1000), row.step)
+    def _send_tags(self, info: RunInfo) -> None:
+        own = identifying_tags(info) | {FOLDER_TAG: str(self._folder.path.resolve())}
+        for name, link in _LINKS.items():
+            # The other run may arrive later than this one.
+            if name in info.tags and link not in self._tags:
+                for linked in self.tracked.search(self.experiment_id, str(info.tags[name]))[:1]:
+                    own[link] = linked.info.run_id
+        keys = Keys(also_allowed=":")
+        keys |= {f"ours {key}": key for key in (*own, RESUMES_TAG, UPLOADED_TAG)}
+        # Names that need no change get their key first.
+        for name in sorted(info.tags, key=lambda name: Keys(":")[name] != name):
+            if keys[name] != name:
+                self.tracked.note(f"In MLflow the tag {name!r} is called {keys[name]!r}.")
+        self._set_tags(own | {keys[name]: text for name, text in info.tags.items()})
 
-
-def _key(name: str) -> str:
-    """One name that MLflow refuses would hold back the whole batch."""
-    return "/".join(part for part in re.sub(r"[^\w./ -]", "_", name).split("/") if part.strip("."))
-
-
-def _params(key: str, value: Any) -> Iterator[Param]:
-    """A value over MLflow's limit goes on under numbered keys, so that nothing is cut."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    for index, start in enumerate(range(0, max(len(text), 1), _PARAM_LENGTH)):
-        suffix = f".part{index + 1}" if index else ""
-        yield Param(_key(key) + suffix, text[start : start + _PARAM_LENGTH])
+    def _set_tags(self, tags: dict[str, str]) -> None:
+        parts = {k: v for key in tags for k, v in in_parts(key, tags[key], _TAG_LENGTH).items()}
+        changed = {key: text for key, text in parts.items() if self._tags.get(key) != text}
+        self.tracked.log("tags", {key: [RunTag(key, text)] for key, text in changed.items()})
+        self._tags |= changed
+        for key in self._tags.keys() - parts.keys():
+            if re.sub(r"\.part\d+$", "", key) in tags:  # Of a value that was longer before.
+                self.tracked.client.delete_tag(self.run_id, key)
+                del self._tags[key]

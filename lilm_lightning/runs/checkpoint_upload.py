@@ -1,0 +1,182 @@
+"""Keeping in MLflow's artifact store the checkpoints that the run folder keeps."""
+
+import pickle
+import shutil
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mlflow.utils.uri import is_local_uri
+
+from lilm_lightning.atomic import write_text
+from lilm_lightning.redaction import redact
+from lilm_lightning.runs.destination import describe_failure
+from lilm_lightning.runs.mlflow_store import artifact_store
+from lilm_lightning.runs.run_folder import RunInfo, redacted_yaml
+from lilm_lightning.runs.stored_run import Checksum, Record, StoredRun
+from lilm_lightning.runs.tracked_run import UPLOADED_TAG, TrackedRun
+
+
+class CheckpointUpload:
+    """After a failure, make a new one: it asks what has arrived."""
+
+    def __init__(self, tracked: TrackedRun) -> None:
+        self._tracked, self._folder = tracked, tracked.folder
+        self._stored = StoredRun(artifact_store(tracked.client, tracked.run))
+        found = self._stored.newest_record()
+        self._record = found[1] if found else None
+        self._unfit: set[tuple[int, int]] = set()
+        self._seen: object = None
+        if is_local_uri(place := tracked.run.info.artifact_uri, is_tracking_or_registry_uri=False):
+            tracked.note(
+                f"Checkpoints are copied to {place}, which outlives this machine only if it is on "
+                "a shared disk."
+            )
+
+    def send_news(self) -> None:
+        while (state := self._state_of_folder()) != self._seen:
+            info = self._folder.info()
+            if not self._tracked.speaks_for_the_run(info) or self._is_an_old_copy(info):
+                self._seen = state
+            elif (step := self._newest_missing()) is None:
+                self._commit({})
+                self._seen = state
+            elif checksum := self._upload(step):
+                self._commit({step: checksum})
+
+    def _state_of_folder(self) -> object:
+        info, folder = self._folder.info(), self._folder
+        # While the run trains, its metrics go along with the next checkpoint.
+        has_final_metrics = info.status != "RUNNING" and folder.metrics.path.exists()
+        size = folder.metrics.path.stat().st_size if has_final_metrics else None
+        return info, self._versions(), folder.uploaded_steps(), self._kept(), size
+
+    def _versions(self) -> dict[int, int]:
+        return {step: _version(path) for step, path in self._folder.checkpoints().items()}
+
+    def _kept(self) -> list[str]:
+        return sorted(mark.name for mark in self._folder.path.glob("kept/step-*"))
+
+    def _is_an_old_copy(self, info: RunInfo) -> bool:
+        if self._record is None or self._record.info.resumed_at != info.resumed_at:
+            return False
+        return self._record.last_step > max(self._folder.saved_steps(), default=0)
+
+    def _listed(self) -> dict[int, Checksum]:
+        """The checkpoints in the store that the folder still wants there."""
+        listed = self._record.checkpoints if self._record else {}
+        marks = {step: _text(self._folder.upload_mark(step)) for step in listed}
+        return {step: known for step, known in listed.items() if marks[step] == known.sha256}
+
+    def _newest_missing(self) -> int | None:
+        fit = {step for step, version in self._versions().items() - self._unfit}
+        return max(fit - self._listed().keys(), default=None)
+
+    def _upload(self, step: int) -> Checksum | None:
+        path = self._folder.checkpoint_path(step)
+        version, staged = _version(path), self._folder.path / ".uploading" / path.name
+        shutil.rmtree(staged.parent, ignore_errors=True)
+        staged.parent.mkdir()
+        try:
+            # The run may delete the checkpoint while it is on its way.
+            if not _link_or_copy(path, staged):
+                self._unfit.add((step, version))
+                return None
+            if fault := _fault(staged):
+                self._unfit.add((step, version))
+                self._tracked.note(f"{path} is not uploaded, since it {fault}.")
+                return None
+            checksum = Checksum.of(staged)
+            self._stored.add_checkpoint(staged)
+        finally:
+            shutil.rmtree(staged.parent, ignore_errors=True)
+        write_text(mark := self._folder.upload_mark(step), checksum.sha256)
+        if _version(path) != version:
+            mark.unlink(missing_ok=True)
+        return checksum
+
+    def _commit(self, arrived: dict[int, Checksum]) -> None:
+        info, checkpoints = self._folder.info(), self._listed() | arrived
+        before, last_step = self._record, max([0, *self._folder.saved_steps(), *arrived])
+        # Wanted or not, the store's newest stays until a later one has arrived.
+        for step, checksum in sorted(before.checkpoints.items() if before else [], reverse=True):
+            if max(checkpoints, default=0) < step <= last_step:
+                checkpoints[step] = checksum
+        if not checkpoints or not self._tracked.speaks_for_the_run(info):
+            return
+        metrics = self._folder.metrics.path
+        record = Record(
+            info,
+            redacted_yaml(self._folder.settings()).encode(),
+            metrics.read_bytes() if metrics.exists() else b"",
+            checkpoints,
+            self._kept(),
+            last_step,
+        )
+        ignored: Any = {"metrics": b""} if info.status == "RUNNING" else {}
+        if before is None or replace(record, **ignored) != replace(before, **ignored):
+            self._stored.add_record(record)
+            self._record = record
+        self._tracked.client.set_tag(self._tracked.id, UPLOADED_TAG, str(max(checkpoints)))
+        try:
+            self._stored.delete_all_but(record)
+        except Exception as error:  # Some stores, and some accounts, cannot delete.
+            self._tracked.note(f"Old checkpoints stay in MLflow: {describe_failure(error)}")
+
+
+def _version(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return 0
+
+
+def _text(path: Path) -> str | None:
+    try:
+        return path.read_text()
+    except FileNotFoundError:
+        return None
+
+
+def _link_or_copy(source: Path, target: Path) -> bool:
+    try:
+        try:
+            target.hardlink_to(source.resolve())
+        except OSError:  # Not every file system has links.
+            shutil.copyfile(source, target)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _fault(checkpoint: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            if archive.testzip():
+                return "is damaged"
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as file:
+                experiment = _PlainValues(file).load().get("experiment", {})
+    except Exception:  # A flipped bit in a zip's index can raise nearly anything.
+        return "is damaged"
+    settings = experiment.get("settings")
+    # An earlier release let some secrets into its checkpoints.
+    return None if repr(redact(settings)) == repr(settings) else "may hold a secret"
+
+
+class _Anything(dict[Any, Any]):
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    __setstate__ = append = extend = __init__
+
+
+class _PlainValues(pickle.Unpickler):
+    """Reads a checkpoint without torch, and without running or importing what it names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Anything
+
+    def persistent_load(self, pid: Any) -> None:
+        return None

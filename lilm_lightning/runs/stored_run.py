@@ -1,0 +1,146 @@
+"""What an artifact store holds of a run that uploads its checkpoints.
+
+checkpoints/step-N.ckpt are the checkpoints. record/N.zip has the rest of the run folder, and
+lists the checkpoints that had arrived whole before it was sent. Only a listed checkpoint counts,
+and a file is deleted only after a record that does without it has arrived.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.runs.mlflow_store import long_timeout
+from lilm_lightning.runs.run_folder import CHECKPOINT_NAME, FORMAT, RunInfo
+
+_RECORD_NAME = re.compile(r"(\d+)\.zip")
+_DOWNLOAD_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Checksum:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "Checksum":
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass
+class Record:
+    info: RunInfo
+    config: bytes
+    metrics: bytes
+    checkpoints: dict[int, Checksum]
+    #: The names in the run's kept/ folder.
+    kept: list[str]
+    #: Of the newest checkpoint that the run had written, uploaded or not.
+    last_step: int
+
+    def write(self, path: Path) -> None:
+        checkpoints = {step: asdict(checksum) for step, checksum in self.checkpoints.items()}
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.writestr("run.json", json.dumps(asdict(self.info), indent=2))
+            archive.writestr("config.yaml", self.config)
+            archive.writestr("metrics.jsonl", self.metrics)
+            index = {"checkpoints": checkpoints, "last_step": self.last_step}
+            archive.writestr("checkpoints.json", json.dumps(index, indent=2))
+            for name in self.kept:
+                archive.writestr(f"kept/{name}", "")
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        with zipfile.ZipFile(path) as archive:
+            fields = json.loads(archive.read("run.json"))
+            if fields["format"] > FORMAT:
+                raise UserError("The run is from a newer lilm_lightning. Upgrade to open it.")
+            index = json.loads(archive.read("checkpoints.json"))
+            return cls(
+                RunInfo(**fields),
+                archive.read("config.yaml"),
+                archive.read("metrics.jsonl"),
+                {int(step): Checksum(**entry) for step, entry in index["checkpoints"].items()},
+                [name[5:] for name in archive.namelist() if re.fullmatch(r"kept/step-\d+", name)],
+                index["last_step"],
+            )
+
+
+class StoredRun:
+    def __init__(self, store: ArtifactRepository) -> None:
+        self._store = store
+
+    def newest_record(self) -> tuple[int, Record] | None:
+        """With its number. It lists only the checkpoints that are still there at full size."""
+        for number, (name, _) in sorted(self._list("record", _RECORD_NAME).items(), reverse=True):
+            with tempfile.TemporaryDirectory() as scratch:
+                path = self._download(name, Path(scratch))
+                try:
+                    record = Record.read(path)
+                except (zipfile.BadZipFile, zlib.error, KeyError, EOFError):
+                    continue
+            present = self._list("checkpoints", CHECKPOINT_NAME)
+            record.checkpoints = {
+                step: checksum
+                for step, checksum in record.checkpoints.items()
+                if step in present and present[step][1] in (None, checksum.size)
+            }
+            return number, record
+        return None
+
+    def add_record(self, record: Record) -> None:
+        number = max(self._list("record", _RECORD_NAME), default=0) + 1
+        with tempfile.TemporaryDirectory() as scratch:
+            record.write(path := Path(scratch, f"{number:06d}.zip"))
+            self._upload(path, "record", _RECORD_NAME)
+
+    def add_checkpoint(self, path: Path) -> None:
+        self._upload(path, "checkpoints", CHECKPOINT_NAME)
+
+    def fetch_checkpoint(self, name: str, checksum: Checksum, scratch: Path) -> Path | None:
+        """None if it is damaged in the store. A store that cannot be reached raises."""
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        path = self._download(f"checkpoints/{name}", scratch)
+        return path if Checksum.of(path) == checksum else None
+
+    def delete_all_but(self, record: Record) -> None:
+        """The record before the newest stays too, in case the newest gets damaged."""
+        checkpoints = self._list("checkpoints", CHECKPOINT_NAME)
+        unlisted = [file for step, file in checkpoints.items() if step not in record.checkpoints]
+        records = self._list("record", _RECORD_NAME)
+        for name, _ in unlisted + [records[number] for number in sorted(records)[:-2]]:
+            self._store.delete_artifacts(name)
+
+    def _list(self, folder: str, pattern: re.Pattern[str]) -> dict[int, tuple[str, int | None]]:
+        """The path and the size of each file, by the number in its name."""
+        return {
+            int(match[1]): (file.path, file.file_size)
+            for file in self._store.list_artifacts(folder)
+            if (match := pattern.fullmatch(file.path.rpartition("/")[2]))
+        }
+
+    def _upload(self, path: Path, folder: str, pattern: re.Pattern[str]) -> None:
+        with long_timeout():
+            self._store.log_artifact(str(path), folder)
+        sizes = dict(self._list(folder, pattern).values())
+        if sizes.get(f"{folder}/{path.name}", -1) not in (None, path.stat().st_size):
+            raise OSError(f"The store took {path.name}, but does not list it at its full size.")
+
+    def _download(self, name: str, folder: Path, tries: int = _DOWNLOAD_TRIES) -> Path:
+        try:
+            with long_timeout():
+                return Path(self._store.download_artifacts(name, str(folder)))
+        except Exception:  # Each kind of store fails in its own way.
+            if tries == 1:
+                raise
+        return self._download(name, folder, tries - 1)
