@@ -219,7 +219,8 @@ def test_a_damaged_checkpoint_and_one_with_a_secret_stay_here():
 
 def test_a_fetched_copy_of_a_live_run_adds_scores_and_changes_nothing_else():
     run = new_run(1)
-    run.claim()
+    trainer = RunFolder(run.path)
+    trainer.claim()
     send(run)
     copy = fetch()
     save(run, 2)
