@@ -1,5 +1,9 @@
+from lilm_lightning.config.help_text import shows_help
 from lilm_lightning.config.launch import fit
 
 
-def run(arguments: list[str]) -> int:
-    return fit(arguments)
+def command(*settings: str) -> int:
+    """Train a model, or continue a run."""
+    if shows_help("fit", command.__doc__, settings):
+        return 0
+    return fit(list(settings))

@@ -33,6 +33,8 @@ def call(name: str, command: Command, words: list[str]) -> int:
     parameters = dict(inspect.signature(command).parameters)
     extra = {"command_line": words} if parameters.pop("command_line", None) else {}
     takes_settings = parameters.pop("settings", None) is not None
+    if takes_settings and not parameters:  # The settings are its flags, and it has their help.
+        return command(*words) or 0
     parser, flags = _parser(name, command, parameters, takes_settings)
     own, others = _sort(words, flags)
     if not takes_settings:
@@ -62,7 +64,6 @@ def _parser(
         prog=f"lightning {name}",
         usage="%(prog)s --config FILE [options] [--SETTING VALUE ...]" if takes_settings else None,
         description=docstring.description,
-        add_help="help" not in parameters,
         exit_on_error=False,
         formatter_class=_Help,
     )
@@ -70,7 +71,7 @@ def _parser(
     for key, parameter in parameters.items():
         is_flag = parameter.kind is parameter.KEYWORD_ONLY
         options = _options(f"--{key}" if is_flag else key, parameter)
-        names = [*([f"-{key[0]}"] if key in ("config", "help") else []), f"--{key}"]
+        names = ["-c", "--config"] if key == "config" else [f"--{key}"]
         parser.add_argument(*(names if is_flag else [key]), help=helps[key], **options)
         flags |= dict.fromkeys(names if is_flag else [], options)
     return parser, flags

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import sys
 import traceback
 from importlib import import_module
@@ -27,6 +28,12 @@ COMMANDS = {
     "export": "Write a trained model as a Hugging Face folder.",
     "sync": "Send run folders to MLflow.",
 }
+
+_NO_MEMORY = "can't allocate memory|(CUDA|MPS backend) out of memory"
+_LESS_MEMORY = (
+    "Use smaller batches: data.micro_batch_size in an experiment, where it changes no result. "
+    "`lightning plan` estimates the memory."
+)
 
 
 def _load(command: str) -> ModuleType:
@@ -80,6 +87,9 @@ def main(arguments: list[str] | None = None) -> int:
         # Whoever read the output has had enough. Python flushes once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except Exception:
+    except Exception as error:
+        if isinstance(error, MemoryError) or re.search(_NO_MEMORY, str(error)):
+            print(f"error: The memory ran out. {str(error)[:300]}\n{_LESS_MEMORY}", file=sys.stderr)
+            return 1
         print(redact(traceback.format_exc()), file=sys.stderr, end="")
         return 1

@@ -1,5 +1,9 @@
+from lilm_lightning.config.help_text import shows_help
 from lilm_lightning.config.launch import evaluate
 
 
-def run(arguments: list[str]) -> int:
-    return evaluate("validate", arguments)
+def command(*settings: str) -> int:
+    """Score a checkpoint on the validation text. The data's settings are by default its own."""
+    if shows_help("validate", command.__doc__, settings):
+        return 0
+    return evaluate("validate", list(settings))
