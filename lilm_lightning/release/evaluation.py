@@ -20,6 +20,7 @@ import numpy as np
 from tqdm import tqdm
 
 from lilm_lightning.errors import UserError
+from lilm_lightning.escaping import printable
 from lilm_lightning.release.trained import TrainedModel
 
 FINGERPRINT = "fingerprint"
@@ -53,7 +54,10 @@ def evaluate(
     num_fewshot: int | None = None,
     batch_size: int = 16,
 ) -> Scores:
-    """A task's name gains what would make its scores incomparable: `arc_easy-5shot-limit100`."""
+    """A task's name gains what would make its scores incomparable: `arc_easy-5shot-limit100`.
+
+    Where prompts did not fit in 256 tokens, it is `arc_easy-asked5-cut256`, and a note says so.
+    """
     require_harness()
     _quieten()
     from lm_eval import evaluator
@@ -62,9 +66,10 @@ def evaluate(
 
     with redirect_stdout(sys.stderr):
         manager, names = _find_tasks(tasks, include_path)
+        model = HarnessModel(trained, batch_size)
         try:
             results = evaluator.evaluate(
-                lm=HarnessModel(trained, batch_size),
+                lm=model,
                 task_dict=_load_tasks(manager, names, num_fewshot),
                 limit=limit,
                 bootstrap_iters=_BOOTSTRAP_DRAWS,
@@ -77,11 +82,36 @@ def evaluate(
             ) from error
     scores = {}
     for task in results["results"]:
-        shots = "" if num_fewshot is None else f"-{results['n-shot'].get(task, num_fewshot)}shot"
-        if metrics := dict(_scores_of(task, results)):
-            metrics[FINGERPRINT] = Score(_fingerprint(task, results), None)
-            scores[task + shots + (f"-limit{limit}" if limit else "")] = metrics
+        if not (metrics := dict(_scores_of(task, results))):
+            continue
+        parts = _parts(task, results)
+        cut = sum(len(model.cut_documents[part]) for part in parts)
+        name = task
+        if num_fewshot is not None:
+            shots = min(results["n-shot"][part] for part in parts)
+            name += f"-asked{shots}" if cut and shots else f"-{shots}shot"
+        name += (f"-cut{trained.seq_len}" if cut else "") + (f"-limit{limit}" if limit else "")
+        scores[name] = metrics | {FINGERPRINT: Score(_fingerprint(task, results), None)}
+        if cut:
+            total = sum(results["n-samples"][part]["effective"] for part in parts)
+            _note(
+                f"{name}: {cut:,} of {total:,} prompts did not fit, with their answers, in the "
+                f"{trained.seq_len:,} tokens that the model was trained on. They lost their "
+                "start, where any examples are."
+            )
+        if unknown := model.unknown_bytes[task]:
+            _note(f"{name}: the tokenizer has no token for {unknown:,} bytes. Each cost 8 bits.")
     return scores
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _parts(task: str, results: dict[str, Any]) -> list[str]:
+    """The tasks of a group, at any depth, or else the task itself."""
+    members = results["group_subtasks"].get(task, [])
+    return [part for member in members for part in _parts(member, results)] or [task]
 
 
 def _quieten() -> None:
@@ -129,8 +159,10 @@ def _load_tasks(manager: Any, names: list[str], num_fewshot: int | None) -> Any:
     loaded = manager.load(names)
     for task in loaded["tasks"].values():
         own = task.get_config("num_fewshot")
-        # A task that says 0 has no place for examples.
+        # A task that says 0 has no place for examples, and neither has a perplexity.
         shots = own if num_fewshot is None or own == 0 else num_fewshot
+        if task.OUTPUT_TYPE == "loglikelihood_rolling":
+            shots = 0
         task.set_config(key="num_fewshot", value=shots or 0)
         task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
     return loaded

@@ -31,12 +31,15 @@ _STAGE_PREFIX = ".lilm-export-"
 
 def export(trained: TrainedModel, out: Path) -> None:
     """`out` must be new, empty, or an untouched export of the same weights."""
+    tokenizer = tokenizer_files(trained.tokenizer, trained.model.config.max_seq_len)
+    eot_id = trained.tokenizer.eot_id
+    special_ids = {"bos_token_id": eot_id, "eos_token_id": eot_id, "pad_token_id": tokenizer.pad_id}
     texts = {
         **_code(trained),
-        **tokenizer_files(trained.tokenizer, trained.model.config.max_seq_len),
+        **tokenizer.texts,
         "README.md": model_card(trained, TRANSFORMERS),
-        "generation_config.json": _json(_generation_config(trained)),
-        "config.json": _json(_config(trained)),
+        "generation_config.json": _json(special_ids | _generation_config(trained)),
+        "config.json": _json(_config(trained) | special_ids),
     }
     weights = {f"model.{key}": t.contiguous() for key, t in trained.model.state_dict().items()}
     with explain_write_errors(out):
@@ -119,10 +122,6 @@ def _code(trained: TrainedModel) -> dict[str, str]:
     return files
 
 
-def _special_ids(trained: TrainedModel) -> dict[str, int]:
-    return {f"{role}_token_id": trained.tokenizer.eot_id for role in ("bos", "eos", "pad")}
-
-
 def _config(trained: TrainedModel) -> dict[str, Any]:
     return {
         "model_type": "lilm",
@@ -134,7 +133,6 @@ def _config(trained: TrainedModel) -> dict[str, Any]:
         "export_format": FORMAT,
         "tokenizer_fingerprint": trained.tokenizer.fingerprint,
         "dtype": "float32",
-        **_special_ids(trained),
         **asdict(trained.model.config),
     }
 
@@ -144,7 +142,6 @@ def _generation_config(trained: TrainedModel) -> dict[str, Any]:
     config = trained.model.config
     unused = list(range(trained.tokenizer.vocab_size, config.vocab_size))
     return {
-        **_special_ids(trained),
         "do_sample": True,
         "top_k": 0,
         # Not max_length, for which transformers warns at every call that gives max_new_tokens.

@@ -1,82 +1,138 @@
 """A trained model as lm-evaluation-harness asks for one."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import islice, takewhile
 from typing import Any
 
-from lm_eval.api.model import TemplateLM
+from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
-from lilm_lightning.model.sampling import Sampling
-from lilm_lightning.release.generation import continuations, last
+from lilm_lightning.data.tokens.continuation import Continuation
+from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.likelihood import log_likelihoods
 from lilm_lightning.release.trained import TrainedModel
+from lilm_lightning.release.unknown_text import unknown_byte_counter
 from lilm_lightning.training.callbacks.samples import document_start
 
+_BLIND_GUESS_OF_A_BYTE = math.log(1 / 256)
 
-class HarnessModel(TemplateLM):  # type: ignore[misc]
+
+class HarnessModel(LM):  # type: ignore[misc]
     """Every text follows an end-of-text token, as the documents did in training."""
 
     def __init__(self, trained: TrainedModel, batch_size: int) -> None:
         super().__init__()
         self._trained = trained
         self._batch_size = batch_size
+        self._count_unknown = unknown_byte_counter(trained.tokenizer)
+        #: By task, the documents whose prompt the model did not see whole.
+        self.cut_documents: defaultdict[Any, set[Any]] = defaultdict(set)
+        #: By task, the scored bytes that the tokenizer has no token for.
+        self.unknown_bytes: Counter[Any] = Counter()
 
-    @property
-    def eot_token_id(self) -> int:
-        return self._trained.tokenizer.eot_id
-
-    def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **_: Any
-    ) -> list[int]:
-        if add_special_tokens is False:
-            return self._trained.tokenizer.encode(string)
-        return document_start(self._trained.tokenizer, string)
-
-    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Any]:
-        pairs = [
-            self._encode_pair(context, text) if context else self._whole(text)
-            for context, text in (request.args for request in requests)
-        ]
-        return self._loglikelihood_tokens([(None, *pair) for pair in pairs])
-
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        pairs = [(context, continuation) for _, context, continuation in requests]
-        return log_likelihoods(self._trained, pairs, self._batch_size)
+    def loglikelihood(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        return self._score([(*_document(request), *request.args) for request in requests])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        pairs = [self._whole(request.args[0]) for request in requests]
-        return [total for total, _ in log_likelihoods(self._trained, pairs, self._batch_size)]
+        texts = [(*_document(request), "", request.args[0]) for request in requests]
+        return [total for total, _ in self._score(texts)]
 
-    def _whole(self, text: str) -> tuple[list[int], list[int]]:
-        return [self.eot_token_id], self._trained.tokenizer.encode(text)
+    def _score(self, requests: list[tuple[Any, Any, str, str]]) -> list[tuple[float, bool]]:
+        questions = defaultdict(list)
+        for index, (task, document, context, choice) in enumerate(requests):
+            questions[task, document, context].append((index, choice))
+        pairs, unknown = {}, {}
+        for (task, document, context), choices in questions.items():
+            start, texts = self._encode_choices(context, [choice for _, choice in choices])
+            for (index, choice), tokens in zip(choices, texts, strict=True):
+                pairs[index] = tokens[:start], tokens[start:]
+                unknown[index] = self._count_unknown(context + choice, len(context))
+                if choice and len(tokens) == start:
+                    # White space, which some tokenizers drop.
+                    unknown[index] = len(choice.encode())
+                self.unknown_bytes[task] += unknown[index]
+                if start > 1 and len(tokens) > self._trained.seq_len + 1:
+                    self.cut_documents[task].add(document)
+        ordered = [pairs[index] for index in range(len(requests))]
+        scores = log_likelihoods(self._trained, ordered, self._batch_size)
+        # One [UNK] can stand for any amount of text, and is easy to predict.
+        return [
+            (total + unknown[index] * _BLIND_GUESS_OF_A_BYTE, is_greedy and not unknown[index])
+            for index, (total, is_greedy) in enumerate(scores)
+        ]
+
+    def _encode_choices(self, context: str, choices: list[str]) -> tuple[int, list[list[int]]]:
+        """Where scoring starts, and the tokens of the whole text with each choice.
+
+        A choice can share a token with the end of its context, as in "hero" + "n". Then all
+        choices are scored from that token on, so that they rank as their whole texts do.
+        """
+        texts = [document_start(self._trained.tokenizer, context + choice) for choice in choices]
+        # As in the harness's own models, the spaces that end a context count with the choice.
+        shared = document_start(
+            self._trained.tokenizer, context.rstrip() if any(choices) else context
+        )
+        columns = zip(shared, *texts, strict=False)
+        return len(list(takewhile(lambda column: len(set(column)) == 1, columns))), texts
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        alike: defaultdict[Any, list[tuple[int, list[int]]]] = defaultdict(list)
+        alike = defaultdict(list)
         for index, request in enumerate(requests):
-            prompt, *how = self._plan(*request.args)
-            alike[tuple(how)].append((index, prompt))
+            alike[_generation_settings(request.args[1])].append(index)
         answers: dict[int, str] = {}
         with tqdm(total=len(requests), desc="Generating", disable=None, leave=False) as progress:
             for (count, sampling, stops), group in alike.items():
-                group.sort(key=lambda entry: -len(entry[1]))
+                group.sort(key=lambda index: -len(requests[index].args[0]))
                 for start in range(0, len(group), self._batch_size):
-                    indexes, prompts = zip(*group[start : start + self._batch_size], strict=True)
+                    indexes = group[start : start + self._batch_size]
                     # Repeatable, yet a task that asks twice gets two different answers.
-                    seeded = replace(sampling, seed=indexes[0])
-                    texts = last(continuations(self._trained, prompts, count, seeded, stops))
+                    seeded = replace(sampling, seed=indexes[0] << 32)
+                    texts = self._answer([requests[i] for i in indexes], count, seeded, stops)
                     answers.update(zip(indexes, texts, strict=True))
                     progress.update(len(indexes))
         return [answers[index] for index in range(len(requests))]
 
-    def _plan(
-        self, context: str, asked: dict[str, Any]
-    ) -> tuple[list[int], int, Sampling, tuple[str, ...]]:
-        settings, room = normalize_gen_kwargs(asked), self._trained.seq_len + 1
-        # Where both do not fit, the prompt loses its start, but keeps half of the room.
-        wanted = max(settings["max_gen_toks"], 1)
-        prompt = self.tok_encode(context)[-max(room - wanted, room // 2) :]
-        temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
-        sampling = Sampling(temperature, settings.get("top_k") or 0, settings.get("top_p") or 1.0)
-        return prompt, min(wanted, room - len(prompt)), sampling, tuple(settings["until"])
+    def _answer(
+        self, requests: list[Any], count: int, sampling: Sampling, stops: tuple[str, ...]
+    ) -> list[str]:
+        """Most answers are far shorter than allowed, so a text loses its start only once full."""
+        model, tokenizer = self._trained.model, self._trained.tokenizer
+        length = self._trained.seq_len
+        prompts = [document_start(tokenizer, request.args[0]) for request in requests]
+        answers = [Continuation(tokenizer, prompt, stops) for prompt in prompts]
+        rows = list(zip(requests, prompts, answers, strict=True))
+        while count and (rows := [row for row in rows if not row[2].has_ended]):
+            for request, window, _ in rows:
+                if len(window) > length:
+                    del window[: -max(length + 1 - count, (length + 1) // 2)]
+                    if request.args[0]:
+                        task, document = _document(request)
+                        self.cut_documents[task].add(document)
+            windows = [window for _, window, _ in rows]
+            steps = next_tokens(model, windows, sampling, tokenizer.vocab_size)
+            for tokens in islice(steps, min(count, length + 1 - max(map(len, windows)))):
+                count -= 1
+                for (_, window, answer), token in zip(rows, tokens, strict=True):
+                    window.append(token)
+                    answer.add(token)
+                if all(answer.has_ended for answer in answers):
+                    break
+            sampling = replace(sampling, seed=(sampling.seed or 0) + 1)
+        return [answer.text for answer in answers]
+
+
+def _document(request: Any) -> tuple[Any, Any]:
+    """The task and the document that a request belongs to, if it has any."""
+    return getattr(request, "task_name", None), getattr(request, "doc_id", None)
+
+
+def _generation_settings(asked: dict[str, Any]) -> tuple[int, Sampling, tuple[str, ...]]:
+    settings = normalize_gen_kwargs(asked)
+    temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
+    sampling = Sampling(temperature, settings.get("top_k") or 0, settings.get("top_p") or 1.0)
+    return max(settings["max_gen_toks"], 1), sampling, tuple(settings["until"])

@@ -104,6 +104,9 @@ class LilmForCausalLM(PreTrainedModel, GenerationMixin):
         if (positions := kwargs.get("position_ids")) is not None:
             _require_consecutive(positions[:, -input_ids.size(1) :], mask)
 
+        if (pad := getattr(self.config, "pad_token_id", None)) == self.config.vocab_size:
+            # The vocabulary had no token to spare, so padding has no embedding of its own.
+            input_ids = input_ids.masked_fill(input_ids == pad, 0)
         self.model.config.activation_checkpointing = self.gradient_checkpointing
         logits = self.model(
             input_ids,
@@ -113,6 +116,12 @@ class LilmForCausalLM(PreTrainedModel, GenerationMixin):
         )
         loss = None
         if labels is not None:
+            if mask is not None:
+                # Nothing predicts the first token after left padding, though Trainer counts it.
+                given, labels = labels, labels.masked_fill(mask.roll(1, dims=1) == 0, -100)
+                if (counted := kwargs.get("num_items_in_batch")) is not None:
+                    left, before = ((x[:, 1:] != -100).sum().clamp(min=1) for x in (labels, given))
+                    kwargs["num_items_in_batch"] = counted * left / before
             loss = self.loss_function(logits, labels, logits.size(-1), **kwargs)
         parts: dict[str, Any] = {"loss": loss, "logits": logits, "cache": cache}
         output = CausalLMOutputWithPast(**parts)

@@ -1,6 +1,7 @@
 """Our tokenizer as transformers reads one."""
 
 import json
+from typing import NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
@@ -8,13 +9,20 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.published import EOT_TOKEN
 from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer
+from lilm_lightning.release.unknown_text import unknown_id
+
+_PAD_TOKEN = "<|pad|>"
+_SPARE_TOKEN_NAMES = ("pad", "reserved", "unused", "empty", "mask")
+_NEVER_IN_UTF8 = range(0xF5, 0x100)
 
 
-def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> dict[str, str]:
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        backend = tokenizers.Tokenizer.from_str(tokenizer._encoder.to_str())
-    else:
-        backend = _of_bytes()
+class TokenizerFiles(NamedTuple):
+    texts: dict[str, str]
+    pad_id: int
+
+
+def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
+    backend, pad = _with_padding(_backend(tokenizer), tokenizer.eot_id)
     eot = backend.id_to_token(tokenizer.eot_id)
     # A text starts after an end of text, as the documents did in training.
     backend.post_processor = processors.TemplateProcessing(
@@ -26,20 +34,22 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> dict[str, str]:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": eot,
         "eos_token": eot,
-        "pad_token": eot,
+        "pad_token": pad,
         "padding_side": "left",
-        "split_special_tokens": True,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": max_length,
     }
-    return {
+    texts = {
         "tokenizer.json": backend.to_str(),
         "tokenizer_config.json": json.dumps(config, indent=2) + "\n",
     }
+    return TokenizerFiles(texts, backend.get_vocab().get(pad, tokenizer.vocab_size))
 
 
-def _of_bytes() -> tokenizers.Tokenizer:
+def _backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizers.Tokenizer.from_str(tokenizer._full.to_str())
     # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = map(chr, range(256, 512))
@@ -49,3 +59,34 @@ def _of_bytes() -> tokenizers.Tokenizer:
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([EOT_TOKEN])
     return backend
+
+
+def _with_padding(backend: tokenizers.Tokenizer, eot_id: int) -> tuple[tokenizers.Tokenizer, str]:
+    """The tokenizer with a pad token that no text needs, and that token. No id changes.
+
+    transformers' collators keep the pad token out of the loss. If it were the end of text, a
+    fine-tune would never learn to stop.
+    """
+    added = sorted(backend.get_added_tokens_decoder().items())
+    special = [token.content for index, token in added if token.special and index != eot_id]
+    for name in _SPARE_TOKEN_NAMES:
+        if spare := [token for token in special if name in token.lower()]:
+            return backend, spare[0]
+
+    spec = json.loads(backend.to_str())
+    model = spec["model"]
+    if model["type"] == "BPE" and backend.token_to_id(_PAD_TOKEN) is None:
+        unusable = [f"<0x{byte:X}>" for byte in _NEVER_IN_UTF8 if model["byte_fallback"]]
+        if isinstance(backend.decoder, decoders.ByteLevel):
+            unusable += map(chr, _NEVER_IN_UTF8)
+        merged = {part for merge in model["merges"] for part in merge}
+        if spare := [byte for byte in unusable if byte in model["vocab"] and byte not in merged]:
+            model["vocab"][_PAD_TOKEN] = model["vocab"].pop(spare[0])
+            backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            backend.add_special_tokens([_PAD_TOKEN])
+            return backend, _PAD_TOKEN
+
+    if (unknown := unknown_id(backend)) is not None and backend.id_to_token(unknown) in special:
+        return backend, backend.id_to_token(unknown)
+    # Named in tokenizer_config.json alone, it gets the next id in transformers and none here.
+    return backend, _PAD_TOKEN

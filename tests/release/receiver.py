@@ -21,11 +21,12 @@ answers.append(write("", do_sample=False, max_new_tokens=40))
 
 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
 model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-examples = [tokenizer(text) for text in ["something new", "and something else"] * 4]
+texts = ["something new", "and something else"] * 4
+examples = [tokenizer(text + tokenizer.eos_token) for text in texts]
 collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
 settings = TrainingArguments(
     "tuned",
-    max_steps=12,
+    max_steps=60,
     learning_rate=0.02,
     per_device_train_batch_size=4,
     gradient_accumulation_steps=2,
@@ -38,7 +39,9 @@ trainer = Trainer(model, settings, collate, examples, examples, processing_class
 trainer.train()
 trainer.save_model()
 reloaded = AutoModelForCausalLM.from_pretrained("tuned", trust_remote_code=True)
+write = pipeline("text-generation", model="tuned", trust_remote_code=True, device="cpu")
 report = {
+    "tuned_texts": [answer[0]["generated_text"] for answer in write(["s", "a"], do_sample=False)],
     "texts": [answer[0]["generated_text"] for answer in answers],
     "losses": [row["loss"] for row in trainer.state.log_history if "loss" in row],
     "tuned_loss": trainer.evaluate()["eval_loss"],

@@ -101,6 +101,46 @@ def test_greedy_continuations_stop_strings_and_long_prompts(run):
     assert model.generate_until(asked) == ["ïve ☕ 日", DOCUMENT[1:], "e ", "."]
 
 
+def test_an_answer_keeps_its_whole_prompt_and_may_outgrow_the_window(run):
+    trained = TrainedModel.load(run)
+    model, prompt = HarnessModel(trained, batch_size=2), "x" * 20 + DOCUMENT[:-2]
+    lengths = []
+    trained.model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].size(1)))
+    assert model.generate_until(requests((prompt, {"max_gen_toks": 256}))) == [DOCUMENT[-2:]]
+    assert lengths[0] == len(prompt.encode()) + 1
+    assert not model.cut_documents
+
+    asked = requests(("x" * 45 + DOCUMENT[:7], {}), ("n", {}))
+    assert model.generate_until(asked) == [DOCUMENT[7:], DOCUMENT[1:]]
+    assert model.cut_documents
+
+
+def test_a_name_never_claims_more_than_the_model_saw(run, evaluate):
+    def names(tasks, *flags):
+        out, err = evaluate(tasks, *flags)
+        return {line.split()[0] for line in out.splitlines()[1:]}, err
+
+    found, err = names("pairs,text,completion", "--num_fewshot=2")
+    assert found == {"pairs-asked2-cut64", "completion-asked2-cut64", "text-0shot"}
+    assert "pairs-asked2-cut64: 2 of 3 prompts did not fit" in err
+    assert "2shot" not in (run / "metrics.jsonl").read_text()
+
+    write_tasks([PAIRS[0], {key: text * 5 for key, text in PAIRS[0].items()} | {"start": "x" * 70}])
+    found, err = names("pairs,text,completion")
+    assert found == {"pairs", "text", "completion-cut64"}
+    assert "1 of 2 prompts" in err
+
+
+@pytest.mark.slow
+def test_a_group_is_named_for_what_its_tasks_saw(evaluate):
+    group = {"group": "all", "task": ["pairs"], "aggregate_metric_list": [{"metric": "acc"}]}
+    Path("tasks/all.yaml").write_text(yaml.safe_dump(group))
+    assert "all-asked2-cut64" in evaluate("all", "--num_fewshot=2").out
+    with Path("tasks/pairs.yaml").open("a") as file:
+        file.write("num_fewshot: 0\n")
+    assert "all-0shot" in evaluate("all", "--num_fewshot=2").out
+
+
 def test_scores_reach_the_training_run_and_mlflow(tracked_run, evaluate):
     out, err = evaluate("pairs,text,completion")
     assert [line.split()[0] for line in err.splitlines()] == ["Recorded", "MLflow:"]

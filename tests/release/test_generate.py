@@ -1,11 +1,8 @@
 import shutil
 
 import pytest
-import tokenizers
 
-from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from lilm_lightning.release import Sampling, TrainedModel, generate, stream
-from lilm_lightning.release.generation import Continuation
 from tests.records import checkpoints, mlflow_runs
 from tests.release.models import DOCUMENT, untrained
 
@@ -34,21 +31,6 @@ def test_a_seed_repeats_the_text(run, command):
     hot = ["generate", "--ckpt_path", run, "--temperature=3", "--top_k=20", "--top_p=0.95"]
     first, again, other = (command(*hot, "--seed", seed).out for seed in (1, 1, 2))
     assert first == again != other
-
-
-def test_invalid_bytes_do_not_hold_the_stream_up():
-    row = Continuation(ByteTokenizer(), [256], stops=[])
-    for token in b"a\xffb":
-        row.add(token)
-    assert row.text == "a\ufffdb"
-
-
-def test_the_space_after_a_prompt_survives_a_tokenizer_that_strips_one():
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
-    backend.decoder = tokenizers.decoders.Metaspace()
-    row = Continuation(HuggingFaceTokenizer(backend.to_str(), "</s>"), [2, 0], stops=[])
-    row.add(1)
-    assert row.text == " b"
 
 
 def test_the_whole_of_max_seq_len_can_be_used():

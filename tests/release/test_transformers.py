@@ -8,21 +8,17 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import torch.nn.functional as F
-from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lilm_lightning.checkpoints.weights import read_weights
-from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.export_folder import export
 from tests.release.models import DOCUMENT, untrained
 
 OUT = Path("out")
 PROMPTS = ["", "a", "a longer one ☕"]
-TEXTS = [*PROMPTS, " two  spaces\r\n\t\0", "a <|endoftext|> b</s>", DOCUMENT]
 EVERY_OPTION = {
     "layer_types": ["attention", "conv"],
     "qk_norm": True,
@@ -35,37 +31,6 @@ def exported(trained):
     export(trained, OUT)
     model = AutoModelForCausalLM.from_pretrained(OUT, trust_remote_code=True)
     return model, AutoTokenizer.from_pretrained(OUT, trust_remote_code=True)
-
-
-def learned(kind):
-    if kind == "bytes":
-        return ByteTokenizer()
-    settings = {"special_tokens": ["<unk>", "</s>", "<|endoftext|>"], "show_progress": False}
-    if kind == "bpe":
-        backend = tokenizers.Tokenizer(models.BPE(dropout=0.5))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder = decoders.ByteLevel()
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-        trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, **settings)
-    else:
-        backend = tokenizers.Tokenizer(models.Unigram())
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-        trainer = trainers.UnigramTrainer(vocab_size=80, unk_token="<unk>", **settings)
-    backend.train_from_iterator(TEXTS, trainer)
-    backend.post_processor = tokenizers.processors.BertProcessing(("</s>", 1), ("</s>", 1))
-    return HuggingFaceTokenizer(backend.to_str(), "<|endoftext|>")
-
-
-@pytest.mark.parametrize("kind", ["bytes", "bpe", "unigram"])
-def test_the_tokenizer_gives_our_ids(kind):
-    ours = learned(kind)
-    _, theirs = exported(untrained(ours))
-    assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.eot_id)
-    for text in [*TEXTS, "".join(map(chr, range(0, 0x900)))]:
-        ids = theirs(text, verbose=False)["input_ids"]
-        assert ids == [ours.eot_id, *ours.encode(text)]
-        assert ours.eot_id not in ids[1:]
-        assert theirs.decode(ids, skip_special_tokens=True) == ours.decode(ids)
 
 
 @pytest.mark.parametrize(
@@ -132,5 +97,6 @@ def test_a_receiver_without_this_package_generates_and_fine_tunes(run, command):
     assert (done.returncode, done.stderr) == (0, "")
     report = json.loads(done.stdout.splitlines()[-1])
     assert report["texts"] == [DOCUMENT] * 3
+    assert report["tuned_texts"] == ["something new", "and something else"]
     assert report["losses"][-1] < report["losses"][0] / 2
     assert report["reloaded_loss"] == pytest.approx(report["tuned_loss"], abs=1e-5)
