@@ -1,4 +1,4 @@
-"""Whether two runs sit the same test."""
+"""Whether two runs are scored on the same text."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class EvalSet:
 
     def is_like(self, other: "EvalSet") -> bool:
         # Only a float of 1 means all batches.
-        limits = {repr(exam.limit_of_batches) for exam in (self, other)}
+        limits = {repr(eval_set.limit_of_batches) for eval_set in (self, other)}
         is_whole = limits <= {"None", "1.0"}
         if self.tokenizer == other.tokenizer:
             return self.tokens == other.tokens and (is_whole or len(limits) == 1)

@@ -16,7 +16,7 @@ def study(text):
     return read_study(Path("s.yaml"))
 
 
-def recipes(text):
+def checked_variants(text):
     parsed = study(f"seeds: [1]\n{text}")
     checked = VariantChecker(parsed, LocalRunner(1))
     return [checked.get(variant, {}) for variant in parsed.variants]
@@ -72,8 +72,8 @@ def test_a_faulty_study_is_explained(text, shown):
 
 def test_equal_tokens_and_equal_flops():
     variants = "variants: {a: , b: {data.batch_size: 6, model.config.n_embd: 64}}"
-    assert [recipe.steps for recipe in recipes(f"equal: tokens\n{variants}")] == [30, 60]
-    narrow, wide = recipes(f"equal: flops\n{variants}")
+    assert [variant.steps for variant in checked_variants(f"equal: tokens\n{variants}")] == [30, 60]
+    narrow, wide = checked_variants(f"equal: flops\n{variants}")
     budget, step = narrow.steps * narrow.cost_of_step("flops"), wide.cost_of_step("flops")
     assert wide.steps < 30
     assert abs(wide.steps * step - budget) <= step / 2
@@ -83,7 +83,7 @@ def test_a_version_follows_what_decides_the_result():
     Path("a.txt").write_text("some words " * 500)
     text = "settings: {data.train: a.txt, %s}\nvariants: {a: }"
     first, moved, *edited = (
-        recipes(text % setting)[0].version
+        checked_variants(text % setting)[0].version
         for setting in (
             "",
             "data.micro_batch_size: 2",
@@ -93,7 +93,7 @@ def test_a_version_follows_what_decides_the_result():
     )
     Path("a.txt").write_text("other words " * 500)
     assert first == moved
-    assert len({first, *edited, recipes(text % "")[0].version}) == 4
+    assert len({first, *edited, checked_variants(text % "")[0].version}) == 4
 
 
 def test_a_range_has_whole_numbers_only_where_the_setting_needs_them():

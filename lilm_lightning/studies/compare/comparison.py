@@ -24,7 +24,7 @@ _EQUAL_BUDGET = 0.01
 
 @dataclass
 class Row:
-    arm: VariantRuns
+    variant: VariantRuns
     scores: dict[int, float]
     absences: list[Absence]
     #: Its values of the settings in which any two variants differ.
@@ -43,7 +43,7 @@ class Row:
 
     @property
     def parameters(self) -> int | None:
-        return self.arm.runs[0].count("model.parameters") if self.arm.runs else None
+        return self.variant.runs[0].count("model.parameters") if self.variant.runs else None
 
     @property
     def tokens(self) -> int | None:
@@ -52,14 +52,14 @@ class Row:
 
     @property
     def flops_per_token(self) -> int | None:
-        return self.arm.runs[0].count("model.flops_per_token") if self.arm.runs else None
+        return self.variant.runs[0].count("model.flops_per_token") if self.variant.runs else None
 
     @property
     def flops(self) -> int | None:
         return self.tokens * self.flops_per_token if self.tokens and self.flops_per_token else None
 
     def average(self, metric: str) -> float | None:
-        return _mean(run.final(metric) for run in self.arm.runs)
+        return _mean(run.final(metric) for run in self.variant.runs)
 
 
 @dataclass
@@ -72,28 +72,30 @@ class Comparison:
 
     @property
     def runs(self) -> list[Run]:
-        return [run for row in self.rows for run in row.arm.runs]
+        return [run for row in self.rows for run in row.variant.runs]
 
 
 def compare(
     title: str,
-    arms: Sequence[VariantRuns],
+    variants: Sequence[VariantRuns],
     metric: str | None = None,
     baseline: str | None = None,
     higher_is_better: bool | None = None,
 ) -> Comparison:
-    names = [arm.name for arm in arms]
+    names = [variant.name for variant in variants]
     if baseline is not None and baseline not in names:
         hint = suggestion(baseline, names) or f"They are: {'; '.join(names)}."
         raise UserError(f"No variant is called {baseline}.\n{hint}")
-    arms = sorted(arms, key=lambda arm: arm.name != baseline)
-    runs = [run for arm in arms for run in arm.runs]
+    variants = sorted(variants, key=lambda variant: variant.name != baseline)
+    runs = [run for variant in variants for run in variant.runs]
     metric = metric or fairness.default_metric(runs)
     fairness.require_metric(runs, metric)
-    fairness.require_same_test([run for run in runs if run.final(metric) is not None], metric)
+    fairness.require_same_eval_set([run for run in runs if run.final(metric) is not None], metric)
     if higher_is_better is None:
         higher_is_better = fairness.is_higher_better(metric)
-    result = Comparison(title, metric, higher_is_better, [_row(arm, metric) for arm in arms])
+    result = Comparison(
+        title, metric, higher_is_better, [_row(variant, metric) for variant in variants]
+    )
     _fill_settings(result.rows)
     result.rows[0].verdict = "baseline"
     for row in result.rows[1:]:
@@ -107,9 +109,9 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _row(arm: VariantRuns, metric: str) -> Row:
-    row = Row(arm, {}, list(arm.absences), notes=list(arm.notes))
-    for run in arm.runs:
+def _row(variant: VariantRuns, metric: str) -> Row:
+    row = Row(variant, {}, list(variant.absences), notes=list(variant.notes))
+    for run in variant.runs:
         if (score := run.final(metric)) is None:
             row.absences.append(Absence(run.seed, "not scored", f"Its last step has no {metric}."))
         elif not math.isfinite(score):
@@ -122,7 +124,7 @@ def _row(arm: VariantRuns, metric: str) -> Row:
     for (state, problem), seeds in seeds_by_cause.items():
         subject = f"seed{'s' * (len(seeds) > 1)} {', '.join(seeds)}"
         row.notes.append(f"{subject} {state}. {problem}".strip())
-    if len(precisions := {str(run.settings.get("trainer.precision")) for run in arm.runs}) > 1:
+    if len(precisions := {str(run.settings.get("trainer.precision")) for run in variant.runs}) > 1:
         row.notes.append(f"its seeds ran in {' and '.join(sorted(precisions))}.")
     return row
 
@@ -132,14 +134,14 @@ def _fill_settings(rows: Sequence[Row]) -> None:
         """What differs between a variant's own seeds, such as the devices, is not the variant."""
         return {k: v for k, v in runs[0].settings.items() if k not in unsteady + _BOOKKEEPING}
 
-    rows = [row for row in rows if row.arm.runs]
+    rows = [row for row in rows if row.variant.runs]
     unsteady = tuple(
         key
         for row in rows
-        for key, value in row.arm.runs[0].settings.items()
-        if any(run.settings.get(key) != value for run in row.arm.runs)
+        for key, value in row.variant.runs[0].settings.items()
+        if any(run.settings.get(key) != value for run in row.variant.runs)
     )
-    settings = [agreed(row.arm.runs) for row in rows]
+    settings = [agreed(row.variant.runs) for row in rows]
     for key in dict.fromkeys(key for own in settings for key in own):
         # That only one class has an argument follows from the class, which is shown.
         is_argument = key.startswith(tuple(f"{owner}." for owner in CLASS_KEYS))
@@ -162,7 +164,7 @@ def _judge(row: Row, comparison: Comparison) -> None:
         if any(absence.is_failure for absence in winner.absences):
             # The seeds that failed may be just those on which it does badly.
             row.notes.append(
-                f"{row.verdict} on the seeds that finished, but runs of {winner.arm.name} failed."
+                f"{row.verdict} on the seeds that finished, but runs of {winner.variant.name} failed."
             )
             row.verdict = "unclear"
     else:

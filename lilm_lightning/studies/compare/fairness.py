@@ -1,4 +1,4 @@
-"""Which metric to rank by, which way is up, and whether the runs sat the same test."""
+"""Which metric to rank by, which way is up, and whether the runs were scored alike."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def require_metric(runs: Sequence[Run], metric: str) -> None:
         raise UserError(f"None of the runs has the metric {metric}.\n{hint}")
 
 
-def require_same_test(runs: Sequence[Run], metric: str) -> None:
+def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
     split, *source, unit = metric.split("/") if "/" in metric else ("", metric)
     task = "/".join(source)
     if split == "eval" and len({run.final(f"eval/{task}/fingerprint") for run in runs}) > 1:
@@ -66,7 +66,7 @@ def require_same_test(runs: Sequence[Run], metric: str) -> None:
 
 def can_rank(runs: Sequence[Run], metric: str) -> bool:
     try:
-        require_same_test(runs, metric)
+        require_same_eval_set(runs, metric)
     except UserError:
         return False
     return True

@@ -37,7 +37,7 @@ def draw(rows: Sequence[Row], metric: str, image_format: str) -> bytes | None:
     by_tokens, by_flops = figure.subplots(1, 2, sharey=True)
     lines, names, in_view = [], [], []
     for number, row in enumerate(rows):
-        tokens, values = band(row.arm.runs, metric)
+        tokens, values = band(row.variant.runs, metric)
         if not len(tokens):
             continue
         in_view.append(values[:, tokens >= _START_OFF_THE_SCALE * tokens[-1]].ravel())
@@ -48,7 +48,7 @@ def draw(rows: Sequence[Row], metric: str, image_format: str) -> bytes | None:
                 (line,) = axes.plot(x, values.mean(0), color=color, marker=marker, markersize=4)
                 axes.fill_between(x, values.min(0), values.max(0), color=color, alpha=0.2, lw=0)
         lines.append(line)
-        names.append("".join(filter(str.isprintable, row.arm.name)))
+        names.append("".join(filter(str.isprintable, row.variant.name)))
     finite = [value for values in in_view for value in values if np.isfinite(value)]
     if not finite:
         return None

@@ -42,7 +42,7 @@ def summary_table(comparison: Comparison) -> Table:
         gap, wanted = row.difference, len(row.scores) + len(row.absences)
         table.append(
             [
-                row.arm.name,
+                row.variant.name,
                 f"{len(row.scores)} of {wanted}" if row.absences else str(len(row.scores)),
                 short(row.parameters),
                 short(row.tokens),
@@ -77,11 +77,13 @@ def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
     """What goes under the table: for each heading, lines about variants."""
     rows = comparison.rows
     found = {
-        "Settings that differ": [(r.arm.name, label(r.settings)) for r in rows if r.settings],
+        "Settings that differ": [(r.variant.name, label(r.settings)) for r in rows if r.settings],
         "Tuning, on a seed of its own": [
-            (r.arm.name, "; ".join(map(_trial, r.arm.trials))) for r in rows if r.arm.trials
+            (r.variant.name, "; ".join(map(_trial, r.variant.trials)))
+            for r in rows
+            if r.variant.trials
         ],
-        "Notes": [(row.arm.name, note) for row in rows for note in row.notes],
+        "Notes": [(row.variant.name, note) for row in rows for note in row.notes],
     }
     return {heading: lines for heading, lines in found.items() if lines}
 
@@ -129,7 +131,7 @@ def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
     low, high = row.interval or (None, None)
     gap_low, gap_high = (gap and gap.interval) or (None, None)
     return {
-        "variant": row.arm.name,
+        "variant": row.variant.name,
         "metric": comparison.metric,
         "mean": row.mean,
         "mean_low": low,
@@ -155,9 +157,9 @@ def as_json(comparison: Comparison) -> str:
         _record(row, comparison)
         | {
             "scores": row.scores,
-            "runs": {run.seed: str(run.path) for run in row.arm.runs},
+            "runs": {run.seed: str(run.path) for run in row.variant.runs},
             "missing": [asdict(absence) for absence in row.absences],
-            "trials": [asdict(trial) for trial in row.arm.trials],
+            "trials": [asdict(trial) for trial in row.variant.trials],
         }
         for row in comparison.rows
     ]

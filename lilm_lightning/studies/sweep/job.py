@@ -22,19 +22,19 @@ class Job:
     title: str
     #: Complete, so that editing a base file does not change a sweep that is under way.
     settings: dict[str, Any]
-    slot: TrialDir
+    trial_dir: TrialDir
     devices: int
     nodes: int
 
     def lead(self, *, starts_ranks: bool = False) -> int:
-        """Train as the only or the first rank, with the output going to the slot's log."""
-        self.slot.path.mkdir(parents=True, exist_ok=True)
+        """Train as the only or the first rank, with the output going to the trial_dir's log."""
+        self.trial_dir.path.mkdir(parents=True, exist_ok=True)
         # A run can outlive the sweep that started it. The next sweep's job then waits here.
-        with FileLock(self.slot.path / ".job.lock"):
-            if self.slot.state() in SETTLED:
+        with FileLock(self.trial_dir.path / ".job.lock"):
+            if self.trial_dir.state() in SETTLED:
                 return 0
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-            log = os.open(self.slot.log, flags, 0o666)
+            log = os.open(self.trial_dir.log, flags, 0o666)
             os.dup2(log, 1)
             os.dup2(log, 2)
             return self.train(starts_ranks=starts_ranks)
@@ -42,7 +42,7 @@ class Job:
     def train(self, *, starts_ranks: bool = False) -> int:
         with config_file(self.settings) as path:
             arguments = ["--config", str(path)]
-            if self.slot.run():
+            if self.trial_dir.run():
                 arguments += ["--ckpt_path", "last"]
             if starts_ranks:
                 # Lightning starts the other ranks by repeating the command line, so there must

@@ -59,10 +59,10 @@ class Pool:
         """Takes the next task only when there is room, so a search can learn from the last."""
         try:
             for task in tasks:
-                if task.job.slot.state() in SETTLED:
+                if task.job.trial_dir.state() in SETTLED:
                     task.on_end()
                     continue
-                tell(f"{task.job.title}: {'resuming' if task.job.slot.run() else 'starting'}")
+                tell(f"{task.job.title}: {'resuming' if task.job.trial_dir.run() else 'starting'}")
                 self._active.append((task, self._runner.start(task.job)))
                 self._wait_until_fewer_than(self._runner.jobs)
             self._wait_until_fewer_than(1)
@@ -79,7 +79,7 @@ class Pool:
                     _conclude(task.job, ending)
                     task.on_end()
                 elif task.should_prune():
-                    task.job.slot.mark_pruned()
+                    task.job.trial_dir.mark_pruned()
                     handle.stop()
             if time.monotonic() > self._reported_at + _SECONDS_BETWEEN_REPORTS:
                 self._reported_at = time.monotonic()
@@ -99,21 +99,21 @@ class Pool:
 
 
 def _report_progress(job: Job) -> None:
-    if losses := job.slot.curve("train/loss"):
+    if losses := job.trial_dir.curve("train/loss"):
         step, steps = max(losses), job.settings["trainer"]["max_steps"]
         tell(f"{job.title}: step {step}/{steps}, loss {losses[step]:.3f}")
 
 
 def _conclude(job: Job, ending: str) -> None:
-    slot = job.slot
-    if slot.state() not in SETTLED and not slot.problem():
-        has_other_data = slot.run() is None and RunFolder.find(slot.path) is not None
-        slot.note_problem("Its data changed during the sweep." if has_other_data else ending)
-    state = slot.state()
+    trial_dir = job.trial_dir
+    if trial_dir.state() not in SETTLED and not trial_dir.problem():
+        has_other_data = trial_dir.run() is None and RunFolder.find(trial_dir.path) is not None
+        trial_dir.note_problem("Its data changed during the sweep." if has_other_data else ending)
+    state = trial_dir.state()
     if state == "finished":
-        losses = slot.curve("val/loss")
+        losses = trial_dir.curve("val/loss")
         tell(f"{job.title}: finished" + (f", val/loss {losses[max(losses)]:.4f}" if losses else ""))
     elif state == "pruned":
         tell(f"{job.title}: pruned")
     else:
-        tell(f"{job.title}: {state}. {slot.problem()} See {slot.log}")
+        tell(f"{job.title}: {state}. {trial_dir.problem()} See {trial_dir.log}")

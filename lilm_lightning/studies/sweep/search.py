@@ -90,10 +90,10 @@ class Searcher(Tuner):
 
     def _conclude(self, study: optuna.Study, watch: "_Watch") -> None:
         watch.report()
-        if (score := self.score(watch.slot)) is not None:
+        if (score := self.score(watch.trial_dir)) is not None:
             study.tell(watch.trial, score)
         else:
-            has_crashed = watch.slot.state() == "crashed"
+            has_crashed = watch.trial_dir.state() == "crashed"
             study.tell(watch.trial, state=TrialState.FAIL if has_crashed else TrialState.PRUNED)
 
     def _encoded(self, choice: Settings) -> Settings:
@@ -110,7 +110,7 @@ class _Watch:
 
     def __init__(self, trial: optuna.Trial, job: Job, metric: str) -> None:
         self.trial = trial
-        self.slot: TrialDir = job.slot
+        self.trial_dir: TrialDir = job.trial_dir
         self._metric = metric
         self._steps = job.settings["trainer"]["max_steps"]
         self._progress = 0
@@ -118,7 +118,7 @@ class _Watch:
     def report(self) -> bool:
         """Whether there was news."""
         before = self._progress
-        for step, value in self.slot.curve(self._metric).items():
+        for step, value in self.trial_dir.curve(self._metric).items():
             if (progress := step * _WHOLE_RUN // self._steps) > self._progress:
                 self.trial.report(value, progress)
                 self._progress = progress

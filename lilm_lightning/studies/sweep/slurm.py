@@ -90,13 +90,17 @@ class SlurmRunner:
         return stated_devices(experiment.config.trainer.devices) or gpus or 1
 
     def start(self, job: Job) -> SubmittedRun:
-        folder, note = job.slot.path / "submitit", job.slot.path / "slurm-job"
+        folder, note = job.trial_dir.path / "submitit", job.trial_dir.path / "slurm-job"
         if self._queue is not None and note.exists() and (old := note.read_text()) in self._queue:
             return SubmittedRun(submitit.SlurmJob(folder, old), self._queue)
         with explain_write_errors(folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the whole settings.
-            job.slot.log.unlink(missing_ok=True)
-        layout = {"name": job.slot.path.name, "nodes": job.nodes, "tasks_per_node": job.devices}
+            job.trial_dir.log.unlink(missing_ok=True)
+        layout = {
+            "name": job.trial_dir.path.name,
+            "nodes": job.nodes,
+            "tasks_per_node": job.devices,
+        }
         wants_gpus = job.settings["trainer"].get("accelerator") in ("cuda", "gpu")
         if wants_gpus and "slurm_gres" not in self._options:
             layout["gpus_per_node"] = job.devices
@@ -149,4 +153,4 @@ def _work(job: Job, folder: Path) -> None:
     signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGUSR1))
     if submitit.JobEnvironment().global_rank == 0:
         sys.exit(job.lead())
-    sys.exit(0 if job.slot.state() in SETTLED else job.train())
+    sys.exit(0 if job.trial_dir.state() in SETTLED else job.train())

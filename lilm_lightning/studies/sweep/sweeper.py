@@ -33,7 +33,7 @@ class Sweep:
 
     def __init__(self, study: Study, runner: Runner) -> None:
         self._study, self._runner = study, runner
-        self._recipes = VariantChecker(study, runner)
+        self._checker = VariantChecker(study, runner)
         self._entries = {variant.name: VariantEntries(variant.name) for variant in study.variants}
         self._owners: dict[str, list[str]] = {}
         self._tuners = {v.name: self._tuner(v) for v in study.variants if v.space}
@@ -43,11 +43,13 @@ class Sweep:
             for choice in (self._tuners[variant.name].choices_to_check() if variant.space else [{}])
         ]
         # All are parsed first, so that no typo waits for a corpus to be tokenized.
-        first, *_ = [self._recipes.parse(*check) for check in checks]
+        first, *_ = [self._checker.parse(*check) for check in checks]
         self.folder = StudyFolder(first.root / "studies" / study.name)
         self.parent = ParentRun(self.folder, use_mlflow=first.config.trainer.logger is not False)
-        recipes = [(variant.name, self._recipes.get(variant, choice)) for variant, choice in checks]
-        self._first_recipes = dict(reversed(recipes))
+        checked_variants = [
+            (variant.name, self._checker.get(variant, choice)) for variant, choice in checks
+        ]
+        self._first_checked = dict(reversed(checked_variants))
         self._earlier = self.folder.variants() if self.folder.exists() else []
 
     def _tuner(self, variant: Variant) -> Tuner:
@@ -58,7 +60,7 @@ class Sweep:
 
         space = dict(variant.space)
         lowest = {key: v.low if isinstance(v, Range) else v[0] for key, v in space.items()}
-        parsed = flatten(self._recipes.parse(variant, lowest).settings())
+        parsed = flatten(self._checker.parse(variant, lowest).settings())
         for key, values in variant.space.items():
             takes_fractions = isinstance(parsed.get(dotted_keys({key: None})[0]), float)
             if isinstance(values, Range) and (
@@ -71,11 +73,11 @@ class Sweep:
         lines = []
         width = max(len(name) for name in self._entries)
         for variant in self._study.variants:
-            recipe, search = self._first_recipes[variant.name], self._study.search
-            tokens = recipe.steps * recipe.tokens_per_step
+            checked, search = self._first_checked[variant.name], self._study.search
+            tokens = checked.steps * checked.tokens_per_step
             line = (
-                f"  {variant.name:<{width}}  {recipe.parameters:,} parameters, {recipe.steps:,} "
-                f"steps, {tokens:,} tokens, {tokens * recipe.flops_per_token:.3g} FLOPs"
+                f"  {variant.name:<{width}}  {checked.parameters:,} parameters, {checked.steps:,} "
+                f"steps, {tokens:,} tokens, {tokens * checked.flops_per_token:.3g} FLOPs"
             )
             if tuner := self._tuners.get(variant.name):
                 line += f", after {search.trials if search else len(tuner.choices_to_check())}"
@@ -100,7 +102,7 @@ class Sweep:
             # Seed by seed, so that a study that is cut short can still be compared.
             columns = [jobs[variant.name] for variant in variants if jobs[variant.name]]
             queue = [job for row in zip(*columns, strict=True) for job in row]
-            settled = sum(job.slot.state() in SETTLED for job in queue)
+            settled = sum(job.trial_dir.state() in SETTLED for job in queue)
             tell(f"{len(queue)} runs, of which {settled} are done already.")
             pool.run(map(Task, queue))
 
@@ -125,17 +127,17 @@ class Sweep:
         return self._seed_jobs(variant, best)
 
     def _seed_jobs(self, variant: Variant, choice: Settings) -> list[Job]:
-        recipe = self._recipes.get(variant, choice)
+        checked = self._checker.get(variant, choice)
         runs = [self._entry(variant, choice, seed) for seed in self._study.seeds]
         self._entries[variant.name].runs = runs
-        return [self._job(variant, recipe, entry) for entry in runs]
+        return [self._job(variant, checked, entry) for entry in runs]
 
     def _trial_job(self, variant: Variant, choice: Settings) -> Job:
         entries, entry = self._entries[variant.name], self._entry(variant, choice, TUNING_SEED)
         if entry.path not in [trial.path for trial in entries.trials]:
             entries.trials.append(entry)
             self._save()
-        return self._job(variant, self._recipes.get(variant, choice), entry)
+        return self._job(variant, self._checker.get(variant, choice), entry)
 
     def _recall_trials(self, variant: Variant) -> None:
         """A search goes on from the trials that were made on the variant as it is now."""
@@ -149,22 +151,22 @@ class Sweep:
                     tuner.recalled.append(old.choice)
 
     def _entry(self, variant: Variant, choice: Settings, seed: int) -> Entry:
-        recipe = self._recipes.get(variant, choice)
+        checked = self._checker.get(variant, choice)
         # Variants with equal settings still get runs of their own.
-        owners = self._owners.setdefault(recipe.version, [])
+        owners = self._owners.setdefault(checked.version, [])
         if variant.name not in owners:
             owners.append(variant.name)
         copy = owners.index(variant.name)
-        version = f"{recipe.version}-{copy + 1}" if copy else recipe.version
+        version = f"{checked.version}-{copy + 1}" if copy else checked.version
         title = f"{variant.name} {label(choice)}" if seed == TUNING_SEED else variant.name
-        return Entry(seed, self.folder.place(version, title, seed), recipe.data, choice)
+        return Entry(seed, self.folder.place(version, title, seed), checked.data, choice)
 
-    def _job(self, variant: Variant, recipe: CheckedVariant, entry: Entry) -> Job:
-        slot, is_trial = self.folder.slot(entry), entry.seed == TUNING_SEED
+    def _job(self, variant: Variant, checked: CheckedVariant, entry: Entry) -> Job:
+        trial_dir, is_trial = self.folder.slot(entry), entry.seed == TUNING_SEED
         own = {
-            "name": slot.path.name,
+            "name": trial_dir.path.name,
             "seed_everything": entry.seed,
-            "trainer.default_root_dir": str(slot.path.parent),
+            "trainer.default_root_dir": str(trial_dir.path.parent),
             "tags": {
                 "study": self._study.name,
                 "study.run": self.parent.id,
@@ -173,11 +175,11 @@ class Sweep:
                 "study.stage": "tuning" if is_trial else "comparison",
             },
         }
-        if recipe.devices > 1 or self._runner.jobs > 1 or self._runner.is_detached:
-            stated = recipe.settings.get("trainer", {}).get("devices", "auto")
-            own["trainer.devices"] = recipe.devices if str(stated) in ("auto", "-1") else stated
+        if checked.devices > 1 or self._runner.jobs > 1 or self._runner.is_detached:
+            stated = checked.settings.get("trainer", {}).get("devices", "auto")
+            own["trainer.devices"] = checked.devices if str(stated) in ("auto", "-1") else stated
         title = f"{variant.name}, " + (label(entry.choice) if is_trial else f"seed {entry.seed}")
-        return Job(title, merge([recipe.settings, own]), slot, recipe.devices, recipe.nodes)
+        return Job(title, merge([checked.settings, own]), trial_dir, checked.devices, checked.nodes)
 
 
 @contextmanager

@@ -35,15 +35,15 @@ class Tuner:
 
     def _enter(self, choice: Settings) -> Job:
         job = self._job_for(choice)
-        self._trials.append((choice, job.slot))
+        self._trials.append((choice, job.trial_dir))
         return job
 
-    def score(self, slot: TrialDir) -> float | None:
-        curve = slot.curve(self.metric) if slot.state() == "finished" else None
+    def score(self, trial_dir: TrialDir) -> float | None:
+        curve = trial_dir.curve(self.metric) if trial_dir.state() == "finished" else None
         return curve[max(curve)] if curve else None
 
     def best(self) -> Settings | None:
-        scored = [(s, choice) for choice, slot in self._trials if (s := self.score(slot))]
+        scored = [(s, choice) for choice, trial_dir in self._trials if (s := self.score(trial_dir))]
         return min(scored, key=lambda pair: pair[0])[1] if scored else None
 
     def doubts(self, best: Settings) -> list[str]:
