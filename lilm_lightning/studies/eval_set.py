@@ -19,4 +19,11 @@ class EvalSet:
         is_whole = limits <= {"None", "1.0"}
         if self.tokenizer == other.tokenizer:
             return self.tokens == other.tokens and (is_whole or len(limits) == 1)
-        return is_whole and bool(self.texts) and self.texts == other.texts
+        if not (is_whole and len(self.texts) == len(other.texts) > 0):
+            return False
+        return all(map(_is_same_text, self.texts, other.texts))
+
+
+def _is_same_text(one: str, other: str) -> bool:
+    """For a large token file, format 1 has only the start of today's fingerprint."""
+    return one.startswith(other) or other.startswith(one)

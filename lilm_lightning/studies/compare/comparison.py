@@ -13,7 +13,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.studies.compare import fairness, statistics
 from lilm_lightning.studies.compare.results import Absence, Run, VariantRuns
 from lilm_lightning.studies.compare.statistics import Difference, Interval
-from lilm_lightning.studies.sweep.study_file import Settings, shown
+from lilm_lightning.studies.sweep.study_file import Settings
 
 Verdict = Literal["baseline", "better", "worse", "unclear"]
 
@@ -185,7 +185,7 @@ def _doubt(gap: Difference, seeds: int) -> str:
     if seeds == 1:
         return "one seed cannot tell a difference from noise. Run at least 3."
     if gap.interval is None:
-        return f"every seed gives a difference of {shown(round(gap.mean, 6))}, so there is no test."
+        return f"every seed gives a difference of {round(gap.mean, 6)}, so there is no test."
     return f"a difference of this size would take over {statistics.MOST_SEEDS} seeds to show."
 
 

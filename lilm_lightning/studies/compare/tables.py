@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from lilm_lightning.escaping import markdown_text, printable
 from lilm_lightning.studies.compare.comparison import Comparison, Row
 from lilm_lightning.studies.compare.results import Trial
 from lilm_lightning.studies.compare.statistics import FALSE_WINNERS, Interval
@@ -88,10 +89,6 @@ def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
     return {heading: lines for heading, lines in found.items() if lines}
 
 
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def aligned(table: Table, left: Sequence[int]) -> list[list[str]]:
     """Cells padded to their column's width: to the right, except for the columns in `left`."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -102,27 +99,22 @@ def aligned(table: Table, left: Sequence[int]) -> list[list[str]]:
 
 
 def as_terminal(comparison: Comparison) -> str:
-    table = [list(map(_printable, line)) for line in summary_table(comparison)]
+    table = [list(map(printable, line)) for line in summary_table(comparison)]
     lines = ["  ".join(line).rstrip() for line in aligned(table, left=(0, len(table[0]) - 1))]
     lines += ["", legend(comparison)]
     for heading, entries in sections(comparison).items():
-        lines += ["", f"{heading}:", *(_printable(f"  {name}: {text}") for name, text in entries)]
+        lines += ["", f"{heading}:", *(printable(f"  {name}: {text}") for name, text in entries)]
     return "\n".join(lines) + "\n"
 
 
-def _markdown_text(text: str) -> str:
-    # An underscore inside a word is no emphasis.
-    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
-
-
 def as_markdown(comparison: Comparison) -> str:
-    header, *body = [list(map(_markdown_text, line)) for line in summary_table(comparison)]
+    header, *body = [list(map(markdown_text, line)) for line in summary_table(comparison)]
     rule = ["---", *["---:"] * (len(header) - 2), "---"]
     lines = [f"| {' | '.join(line)} |" for line in (header, rule, *body)]
     lines += ["", legend(comparison)]
     for heading, entries in sections(comparison).items():
         lines += ["", f"{heading}:", ""]
-        lines += [f"- {_markdown_text(f'{name}: {text}')}" for name, text in entries]
+        lines += [f"- {markdown_text(f'{name}: {text}')}" for name, text in entries]
     return "\n".join(lines) + "\n"
 
 

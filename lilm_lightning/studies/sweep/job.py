@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -15,6 +17,7 @@ from lilm_lightning.config.launch import fit
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.studies.sweep.trial_dir import SETTLED, TrialDir
+from lilm_lightning.studies.sweep.trunks import Trunks
 
 
 @dataclass
@@ -23,37 +26,50 @@ class Job:
     #: Complete, so that editing a base file does not change a sweep that is under way.
     settings: dict[str, Any]
     trial_dir: TrialDir
+    steps: int
+    trunks: Trunks
     devices: int
     nodes: int
 
+    def starting_point(self) -> tuple[int, Path | None]:
+        """The step to go on from, with its own run's folder or another run's checkpoint."""
+        points: list[tuple[int, Path | None]] = [(0, None)]
+        if run := self.trial_dir.run():
+            points += [(step, run.path) for step in run.checkpoints()]
+        study, seed = self.trial_dir.path.parents[1], self.settings["seed_everything"]
+        return max(points + self.trunks.checkpoints(study, seed), key=lambda point: point[0])
+
     def lead(self, *, starts_ranks: bool = False) -> int:
-        """Train as the only or the first rank, with the output going to the trial_dir's log."""
+        """Train as the only or the first rank, with the output going to the trial's log."""
         self.trial_dir.path.mkdir(parents=True, exist_ok=True)
         # A run can outlive the sweep that started it. The next sweep's job then waits here.
         with FileLock(self.trial_dir.path / ".job.lock"):
+            while self.trial_dir.state() == "running":  # Someone has resumed it by hand.
+                time.sleep(1)
             if self.trial_dir.state() in SETTLED:
                 return 0
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-            log = os.open(self.trial_dir.log, flags, 0o666)
+            self.trial_dir.begin_attempt()
+            log = os.open(self.trial_dir.log, os.O_WRONLY | os.O_APPEND)
             os.dup2(log, 1)
             os.dup2(log, 2)
             return self.train(starts_ranks=starts_ranks)
 
     def train(self, *, starts_ranks: bool = False) -> int:
-        with config_file(self.settings) as path:
-            arguments = ["--config", str(path)]
-            if self.trial_dir.run():
-                arguments += ["--ckpt_path", "last"]
-            if starts_ranks:
-                # Lightning starts the other ranks by repeating the command line, so there must
-                # be one. Signals reach them as members of this process group.
-                signal.signal(signal.SIGINT, lambda *_: None)
-                command = [sys.executable, "-P", "-m", "lilm_lightning", "fit", *arguments]
-                return subprocess.call(command)
-            try:
-                return fit(arguments)
-            except UserError as error:
-                print(f"error: {redact(str(error))}", file=sys.stderr, flush=True)
-            except Exception:
-                print(redact(traceback.format_exc()), file=sys.stderr, end="", flush=True)
+        try:
+            with config_file(self.settings) as path:
+                arguments = ["--config", str(path)]
+                if ckpt_path := self.starting_point()[1]:
+                    arguments += ["--ckpt_path", str(ckpt_path)]
+                return _fit_in_a_new_process(arguments) if starts_ranks else fit(arguments)
+        except Exception as error:
+            text = f"error: {error}" if isinstance(error, UserError) else traceback.format_exc()
+            print(redact(text), file=sys.stderr, flush=True)
+            self.trial_dir.record_failure(str(error), type(error).__name__)
             return 1
+
+
+def _fit_in_a_new_process(arguments: list[str]) -> int:
+    """Lightning starts the other ranks by repeating the command line, so there must be one."""
+    # Signals reach them all as members of this process group.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    return subprocess.call([sys.executable, "-P", "-m", "lilm_lightning", "fit", *arguments])

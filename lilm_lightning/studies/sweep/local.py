@@ -1,6 +1,8 @@
 """Running jobs on this machine, with its GPUs or cores shared out among them."""
 
 import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
 import signal
 import sys
@@ -20,6 +22,7 @@ from lilm_lightning.studies.sweep.job import Job
 
 # Inside an allocation, a run would take itself for a task of srun, and requeue the whole sweep.
 _HIDDEN_VARIABLES = ("SLURM_NTASKS", "SLURM_JOB_ID")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 @dataclass
@@ -79,10 +82,24 @@ class LocalRunner:
             environment.setdefault("OMP_NUM_THREADS", str(threads))
             if gpus := least_busy(self._gpus, [run.gpus for run in self._runs], job.devices):
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        _start_servers()
         process = self._context.Process(target=_work, args=(job, Path.cwd(), environment))
         process.start()
         self._runs.append(LocalRun(process, gpus))
         return self._runs[-1]
+
+    def queue_behind(self, job: Job, leader: Job) -> None:
+        """Nothing starts here without the sweep."""
+
+
+def _start_servers() -> None:
+    """Deaf to signals for the whole group: without them, the sweep could not stop its runs."""
+    for server in (multiprocessing.resource_tracker, multiprocessing.forkserver):
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            server.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def visible_gpus() -> list[str]:
@@ -100,6 +117,7 @@ def _work(job: Job, folder: Path, environment: dict[str, str]) -> None:
     # Out of the terminal's reach, so that one Ctrl-C arrives once, by way of the sweep.
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

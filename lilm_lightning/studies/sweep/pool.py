@@ -1,13 +1,14 @@
 """Keeping so many jobs going, wherever they run."""
 
+import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.escaping import printable
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.trial_dir import SETTLED
 from lilm_lightning.studies.sweep.variants import Placement
@@ -31,13 +32,21 @@ class Runner(Placement, Protocol):
 
     def start(self, job: Job) -> Handle: ...
 
+    def queue_behind(self, job: Job, leader: Job) -> None:
+        """Have `job` start without the sweep once `leader` has ended, where that can be done."""
 
-@dataclass
+
+@dataclass(eq=False)
 class Task:
     job: Job
     #: Asked while the job runs.
     should_prune: Callable[[], bool] = lambda: False
     on_end: Callable[[], None] = lambda: None
+    #: A search must not draw all its trials, with nothing learnt, while they wait for a trunk.
+    holds_place_while_waiting: bool = False
+    handle: Handle | None = None
+    #: The task that trains its trunk.
+    leader: "Task | None" = None
 
 
 class Interrupted(BaseException):
@@ -45,74 +54,117 @@ class Interrupted(BaseException):
         self.signal = signal.Signals(number)
 
 
-def tell(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def tell(*lines: str) -> None:
+    try:
+        for line in lines:
+            print(printable(line), file=sys.stderr, flush=True)
+    except OSError:  # The runs matter more than a terminal or a reader that has gone away.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 class Pool:
+    """A task waits only for earlier ones, so the first can always run."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._active: list[tuple[Task, Handle]] = []
+        self._unfinished: list[Task] = []
         self._reported_at = time.monotonic()
 
     def run(self, tasks: Iterable[Task]) -> None:
         """Takes the next task only when there is room, so a search can learn from the last."""
+        upcoming = iter(tasks)
         try:
-            for task in tasks:
-                if task.job.trial_dir.state() in SETTLED:
-                    task.on_end()
-                    continue
-                tell(f"{task.job.title}: {'resuming' if task.job.trial_dir.run() else 'starting'}")
-                self._active.append((task, self._runner.start(task.job)))
-                self._wait_until_fewer_than(self._runner.jobs)
-            self._wait_until_fewer_than(1)
-        except BaseException:
-            self._wind_down()
+            self._fill(upcoming)
+            while self._unfinished:
+                time.sleep(self._runner.seconds_between_polls)
+                self._poll()
+                self._fill(upcoming)
+        except BaseException as error:
+            self._wind_down(was_told_to=isinstance(error, Interrupted))
             raise
 
-    def _wait_until_fewer_than(self, count: int) -> None:
-        while len(self._active) >= count:
-            time.sleep(self._runner.seconds_between_polls)
-            for task, handle in list(self._active):
-                if (ending := handle.ending()) is not None:
-                    self._active.remove((task, handle))
-                    _conclude(task.job, ending)
-                    task.on_end()
-                elif task.should_prune():
-                    task.job.trial_dir.mark_pruned()
-                    handle.stop()
-            if time.monotonic() > self._reported_at + _SECONDS_BETWEEN_REPORTS:
-                self._reported_at = time.monotonic()
-                for task, _ in self._active:
-                    _report_progress(task.job)
+    def _active(self) -> list[tuple[Task, Handle]]:
+        return [(task, task.handle) for task in self._unfinished if task.handle]
 
-    def _wind_down(self) -> None:
+    def _fill(self, upcoming: Iterator[Task]) -> None:
+        def places_taken() -> int:
+            return sum(bool(t.handle) or t.holds_place_while_waiting for t in self._unfinished)
+
+        for task in list(self._unfinished):
+            if not task.handle and len(self._active()) < self._runner.jobs:
+                self._start_unless_waiting(task)
+        while places_taken() < self._runner.jobs and (new := next(upcoming, None)):
+            self._unfinished.append(new)
+            self._start_unless_waiting(new)
+
+    def _start_unless_waiting(self, task: Task) -> None:
+        job, leader = task.job, task.leader
+        if leader and leader in self._unfinished:
+            run = leader.job.trial_dir.run()
+            if not (run and job.trunks.shared_with(leader.job.trunks) in run.checkpoints()):
+                return
+        if job.trial_dir.state() in SETTLED:
+            self._unfinished.remove(task)
+            task.on_end()
+            return
+        step, ckpt_path = job.starting_point()
+        earlier = self._unfinished[: self._unfinished.index(task)]
+        shared = {other: job.trunks.shared_with(other.job.trunks) for other in earlier}
+        if max(shared.values(), default=0) > step:
+            task.leader = max(shared, key=lambda other: shared[other])
+            if task.leader is not leader:
+                awaited = f"step {shared[task.leader]} of {task.leader.job.title}"
+                tell(f"{job.title}: waiting for {awaited}")
+            return
+        if ckpt_path:
+            tell(f"{job.title}: {'resuming' if ckpt_path.is_dir() else 'branching'} at step {step}")
+        else:
+            tell(f"{job.title}: starting")
+        task.handle = self._runner.start(job)
+
+    def _poll(self) -> None:
+        for task, handle in self._active():
+            if (ending := handle.ending()) is not None:
+                self._unfinished.remove(task)
+                _conclude(task.job, ending)
+                task.on_end()
+            elif task.should_prune():
+                task.job.trial_dir.mark_pruned()
+                handle.stop()
+        if time.monotonic() > self._reported_at + _SECONDS_BETWEEN_REPORTS:
+            self._reported_at = time.monotonic()
+            for task, _ in self._active():
+                _report_progress(task.job)
+
+    def _wind_down(self, *, was_told_to: bool) -> None:
         if self._runner.is_detached:
+            for task in self._unfinished:
+                if was_told_to and task.leader and not task.handle:
+                    self._runner.queue_behind(task.job, task.leader.job)
             tell("The submitted jobs go on. The same command finds them again.")
             return
-        for _, handle in self._active:
+        for _, handle in self._active():
             handle.stop()
-        if self._active:
+        if self._active():
             tell("Waiting for the runs to save.")
-        while any(handle.ending() is None for _, handle in self._active):
+        while any(handle.ending() is None for _, handle in self._active()):
             time.sleep(self._runner.seconds_between_polls)
 
 
 def _report_progress(job: Job) -> None:
     if losses := job.trial_dir.curve("train/loss"):
-        step, steps = max(losses), job.settings["trainer"]["max_steps"]
-        tell(f"{job.title}: step {step}/{steps}, loss {losses[step]:.3f}")
+        step = max(losses)
+        tell(f"{job.title}: step {step}/{job.steps}, loss {losses[step]:.3f}")
 
 
 def _conclude(job: Job, ending: str) -> None:
     trial_dir = job.trial_dir
-    if trial_dir.state() not in SETTLED and not trial_dir.problem():
-        has_other_data = trial_dir.run() is None and RunFolder.find(trial_dir.path) is not None
-        trial_dir.note_problem("Its data changed during the sweep." if has_other_data else ending)
+    if trial_dir.state() not in SETTLED and not trial_dir.failure():
+        trial_dir.record_failure(ending)
     state = trial_dir.state()
     if state == "finished":
-        losses = trial_dir.curve("val/loss")
-        tell(f"{job.title}: finished" + (f", val/loss {losses[max(losses)]:.4f}" if losses else ""))
+        loss = trial_dir.score("val/loss")
+        tell(f"{job.title}: finished" + (f", val/loss {loss:.4f}" if loss is not None else ""))
     elif state == "pruned":
         tell(f"{job.title}: pruned")
     else:

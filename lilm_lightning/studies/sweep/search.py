@@ -9,7 +9,6 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.pool import Task, tell
 from lilm_lightning.studies.sweep.study_file import Range, Search, Settings, Space
-from lilm_lightning.studies.sweep.trial_dir import TrialDir
 from lilm_lightning.studies.sweep.tuning import Tuner
 
 try:
@@ -63,7 +62,8 @@ class Searcher(Tuner):
                 idle_draws = 0
                 watch = _Watch(trial, job, self.metric)
                 prune = watch.should_prune if self._search.prune else lambda: False
-                yield Task(job, prune, partial(self._conclude, study, watch))
+                on_end = partial(self._conclude, study, watch)
+                yield Task(job, prune, on_end, holds_place_while_waiting=True)
                 continue
             # Pruned trials rank last, which steers the sampler elsewhere.
             study.tell(trial, state=TrialState.PRUNED)
@@ -90,7 +90,7 @@ class Searcher(Tuner):
 
     def _conclude(self, study: optuna.Study, watch: "_Watch") -> None:
         watch.report()
-        if (score := self.score(watch.trial_dir)) is not None:
+        if (score := watch.trial_dir.score(self.metric)) is not None:
             study.tell(watch.trial, score)
         else:
             has_crashed = watch.trial_dir.state() == "crashed"
@@ -110,9 +110,9 @@ class _Watch:
 
     def __init__(self, trial: optuna.Trial, job: Job, metric: str) -> None:
         self.trial = trial
-        self.trial_dir: TrialDir = job.trial_dir
+        self.trial_dir = job.trial_dir
         self._metric = metric
-        self._steps = job.settings["trainer"]["max_steps"]
+        self._steps = job.steps
         self._progress = 0
 
     def report(self) -> bool:

@@ -1,22 +1,27 @@
 """Running jobs on a SLURM cluster, through submitit."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lilm_lightning.atomic import explain_write_errors, write_text
-from lilm_lightning.config.checking import check_trainer_for_elsewhere, stated_devices
+from lilm_lightning.atomic import write_text
+from lilm_lightning.config.checking import check_trainer_for_elsewhere
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
+from lilm_lightning.studies.sweep.gpu_request import GpuRequest
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.trial_dir import SETTLED
 
@@ -36,6 +41,8 @@ _SLURM_OPTIONS = (
 _SECONDS_BETWEEN_SQUEUES = 10
 # A search that starts all its trials at once learns nothing from them.
 _TRIALS_AT_ONCE = 4
+_JOB_ID_FILE = "slurm-job"
+_SETTINGS_VARIABLE = "LILM_JOB_SETTINGS"
 
 
 class Queue:
@@ -77,6 +84,7 @@ class SlurmRunner:
     def __init__(self, options: list[str], jobs: int | None, *, is_search: bool) -> None:
         self.jobs = jobs or (_TRIALS_AT_ONCE if is_search else sys.maxsize)
         self._options = _DEFAULTS | _parsed(options)
+        self._gpus = GpuRequest(self._options)
         # `cluster=local` goes through submitit's stand-in for a cluster.
         self._cluster = str(self._options.pop("cluster", "slurm"))
         self._queue = Queue() if self._cluster == "slurm" else None
@@ -86,35 +94,67 @@ class SlurmRunner:
 
     def devices_for(self, experiment: Experiment) -> int:
         check_trainer_for_elsewhere(experiment)
-        gpus = self._options.get("gpus_per_node")
-        return stated_devices(experiment.config.trainer.devices) or gpus or 1
+        return self._gpus.devices(experiment.config.trainer)
 
-    def start(self, job: Job) -> SubmittedRun:
-        folder, note = job.trial_dir.path / "submitit", job.trial_dir.path / "slurm-job"
-        if self._queue is not None and note.exists() and (old := note.read_text()) in self._queue:
-            return SubmittedRun(submitit.SlurmJob(folder, old), self._queue)
-        with explain_write_errors(folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the whole settings.
-            job.trial_dir.log.unlink(missing_ok=True)
-        layout = {
+    def start(self, job: Job, *, after: str | None = None) -> SubmittedRun:
+        folder = job.trial_dir.path / "submitit"
+        if job_id := self._queued_id(job):
+            return SubmittedRun(submitit.SlurmJob(folder, job_id), self._queue)
+        if job.trial_dir.state() != "running":
+            job.trial_dir.begin_attempt()
+        options = {
             "name": job.trial_dir.path.name,
             "nodes": job.nodes,
             "tasks_per_node": job.devices,
+            **self._gpus.options(job.settings.get("trainer", {}).get("accelerator"), job.devices),
+            **self._options,
         }
-        wants_gpus = job.settings["trainer"].get("accelerator") in ("cuda", "gpu")
-        if wants_gpus and "slurm_gres" not in self._options:
-            layout["gpus_per_node"] = job.devices
-        executor = submitit.AutoExecutor(folder, cluster=self._cluster)
-        executor.update_parameters(**layout | self._options)
+        # The other ranks would wait for a failed one until their collective times out.
+        options["slurm_srun_args"] = ["--kill-on-bad-exit=1", *options.get("slurm_srun_args", [])]
+        if after:
+            options["slurm_dependency"] = f"afterany:{after}"
         try:
-            submitted = executor.submit(_work, job, Path.cwd())
+            with _secrets_in_the_environment(job, options) as stored_job:
+                executor = submitit.AutoExecutor(folder, cluster=self._cluster)
+                executor.update_parameters(**options)
+                submitted = executor.submit(_work, stored_job, Path.cwd())
         except FailedJobError as error:
             reason = str(error).strip().splitlines()[-1]
             raise UserError(f"SLURM refused a job: {reason}\nCheck --slurm's options.") from error
         if self._queue is not None:
             self._queue.ids.add(submitted.job_id)
-            write_text(note, submitted.job_id)
+            write_text(job.trial_dir.path / _JOB_ID_FILE, submitted.job_id)
         return SubmittedRun(submitted, self._queue)
+
+    def queue_behind(self, job: Job, leader: Job) -> None:
+        if job_id := self._queued_id(leader):
+            self.start(job, after=job_id)
+
+    def _queued_id(self, job: Job) -> str | None:
+        path = job.trial_dir.path / _JOB_ID_FILE
+        if self._queue is None or not path.exists():
+            return None
+        return job_id if (job_id := path.read_text()) in self._queue else None
+
+
+@contextmanager
+def _secrets_in_the_environment(job: Job, options: dict[str, Any]) -> Iterator[Job]:
+    """submitit stores the job and its script in the study's folder, and SLURM the environment."""
+    hidden = {}
+    if redact(job.settings) != job.settings:
+        hidden[_SETTINGS_VARIABLE] = json.dumps(job.settings)
+        job = replace(job, settings={})
+    setup = options["slurm_setup"] = list(options.get("slurm_setup", []))
+    for number, line in enumerate(setup):
+        if redact(line) != line:
+            hidden[f"LILM_JOB_SETUP_{number}"] = line
+            setup[number] = f'eval "$LILM_JOB_SETUP_{number}"'
+    os.environ.update(hidden)
+    try:
+        yield job
+    finally:
+        for name in hidden:
+            del os.environ[name]
 
 
 def _parsed(words: list[str]) -> dict[str, Any]:
@@ -137,6 +177,8 @@ def _parsed(words: list[str]) -> dict[str, Any]:
                 value = yaml.safe_load(text)
             except yaml.YAMLError as error:
                 raise UserError(f"--slurm {key} is not valid YAML: {text}") from error
+            if key == "additional_parameters" and not isinstance(value, dict):
+                raise UserError(f"--slurm {key} is {text!r}.\nGive it as '{{mail-type: END}}'.")
         elif key == "cluster" and text not in ("slurm", "local"):
             raise UserError(f"--slurm cluster is {text!r}.\nUse slurm or local.")
         options[f"slurm_{key}" if key in _SLURM_OPTIONS else key] = value
@@ -149,6 +191,13 @@ def _usage(known: tuple[str, ...]) -> str:
 
 def _work(job: Job, folder: Path) -> None:
     os.chdir(folder)
+    if not job.settings:
+        if _SETTINGS_VARIABLE not in os.environ:
+            job.trial_dir.record_failure(
+                "Its settings hold a secret, so it needs sbatch's --export=ALL, the default."
+            )
+            sys.exit(1)
+        job.settings = json.loads(os.environ.pop(_SETTINGS_VARIABLE))
     # submitit would leave at once at its warning signal. The run saves first, then requeues.
     signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGUSR1))
     if submitit.JobEnvironment().global_rank == 0:

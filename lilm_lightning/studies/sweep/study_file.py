@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +50,7 @@ class Search:
 @dataclass
 class Study:
     name: str
-    #: What all variants share, as layers for `experiment.layers.merge`.
+    #: What all variants share, as layers for `merge`.
     layers: list[Settings]
     seeds: list[int]
     #: The first is the baseline.
@@ -97,21 +98,44 @@ def combinations(lists: dict[str, Any]) -> list[Settings]:
 
 
 def label(values: Settings) -> str:
-    """`lr=0.01, n_embd=64`: keys keep their section only where two end alike."""
-    leaves = [key.rpartition(".")[2] for key in values]
+    """`lr=0.01, anneal.steps=50`: keys keep their stage, and their section if two end alike."""
+    short = [re.sub(r"^(?:stages\.([^.]+\.))?(?:.*\.)?", r"\1", key) for key in values]
     return ", ".join(
-        f"{leaf if leaves.count(leaf) == 1 else key}={shown(value)}"
-        for leaf, (key, value) in zip(leaves, values.items(), strict=True)
+        f"{name if short.count(name) == 1 else key}={shown(key, value)}"
+        for name, (key, value) in zip(short, values.items(), strict=True)
     )
 
 
-def shown(value: Any) -> str:
-    value = redact(value)
+def shown(key: str, value: Any) -> str:
+    """The key tells whether the value is a secret."""
+    (value,) = redact({key: value}).values()
+    return _as_text(value)
+
+
+def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value.removeprefix("lilm_lightning.optim.")
     if isinstance(value, list):
-        return f"[{', '.join(map(shown, value))}]"
-    return json.dumps(value, ensure_ascii=False)
+        return f"[{', '.join(map(_as_text, value))}]"
+    if isinstance(value, dict):
+        given = (f"{key}: {_as_text(item)}" for key, item in value.items() if item is not None)
+        return f"{{{', '.join(given)}}}"
+    return json.dumps(value)
+
+
+def numbered(names: list[str]) -> list[str]:
+    """The same names, with (1), (2) and so on after those that repeat."""
+    return [
+        f"{name} ({names[: index + 1].count(name)})" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
+    ]
+
+
+def without_secrets(study: Settings) -> Settings:
+    """A secret is known by its place in an experiment, which in a study lies deeper."""
+    variants = {name: redact(own) for name, own in _mapping(study, "variants").items()}
+    parts = {key: variants if key == "variants" else redact(part) for key, part in study.items()}
+    return dict(redact(parts))
 
 
 def _require_known(content: Settings, known: Iterable[str], what: str) -> None:
@@ -137,7 +161,9 @@ def _bases(value: Any, folder: Path) -> list[Settings]:
 
 def _seeds(value: Any) -> list[int]:
     if not isinstance(value, list) or not value:
-        raise UserError(f"seeds is {shown(value)}.\nGive a list, such as `seeds: [1, 2, 3]`.")
+        raise UserError(
+            f"seeds is {shown('seeds', value)}.\nGive a list, such as `seeds: [1, 2, 3]`."
+        )
     for seed in value:
         if type(seed) is not int or not 0 <= seed < 2**32:
             raise UserError(f"the seed {seed!r} is not a whole number from 0 to {2**32 - 1}.")
@@ -161,7 +187,7 @@ def _choices(key: str, values: Any) -> list[Any]:
         raise UserError(f"{key} is {values!r}.\nGive a list of the values to try.")
     for value in values:
         if values.count(value) > 1:
-            raise UserError(f"{key} has the value {shown(value)} twice.")
+            raise UserError(f"{key} has the value {shown(key, value)} twice.")
     return [_number(value) if _is_exponent(value) else value for value in values]
 
 
@@ -182,7 +208,7 @@ def _range(key: str, value: Settings) -> Range:
     low, high, log = _number(value.get("low")), _number(value.get("high")), value.get("log", False)
     if not isinstance(log, bool) or not (0 if log else -math.inf) < low < high < math.inf:
         raise UserError(
-            f"the range of {key} is {shown(value)}.\n"
+            f"the range of {key} is {shown(key, value)}.\n"
             "Give numbers with low below high, and above 0 if `log: true`."
         )
     return Range(low, high, log)
@@ -203,7 +229,9 @@ def _search(content: Settings) -> tuple[Search | None, Space]:
     _require_known(given, _SEARCH_KEYS, "search")
     trials, prune = given.get("trials"), given.get("prune", True)
     if type(trials) is not int or trials < 1:
-        raise UserError(f"search.trials is {shown(trials)}.\nGive the number of runs to try.")
+        raise UserError(
+            f"search.trials is {shown('trials', trials)}.\nGive the number of runs to try."
+        )
     if not isinstance(prune, bool):
         raise UserError(f"search.prune is {prune!r}.\nUse true or false.")
     if not (space := _mapping(given, "space")):
@@ -216,7 +244,7 @@ def _named_variants(content: Settings, space: Space, is_search: bool) -> list[Va
     for name in named:
         if isinstance(name, bool) or name is None or not str(name).strip():
             raise UserError(
-                f"YAML reads a variant's name as {shown(name)}.\n"
+                f"YAML reads a variant's name as {json.dumps(name)}.\n"
                 "Put names such as on, off, yes, no and null in quotes."
             )
         overrides = dict(_mapping(named, name))
@@ -237,10 +265,13 @@ def _variants(content: Settings, space: Space, *, is_search: bool) -> list[Varia
         for key, row in itertools.product(grid, rows):
             if _sets(row.overrides, key) or key in row.space:
                 raise UserError(f"{key} is in the grid, and is also set or tuned.\nDrop one.")
+        points = combinations(grid)
+        # Values that differ only in what may be a secret have one label.
+        labels = numbered([label(point) for point in points])
         variants = [
-            Variant(f"{row.name}, {label(at)}".removeprefix(", "), row.overrides | at, row.space)
+            Variant(f"{row.name}, {text}".removeprefix(", "), row.overrides | point, row.space)
             for row in rows
-            for at in combinations(grid)
+            for point, text in zip(points, labels, strict=True)
         ]
     if not variants and space:
         variants = [Variant("base", {}), Variant("tuned", {}, space)]

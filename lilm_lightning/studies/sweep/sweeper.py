@@ -1,5 +1,6 @@
 """Running a study: check everything, tune each variant, then run it under every seed."""
 
+import json
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.studies.sweep.job import Job
+from lilm_lightning.studies.sweep.local import STOP_SIGNALS
 from lilm_lightning.studies.sweep.parent_run import ParentRun
 from lilm_lightning.studies.sweep.pool import Interrupted, Pool, Runner, Task, tell
 from lilm_lightning.studies.sweep.study_file import (
@@ -24,6 +26,7 @@ from lilm_lightning.studies.sweep.study_file import (
 )
 from lilm_lightning.studies.sweep.study_folder import Entry, StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import SETTLED
+from lilm_lightning.studies.sweep.trunks import TRUNKS_TAG, Trunks
 from lilm_lightning.studies.sweep.tuning import Tuner
 from lilm_lightning.studies.sweep.variants import CheckedVariant, VariantChecker
 
@@ -159,7 +162,8 @@ class Sweep:
         copy = owners.index(variant.name)
         version = f"{checked.version}-{copy + 1}" if copy else checked.version
         title = f"{variant.name} {label(choice)}" if seed == TUNING_SEED else variant.name
-        return Entry(seed, self.folder.place(version, title, seed), checked.data, choice)
+        tags = {f"data.{split}.fingerprint": json.dumps(d) for split, d in checked.data.items()}
+        return Entry(seed, self.folder.place(version, title, seed), tags, choice)
 
     def _job(self, variant: Variant, checked: CheckedVariant, entry: Entry) -> Job:
         trial_dir, is_trial = self.folder.slot(entry), entry.seed == TUNING_SEED
@@ -172,6 +176,7 @@ class Sweep:
                 "study.run": self.parent.id,
                 "study.variant": variant.name,
                 "study.version": Path(entry.path).parent.name,
+                TRUNKS_TAG: "{}",
                 "study.stage": "tuning" if is_trial else "comparison",
             },
         }
@@ -179,17 +184,29 @@ class Sweep:
             stated = checked.settings.get("trainer", {}).get("devices", "auto")
             own["trainer.devices"] = checked.devices if str(stated) in ("auto", "-1") else stated
         title = f"{variant.name}, " + (label(entry.choice) if is_trial else f"seed {entry.seed}")
-        return Job(title, merge([checked.settings, own]), trial_dir, checked.devices, checked.nodes)
+        return Job(
+            title,
+            merge([checked.settings, own]),
+            trial_dir,
+            checked.steps,
+            Trunks(),
+            checked.devices,
+            checked.nodes,
+        )
 
 
 @contextmanager
 def _stopping_on_signals() -> Iterator[None]:
-    def interrupt(number: int, _: FrameType | None) -> None:
-        raise Interrupted(number)
+    received: list[int] = []
 
-    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup has it.
-        numbers.append(signal.SIGHUP)
+    def interrupt(number: int, _: FrameType | None) -> None:
+        received.append(number)
+        # A closing terminal sends several, which must not cut short the stopping of the runs.
+        if len(received) == 1 or number == signal.SIGINT:
+            raise Interrupted(number)
+
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [n for n in STOP_SIGNALS if not (n == signal.SIGHUP and is_under_nohup)]
     before = {number: signal.signal(number, interrupt) for number in numbers}
     try:
         yield

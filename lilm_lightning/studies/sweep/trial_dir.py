@@ -1,42 +1,46 @@
 """The folder of one version of a variant under one seed, and what has become of its run."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from lilm_lightning.atomic import explain_write_errors, write_text
+from lilm_lightning.redaction import redact
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.studies.sweep.trunks import TRUNKS_TAG
 
 State = Literal["pending", "running", "interrupted", "finished", "pruned", "diverged", "crashed"]
 
 #: Another attempt would end the same way.
 SETTLED = ("finished", "pruned", "diverged")
 FAILED = ("diverged", "crashed")
-
-_LOG_TAIL_BYTES = 8192
+_SELF_EXPLAINING = ("UserError", "SharedFailure", "Diverged")
 
 
 @dataclass
 class TrialDir:
-    #: What `fit` knows as the folder of a name.
+    #: What `fit` knows as the folder of a name, so runs that are started by hand land here too.
     path: Path
-    #: The fingerprints that its run must have.
-    data: dict[str, dict[str, str]]
+    #: A run that has another value for one of these tags is not the one that was asked for.
+    tags: dict[str, str]
 
     @property
     def log(self) -> Path:
         """The output of the latest attempt."""
         return self.path / "output.log"
 
+    @property
+    def _failure_path(self) -> Path:
+        return self.path / "failure.json"
+
     def run(self) -> RunFolder | None:
-        """The newest run, unless the corpus was edited between the check and its start."""
-        if (run := RunFolder.find(self.path)) is None:
-            return None
-        tags = run.info().tags
-        used = {split: json.loads(tags[f"data.{split}.fingerprint"]) for split in self.data}
-        return run if used == self.data else None
+        """The newest of the runs that a sweep started."""
+        for run in reversed(RunFolder.named(self.path.parent, self.path.name)):
+            tags = run.info().tags
+            if _is_from_a_sweep(tags) and all(tags.get(k, v) == v for k, v in self.tags.items()):
+                return run
+        return None
 
     def state(self) -> State:
         if (self.path / "pruned").exists():
@@ -45,25 +49,34 @@ class TrialDir:
         status = run.status() if run else None
         if status in ("FINISHED", "RUNNING"):
             return "finished" if status == "FINISHED" else "running"
-        if (problem := self.problem()) or status == "FAILED":
-            return "diverged" if problem.startswith("Training diverged") else "crashed"
+        if (failure := self.failure()) or status == "FAILED":
+            return "diverged" if failure.get("kind") == "Diverged" else "crashed"
         return "interrupted" if run else "pending"
 
-    def problem(self) -> str:
-        """The error that the latest attempt ended with, if any."""
-        if not self.log.exists():
-            return ""
-        with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - _LOG_TAIL_BYTES))
-            tail = file.read().decode(errors="replace")
-        found = re.findall(r"^(?:error: (.+)|([\w.]*(?:Error|Exception)\b.*))", tail, re.MULTILINE)
-        return "".join(found[-1])[:300] if found else ""
+    def failure(self) -> dict[str, str]:
+        """The `kind` and `message` of the error that the latest attempt ended with, if any."""
+        failure = (run.info().failure if (run := self.run()) else None) or {}
+        if failure.get("kind") != "Diverged" and self._failure_path.exists():
+            failure = json.loads(self._failure_path.read_bytes())
+        return failure
 
-    def note_problem(self, problem: str) -> None:
-        with explain_write_errors(self.log):
+    def problem(self) -> str:
+        """The failure in one line."""
+        if not (failure := self.failure()):
+            return ""
+        kind, line = failure["kind"], failure["message"].strip().partition("\n")[0][:300]
+        return line if kind in _SELF_EXPLAINING else f"{kind}: {line}"
+
+    def record_failure(self, message: str, kind: str = "UserError") -> None:
+        """For what no run.json can tell. Of several ranks, the first to fail has the cause."""
+        if not self._failure_path.exists():
+            write_text(self._failure_path, json.dumps({"kind": kind, "message": redact(message)}))
+
+    def begin_attempt(self) -> None:
+        with explain_write_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            with self.log.open("a", encoding="utf-8") as file:
-                file.write(f"\nerror: {problem}\n")
+            self._failure_path.unlink(missing_ok=True)
+            self.log.write_bytes(b"")
 
     def mark_pruned(self) -> None:
         write_text(self.path / "pruned", "The search stopped this run, as it was behind.\n")
@@ -71,3 +84,14 @@ class TrialDir:
     def curve(self, metric: str) -> dict[int, float]:
         rows = run.metrics.rows() if (run := self.run()) else ()
         return {row.step: row.metrics[metric] for row in rows if metric in row.metrics}
+
+    def score(self, metric: str) -> float | None:
+        """The last value of a finished run."""
+        curve = self.curve(metric) if self.state() == "finished" else None
+        return curve[max(curve)] if curve else None
+
+
+def _is_from_a_sweep(tags: dict[str, str]) -> bool:
+    """Neither a checkpoint nor a config.yaml passes these tags on."""
+    # A sweep of format 1 made a child only by mistake, out of a run that was started by hand.
+    return TRUNKS_TAG in tags or ("study.run" in tags and "parent.checkpoint" not in tags)

@@ -38,17 +38,14 @@ class Tuner:
         self._trials.append((choice, job.trial_dir))
         return job
 
-    def score(self, trial_dir: TrialDir) -> float | None:
-        curve = trial_dir.curve(self.metric) if trial_dir.state() == "finished" else None
-        return curve[max(curve)] if curve else None
-
     def best(self) -> Settings | None:
-        scored = [(s, choice) for choice, trial_dir in self._trials if (s := self.score(trial_dir))]
+        scores = [(trial_dir.score(self.metric), choice) for choice, trial_dir in self._trials]
+        scored = [(s, choice) for s, choice in scores if s is not None and math.isfinite(s)]
         return min(scored, key=lambda pair: pair[0])[1] if scored else None
 
     def doubts(self, best: Settings) -> list[str]:
         return [
-            f"the best {key}, {shown(best[key])}, is at the edge of the values tried. Widen them."
+            f"the best {key}, {shown(key, best[key])}, is at the edge of the values tried. Widen them."
             for key, values in self.space.items()
             if _is_at_edge(best[key], values)
         ]
