@@ -88,7 +88,7 @@ def test_a_version_follows_what_decides_the_result():
             "",
             "data.micro_batch_size: 2",
             "model.optimizer.lr: 0.02",
-            "trainer.precision: bf16-true",
+            "trainer.precision: bf16-mixed",
         )
     )
     Path("a.txt").write_text("other words " * 500)

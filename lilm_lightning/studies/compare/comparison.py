@@ -164,7 +164,8 @@ def _judge(row: Row, comparison: Comparison) -> None:
         if any(absence.is_failure for absence in winner.absences):
             # The seeds that failed may be just those on which it does badly.
             row.notes.append(
-                f"{row.verdict} on the seeds that finished, but runs of {winner.variant.name} failed."
+                f"{row.verdict} on the seeds that finished, "
+                f"but runs of {winner.variant.name} failed."
             )
             row.verdict = "unclear"
     else:

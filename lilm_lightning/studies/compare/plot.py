@@ -72,6 +72,10 @@ def _encoded(figure: Figure, image_format: str) -> bytes:
     with style, warnings.catch_warnings():
         if image_format == "svg":
             warnings.filterwarnings("ignore", message="Glyph .* missing")
-        metadata = {"Date": None} if image_format == "svg" else None
+        # By this mark, a corpus folder that holds the image knows to skip it.
+        mark = "Software" if image_format == "png" else "Creator"
+        metadata: dict[str, str | None] = {mark: "lilm-lightning compare"}
+        if image_format == "svg":
+            metadata["Date"] = None
         figure.savefig(image, format=image_format, metadata=metadata, dpi=110)
     return image.getvalue()

@@ -45,7 +45,8 @@ class Tuner:
 
     def doubts(self, best: Settings) -> list[str]:
         return [
-            f"the best {key}, {shown(key, best[key])}, is at the edge of the values tried. Widen them."
+            f"the best {key}, {shown(key, best[key])}, is at the edge of the values tried. "
+            "Widen them."
             for key, values in self.space.items()
             if _is_at_edge(best[key], values)
         ]
