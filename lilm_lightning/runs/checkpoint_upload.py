@@ -9,12 +9,11 @@ from typing import Any
 
 from mlflow.utils.uri import is_local_uri
 
-from lilm_lightning.atomic import write_text
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.destination import describe_failure
 from lilm_lightning.runs.mlflow_store import artifact_store
 from lilm_lightning.runs.run_folder import RunInfo, redacted_yaml
-from lilm_lightning.runs.stored_run import Checksum, Record, StoredRun
+from lilm_lightning.runs.stored_run import Record, StoredFile, StoredRun, sha256_of
 from lilm_lightning.runs.tracked_run import UPLOADED_TAG, TrackedRun
 
 
@@ -42,18 +41,18 @@ class CheckpointUpload:
             elif (step := self._newest_missing()) is None:
                 self._commit({})
                 self._seen = state
-            elif checksum := self._upload(step):
-                self._commit({step: checksum})
+            elif file := self._upload(step):
+                self._commit({step: file})
 
     def _state_of_folder(self) -> object:
         info, folder = self._folder.info(), self._folder
         # While the run trains, its metrics go along with the next checkpoint.
         has_final_metrics = info.status != "RUNNING" and folder.metrics.path.exists()
         size = folder.metrics.path.stat().st_size if has_final_metrics else None
-        return info, self._versions(), folder.uploaded_steps(), self._kept(), size
+        return info, self._versions(), folder.upload_marks(), self._kept(), size
 
     def _versions(self) -> dict[int, int]:
-        return {step: _version(path) for step, path in self._folder.checkpoints().items()}
+        return {step: self._folder.checkpoint_version(step) for step in self._folder.checkpoints()}
 
     def _kept(self) -> list[str]:
         return sorted(mark.name for mark in self._folder.path.glob("kept/step-*"))
@@ -63,19 +62,22 @@ class CheckpointUpload:
             return False
         return self._record.last_step > max(self._folder.saved_steps(), default=0)
 
-    def _listed(self) -> dict[int, Checksum]:
+    def _listed(self) -> dict[int, StoredFile]:
         """The checkpoints in the store that the folder still wants there."""
-        listed = self._record.checkpoints if self._record else {}
-        marks = {step: _text(self._folder.upload_mark(step)) for step in listed}
-        return {step: known for step, known in listed.items() if marks[step] == known.sha256}
+        listed = self._record.checkpoints.items() if self._record else []
+        marks = self._folder.upload_marks()
+        return {
+            step: file for step, file in listed if step in marks and marks[step][0] == file.sha256
+        }
 
     def _newest_missing(self) -> int | None:
-        fit = {step for step, version in self._versions().items() - self._unfit}
-        return max(fit - self._listed().keys(), default=None)
+        marks, listed = self._folder.upload_marks(), self._listed()
+        sent = {(step, version) for step, (_, version) in marks.items() if step in listed}
+        return max(dict(self._versions().items() - sent - self._unfit), default=None)
 
-    def _upload(self, step: int) -> Checksum | None:
-        path = self._folder.checkpoint_path(step)
-        version, staged = _version(path), self._folder.path / ".uploading" / path.name
+    def _upload(self, step: int) -> StoredFile | None:
+        path, version = self._folder.checkpoint_path(step), self._folder.checkpoint_version(step)
+        staged = self._folder.path / ".uploading" / path.name
         shutil.rmtree(staged.parent, ignore_errors=True)
         staged.parent.mkdir()
         try:
@@ -87,22 +89,32 @@ class CheckpointUpload:
                 self._unfit.add((step, version))
                 self._tracked.note(f"{path} is not uploaded, since it {fault}.")
                 return None
-            checksum = Checksum.of(staged)
-            self._stored.add_checkpoint(staged)
+            file = self._add(step, staged)
         finally:
             shutil.rmtree(staged.parent, ignore_errors=True)
-        write_text(mark := self._folder.upload_mark(step), checksum.sha256)
-        if _version(path) != version:
-            mark.unlink(missing_ok=True)
-        return checksum
+        self._folder.mark_uploaded(step, file.sha256, version)
+        if not path.exists():
+            self._folder.upload_mark(step).unlink(missing_ok=True)
+        return file
 
-    def _commit(self, arrived: dict[int, Checksum]) -> None:
+    def _add(self, step: int, staged: Path) -> StoredFile:
+        sha256 = sha256_of(staged)
+        if (same := self._listed().get(step)) and same.sha256 == sha256:
+            return same  # Only its date has changed.
+        earlier = self._record.checkpoints.get(step) if self._record else None
+        if earlier and earlier.name == staged.name:
+            # A step can be saved again. What a record lists is not written over.
+            staged = staged.rename(staged.with_stem(f"{staged.stem}-{sha256[:8]}"))
+        self._stored.add_checkpoint(staged)
+        return StoredFile(staged.name, staged.stat().st_size, sha256)
+
+    def _commit(self, arrived: dict[int, StoredFile]) -> None:
         info, checkpoints = self._folder.info(), self._listed() | arrived
         before, last_step = self._record, max([0, *self._folder.saved_steps(), *arrived])
         # Wanted or not, the store's newest stays until a later one has arrived.
-        for step, checksum in sorted(before.checkpoints.items() if before else [], reverse=True):
+        for step, file in sorted(before.checkpoints.items() if before else [], reverse=True):
             if max(checkpoints, default=0) < step <= last_step:
-                checkpoints[step] = checksum
+                checkpoints[step] = file
         if not checkpoints or not self._tracked.speaks_for_the_run(info):
             return
         metrics = self._folder.metrics.path
@@ -123,20 +135,6 @@ class CheckpointUpload:
             self._stored.delete_all_but(record)
         except Exception as error:  # Some stores, and some accounts, cannot delete.
             self._tracked.note(f"Old checkpoints stay in MLflow: {describe_failure(error)}")
-
-
-def _version(path: Path) -> int:
-    try:
-        return path.stat().st_mtime_ns
-    except FileNotFoundError:
-        return 0
-
-
-def _text(path: Path) -> str | None:
-    try:
-        return path.read_text()
-    except FileNotFoundError:
-        return None
 
 
 def _link_or_copy(source: Path, target: Path) -> bool:

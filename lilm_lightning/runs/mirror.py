@@ -176,7 +176,7 @@ def _main(folder: RunFolder) -> int:
 
 if __name__ == "__main__":
     # A scheduler signals every process of a job, and this one has to report how the job ended.
-    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     if sys.stderr is None:  # Or else the next file to be opened would stand in for it.

@@ -27,8 +27,8 @@ def rebuild(folder: RunFolder, run: Run, stored: StoredRun, number: int, record:
         (folder.config_path, record.config),
         (folder.metrics.path, record.metrics),
     ):
-        with replacing(path) as file:
-            file.write(content)
+        with replacing(path) as output:
+            output.write(content)
     arrived = [(row.step, row.metrics.keys()) for row in folder.metrics.rows() if _is_scores(row)]
     folder.metrics.rewind(sys.maxsize)  # The run may have been in the middle of a line.
     for row in scores:
@@ -36,12 +36,12 @@ def rebuild(folder: RunFolder, run: Run, stored: StoredRun, number: int, record:
             folder.metrics.append(row.step, row.metrics)
     for name in record.kept:
         write_text(folder.path / "kept" / name, "")
-    for gone in folder.uploaded_steps() - record.checkpoints.keys():
+    for gone in folder.upload_marks().keys() - record.checkpoints.keys():
         folder.upload_mark(gone).unlink()
     # The earlier checkpoints stay in the store, for as long as the run would have kept them.
-    for earlier, checksum in record.checkpoints.items():
+    for earlier, file in record.checkpoints.items():
         if earlier <= step:
-            write_text(folder.upload_mark(earlier), checksum.sha256)
+            folder.mark_uploaded(earlier, file.sha256, folder.checkpoint_version(earlier))
     info = record.info
     if info.status == "RUNNING" or step < record.last_step:
         info = replace(info, status="KILLED", failure=None)
@@ -66,12 +66,12 @@ def _fetch_newest_sound(folder: RunFolder, run: Run, stored: StoredRun, record: 
     own_step = max(folder.checkpoints(), default=0) if is_run else 0
     scratch = folder.path / ".downloading"
     try:
-        for step, checksum in sorted(record.checkpoints.items(), reverse=True):
+        for step, file in sorted(record.checkpoints.items(), reverse=True):
             if step <= own_step:
                 break
             target = folder.checkpoint_path(step)
             print(f"Fetching {target} from MLflow.", file=sys.stderr)
-            if fetched := stored.fetch_checkpoint(target.name, checksum, scratch):
+            if fetched := stored.fetch_checkpoint(file, scratch):
                 _move(fetched, target)
                 return step
             print(f"MLflow's copy of {target.name} is damaged.", file=sys.stderr)

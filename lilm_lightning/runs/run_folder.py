@@ -20,7 +20,7 @@ from lilm_lightning.runs.metric_log import MetricLog
 FORMAT = 2
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
-CHECKPOINT_NAME = re.compile(r"step-(\d+)\.ckpt")
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)\.ckpt")
 # Long enough to outlast someone who only looks whether the run is alive.
 _LOCK_WAIT_SECONDS = 2
 
@@ -142,7 +142,7 @@ class RunFolder:
         """Begin a resume: forget what came after `step`, which is about to be trained again."""
         self.metrics.rewind(step)
         with explain_write_errors(self.path):
-            for later in filter(step.__lt__, self.uploaded_steps()):
+            for later in filter(step.__lt__, self.upload_marks().keys()):
                 self.upload_mark(later).unlink(missing_ok=True)
         info = self.info()
         info.resumed_at.append(max([int(time.time() * 1000), *info.resumed_at]) + 1)
@@ -170,19 +170,33 @@ class RunFolder:
     def checkpoints(self) -> dict[int, Path]:
         """By step, oldest first."""
         paths = (self.path / "checkpoints").glob("*.ckpt")
-        found = {int(m[1]): path for path in paths if (m := CHECKPOINT_NAME.fullmatch(path.name))}
+        found = {int(m[1]): path for path in paths if (m := _CHECKPOINT_NAME.fullmatch(path.name))}
         return dict(sorted(found.items()))
 
     def upload_mark(self, step: int) -> Path:
-        """Holds the checksum of a checkpoint in MLflow, which stays there as long as the mark."""
+        """Says that a checkpoint is in MLflow, where it stays for as long as the mark does."""
         return self.path / "uploaded" / self.checkpoint_path(step).stem
 
-    def uploaded_steps(self) -> set[int]:
-        return {int(mark.name[5:]) for mark in self.path.glob("uploaded/step-*[0-9]")}
+    def mark_uploaded(self, step: int, sha256: str, version: int) -> None:
+        write_text(self.upload_mark(step), f"{sha256} {version}\n")
+
+    def upload_marks(self) -> dict[int, tuple[str, int]]:
+        marks = {}
+        for mark in self.path.glob("uploaded/step-*"):
+            with suppress(FileNotFoundError, ValueError):
+                sha256, version = mark.read_text().split()
+                marks[int(mark.name.removeprefix("step-"))] = sha256, int(version)
+        return marks
+
+    def checkpoint_version(self, step: int) -> int:
+        try:
+            return self.checkpoint_path(step).stat().st_mtime_ns
+        except FileNotFoundError:
+            return 0
 
     def saved_steps(self) -> list[int]:
         """Oldest first, with those whose checkpoint is only in MLflow."""
-        return sorted(self.checkpoints().keys() | self.uploaded_steps())
+        return sorted(self.checkpoints().keys() | self.upload_marks().keys())
 
     def discard_checkpoint(self, step: int) -> None:
         """From MLflow too, once a later one has arrived there."""

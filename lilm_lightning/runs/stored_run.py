@@ -19,21 +19,23 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.mlflow_store import long_timeout
-from lilm_lightning.runs.run_folder import CHECKPOINT_NAME, FORMAT, RunInfo
+from lilm_lightning.runs.run_folder import FORMAT, RunInfo
 
+_CHECKPOINT_NAME = re.compile(r"step-\d+(-[0-9a-f]{8})?\.ckpt")
 _RECORD_NAME = re.compile(r"(\d+)\.zip")
 _DOWNLOAD_TRIES = 3
 
 
 @dataclass(frozen=True)
-class Checksum:
+class StoredFile:
+    name: str
     size: int
     sha256: str
 
-    @classmethod
-    def of(cls, path: Path) -> "Checksum":
-        with path.open("rb") as file:
-            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass
@@ -41,14 +43,14 @@ class Record:
     info: RunInfo
     config: bytes
     metrics: bytes
-    checkpoints: dict[int, Checksum]
+    checkpoints: dict[int, StoredFile]
     #: The names in the run's kept/ folder.
     kept: list[str]
     #: Of the newest checkpoint that the run had written, uploaded or not.
     last_step: int
 
     def write(self, path: Path) -> None:
-        checkpoints = {step: asdict(checksum) for step, checksum in self.checkpoints.items()}
+        checkpoints = {step: asdict(file) for step, file in self.checkpoints.items()}
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.writestr("run.json", json.dumps(asdict(self.info), indent=2))
             archive.writestr("config.yaml", self.config)
@@ -69,7 +71,7 @@ class Record:
                 RunInfo(**fields),
                 archive.read("config.yaml"),
                 archive.read("metrics.jsonl"),
-                {int(step): Checksum(**entry) for step, entry in index["checkpoints"].items()},
+                {int(step): StoredFile(**entry) for step, entry in index["checkpoints"].items()},
                 [name[5:] for name in archive.namelist() if re.fullmatch(r"kept/step-\d+", name)],
                 index["last_step"],
             )
@@ -81,59 +83,59 @@ class StoredRun:
 
     def newest_record(self) -> tuple[int, Record] | None:
         """With its number. It lists only the checkpoints that are still there at full size."""
-        for number, (name, _) in sorted(self._list("record", _RECORD_NAME).items(), reverse=True):
+        for number, name in reversed(self._records()):
             with tempfile.TemporaryDirectory() as scratch:
-                path = self._download(name, Path(scratch))
+                path = self._download(f"record/{name}", Path(scratch))
                 try:
                     record = Record.read(path)
-                except (zipfile.BadZipFile, zlib.error, KeyError, EOFError):
+                except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, OSError, RuntimeError):
                     continue
-            present = self._list("checkpoints", CHECKPOINT_NAME)
+            sizes = self._sizes("checkpoints")
             record.checkpoints = {
-                step: checksum
-                for step, checksum in record.checkpoints.items()
-                if step in present and present[step][1] in (None, checksum.size)
+                step: file
+                for step, file in record.checkpoints.items()
+                if sizes.get(file.name, -1) in (None, file.size)
             }
             return number, record
         return None
 
     def add_record(self, record: Record) -> None:
-        number = max(self._list("record", _RECORD_NAME), default=0) + 1
+        number = max([0, *dict(self._records())]) + 1
         with tempfile.TemporaryDirectory() as scratch:
             record.write(path := Path(scratch, f"{number:06d}.zip"))
-            self._upload(path, "record", _RECORD_NAME)
+            self._upload(path, "record")
 
     def add_checkpoint(self, path: Path) -> None:
-        self._upload(path, "checkpoints", CHECKPOINT_NAME)
+        self._upload(path, "checkpoints")
 
-    def fetch_checkpoint(self, name: str, checksum: Checksum, scratch: Path) -> Path | None:
+    def fetch_checkpoint(self, file: StoredFile, scratch: Path) -> Path | None:
         """None if it is damaged in the store. A store that cannot be reached raises."""
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
-        path = self._download(f"checkpoints/{name}", scratch)
-        return path if Checksum.of(path) == checksum else None
+        path = self._download(f"checkpoints/{file.name}", scratch)
+        return path if sha256_of(path) == file.sha256 else None
 
     def delete_all_but(self, record: Record) -> None:
         """The record before the newest stays too, in case the newest gets damaged."""
-        checkpoints = self._list("checkpoints", CHECKPOINT_NAME)
-        unlisted = [file for step, file in checkpoints.items() if step not in record.checkpoints]
-        records = self._list("record", _RECORD_NAME)
-        for name, _ in unlisted + [records[number] for number in sorted(records)[:-2]]:
-            self._store.delete_artifacts(name)
+        listed = {file.name for file in record.checkpoints.values()}
+        for name in filter(_CHECKPOINT_NAME.fullmatch, self._sizes("checkpoints").keys() - listed):
+            self._store.delete_artifacts(f"checkpoints/{name}")
+        for _, name in self._records()[:-2]:
+            self._store.delete_artifacts(f"record/{name}")
 
-    def _list(self, folder: str, pattern: re.Pattern[str]) -> dict[int, tuple[str, int | None]]:
-        """The path and the size of each file, by the number in its name."""
-        return {
-            int(match[1]): (file.path, file.file_size)
-            for file in self._store.list_artifacts(folder)
-            if (match := pattern.fullmatch(file.path.rpartition("/")[2]))
-        }
+    def _records(self) -> list[tuple[int, str]]:
+        """Oldest first."""
+        matches = map(_RECORD_NAME.fullmatch, self._sizes("record"))
+        return sorted((int(match[1]), match[0]) for match in matches if match)
 
-    def _upload(self, path: Path, folder: str, pattern: re.Pattern[str]) -> None:
+    def _sizes(self, folder: str) -> dict[str, int | None]:
+        files = self._store.list_artifacts(folder)
+        return {file.path.rpartition("/")[2]: file.file_size for file in files}
+
+    def _upload(self, path: Path, folder: str) -> None:
         with long_timeout():
             self._store.log_artifact(str(path), folder)
-        sizes = dict(self._list(folder, pattern).values())
-        if sizes.get(f"{folder}/{path.name}", -1) not in (None, path.stat().st_size):
+        if self._sizes(folder).get(path.name, -1) not in (None, path.stat().st_size):
             raise OSError(f"The store took {path.name}, but does not list it at its full size.")
 
     def _download(self, name: str, folder: Path, tries: int = _DOWNLOAD_TRIES) -> Path:

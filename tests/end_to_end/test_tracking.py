@@ -16,6 +16,8 @@ import pytest
 import yaml
 
 from lilm_lightning.runs.flat_settings import flatten
+from lilm_lightning.runs.run_folder import RunFolder, RunInfo
+from tests.end_to_end.servers import mlflow_server
 from tests.processes import SMOKE, Command, callback, fit, free_port, lightning, wait_until
 from tests.records import assert_identical, curve, info, mlflow_curve, mlflow_runs, only_run, runs
 
@@ -91,6 +93,36 @@ def test_telemetry_is_off_unless_turned_on(setting, is_off):
     assert (shown.strip() == "true") is is_off
 
 
+def test_after_a_hard_kill_and_a_resume_that_rounds_otherwise_mlflow_has_the_runs_values(store):
+    command = ["fit", *SMOKE, "--ckpt_path=last", "--checkpoint_every=10"]
+    paused = Command(*command, callback("Pause", step=18))
+    wait_until(Path("paused").exists)
+    before = curve(only_run())
+    paused.kill()
+    wait_until(lambda: [run.info.status for run in mlflow_runs()[1]] == ["KILLED"])
+    lightning(*command, "--data.micro_batch_size=4")
+    client, (tracked,) = mlflow_runs()
+    assert curve(only_run())[17] != before[17]
+    for key in tracked.data.metrics:
+        assert mlflow_curve(client, tracked, key) == curve(only_run(), key)
+
+
+def test_the_mirror_outlives_its_terminal(store):
+    run = RunFolder.create(Path("runs"), RunInfo("x", tags={"to@say": "a"}), {"name": "x"})
+    reader, writer = os.pipe()
+    command = [sys.executable, "-m", "lilm_lightning.runs.mirror", run.path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": writer}
+    os.close(reader)
+    with subprocess.Popen(command, **pipes) as mirror:
+        os.close(writer)
+        wait_until(lambda: mlflow_runs()[1])
+        mirror.send_signal(signal.SIGHUP)
+        run.metrics.append(1, {"a": 1})
+        run.update("KILLED")
+        assert b"mlflow ui" in mirror.communicate()[0] and mirror.returncode == 0
+    assert [(r.info.status, r.data.metrics) for r in mlflow_runs()[1]] == [("KILLED", {"a": 1})]
+
+
 def assert_no_password(*commands):
     assert not any(PASSWORD in command.stdout + command.stderr for command in commands)
     files = [path for path in Path().rglob("*") if path.is_file()]
@@ -108,27 +140,6 @@ def test_an_unreachable_store_loses_nothing_and_leaks_nothing(store, scheme):
     client, (tracked,) = mlflow_runs()
     assert mlflow_curve(client, tracked) == curve(only_run())
     assert_no_password(trained, refused)
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-@contextmanager
-def mlflow_server(port):
-    command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}"]
-    server = subprocess.Popen(
-        [*command, "--backend-store-uri=sqlite:///mlflow.db"],
-        env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-        start_new_session=True,
-    )
-    try:
-        wait_until(lambda: is_listening(port))
-        yield
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 @contextmanager
@@ -169,12 +180,12 @@ def test_a_server_that_is_down_then_dies_then_is_slow(store):
     pauses = [callback("Pause", step=10), callback("Pause", step=20)]
     training = Command("fit", *SMOKE, *pauses, env={"MLFLOW_TRACKING_URI": uri})
     wait_until(lambda: Path("paused").exists() and "Cannot send to MLflow" in training.stderr)
-    with mlflow_server(port):
+    with mlflow_server(port=port):
         wait_until(lambda: 9 in arrived())
     Path("paused").unlink()
     wait_until(lambda: 19 in curve(only_run()) and Path("paused").exists())
     wait_until(lambda: training.stderr.count("Cannot send to MLflow") == 2)
-    with mlflow_server(port), slow_gateway(port) as gateway:
+    with mlflow_server(port=port), slow_gateway(port) as gateway:
         Path("paused").unlink()
         assert f"MLflow: {uri}/#/experiments" in training.wait().stdout
         assert arrived() == curve(only_run()) and len(arrived()) == 30

@@ -15,6 +15,7 @@ from lilm_lightning.runs.destination import Destination
 from lilm_lightning.runs.lookup import catch_up, fetch_newest_run, folder_of_mlflow_run
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 from lilm_lightning.runs.sending import send_run
+from lilm_lightning.runs.stored_run import StoredRun
 from tests.processes import free_port
 from tests.records import mlflow_curve, mlflow_runs
 
@@ -46,7 +47,7 @@ def stored(pattern="*.ckpt"):
 
 
 def stored_steps():
-    return [int(path.stem[5:]) for path in stored()]
+    return [int(path.stem[5:12]) for path in stored()]
 
 
 def fetch(root="second"):
@@ -167,6 +168,21 @@ def test_a_checkpoint_that_is_pruned_on_its_way_still_arrives(monkeypatch):
     monkeypatch.setattr(LocalArtifactRepository, "log_artifact", slow)
     assert send(run).is_whole
     assert seen == [[], [1], [2], [3]] and stored_steps() == run.saved_steps() == [4]
+
+
+def test_a_step_that_is_saved_again_is_sent_again_but_not_over_the_first(monkeypatch):
+    run = new_run(1)
+    send(run)
+    (first,) = stored()
+    run.checkpoint_path(1).touch()
+    assert send(run).is_whole and stored() == [first]
+    save(run, 1, validated=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(StoredRun, "add_record", lambda *_: 1 / 0)
+        assert not send(run).is_whole
+    assert fetch().checkpoint_path(1).read_bytes() == first.read_bytes()
+    assert send(run).is_whole and len(stored()) == 1
+    assert fetch("third").checkpoint_path(1).read_bytes() == run.checkpoint_path(1).read_bytes()
 
 
 def test_damage_in_the_store_falls_back_and_is_mended_by_the_resumed_run():

@@ -1,0 +1,88 @@
+"""Real servers on loopback: MLflow, and an S3 store to put behind it."""
+
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.processes import free_port, wait_until
+
+
+class Server:
+    """A Python module that listens on a port. It can be killed, and started again."""
+
+    def __init__(self, module, *arguments, port=None, folder=None, env=None):
+        self.port = port or free_port()
+        self.uri = f"http://127.0.0.1:{self.port}"
+        self._command = [sys.executable, "-m", module, *arguments, f"--port={self.port}"]
+        self._options = {"cwd": folder, "env": os.environ | (env or {})}
+
+    def start(self):
+        self._process = subprocess.Popen(self._command, start_new_session=True, **self._options)
+        wait_until(lambda: self._process.poll() is not None or self._is_listening())
+        assert self._process.poll() is None
+        return self
+
+    def kill(self, *_):
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        wait_until(lambda: not self._is_listening())
+
+    __enter__, __exit__ = start, kill
+
+    def _is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def mlflow_server(*arguments, env=None, **options):
+    own = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    fixed = ["--host=127.0.0.1", "--workers=1", "--backend-store-uri=sqlite:///mlflow.db"]
+    return Server("mlflow", "server", *fixed, *arguments, env=own | (env or {}), **options)
+
+
+class Gateway(ThreadingHTTPServer):
+    """Passes requests on. Of an upload whose path ends in `stall_at`, it passes on only half."""
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), _Forwarder)
+        self.target, self.uri = port, f"http://127.0.0.1:{self.server_port}"
+        self.stall_at = None
+        self.stalled, self.cut = threading.Event(), threading.Event()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.cut.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Forwarder(BaseHTTPRequestHandler):
+    def forward(self):
+        gateway = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        stalls = self.command == "PUT" and gateway.stall_at and self.path.endswith(gateway.stall_at)
+        upstream = http.client.HTTPConnection("127.0.0.1", gateway.target)
+        with suppress(OSError):
+            sent = body[: len(body) // 2] if stalls else body
+            upstream.request(self.command, self.path, sent, dict(self.headers))
+            if stalls:
+                gateway.stalled.set()
+                gateway.cut.wait()
+            else:
+                reply = upstream.getresponse()
+                self.send_response(reply.status)
+                self.end_headers()
+                self.wfile.write(reply.read())
+        upstream.close()
+
+    do_GET = do_POST = do_PUT = do_DELETE = forward
+
+    def log_message(self, *_):
+        pass
