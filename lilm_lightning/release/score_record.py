@@ -5,12 +5,10 @@ import shlex
 import sys
 from itertools import count
 
-from filelock import FileLock
-
 from lilm_lightning.atomic import explain_write_errors
+from lilm_lightning.errors import UserError
 from lilm_lightning.release.evaluation import Score, Scores
 from lilm_lightning.runs.destination import Destination
-from lilm_lightning.runs.mirror import describe_failure, upload_lock
 from lilm_lightning.runs.run_folder import RunFolder
 
 
@@ -19,8 +17,13 @@ def record(run: RunFolder, step: int, scores: Scores) -> list[str]:
 
     MLflow cannot replace a point, so a task that now scores differently gets a numbered name.
     """
+    if run.metrics.path.is_symlink():  # In someone else's run, it could lead to any file.
+        raise UserError(
+            f"{run.metrics.path} is a link, so the scores are not recorded.\n"
+            "Replace it by a copy of the file that it leads to."
+        )
     notes = []
-    with explain_write_errors(run.path), FileLock(run.path / ".evaluate.lock"):
+    with explain_write_errors(run.path), run.lock("evaluate"):
         rows = [row.metrics for row in run.metrics.rows() if row.step == step]
         earlier = {key: value for metrics in rows for key, value in metrics.items()}
         news: dict[str, float] = {}
@@ -73,13 +76,10 @@ def send(run: RunFolder) -> str:
         return f"The run was trained without MLflow, so the scores are not there. {sync}"
     if run.status() == "RUNNING":
         return "The run is still training, and takes the scores to MLflow itself."
-    from lilm_lightning.runs.upload import Upload
+    from lilm_lightning.runs.sending import send_run
 
-    destination = Destination.from_environment()
     try:
-        with upload_lock(run).acquire(timeout=20):
-            upload = Upload(run, destination)
-            upload.send_news()
-    except Exception as error:  # Each kind of store fails in its own way.
-        return f"The scores are not in MLflow at {destination}: {describe_failure(error)}\n{sync}"
-    return f"MLflow: {destination.how_to_open(upload.experiment_id, upload.run_id)}"
+        receipt = send_run(run, Destination.from_environment())
+    except UserError as error:
+        return f"The scores are not in MLflow. {str(error).splitlines()[0]}\n{sync}"
+    return "\n".join([f"MLflow: {receipt.link}", *receipt.notes])
