@@ -106,11 +106,13 @@ def _is_secret_setting(path: tuple[str, ...], value: Any) -> bool:
 
 def _is_secret(name: str, value: Any) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    if str(value).isdigit() and not re.search("passw|pwd|secret|api_?key", name):
+        return False  # A count, such as max_token or n_pass.
     if _SECRET_NAME.search(name):
         return not _TOKEN_OF_TEXT.search(name)
     # Any other key is a secret, unless it reads like that of a dict or a metric.
-    is_key = name.rpartition("_")[2] == "key" and isinstance(value, str)
-    return is_key and not re.fullmatch(r"['\"]?[a-z_/.]+['\"]?", value)
+    is_key = name.rpartition("_")[2] == "key" and name != "experiment_key"
+    return is_key and isinstance(value, str) and not re.fullmatch(r"['\"]?[a-z_/.]+['\"]?", value)
 
 
 def _redact_text(text: str, assignments: tuple[str, ...]) -> str:

@@ -79,7 +79,15 @@ SECRETS = {
     "webhook_url": "https://hooks.example/S8",
     "key": "S9",
 }
-PLAIN = {"tokenizer": "a", "max_tokens": 5, "eos_token": "b", "sort_key": "val/loss", "token": True}
+PLAIN = {
+    "tokenizer": "a",
+    "n_token": 5,
+    "experiment_key": "0A1",
+    "max_tokens": 5,
+    "eos_token": "b",
+    "sort_key": "val/loss",
+    "token": True,
+}
 
 
 @pytest.mark.parametrize("section", ["init_args", "dict_kwargs"])
