@@ -35,7 +35,12 @@ _SIGNATURE = ModelSignature(
 
 
 def log_export(
-    export: Path, run: RunFolder | None, step: int, transformers: str, register_as: str | None
+    export: Path,
+    run: RunFolder | None,
+    step: int,
+    transformers: str,
+    register_as: str | None,
+    label: str = "",
 ) -> str:
     """Gives the model's URI. `transformers` is the requirement that the export's code has."""
     destination = Destination.from_environment()
@@ -44,7 +49,7 @@ def log_export(
         run_id = send_run(run, destination).run_id if run else None
         # mlflow.pyfunc.log_model would log the step's metrics a second time.
         logged = client.create_logged_model(
-            experiment_id(client, destination), f"step-{step}", source_run_id=run_id
+            experiment_id(client, destination), f"step-{step}{label}", source_run_id=run_id
         )
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             # With an example, MLflow would load the model, which needs transformers.

@@ -16,8 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.destination import Destination, describe_failure
 from lilm_lightning.runs.run_folder import RunFolder
@@ -61,10 +59,6 @@ class Mirror:
             self._process.communicate()
             return None
         return output.strip() if self._process.returncode == 0 else None
-
-
-def upload_lock(folder: RunFolder) -> FileLock:
-    return folder.lock("upload")
 
 
 def _say(text: str) -> None:

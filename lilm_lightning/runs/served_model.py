@@ -1,6 +1,7 @@
 """What an MLflow model runs. It is copied into the model, and needs only torch and transformers."""
 
 import threading
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 class Continuer:
     def __init__(self, folder: str) -> None:
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+        self._has_byte_fallback = "<0x80>" in self._tokenizer.get_vocab()
         model: Any = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
         self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
         # A server answers in threads, and transformers draws from the global random state.
@@ -29,7 +31,8 @@ class Continuer:
         top_p: float,
         seed: int,
     ) -> str:
-        inputs = self._tokenizer(prompt, return_tensors="pt").to(self._model.device)
+        inputs = self._tokenizer(prompt, return_tensors="pt", split_special_tokens=True)
+        inputs = inputs.to(self._model.device)
         length, limit = inputs["input_ids"].size(1) - 1, self._model.config.max_seq_len
         count = max_new_tokens or min(256, limit - length)
         if not 1 <= count <= limit - length:
@@ -46,8 +49,17 @@ class Continuer:
                 max_new_tokens=int(count),
                 **(sampling if temperature else {"do_sample": False}),
             )
-        before, after = self._tokenizer.decode([ids[: length + 1], ids], skip_special_tokens=True)
-        return str(after[len(before) :].rstrip("\ufffd"))
+        return self._text(ids[: length + 1].tolist(), ids[length + 1 :].tolist())
+
+    def _text(self, prompt: list[int], new: list[int]) -> str:
+        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+        if self._has_byte_fallback:
+            # There, an incomplete character garbles the whole ones in front of it.
+            ends = range(len(new), max(len(new) - 4, -1), -1)
+            new = next((new[:end] for end in ends if decode(new[:end])[-1:] != "\ufffd"), new)
+        before, after = decode(prompt), decode(prompt + new)
+        text = after[len(before) :] if after.startswith(before) else decode(new)
+        return str(text.rstrip("\ufffd"))
 
 
 def _load_pyfunc(folder: str) -> Continuer:

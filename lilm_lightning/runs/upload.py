@@ -30,7 +30,7 @@ class Upload:
 
     def __init__(self, folder: RunFolder, destination: Destination) -> None:
         self.tracked = TrackedRun(folder, destination)
-        self.run_id, self.experiment_id = self.tracked.id, self.tracked.run.info.experiment_id
+        self.run_id = self.tracked.id
         self._folder = folder
         self._status = self.tracked.run.info.status
         self._tags = dict(self.tracked.run.data.tags)
@@ -73,10 +73,11 @@ class Upload:
 
     def _send_tags(self, info: RunInfo) -> None:
         own = identifying_tags(info) | {FOLDER_TAG: str(self._folder.path.resolve())}
+        experiment = self.tracked.run.info.experiment_id
         for name, link in _LINKS.items():
             # The other run may arrive later than this one.
             if name in info.tags and link not in self._tags:
-                for linked in self.tracked.search(self.experiment_id, str(info.tags[name]))[:1]:
+                for linked in self.tracked.search(experiment, str(info.tags[name]))[:1]:
                     own[link] = linked.info.run_id
         keys = Keys(also_allowed=":")
         keys |= {f"ours {key}": key for key in (*own, RESUMES_TAG, UPLOADED_TAG)}
