@@ -1,7 +1,9 @@
 #!/bin/bash
-# Trains under SLURM, through time limits and preemptions. Submit it with the environment active:
-#   sbatch experiments/hardware/slurm.sh --config experiments/lilm1-200m.yaml
-# Flags before the script's name replace the lines below. There is one task for each GPU.
+# Trains under SLURM, through time limits and preemptions. Run it with the environment active:
+#   bash experiments/hardware/slurm.sh --nodes 4 -- --config experiments/lilm1-200m.yaml
+# A CPU job prepares the data, and the GPU job starts once that has succeeded. Flags before `--`
+# go to sbatch and replace the lines below. There is one task for each GPU.
+# Give the CPU job its own flags with, for example, PREPARE_FLAGS="--partition cpu".
 #SBATCH --job-name=lilm
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
@@ -15,7 +17,51 @@
 
 set -euo pipefail
 
-exec srun --kill-on-bad-exit=0 lightning fit \
+# Submits a shell script as a CPU job, and prints the job's id.
+submit_cpu_job() {
+    local script=$1
+    shift
+    # shellcheck disable=SC2086
+    sbatch --parsable --job-name=lilm-prepare --nodes=1 --ntasks=1 --cpus-per-task=16 \
+        --time=04:00:00 "$@" ${PREPARE_FLAGS:-} <<<"#!/bin/bash"$'\n'"$script" | cut -d';' -f1
+}
+
+sbatch_flags=()
+if [[ " $* " == *" -- "* ]]; then
+    while [[ $1 != -- ]]; do
+        sbatch_flags+=("$1")
+        shift
+    done
+    shift
+    unset SLURM_JOB_ID  # The shell may be that of another job.
+fi
+# In an array, `prepare` would do only this task's share.
+prepare=(env -u SLURM_ARRAY_TASK_COUNT lightning prepare "$@")
+
+if [[ -z ${SLURM_JOB_ID:-} ]]; then
+    preparing=$(submit_cpu_job "$(printf '%q ' "${prepare[@]}")")
+    echo "Job $preparing prepares the data."
+    LILM_PREPARED=1 exec sbatch --dependency="afterok:$preparing" --kill-on-invalid-dep=yes \
+        ${sbatch_flags[@]+"${sbatch_flags[@]}"} "$0" "$@"
+fi
+
+# Submitted with sbatch, the job has its GPUs already. If the cache is cold, it gives them back.
+if [[ -z ${LILM_PREPARED:-} && ${SLURM_RESTART_COUNT:-0} == 0 ]]; then
+    timeout --kill-after 10 "${PREPARE_SECONDS:-120}" "${prepare[@]}" && code=0 || code=$?
+    if ((code == 124 || code == 137)); then
+        job=$SLURM_JOB_ID
+        [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+        preparing=$(submit_cpu_job "
+            $(printf '%q ' "${prepare[@]}") || { scancel $job; exit 1; }
+            while [[ \$(squeue --noheader --format=%t --job $job) =~ ^(R|CG)$ ]]; do sleep 5; done
+            scontrol release $job" ${SLURM_JOB_ACCOUNT:+"--account=$SLURM_JOB_ACCOUNT"})
+        echo "Job $preparing prepares the data, and will then release this job."
+        exec scontrol requeuehold "$job"
+    fi
+    ((code == 0)) || exit "$code"
+fi
+
+exec srun --kill-on-bad-exit=1 lightning fit \
     --trainer.strategy fsdp_hybrid \
     --trainer.num_nodes "$SLURM_JOB_NUM_NODES" \
     --trainer.devices "$SLURM_NTASKS_PER_NODE" \

@@ -12,6 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from lilm_lightning.atomic import replacing
 from lilm_lightning.errors import Diverged, UserError
+from lilm_lightning.runs.run_folder import RunFolder
 
 FORMAT = 2
 
@@ -66,6 +67,21 @@ def check_format(checkpoint: dict[str, Any]) -> None:
             f"The checkpoint has format {found}, and this release reads up to {FORMAT}.\n"
             "Upgrade lilm_lightning."
         )
+
+
+def owes_validation(saved: dict[str, Any], step: int, run: RunFolder | None) -> bool:
+    """Whether going on from a checkpoint starts with its step's validation.
+
+    `saved` is its `lilm` entry, and `run` is None for a branch.
+    """
+    if not saved.get("before_validation"):
+        return False
+    # With such callbacks, a finished validation is followed by a second save.
+    if saved["callbacks_keep_state"]:
+        return True
+    return run is not None and not any(
+        row.step == step and "val/loss" in row.metrics for row in run.metrics.rows()
+    )
 
 
 class AtomicCheckpointIO(CheckpointIO):

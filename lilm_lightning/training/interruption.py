@@ -1,22 +1,17 @@
-"""Turning a signal to any rank into an orderly stop of all of them."""
+"""What reaches a run from outside: signals, and the loss of whoever reads its output."""
 
 import os
-import re
-import shutil
 import signal
-import subprocess
+import socket
+import sys
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from types import FrameType
+from typing import Any, TextIO, cast
 
-import torch
-import torch.distributed as dist
-from lightning.pytorch import Trainer
-
-from lilm_lightning.training import lightning_private
-
-_STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 # Launchers pass Ctrl-C on, so one press can arrive twice.
 _SECONDS_FOR_ONE_PRESS = 2
 
@@ -29,61 +24,77 @@ class Stopped(BaseException):
 
 
 class StopSignals:
-    """Until `defer` a signal stops at once, as nothing can be lost. From then on it is noted."""
+    """Until `deferring` is set a signal stops at once, as nothing can be lost. Then it is noted."""
 
     def __init__(self) -> None:
-        self._deferring = False
-        self._received = 0
-        self._received_at = 0.0
-        self._group: dist.ProcessGroup | None = None
-        for number in _STOP_SIGNALS:
-            signal.signal(number, self._handle)
+        self.deferring = False
+        self.received = 0
+        self._first_at = float("inf")
+        for name in _STOP_SIGNALS:
+            number = getattr(signal, name, None)
+            is_nohup = name == "SIGHUP" and number and signal.getsignal(number) == signal.SIG_IGN
+            if number and not is_nohup:
+                signal.signal(number, self._handle)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        if not self._received:
-            self._received, self._received_at = number, time.monotonic()
-            if not self._deferring:
+        if not self.received:
+            self.received, self._first_at = number, min(self._first_at, time.monotonic())
+            if not self.deferring:
                 raise Stopped(number)
-        elif (
-            number == signal.SIGINT
-            and time.monotonic() > self._received_at + _SECONDS_FOR_ONE_PRESS
-        ):
-            raise KeyboardInterrupt
 
-    def defer(self, trainer: Trainer) -> None:
-        self._deferring = True
-        lightning_private.leave_signals_alone(trainer)
+    @contextmanager
+    def on_second_ctrl_c(self, action: Callable[[], object]) -> Iterator[None]:
+        """Acts in a thread, since no handler runs while the main one waits for another rank."""
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
 
-    def connect(self) -> None:
-        if dist.is_initialized():
-            # On the CPU, so that asking at every step never waits for a GPU.
-            self._group = dist.new_group(backend="gloo")
+        def listen() -> None:
+            while arrived := reader.recv(1):
+                if arrived[0] == signal.SIGINT:
+                    self._first_at = min(self._first_at, time.monotonic())
+                    if time.monotonic() > self._first_at + _SECONDS_FOR_ONE_PRESS:
+                        action()
 
-    def agreed(self) -> int:
-        """The signal that any rank has received, or 0. Every rank must call this."""
-        if self._group is None:
-            return self._received
-        number = torch.tensor(self._received)
-        dist.all_reduce(number, dist.ReduceOp.MAX, self._group)
-        return int(number)
+        listener = threading.Thread(target=listen, daemon=True)
+        listener.start()
+        previous = signal.set_wakeup_fd(writer.fileno())
+        with reader, writer:
+            try:
+                yield
+            finally:
+                signal.set_wakeup_fd(previous)
+                writer.shutdown(socket.SHUT_WR)
+                listener.join()
 
 
-def requeue_slurm_job() -> str | None:
-    """Put the surrounding batch job back in the queue. Gives a line that says what happened."""
-    job = os.environ.get("SLURM_JOB_ID")
-    if not job or not shutil.which("scontrol"):
-        return None
+class _DispensableStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
 
-    def scontrol(*arguments: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, timeout=60)
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
 
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def outliving_readers() -> Iterator[None]:
+    """Printing cannot fail, be it to a closed pipe, a dead terminal or a full disk."""
+    streams = sys.stdout, sys.stderr
+    out, err = (cast(TextIO, stream and _DispensableStream(stream)) for stream in streams)
     try:
-        # scancel and preemption also send SIGTERM. Slurm has then decided the job's fate itself.
-        if not re.search(r"\bJobState=RUNNING\b", scontrol("show", "job", job).stdout):
-            return f"Slurm is ending job {job} itself, so it is not requeued from here."
-        result = scontrol("requeue", job)
-    except subprocess.TimeoutExpired:
-        return f"Slurm did not answer, so job {job} is not requeued."
-    if result.returncode:
-        return f"Could not requeue Slurm job {job}: {result.stderr.strip()}"
-    return f"Requeued Slurm job {job}."
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    finally:
+        for stream in filter(None, streams):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and change the exit code.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,6 +1,14 @@
 """Everything that touches a private name of Lightning, which offers no public way to do these."""
 
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch.optim import Optimizer
 
 
@@ -26,6 +34,79 @@ def leave_signals_alone(trainer: Trainer) -> None:
     """Lightning stops in mid-step without saving, and waits for the device at every batch."""
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+
+def act_between_batches(trainer: Trainer, action: Callable[[Callable[[], None]], None]) -> None:
+    """After all hooks of a micro-batch. `action` is given what validates if that is due."""
+    loop = trainer.fit_loop.epoch_loop
+    validate_if_due = loop.on_advance_end
+    loop.on_advance_end = lambda data_fetcher: action(partial(validate_if_due, data_fetcher))  # type: ignore[method-assign]
+
+
+def act_before_first_batch(trainer: Trainer, action: Callable[[Callable[[], None]], None]) -> None:
+    """After all on_train_start hooks, even if no step is left. `action` is given what validates."""
+    loop = trainer.fit_loop
+    run, start = loop.run, loop.on_run_start
+
+    def validate() -> None:
+        if trainer.enable_validation:
+            loop.epoch_loop._batches_that_stepped -= 1
+            trainer.validating = True
+            loop.epoch_loop.val_loop.run()
+            trainer.training = True
+            loop.epoch_loop._batches_that_stepped += 1
+
+    def start_and_act() -> None:
+        _log_at_step_in_progress(trainer)
+        start()
+        action(validate)
+
+    def run_even_if_done() -> None:
+        loop.setup_data()
+        if not loop.skip:
+            return run()
+        loop.reset()
+        start_and_act()
+        loop.on_run_end()
+
+    loop.run, loop.on_run_start = run_even_if_done, start_and_act  # type: ignore[method-assign]
+
+
+class _LoggerConnectorOneAhead(_LoggerConnector):
+    @property
+    def should_update_logs(self) -> bool:
+        loop = self.trainer.fit_loop.epoch_loop
+        loop._batches_that_stepped -= 1
+        due = super().should_update_logs
+        loop._batches_that_stepped += 1
+        return due
+
+
+def _log_at_step_in_progress(trainer: Trainer) -> None:
+    """Lightning and its callbacks log under the number of the step before."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped += 1
+    trainer._logger_connector.__class__ = _LoggerConnectorOneAhead
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Trainer.save_checkpoint would also write it, and make every rank wait for that."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def check_time_alone(timer: Timer) -> None:
+    """A Timer broadcasts after every micro-batch, which makes the host wait for the device."""
+
+    def check(trainer: Trainer) -> None:
+        left = timer.time_remaining()
+        trainer.should_stop |= left is not None and left <= 0
+
+    timer._check_time_remaining = check  # type: ignore[method-assign]
+
+
+def let_collectives_wait(trainer: Trainer, seconds: float) -> None:
+    """A timeout that the user gave the strategy stays."""
+    if getattr(trainer.strategy, "_timeout", None) == default_pg_timeout:
+        trainer.strategy._timeout = timedelta(seconds=seconds)  # type: ignore[attr-defined]
 
 
 def unscale_before_clipping(optimizer: Optimizer) -> None:

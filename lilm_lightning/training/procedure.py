@@ -1,15 +1,13 @@
 """Running fit, validate and test, and ending each with a true status."""
 
-import signal
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch.distributed as dist
-from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 
@@ -18,15 +16,17 @@ from lilm_lightning.errors import SharedFailure, UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.mirror import Mirror
 from lilm_lightning.runs.run_folder import RunFolder, Status
-from lilm_lightning.training import summary
+from lilm_lightning.training import lightning_private, slurm_job, summary
 from lilm_lightning.training.callbacks.checkpointing import Checkpointing
 from lilm_lightning.training.callbacks.recorder import Recorder, RecordLogger, RunPlan
 from lilm_lightning.training.callbacks.samples import Samples
 from lilm_lightning.training.hardware import keep_freed_memory
-from lilm_lightning.training.interruption import Stopped, StopSignals, requeue_slurm_job
+from lilm_lightning.training.interruption import Stopped, StopSignals, outliving_readers
 from lilm_lightning.training.module import LilmModule
 from lilm_lightning.training.step_counting import ValidateEvery
 from lilm_lightning.training.step_metrics import StepMetrics
+from lilm_lightning.training.supervision import Supervision, exit_code
+from lilm_lightning.training.watchdog import HANG_TIMEOUT
 
 
 @dataclass
@@ -47,70 +47,89 @@ class AlreadyComplete(Exception):
     def __init__(self, run: RunFolder, *, ended_early: bool, use_mlflow: bool) -> None:
         self.run, self.use_mlflow = run, use_mlflow
         self.advice = (
-            "trainer.max_time or a callback ended it. To go on, change that and trainer.max_steps."
+            "It ended early. To go on, raise trainer.max_time, or change the callback that "
+            "ended it and trainer.max_steps."
             if ended_early
             else "To go on, raise trainer.max_steps."
         )
 
 
 class Fit:
-    """Make it first, as a stop signal is handled from then on."""
+    """Make it first, as a stop signal is handled from then on.
+
+    As a context, it also tells the other ranks of an error that comes before `run`.
+    """
 
     def __init__(self) -> None:
         self._signals, self._recorder = StopSignals(), Recorder()
+        self._supervision = Supervision(self._recorder)
         self.logger = RecordLogger(self._recorder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._supervision.fail_before_start(error)
 
     def callbacks(self, config: Any) -> list[Callback]:
         """`config` is the experiment's parsed settings."""
-        saves = config.trainer.enable_checkpointing is not False
-        # In this order: StepMetrics restarts its clock after a save, and logs steps that validate.
+        checkpointing = Checkpointing(
+            self._recorder,
+            self._signals,
+            every=config.checkpoint_every,
+            enabled=config.trainer.enable_checkpointing is not False,
+        )
+        self._supervision.writer = checkpointing.writer
+        self._supervision.hang_timeout = config.get("hang_timeout", HANG_TIMEOUT)
+        # In this order: StepMetrics logs the steps that validate, and they are saved after that.
         return [
             self._recorder,
-            Checkpointing(
-                self._recorder, self._signals, every=config.checkpoint_every, enabled=saves
-            ),
             ValidateEvery(config.validate_every),
             StepMetrics(),
+            checkpointing,
             Samples(self._recorder, config.sample_prompts, config.sample_tokens),
         ]
 
     def run(self, trainer: Trainer, prepare: Callable[[], Launch]) -> int:
         """Gives the exit code."""
-        recorder, launch = self._recorder, None
-        try:
-            # Before the process group exists, so that no rank can time out while it waits.
-            launch = prepare()
-            recorder.plan = launch.plan
-            _tell(trainer, launch.opening_lines, progress=True)
-            if trainer.strategy.root_device.type == "cpu":
-                keep_freed_memory()
-            self._signals.defer(trainer)
-            loop = partial(
-                trainer.fit, launch.module, datamodule=launch.data, ckpt_path=launch.ckpt_path
-            )
-            _run(trainer, recorder, loop)
-        except AlreadyComplete as complete:
-            if trainer.is_global_zero:
-                _report_complete(complete.run, complete.advice, complete.use_mlflow)
-        except Stopped as stop:
-            lines = [f"Stopped by {stop.signal.name} after step {trainer.global_step}."]
-            if recorder.run and launch:
-                lines.append(f"Resume with: {launch.resuming(recorder.run.path)}")
-            _tell(trainer, lines, progress=True)
-            if trainer.is_global_zero and stop.signal != signal.SIGINT:
-                _tell(trainer, filter(None, [requeue_slurm_job()]), progress=True)
-            return _exit_code(trainer, 128 + stop.signal)
-        except SharedFailure:
-            if trainer.is_global_zero:
-                raise
-            return _exit_code(trainer, 1)
+        recorder, supervision, launch = self._recorder, self._supervision, None
+        with outliving_readers(), self._signals.on_second_ctrl_c(supervision.stop_at_once):
+            try:
+                with supervision.preparing(trainer, expected=(AlreadyComplete,)):
+                    launch = prepare()
+                    recorder.plan = launch.plan
+                    _tell(trainer, launch.opening_lines, progress=True)
+                    if trainer.strategy.root_device.type == "cpu":
+                        keep_freed_memory()
+                    lightning_private.leave_signals_alone(trainer)
+                    self._signals.deferring = True
+                loop = partial(
+                    trainer.fit, launch.module, datamodule=launch.data, ckpt_path=launch.ckpt_path
+                )
+                _run(trainer, recorder, supervision, loop)
+            except AlreadyComplete as complete:
+                if trainer.is_global_zero:
+                    _report_complete(complete.run, complete.advice, complete.use_mlflow)
+            except Stopped as stop:
+                lines = [f"Stopped by {stop.signal.name} after step {trainer.global_step}."]
+                if recorder.run and launch:
+                    lines.append(f"Resume with: {launch.resuming(recorder.run.path)}")
+                _tell(trainer, lines, progress=True)
+                # These two come from a person, who wants the run to stay stopped.
+                if trainer.is_global_zero and stop.signal.name not in ("SIGINT", "SIGHUP"):
+                    _tell(trainer, filter(None, [slurm_job.requeue()]), progress=True)
+                return exit_code(trainer, 128 + stop.signal)
+            except SharedFailure:
+                if trainer.is_global_zero:
+                    raise
+                return exit_code(trainer, 1)
         return 0
 
 
 def score(command: str, trainer: Trainer, recorder: Recorder, launch: Launch) -> None:
     """`validate` or `test`."""
-    recorder.plan = launch.plan
-    _tell(trainer, launch.opening_lines, progress=True)
+    recorder.plan, supervision = launch.plan, Supervision(recorder)
 
     def loop() -> None:
         run = trainer.validate if command == "validate" else trainer.test
@@ -118,20 +137,26 @@ def score(command: str, trainer: Trainer, recorder: Recorder, launch: Launch) ->
         # Not by way of a logger, for which Lightning rounds to float32.
         recorder.record(trainer.global_step, launch.module.scores)
 
-    _run(trainer, recorder, loop)
+    with outliving_readers():
+        with supervision.preparing(trainer):
+            _tell(trainer, launch.opening_lines, progress=True)
+        _run(trainer, recorder, supervision, loop)
 
 
-def _run(trainer: Trainer, recorder: Recorder, loop: Callable[[], object]) -> None:
+def _run(
+    trainer: Trainer, recorder: Recorder, supervision: Supervision, loop: Callable[[], object]
+) -> None:
     status: Status = "FINISHED"
     failure: BaseException | None = None
     try:
-        loop()
+        with supervision.running():
+            try:
+                loop()
+            except MisconfigurationException as error:
+                raise UserError(str(error)) from error
     except (Stopped, SystemExit):  # Lightning turns a KeyboardInterrupt into the second.
         status = "KILLED"
         raise
-    except MisconfigurationException as error:
-        status, failure = "FAILED", error
-        raise UserError(str(error)) from error
     except BaseException as error:
         status, failure = "FAILED", error
         raise
@@ -150,10 +175,8 @@ def _report_end(
         last = {key: float(value) for key, value in trainer.callback_metrics.items()}
         metrics = run.metrics.latest() if run else last
         lines = [f"Finished at step {trainer.global_step}.", *summary.results(metrics)]
-    try:
-        _tell(trainer, lines)
-    finally:  # The status is written even if nobody reads the output any more.
-        link = recorder.close(status, failure) if run else None
+    _tell(trainer, lines)
+    link = recorder.close(status, failure) if run else None
     if run and plan:
         _tell(trainer, summary.whereabouts(run, link, plan.use_mlflow))
 
@@ -175,9 +198,3 @@ def _tell(trainer: Trainer, lines: Iterable[str], *, progress: bool = False) -> 
     if trainer.is_global_zero:
         for line in lines:
             print(redact(line), file=sys.stderr if progress else sys.stdout, flush=True)
-
-
-def _exit_code(trainer: Trainer, code: int) -> int:
-    # If a process that Lightning started fails, Lightning kills rank 0, which has yet to report.
-    environment = getattr(trainer.strategy, "cluster_environment", None)
-    return 0 if isinstance(environment, LightningEnvironment) and trainer.local_rank else code

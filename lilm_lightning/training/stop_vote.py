@@ -1,10 +1,15 @@
 """How the ranks learn that one of them wants to stop, at no cost to a step."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _get_default_store
+
+_SECONDS_TO_JOIN_IN = 3
 
 
 class StopVote:
@@ -41,3 +46,16 @@ class StopVote:
             assert copied is not None
             copied.synchronize()
         return bool(total)
+
+
+def all_ranks_come_to(place: str) -> bool:
+    """Within a few seconds. It uses no collective, as the others may have gone on to train."""
+    if not dist.is_initialized():
+        return True
+    store, key, ranks = _get_default_store(), f"lilm/{place}", dist.get_world_size()
+    arrived, deadline = store.add(key, 1), time.monotonic() + _SECONDS_TO_JOIN_IN
+    while arrived < ranks and time.monotonic() < deadline:
+        time.sleep(0.01)
+        arrived = store.add(key, 0)
+    # The first answer stands for every rank, also for one that comes late.
+    return store.compare_set(f"{key}/all", "", str(arrived == ranks)) == b"True"

@@ -1,13 +1,15 @@
 """Writing a run's record as it goes."""
 
 import json
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
 from lilm_lightning.checkpoints.retention import Retention
@@ -51,6 +53,22 @@ class Recorder(Callback):
         self._run_id = ""
         self._mirror: Mirror | None = None
         self._trainer: Trainer | None = None
+        self._info: RunInfo | None = None
+        self._is_scoring_batches = False
+        # A resume may repeat the validation of its first step.
+        self._recorded: set[tuple[int, str]] = set()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if (plan := self.plan) is None:
+            return
+        self._info = info = trainer.strategy.broadcast(RunInfo(plan.name))
+        folder = plan.continues.path if plan.continues else plan.root / info.name / info.id
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                # Apart from ours, where a file named like a step would be pruned or resumed.
+                callback.dirpath = str(folder.resolve() / "model-checkpoints")
+                if plan.continues:
+                    warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
 
     def on_rank_zero(self, action: Callable[[], Result]) -> Result:
         """Act on rank 0, and give every rank the result or the failure."""
@@ -81,6 +99,8 @@ class Recorder(Callback):
             )
         path = self.on_rank_zero(lambda: self._open(plan, trainer))
         self.run = self.run or RunFolder(path)
+        profiler = trainer.profiler  # type: ignore[attr-defined]
+        profiler.dirpath = profiler.dirpath or path / "profile"
 
     on_fit_start = on_validation_start = on_test_start = open
 
@@ -88,7 +108,9 @@ class Recorder(Callback):
         device = trainer.strategy.root_device
         context = hardware_tags(device, trainer.world_size, trainer.num_nodes) | software_tags()
         if run := plan.continues:
-            run.metrics.rewind(plan.first_step)
+            run.rewind(plan.first_step)
+            rows = [row for row in run.metrics.rows() if row.step == plan.first_step]
+            self._recorded = {(row.step, key) for row in rows for key in row.metrics}
             # Params and the first tags are fixed, so each resume adds what it changed.
             before = run.info().tags | flatten(run.settings())
             now = context | flatten(redact(plan.settings))
@@ -97,7 +119,8 @@ class Recorder(Callback):
             news = json.dumps({"step": plan.first_step, **changed})
             run.update("RUNNING", plan.tags | {f"resume.{count + 1}": news})
         else:
-            info = RunInfo(plan.name, tags=plan.tags | context)
+            assert self._info is not None
+            info = replace(self._info, tags=plan.tags | context)
             run = RunFolder.create(plan.root, info, plan.settings)
             plan.on_create(run)
         self.run, self._run_id = run, run.info().id
@@ -114,9 +137,19 @@ class Recorder(Callback):
             record = redact(self.plan.experiment) | self.plan.at_step(trainer.global_step)
             checkpoint["experiment"] = {"run": self._run_id, **record}
 
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._is_scoring_batches = True
+
+    def on_validation_epoch_end(self, *_: Any) -> None:
+        self._is_scoring_batches = False
+
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self.run and self._trainer and self._trainer.is_global_zero:
-            self.run.metrics.append(step, metrics)
+        if not (self.run and self._trainer and self._trainer.is_global_zero):
+            return
+        if self._is_scoring_batches:  # Lightning would count those.
+            step = self._trainer.global_step
+        if news := {key: v for key, v in metrics.items() if (step, key) not in self._recorded}:
+            self.run.metrics.append(step, news)
 
     def close(self, status: Status, error: BaseException | None = None) -> str | None:
         """On rank 0. Gives how to open the run in MLflow, if all of it has arrived there."""
@@ -125,7 +158,7 @@ class Recorder(Callback):
             self.run.update(status, error=error)
         finally:
             self.run.release()
-            link = self._mirror.finish(hurry=status == "KILLED") if self._mirror else None
+            link = self._mirror.finish(hurry=status != "FINISHED") if self._mirror else None
         return link
 
 

@@ -1,0 +1,93 @@
+"""The SLURM job around a run: who starts its ranks, and putting it back in the queue."""
+
+import os
+import re
+import shutil
+import subprocess
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from lilm_lightning.errors import UserError
+
+
+def _started_by_srun() -> tuple[int, int]:
+    """How many tasks run this command, and on how many nodes."""
+    # A batch script and a shell from salloc or `srun --pty` see the size of the whole job.
+    step = int(os.environ.get("SLURM_STEP_ID", -1))
+    if not 0 <= step < 2**31 or "SLURM_PTY_PORT" in os.environ:
+        return 1, 1
+    nodes = os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES", 1)
+    return int(os.environ["SLURM_NTASKS"]), int(nodes)
+
+
+def _is_in_job() -> bool:
+    return "SLURM_NTASKS" in os.environ and not TorchElasticEnvironment.detect()
+
+
+def cluster_environment() -> ClusterEnvironment | None:
+    """Inside any job, Lightning would take it that srun has started a task for each device."""
+    if not _is_in_job():
+        return None
+    tasks, nodes = _started_by_srun()
+    if tasks > 1:
+        # Lightning insists on it, and `srun --ntasks` does not set it.
+        os.environ["SLURM_NTASKS_PER_NODE"] = str(tasks // nodes)
+        slurm = SLURMEnvironment()
+        if tasks > nodes:
+            return slurm
+        os.environ["MASTER_ADDR"] = slurm.main_address
+        os.environ["MASTER_PORT"] = str(slurm.main_port)
+        os.environ["NODE_RANK"] = str(slurm.node_rank())
+    return LightningEnvironment()
+
+
+def check_layout(trainer: Trainer) -> None:
+    """Refuses a job whose ranks would wait for others that nobody starts, or train side by side."""
+    devices, nodes = trainer.num_devices, trainer.num_nodes
+    asked = f"trainer.devices is {devices} and trainer.num_nodes is {nodes}"
+    if TorchElasticEnvironment.detect():
+        if (started := int(os.environ["WORLD_SIZE"])) != devices * nodes:
+            raise UserError(
+                f"torchrun has started {started} processes, but {asked}.\n"
+                "Make them equal to its --nproc-per-node and --nnodes."
+            )
+    elif _is_in_job():
+        tasks, their_nodes = _started_by_srun()
+        # A script may start the nodes by itself.
+        is_by_hand = tasks == 1 and ("NODE_RANK" in os.environ or "GROUP_RANK" in os.environ)
+        if not is_by_hand and (their_nodes != nodes or tasks not in (nodes, nodes * devices)):
+            raise UserError(
+                f"SLURM has started this command as {tasks} task(s) on {their_nodes} node(s), but "
+                f"{asked}.\nChange those settings, or start it with "
+                f"`srun --nodes {nodes} --ntasks-per-node {devices} lightning ...`."
+            )
+
+
+def requeue() -> str | None:
+    """Put the surrounding batch job back in the queue. Gives a line that says what happened."""
+    job = os.environ.get("SLURM_JOB_ID")
+    if not job or not shutil.which("scontrol"):
+        return None
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        # The last task's plain id is that of the whole array.
+        job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
+
+    def scontrol(*arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, timeout=60)
+
+    try:
+        # scancel and preemption also send SIGTERM. Slurm has then decided the job's fate itself.
+        if not re.search(r"\bJobState=RUNNING\b", scontrol("show", "job", job).stdout):
+            return f"Slurm is ending job {job} itself, so it is not requeued from here."
+        result = scontrol("requeue", job)
+    except subprocess.TimeoutExpired:
+        return f"Slurm did not answer, so job {job} is not requeued."
+    if result.returncode:
+        return f"Could not requeue Slurm job {job}: {result.stderr.strip()}"
+    return f"Requeued Slurm job {job}."
