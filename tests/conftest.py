@@ -22,6 +22,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder, token cache, tracking store and seed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LILM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
     for name in list(os.environ):
         if name.startswith(("MLFLOW_", "SLURM_", "PL_")):
             monkeypatch.delenv(name)

@@ -1,103 +1,221 @@
-"""What --ckpt_path points to."""
+"""The one Checkpoint type. No other code indexes a checkpoint's dictionary."""
 
+import json
 import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from lilm_lightning.checkpoints.checkpoint_file import DamagedCheckpoint, read_checkpoint
-from lilm_lightning.checkpoints.weights import newest_checkpoint
+from torch import Tensor
+
+from lilm_lightning.checkpoints.checkpoint_file import (
+    FORMAT,
+    DamagedCheckpoint,
+    check_format,
+    read_checkpoint,
+)
+from lilm_lightning.data import History, LilmDataModule, Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.run_folder import RunFolder
 
-_MLFLOW_RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})")
+RUNS = Path("runs")
+MLFLOW_RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
+
+
+class NoCheckpoint(UserError):
+    """`run` is the run that has not saved one yet, if there is a run."""
+
+    def __init__(self, message: str, run: RunFolder | None = None) -> None:
+        super().__init__(message)
+        self.run = run
 
 
 @dataclass
 class Checkpoint:
-    """A checkpoint to go on from."""
-
     path: Path
     step: int
-    # The checkpoint's `lilm` and `experiment` entries. A plain Trainer writes only the first.
-    module: dict[str, Any]
-    experiment: dict[str, Any]
+    #: The fields of the model's LilmConfig, and the lengths of the last step that it took.
     config: dict[str, Any]
-    # Set if the checkpoint is the last sound one of a run, which can then be continued.
-    run: RunFolder | None = None
+    seq_len: int
+    batch_size: int
+    tokens_seen: int = 0
+    #: None in format 1, which did not count them.
+    flops_seen: int | None = None
+    skipped_steps: int = 0
+    lr: float | None = None
+    tokenizer_state: dict[str, Any] = field(default_factory=lambda: {"kind": "bytes"}, repr=False)
+    #: Keyed as in LilmModule, and mapped from the file.
+    weights: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    history_state: dict[str, Any] | None = field(default=None, repr=False)
+    #: The rest is empty if a plain Trainer wrote it.
+    run_id: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)
+    tags: dict[str, str] = field(default_factory=dict, repr=False)
+    #: Hashes of what decided the steps so far: the settings, and the settings with the rates.
+    course: list[str] = field(default_factory=list, repr=False)
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
-        checkpoint = read_checkpoint(path)
-        config = checkpoint["hyper_parameters"]["config"]
-        experiment = checkpoint.get("experiment", {})
-        return cls(path, checkpoint["global_step"], checkpoint["lilm"], experiment, config)
+    def find(
+        cls,
+        ckpt_path: str | Path,
+        root: Path = RUNS,
+        name: str | None = None,
+        fetches: bool = False,
+    ) -> Self:
+        """What the user means by --ckpt_path. It is the same for every command.
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        data = {key: self.module[key] for key in ("seq_len", "batch_size")}
-        bare = {"model": {"config": self.config}, "data": data}
-        settings: dict[str, Any] = self.experiment.get("settings", bare)
-        return settings
+        Args:
+            ckpt_path: A file, a run's folder or name, an MLflow run id, or `last`.
+            root: The folder of the runs.
+            name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
+            fetches: Whether `last` asks MLflow for a run that is not here.
+        """
+        if Path(ckpt_path).expanduser().is_file():
+            return cls.read(Path(ckpt_path).expanduser())
+        run = _find_run(str(ckpt_path), root, name, fetches)
+        if not (saved := list(run.checkpoints().values())):
+            raise NoCheckpoint(f"The run {run.path} has no checkpoint yet.", run)
+        while len(saved) > 1 and _is_damaged(saved[-1]):
+            print(f"{saved.pop()} is damaged. Going back to {saved[-1].name}.", file=sys.stderr)
+        return cls.read(saved[-1])
 
-    def require_still_newest(self) -> None:
-        if self.run and not _is_newest(self.run, self.step):
-            raise UserError(f"Another process has just written to {self.run.path}. Try again.")
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.of(read_checkpoint(path), path)
+
+    @classmethod
+    def of(cls, content: Mapping[str, Any], path: Path = Path("the checkpoint")) -> Self:
+        """From what a file of any format holds."""
+        try:
+            check_format(dict(content))
+            own, experiment = content["lilm"], content.get("experiment", {})
+            config = content["hyper_parameters"]["config"]
+            lengths = {key: own[key] for key in ("seq_len", "batch_size")}
+            # Format 1 has the data's fingerprints in place of the tags.
+            tags = {
+                f"data.{split}.fingerprint": json.dumps(sources)
+                for split, sources in experiment.get("fingerprints", {}).items()
+            }
+            return cls(
+                path,
+                content["global_step"],
+                config,
+                **lengths,
+                tokens_seen=own["tokens_seen"],
+                flops_seen=own.get("flops_seen"),
+                skipped_steps=own["skipped_steps"],
+                lr=own.get("lr"),
+                tokenizer_state=own["tokenizer"],
+                weights=content["state_dict"],
+                history_state=own.get("history"),
+                run_id=experiment.get("run"),
+                settings=experiment.get("settings", {"model": {"config": config}, "data": lengths}),
+                tags=experiment.get("tags", tags),
+                course=experiment.get("course", []),
+            )
+        except (KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpoint(f"{path} is damaged: it lacks {error}.") from error
+
+    @staticmethod
+    def complete(
+        content: dict[str, Any], config: dict[str, Any], data: LilmDataModule, **counts: Any
+    ) -> None:
+        """Add ours to what Lightning saves. `counts` are fields of this class."""
+        step = content["global_step"]
+        stage = data.timeline.after(step - 1)
+        content.pop("loops", None)
+        content["hyper_parameters"] = {"config": config}
+        content["lilm"] = {
+            "format": FORMAT,
+            "tokenizer": data.tokenizer.state(),
+            "seq_len": stage.seq_len,
+            "batch_size": stage.batch_size,
+            "history": data.history_at(step).state() if data.has_split("train") else None,
+            **counts,
+        }
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_state(self.tokenizer_state)
+
+    @cached_property
+    def history(self) -> History | None:
+        """None in format 1. `lineage.history_of` works that out from the data."""
+        return History.from_state(self.history_state) if self.history_state else None
+
+    def history_for_export(self) -> bytes | None:
+        """Hashes and counts, without the held-out text and without any path."""
+        return json.dumps(self.history.without_text().state()).encode() if self.history else None
+
+    @cached_property
+    def run(self) -> RunFolder | None:
+        """The run in whose folder it lies."""
+        run, as_typed = RunFolder.owning(self.path), self.path.parent.parent
+        return RunFolder(as_typed) if run and as_typed.resolve() == run.path else run
+
+    def earlier(self) -> Iterator["Checkpoint"]:
+        """The sound checkpoints before it, in its run and its ancestors, newest first."""
+        run, step = self.run, self.step - 1
+        while run:
+            for saved, path in reversed(run.checkpoints().items()):
+                with suppress(DamagedCheckpoint):
+                    yield from [Checkpoint.read(path)] if saved <= step else []
+            parent = Path(run.info().tags.get("parent.checkpoint", ""))
+            if not (start := re.fullmatch(r"step-(\d+)\.ckpt", parent.name)):
+                return
+            # The runs folder may have moved since.
+            beside = run.path.resolve().parents[1].joinpath(*parent.parts[-4:])
+            run = RunFolder.owning(parent) or RunFolder.owning(beside)
+            step = min(step, int(start[1]))
+
+    def last_rate(self) -> float | None:
+        """Format 1 has it only in the metrics."""
+        rows = self.run.metrics.rows() if self.run and self.lr is None else ()
+        logged = (row.metrics.get("train/lr") for row in rows if row.step == self.step)
+        return next((rate for rate in logged if rate is not None), self.lr)
+
+    def is_newest(self) -> bool:
+        """Whether its run has no later sound checkpoint, and so can go on from this one."""
+        saved = self.run.checkpoints() if self.run else {}
+        is_saved = self.step in saved and saved[self.step].samefile(self.path)
+        return is_saved and all(_is_damaged(p) for step, p in saved.items() if step > self.step)
 
 
-def to_evaluate(ckpt_path: str, root: Path, name: str | None) -> Checkpoint:
-    """`ckpt_path` may also be an MLflow run id, or `last`: the newest run, of `name` if given."""
-    path = Path(ckpt_path)
+def _find_run(ckpt_path: str, root: Path, name: str | None, fetches: bool) -> RunFolder:
+    path = Path(ckpt_path).expanduser()
     if ckpt_path == "last":
-        path = root / name if name else _newest_run(root)
-        if not RunFolder.find(path):
-            raise UserError(f"There is no run in {path}. Check --name, or train first.")
-    elif (run_id := _MLFLOW_RUN_ID.fullmatch(ckpt_path)) and not path.exists():
+        if run := RunFolder.find(root / name) if name else _newest_trained_run(root):
+            return run
+        raise NoCheckpoint(
+            f"There is no run in {root / (name or '')}. Check --name, or train first."
+        )
+    if (run_id := MLFLOW_RUN_ID.fullmatch(ckpt_path)) and not path.exists():
         from lilm_lightning.runs.lookup import folder_of_mlflow_run
 
-        path = folder_of_mlflow_run(run_id[1], root).path
-    elif (path / "study.json").is_file():
+        return folder_of_mlflow_run(run_id[1], root)
+    for folder in (path, root / path, root / "studies" / path):
+        if (folder / "study.json").is_file():
+            raise UserError(
+                f"{folder} is a study.\nGive one of its runs, which `compare --format json` lists."
+            )
+        if run := RunFolder.find(folder.parent if folder.name == "checkpoints" else folder):
+            return run
+    if any(path.glob("*.safetensors")):
         raise UserError(
-            f"{path} is a study.\nGive one of its runs, which `compare --format json` lists."
+            f"{path} is a Hugging Face folder, not a checkpoint.\nGive --ckpt_path the run that it "
+            "came from, or give the folder as model.init_from."
         )
-    return Checkpoint.read(newest_checkpoint(path))
+    raise UserError(f"There is no checkpoint or run folder at {ckpt_path}. Check the path.")
 
 
-def _newest_run(root: Path) -> Path:
-    runs = [RunFolder(path.parent) for path in root.glob("*/*/run.json")]
-    if not (trained := [run for run in runs if run.checkpoints()]):
-        raise UserError(f"No run in {root} has a checkpoint. Train first, or give a path.")
-    return max(trained, key=lambda run: run.info().created).path
-
-
-def to_resume(ckpt_path: str, runs_of_name: Path) -> tuple[Checkpoint | None, dict[str, Any]]:
-    """The checkpoint, if there is one yet, and the settings that the run had."""
-    path = runs_of_name if ckpt_path == "last" else Path(ckpt_path)
-    if path.is_file():
-        origin = Checkpoint.read(path)
-        if (run := RunFolder.owning(path)) and _is_newest(run, origin.step):
-            origin.run = run
-        return origin, origin.settings
-    run = RunFolder.find(path)
-    if run is None:
-        if ckpt_path == "last":
-            return None, {}
-        raise UserError(f"There is no checkpoint or run folder at {path}. Check --ckpt_path.")
-    if not (saved := list(run.checkpoints().values())):
-        # It ended before its first save, so it starts again from where it began.
-        settings = run.settings()
-        parent = settings.pop("ckpt_path", None)
-        return Checkpoint.read(Path(parent)) if parent else None, settings
-    while len(saved) > 1 and _is_damaged(saved[-1]):
-        print(f"{saved.pop()} is damaged. Going back to {saved[-1].name}.", file=sys.stderr)
-    origin = Checkpoint.read(saved[-1])
-    origin.run = run
-    return origin, origin.settings
-
-
-def _is_newest(run: RunFolder, step: int) -> bool:
-    return all(_is_damaged(path) for later, path in run.checkpoints().items() if later > step)
+def _newest_trained_run(root: Path) -> RunFolder | None:
+    runs = (RunFolder(path.parent) for path in root.glob("*/*/run.json"))
+    trained = (run for run in runs if run.info().tags.get("command") == "fit" and run.checkpoints())
+    return max(trained, key=lambda run: run.info().created, default=None)
 
 
 def _is_damaged(path: Path) -> bool:

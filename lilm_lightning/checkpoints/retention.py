@@ -25,7 +25,9 @@ class Retention:
         return step in self.milestones or bool(self.every and step % self.every == 0)
 
     def prune(self, run: RunFolder) -> None:
-        saved = run.checkpoints()
+        saved = run.saved_steps()
+        for step in filter(self.keeps_for_good, saved):
+            pin(run.checkpoint_path(step))  # So that it outlasts these settings.
         losses = {
             row.step: row.metrics["val/loss"]
             for row in run.metrics.rows()
@@ -33,9 +35,10 @@ class Retention:
         }
         best = min(losses, key=lambda step: losses[step], default=None)
         with explain_write_errors(run.path), _lock(run):
-            for step, path in list(saved.items())[: -self.newest]:
-                if not (step == best or self.keeps_for_good(step) or _mark(run, path).exists()):
-                    path.unlink()
+            for step in saved[: -self.newest]:
+                is_pinned = _mark(run, run.checkpoint_path(step)).exists()
+                if not (step == best or self.keeps_for_good(step) or is_pinned):
+                    run.discard_checkpoint(step)
 
 
 def pin(checkpoint: Path) -> None:

@@ -1,32 +1,37 @@
 """Starting from weights alone, and telling whether saved weights suit a model."""
 
+import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from xxhash import xxh3_128
 
-from lilm_lightning.checkpoints.checkpoint_file import check_format, read_torch_file
+from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
+from lilm_lightning.checkpoints.checkpoint_file import read_torch_file
+from lilm_lightning.data import History
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.runs.run_folder import RunFolder
 
-# The weights mean the same whatever these are.
+# The weights fit whatever these are.
 _NOT_ARCHITECTURE = {
     "attn_dropout_p",
     "resid_dropout_p",
     "max_seq_len",
+    "rope_theta",
     "use_native_gqa",
     "activation_checkpointing",
 }
 _FIRST_KEY = "embed_tokens.weight"
 
 
-def require_same_architecture(saved: dict[str, Any], config: LilmConfig, origin: str) -> None:
+def require_same_architecture(saved: dict[str, Any], config: LilmConfig, where: str) -> None:
     # A field that is newer than the saved config had its default then.
     there = asdict(LilmConfig()) | saved
     differences = [
@@ -37,93 +42,127 @@ def require_same_architecture(saved: dict[str, Any], config: LilmConfig, origin:
     if differences:
         lines = "\n".join(differences)
         raise UserError(
-            f"The architecture differs from that of {origin}:\n{lines}\n"
+            f"The architecture differs from that of {where}:\n{lines}\n"
             "Use its values, or train a new model without it."
         )
 
 
-def newest_checkpoint(path: Path) -> Path:
-    """`path` itself if it is a file, or else the newest checkpoint of the run there."""
-    if path.is_file():
-        return path
-    run = RunFolder.find(path)
-    if run is None:
-        raise UserError(f"There is no checkpoint or run folder at {path}. Check the path.")
-    if not (saved := run.checkpoints()):
-        raise UserError(f"The run {run.path} has no checkpoint yet.")
-    return saved[max(saved)]
-
-
-def read_weights(path: Path, model: LilmModel, tokenizer: str | None) -> dict[str, Tensor]:
-    """Weights for `model` from a checkpoint, a run, a Hugging Face folder or a state_dict."""
-    origin = f"model.init_from ({path})"
-    if files := _safetensors_at(path):
-        try:
-            weights = {key: value for file in files for key, value in load_file(file).items()}
-            if (config := path / "config.json").is_file():
-                saved = json.loads(config.read_bytes())
-                require_same_architecture(saved, model.config, origin)
-                if tokenizer and not _carries_tokenizer(path, tokenizer):
-                    require_same_tokenizer(saved.get("tokenizer_fingerprint"), tokenizer, origin)
-        except (OSError, SafetensorError, ValueError) as error:
-            raise UserError(f"Cannot read {origin}: {error}.") from error
-    else:
-        weights = _unwrap(read_torch_file(newest_checkpoint(path)), model, tokenizer, origin)
-
-    # Wrappers such as DDP and torch.compile leave their names in the keys.
-    weights = {str(key).replace("_orig_mod.", ""): value for key, value in weights.items()}
-    prefix = next((key.removesuffix(_FIRST_KEY) for key in weights if key.endswith(_FIRST_KEY)), "")
-    weights = {key.removeprefix(prefix): value for key, value in weights.items()}
-
-    found = {key: tuple(getattr(value, "shape", ())) for key, value in weights.items()}
-    wanted = {key: tuple(value.shape) for key, value in model.named_parameters()}
-    if keys := [key for key in wanted | found if found.get(key) != wanted.get(key)]:
-        lines = "\n".join(
-            f"  {key}: {found.get(key, 'absent')} there, {wanted.get(key, 'absent')} here"
-            for key in keys[:3]
-        )
-        raise UserError(
-            f"{len(keys)} weights of {origin} do not fit the model, such as:\n{lines}\n"
-            "Set model.config to the architecture that they were trained with."
-        )
-    return weights
-
-
-def _carries_tokenizer(export: Path, fingerprint: str) -> bool:
-    """An export's tokenizer.json gives the ids of the original, but is another file."""
-    file = export / "tokenizer.json"
-    return file.is_file() and load_pretrained(str(file)).fingerprint == fingerprint
-
-
-def _unwrap(content: Any, model: LilmModel, tokenizer: str | None, origin: str) -> dict[str, Any]:
-    if not isinstance(content, dict):
-        raise UserError(f"{origin} holds no state_dict.")
-    if "lilm" in content:
-        check_format(content)
-        require_same_architecture(content["hyper_parameters"]["config"], model.config, origin)
-        require_same_tokenizer(content["lilm"].get("tokenizer_fingerprint"), tokenizer, origin)
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(inner := content.get(key), dict):
-            return inner
-    return content
-
-
-def require_same_tokenizer(saved: str | None, current: str | None, origin: str) -> None:
+def require_same_tokenizer(saved: str | None, current: str | None, where: str) -> None:
     if saved and current and saved != current:
         raise UserError(
-            f"The tokenizer differs from that of {origin}:\n"
+            f"The tokenizer differs from that of {where}:\n"
             f"  fingerprint: {saved} there, {current} here\n"
             "Set data.tokenizer to the one that it was trained with, or to an export's folder."
         )
 
 
-def own_checkpoint(path: Path) -> Path | None:
-    """The checkpoint of ours that `model.init_from` names, if it names one."""
-    if _safetensors_at(path):
-        return None
-    content = read_torch_file(file := newest_checkpoint(path))
-    return file if isinstance(content, dict) and "lilm" in content else None
+@dataclass
+class Weights:
+    """What `model.init_from` names: a checkpoint or a run, an export, or a state_dict."""
+
+    #: One file or export, whatever else appears in a run's folder later.
+    path: Path
+    checkpoint: Checkpoint | None = None
+    #: An export's config.json.
+    export: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def find(cls, init_from: str | Path, root: Path = RUNS) -> Self:
+        path = Path(init_from).expanduser()
+        if _safetensors_at(path):
+            return cls(path, export=_export_config(path))
+        if path.is_file():
+            content = read_torch_file(path)
+            if not (isinstance(content, dict) and "lilm" in content):
+                return cls(path)
+        checkpoint = Checkpoint.find(init_from, root)
+        return cls(checkpoint.path, checkpoint)
+
+    def fingerprint(self) -> str:
+        """Of the files as they are now."""
+        files = _safetensors_at(self.path) or [self.path]
+        stats = [(file, file.stat()) for file in files]
+        hashes = (_hash(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats)
+        return xxh3_128("".join(hashes).encode()).hexdigest()
+
+    def history(self) -> History | None:
+        if self.checkpoint:
+            return self.checkpoint.history
+        if not (self.export and (file := self.path / "history.json").is_file()):
+            return None
+        try:
+            return History.from_state(json.loads(file.read_bytes()))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{file} is damaged ({error}). Copy or export it again.") from error
+
+    def require_same_tokenizer(self, fingerprint: str) -> None:
+        saved = self.export.get("tokenizer_fingerprint")
+        file = self.path / "tokenizer.json"
+        # An export's tokenizer.json gives the ids of the original, but is another file.
+        if self.export and file.is_file() and load_pretrained(str(file)).fingerprint == fingerprint:
+            return
+        saved = self.checkpoint.tokenizer.fingerprint if self.checkpoint else saved
+        require_same_tokenizer(saved, fingerprint, f"model.init_from ({self.path})")
+
+    def for_model(self, model: LilmModel) -> dict[str, Tensor]:
+        where = f"model.init_from ({self.path})"
+        if saved := self.checkpoint.config if self.checkpoint else self.export:
+            require_same_architecture(saved, model.config, where)
+        # Wrappers such as DDP and torch.compile leave their names in the keys.
+        weights = {str(key).replace("_orig_mod.", ""): v for key, v in self._read(where).items()}
+        prefix = next((k.removesuffix(_FIRST_KEY) for k in weights if k.endswith(_FIRST_KEY)), "")
+        weights = {key.removeprefix(prefix): value for key, value in weights.items()}
+
+        found = {key: tuple(getattr(value, "shape", ())) for key, value in weights.items()}
+        wanted = {key: tuple(value.shape) for key, value in model.state_dict().items()}
+        if keys := [key for key in wanted | found if found.get(key) != wanted.get(key)]:
+            lines = "\n".join(
+                f"  {key}: {found.get(key, 'absent')} there, {wanted.get(key, 'absent')} here"
+                for key in keys[:3]
+            )
+            raise UserError(
+                f"{len(keys)} weights of {where} do not fit the model, such as:\n{lines}\n"
+                "Set model.config to the architecture that they were trained with."
+            )
+        return weights
+
+    def _read(self, where: str) -> dict[str, Any]:
+        if self.checkpoint:
+            return self.checkpoint.weights
+        if files := _safetensors_at(self.path):
+            try:
+                return {key: value for file in files for key, value in load_file(file).items()}
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"Cannot read {where}: {error}.") from error
+        if not isinstance(content := read_torch_file(self.path), dict):
+            raise UserError(f"{where} holds no state_dict.")
+        inner = (content.get(key) for key in ("state_dict", "model_state_dict", "model"))
+        return next((found for found in inner if isinstance(found, dict)), content)
 
 
 def _safetensors_at(path: Path) -> list[Path]:
-    return [path] if path.suffix.lower() == ".safetensors" else sorted(path.glob("*.safetensors"))
+    is_one = path.suffix.lower() == ".safetensors" and path.is_file()
+    return [path] if is_one else sorted(path.glob("*.safetensors"))
+
+
+def _export_config(folder: Path) -> dict[str, Any]:
+    if not (file := folder / "config.json").is_file():
+        return {}
+    try:
+        config = dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {file}: {error}.") from error
+    # A config of the reference model has our fields, and no model_type.
+    kind = config.get("model_type", "lilm" if "n_conv_layers" in config else "unknown")
+    if kind != "lilm":
+        raise UserError(
+            f"model.init_from ({folder}) holds a model of the type {kind!r}, not a lilm model.\n"
+            "Give a checkpoint, a run, or a folder from `lightning export`."
+        )
+    return config
+
+
+@lru_cache(maxsize=16)
+def _hash(file: Path, *_version: int) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxh3_128).hexdigest()

@@ -1,5 +1,6 @@
 """Sorting a command's arguments into layers of settings and plain flags."""
 
+import re
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,9 +8,11 @@ from typing import Any
 
 import yaml
 
-from lilm_lightning.config.merging import CLASS_KEYS, SOURCE_KEYS
+from lilm_lightning.config.identity import is_under
+from lilm_lightning.config.merging import CLASS_KEYS, SOURCE_KEYS, given_keys
 from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
 
 _NUMBERS_OF_A_SOURCE = (".weight", ".max_tokens")
 
@@ -25,12 +28,12 @@ class CommandLine:
     other_flags: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        words, wholes = iter(self.arguments), CLASS_KEYS + SOURCE_KEYS
+        words, wholes = iter(self.arguments), (*CLASS_KEYS, *SOURCE_KEYS, "stages")
         for word in words:
             flag, has_value, value = word.partition("=")
             key = flag.removeprefix("--")
             is_config = flag in ("--config", "-c")
-            if not (is_config or _is_under(key, wholes)) or key.endswith(".help"):
+            if not (is_config or is_under(key, wholes)) or key.endswith(".help"):
                 self.other_flags.append(word)
                 continue
             if not has_value and not (value := next(words, "")):
@@ -40,30 +43,44 @@ class CommandLine:
             else:
                 self.layer_flags.append({key: flag_value(key, value)})
         # A class or a source is chosen before its options are set.
-        self.layer_flags.sort(key=lambda flag: next(iter(flag)) not in wholes)
+        self.layer_flags.sort(key=lambda flag: _outside_stage(next(iter(flag))) not in wholes)
 
     def layers(self) -> list[dict[str, Any]]:
         return [*map(read_yaml, self.files), *self.layer_flags]
 
+    def flags(self) -> dict[str, Any]:
+        """The keys that flags set, flat. Only classes, sources and stages have their values."""
+        names = (
+            word[2:].partition("=")[0].rstrip("+") for word in self.other_flags if word[:2] == "--"
+        )
+        return dict.fromkeys(names) | given_keys(self.layer_flags)
+
     def resuming(self, run: Path) -> str:
-        """The command that continues `run`."""
-        kept, words = [], iter(self.arguments)
-        for word in words:
-            if word == "--ckpt_path":
-                next(words, None)
-            elif not word.startswith("--ckpt_path="):
-                kept.append(word)
-        return shlex.join(["lightning", "fit", *kept, "--ckpt_path", str(run)])
+        """The command that continues `run`. A secret's flag is left to the saved settings."""
+        flags: list[list[str]] = []
+        for word in self.arguments:
+            is_value = (
+                flags and len(flags[-1]) == 1 and "=" not in flags[-1][0] and word[:2] != "--"
+            )
+            flags.append([*flags.pop(), word] if is_value else [word])
+        kept = []
+        for flag in flags:
+            key, text = flag[0].partition("=")[0].removeprefix("--"), shlex.join(flag)
+            is_source = is_under(_outside_stage(key), SOURCE_KEYS)  # The cache stands in for it.
+            if key != "ckpt_path" and (is_source or redact(text) == text):
+                kept.append(shlex.join(redact(flag)) if is_source else text)
+        return " ".join(["lightning fit", *kept, shlex.join(["--ckpt_path", str(run)])])
 
 
-def _is_under(key: str, sections: tuple[str, ...]) -> bool:
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+def _outside_stage(key: str) -> str:
+    return re.sub(r"^stages\.[^.]+\.", "", key)
 
 
 def flag_value(key: str, text: str) -> Any:
     """YAML, except that a source's path and options stay text, such as `2024` or `[old] a.txt`."""
-    if _is_under(key, SOURCE_KEYS) and not key.endswith(_NUMBERS_OF_A_SOURCE) and text != "null":
-        is_bracketed = key in SOURCE_KEYS and text[:1] + text[-1:] in ("[]", "{}")
+    own = _outside_stage(key)
+    if is_under(own, SOURCE_KEYS) and not key.endswith(_NUMBERS_OF_A_SOURCE) and text != "null":
+        is_bracketed = own in SOURCE_KEYS and text[:1] + text[-1:] in ("[]", "{}")
         if not is_bracketed:
             return text
     try:

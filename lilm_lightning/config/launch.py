@@ -4,13 +4,13 @@ from functools import partial
 
 from lightning.pytorch import Trainer
 
+from lilm_lightning.checkpoints import retention
 from lilm_lightning.config import run_choice
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
 from lilm_lightning.training import summary
 from lilm_lightning.training.callbacks.recorder import Recorder
 from lilm_lightning.training.procedure import Fit, Launch, score
-from lilm_lightning.training.step_counting import planned_steps
 
 
 def fit(arguments: list[str]) -> int:
@@ -21,21 +21,35 @@ def fit(arguments: list[str]) -> int:
 
 
 def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
-    data, origin = experiment.datamodule, experiment.origin
+    data, checkpoint, weights = experiment.datamodule, experiment.checkpoint, experiment.weights
     data.accumulation(trainer.world_size)
-    module = experiment.build_module()
+    # Preparing can take long enough for a run that is still training to delete the file.
+    if checkpoint and checkpoint.run and checkpoint.run.status() == "RUNNING":
+        retention.pin(checkpoint.path)
+    if weights:
+        retention.pin(weights.path)
+    experiment.build_module()
+    notes = run_choice.go_back_if_stages_changed(experiment)
+    module, checkpoint = experiment.module, experiment.checkpoint
     data.prepare("fit")
-    steps = planned_steps(trainer.max_steps, trainer.max_epochs, data)
-    plan, reasons = run_choice.training_run(experiment, module, str(trainer.precision), steps)
-    if plan.continues and origin and trainer.is_global_zero:
+    experiment.require_same_weights()
+    plan, reasons = run_choice.training_run(experiment, str(trainer.precision))
+    if checkpoint and not plan.continues:
+        retention.pin(checkpoint.path)
+    if checkpoint and plan.continues and trainer.is_global_zero:
         plan.continues.claim()
-        origin.require_still_newest()
+        if not checkpoint.is_newest():
+            raise UserError(
+                f"Another process has just written to {plan.continues.path}. Try again."
+            )
+    course = experiment.course()
+    notes += [*reasons, *experiment.notes, *data.notes(), *course.warnings()]
     return Launch(
         module,
         data,
         None if experiment.config.trainer.fast_dev_run else plan,
-        origin.path if origin else None,
-        reasons + summary.opening(trainer, module, data, steps),
+        checkpoint.path if checkpoint else None,
+        notes + summary.opening(trainer, module, data, course.steps),
         experiment.command_line.resuming,
     )
 
@@ -44,8 +58,8 @@ def evaluate(command: str, arguments: list[str]) -> int:
     """`validate` or `test`. The scores get a run of their own, whose params name the text."""
     recorder = Recorder()
     experiment = Experiment(command, arguments)
-    data, origin = experiment.datamodule, experiment.origin
-    if origin is None and not experiment.config.model.init_from:
+    data, checkpoint = experiment.datamodule, experiment.checkpoint
+    if checkpoint is None and experiment.weights is None:
         raise UserError(
             f"`lightning {command}` needs trained weights.\n"
             "Give --ckpt_path a checkpoint, a run folder or `last`, or set model.init_from."
@@ -55,13 +69,9 @@ def evaluate(command: str, arguments: list[str]) -> int:
         raise UserError(f"There is no text to score.\nGive it with --data.{split} FILE.")
     trainer = experiment.build_trainer([recorder], [])
     module = experiment.build_module()
-    data.prepare("validate" if command == "validate" else "test")
-    plan = run_choice.new_run(experiment, module, str(trainer.precision))
+    data.prepare(command)
+    plan = run_choice.new_run(experiment, str(trainer.precision))
     plan.name += f"-{command}"
-    score(
-        command,
-        trainer,
-        recorder,
-        Launch(module, data, plan, origin.path if origin else None, [], str),
-    )
+    path = checkpoint.path if checkpoint else None
+    score(command, trainer, recorder, Launch(module, data, plan, path, data.notes(), str))
     return 0

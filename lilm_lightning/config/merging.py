@@ -10,6 +10,7 @@ import torch
 from lilm_lightning import optim
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs.flat_settings import flatten
 
 # Each key that is chosen by class, and the classes that need no module path. Ours hide torch's.
 _SHORT_NAMES = {
@@ -26,6 +27,8 @@ def merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
     choices = {key: _ClassChoice(key) for key in _SHORT_NAMES}
     for layer in layers:
         nested = _nested(layer)
+        if "stages" in nested:
+            merged["stages"] = _merge_stages(merged.get("stages", {}), nested.pop("stages"))
         model = _section(nested, "model")
         for name in ("data", "trainer"):
             _section(nested, name)
@@ -41,10 +44,36 @@ def merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return _overlay(merged, {"model": {key: choice.spec() for key, choice in choices.items()}})
 
 
+def _merge_stages(below: dict[str, Any], above: Any) -> dict[str, Any]:
+    """`null` removes one stage, or all. A layer that names every stage decides their order."""
+    if above is None:
+        return {}
+    merged = dict(below)
+    for name, stage in _section({"stages": above}, "stages").items():
+        if stage is None:
+            merged.pop(name, None)
+            continue
+        model = _section({f"stages.{name}": stage}, f"stages.{name}").get("model")
+        if isinstance(model, dict) and isinstance(choice := model.get("schedule"), str | dict):
+            spec: dict[str, Any] = {"class_path": choice} if isinstance(choice, str) else choice
+            model["schedule"] = {**(spec.pop("init_args", None) or {}), **spec}
+        merged[name] = _overlay(merged.get(name, {}), stage)
+    return (
+        {name: merged[name] for name in above if name in merged}
+        if merged.keys() <= above.keys()
+        else merged
+    )
+
+
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(section := settings.get(name, {}), dict):
         raise UserError(f"{name} is {section!r}.\nIt must hold lines of the form `key: value`.")
     return section
+
+
+def given_keys(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """What some layers say, by flat key."""
+    return {key: value for layer in layers for key, value in flatten(_nested(layer)).items()}
 
 
 def _nested(layer: dict[str, Any]) -> dict[str, Any]:
@@ -54,6 +83,12 @@ def _nested(layer: dict[str, Any]) -> dict[str, Any]:
         if value is None and dotted in ("model", "config", "data", "trainer"):
             continue  # A section whose lines are all commented out.
         # The dots in a tag's name are part of the name.
+        if (
+            dotted == "stages"
+            and isinstance(value, dict)
+            and any(isinstance(name, bool) for name in value)
+        ):
+            raise UserError("YAML reads a stage's name as true or false.\nPut it in quotes.")
         value = _nested(value) if isinstance(value, dict) and dotted != "tags" else value
         is_tag = str(dotted).startswith("tags.")
         for key in reversed(str(dotted).split(".", 1 if is_tag else -1)):
@@ -70,6 +105,8 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
             if isinstance(old, list):
                 raise UserError(f"data.{key} is a list of sources.\nGive the whole list again.")
             old = {"path": old} if isinstance(old, str) else old
+        if key == "schedule" and isinstance(old, str) and isinstance(value, dict):
+            old = {"class_path": old}
         if isinstance(old, dict) and isinstance(value, dict) and _is_same_thing(old, value):
             value = _overlay(old, value)
         result[key] = value

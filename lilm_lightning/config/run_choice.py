@@ -1,131 +1,193 @@
-"""Deciding which run a command writes to."""
+"""Deciding which run a command writes to, and telling the user why."""
 
 import copy
-import hashlib
 import json
+import math
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from lilm_lightning.checkpoints import retention
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.checkpoints.retention import Retention
-from lilm_lightning.config import identity
+from lilm_lightning.config import inheritance
+from lilm_lightning.config.course import Course
+from lilm_lightning.config.identity import CONDITIONS, START_TAGS, Identity, is_under
 from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.data.batches.prepared import CorpusChanged
+from lilm_lightning.data.read.source import named_sources
+from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
-from lilm_lightning.training import LilmModule
+from lilm_lightning.redaction import redact
+from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.training.callbacks.recorder import RunPlan
-from lilm_lightning.training.hardware import flops_per_token
 from lilm_lightning.training.procedure import AlreadyComplete
 
+# A rate that changes by less than this does not jump.
+_SAME_RATE = 0.01
 
-def new_run(experiment: Experiment, module: LilmModule, precision: str) -> RunPlan:
-    given = experiment.settings()
-    fingerprints = experiment.datamodule.fingerprints()
+
+def new_run(experiment: Experiment, precision: str, *, is_same_course: bool = False) -> RunPlan:
+    """With `is_same_course`, its settings would have led to the checkpoint by themselves."""
+    given, checkpoint = experiment.settings(), experiment.checkpoint
     # The record has the precision that was used. A checkpoint leaves it to the next machine.
     resolved = copy.deepcopy(given)
     resolved["trainer"]["precision"] = precision
-    tags = {
-        **experiment.config.tags,
-        "command": experiment.command,
-        "model.parameters": str(sum(parameter.numel() for parameter in module.parameters())),
-        "model.flops_per_token": str(flops_per_token(module.model, experiment.datamodule.seq_len)),
-        "data.tokenizer.fingerprint": experiment.datamodule.tokenizer.fingerprint,
-    }
-    for split, sources in fingerprints.items():
-        tags[f"data.{split}.fingerprint"] = json.dumps(sources)
-    for split, sources in experiment.datamodule.text_fingerprints().items():
-        tags[f"data.{split}.text_fingerprint"] = json.dumps(sources)
-    if origin := experiment.origin:
-        resolved["ckpt_path"] = tags["parent.checkpoint"] = str(origin.path.resolve())
-        if parent := origin.experiment.get("run"):
-            tags["parent.run"] = parent
-            tags["parent.experiment"] = _experiment_hash(origin)
+    tags = experiment.tags()
+    if checkpoint:
+        resolved["ckpt_path"] = tags["parent.checkpoint"] = str(checkpoint.path.resolve())
+        tags |= {"parent.run": checkpoint.run_id} if checkpoint.run_id else {}
+        tags |= {key: checkpoint.tags[key] for key in START_TAGS if key in checkpoint.tags}
+        if not is_same_course:
+            parent = Identity.of(checkpoint.settings, checkpoint.tags).id
+            unnamed = None if checkpoint.run_id else tags["parent.checkpoint"]
+            skipped = given["data"]["skip_batches"]
+            tags["parent.experiment"] = digest(parent, checkpoint.step, skipped, unnamed)[:16]
+    tags["experiment.id"] = Identity.of(given, tags).id
+    tags |= inheritance.ownership_tags(given, experiment.root)
     return RunPlan(
         experiment.root,
         given["name"],
         resolved,
-        {"settings": given, "fingerprints": fingerprints},
-        tags,
-        retention=Retention(experiment.config.keep_checkpoints),
-        first_step=origin.step if origin else 0,
+        {"settings": given, "tags": dict(tags)},
+        {**experiment.config.tags, **tags, "command": experiment.command},
+        first_step=checkpoint.step if checkpoint else 0,
         use_mlflow=given["trainer"]["logger"] is not False,
     )
 
 
-def _experiment_hash(origin: Checkpoint) -> str:
-    """The same for checkpoints whose runs differ only in their name and seed."""
-    settings = identity.deciding(origin.settings) | {"name": None, "seed_everything": None}
-    start, precision = (
-        origin.settings["model"]["init_from"],
-        origin.settings["trainer"]["precision"],
-    )
-    whole = [settings, start, precision, origin.step, origin.experiment["fingerprints"]]
-    return hashlib.sha256(json.dumps(whole, sort_keys=True).encode()).hexdigest()[:16]
+def go_back_if_stages_changed(experiment: Experiment) -> list[str]:
+    """A staged run goes on from its last checkpoint that the present settings also lead to."""
+    checkpoint = experiment.checkpoint
+    if not (checkpoint and checkpoint.settings.get("stages") and experiment.stages):
+        return []
+    if experiment.names_one_checkpoint or experiment.datamodule.skip_batches:
+        return []
+    course = experiment.course()
+    # A change of length alone stretches the schedule, as it does when a plain run is extended.
+    if set(course.at(checkpoint.step)) & set(checkpoint.course):
+        return []
+    earlier = (old for old in checkpoint.earlier() if old.course[1:] == course.at(old.step)[1:])
+    experiment.go_on_from(found := next(earlier, None))
+    where = f"step {found.step}, its last checkpoint that they do not affect" if found else "step 0"
+    return [f"The settings of steps that the run has taken have changed. Branching from {where}."]
 
 
-def training_run(
-    experiment: Experiment, module: LilmModule, precision: str, steps: int
-) -> tuple[RunPlan, list[str]]:
+def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[str]]:
     """The run for a `fit`, and the lines that tell the user why."""
-    plan, origin = new_run(experiment, module, precision), experiment.origin
-    for source, epochs in experiment.datamodule.epochs_per_source(steps).items():
+    checkpoint, data, course = experiment.checkpoint, experiment.datamodule, experiment.course()
+    is_same_course = bool(checkpoint and checkpoint.course[1:] == course.at(checkpoint.step)[1:])
+    is_same_course = is_same_course and not data.skip_batches
+    plan, config = new_run(experiment, precision, is_same_course=is_same_course), experiment.config
+    plan.retention = retention.Retention(
+        config.keep_checkpoints, config.keep_every, course.milestones()
+    )
+    plan.at_step = lambda step: {"course": course.at(step)}
+    of_this_start = {
+        "retention": json.dumps(experiment.retention_record),
+        "upload_checkpoints": str(config.upload_checkpoints).lower(),
+    }
+    plan.tags |= of_this_start
+    for source, epochs in data.epochs_per_source(course.steps).items():
         plan.tags[f"data.epochs.{source}"] = f"{epochs:.4g}"
-    if origin is None:
+    for stage in course.timeline.stages if experiment.stages else ():
+        plan.tags[f"stage.{stage.name}"] = f"steps {stage.start + 1} to {stage.end}"
+    if checkpoint is None:
         return plan, []
 
-    changed = {}
-    if origin.experiment:
-        changed = identity.differences(origin.settings, plan.experiment["settings"])
-        _refuse_altered_corpus(origin, plan.experiment)
-    if origin.run and not changed:
+    changed = _changes(checkpoint, plan, experiment)
+    run = checkpoint.run if checkpoint.is_newest() else None
+    if run and not changed:
         # A callback such as EarlyStopping can finish a run ahead of its last step.
-        is_newest = origin.step == max(origin.run.checkpoints())
-        if origin.step >= steps or (is_newest and origin.run.info().status == "FINISHED"):
-            raise AlreadyComplete(
-                origin.run, ended_early=origin.step < steps, use_mlflow=plan.use_mlflow
-            )
-        plan.continues = origin.run
-        plan.settings.pop("ckpt_path")
-        plan.tags = dict(experiment.config.tags)
-        return plan, [f"Continuing {origin.run.path} from step {origin.step}."]
+        is_finished = checkpoint.step == max(run.checkpoints()) and run.info().status == "FINISHED"
+        if checkpoint.step >= course.steps or is_finished:
+            ended_early = checkpoint.step < course.steps
+            raise AlreadyComplete(run, ended_early=ended_early, use_mlflow=plan.use_mlflow)
+        _continue(plan, run, experiment.root)
+        plan.tags = config.tags | of_this_start
+        return plan, [f"Continuing {run.path} from step {checkpoint.step}."]
 
-    lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()]
-    if origin.step >= steps:
+    if checkpoint.step >= course.steps:
+        fix = "Add a stage" if experiment.stages else "Raise trainer.max_steps"
         raise UserError(
-            "\n".join(
+            f"{checkpoint.path} is at step {checkpoint.step}, and this run would end at "
+            + "\n".join(
                 [
-                    f"{origin.path} is at step {origin.step}, and this run would end at {steps}.",
-                    *lines,
-                    "Raise trainer.max_steps, take an earlier checkpoint, or drop --ckpt_path.",
+                    f"{course.steps}.",
+                    *changed,
+                    f"{fix}, take an earlier checkpoint, or drop --ckpt_path.",
                 ]
             )
         )
+    if experiment.stages and checkpoint.run:
+        plan.on_create = partial(_copy_curves, checkpoint.run, checkpoint.step)
     reason = ", as these settings changed:" if changed else "."
-    return plan, [f"Starting a new run from {origin.path}{reason}", *lines]
+    jump = _rate_jump(checkpoint, course, experiment.peak_rate())
+    return plan, [f"Starting a new run from {checkpoint.path}{reason}", *changed, *jump]
 
 
-def _refuse_altered_corpus(origin: Checkpoint, now: dict[str, Any]) -> None:
-    """Other data under another setting is a new experiment. Under the same, it is an accident."""
-    changed = identity.differences(origin.settings, now["settings"])
-    holds_out = not (origin.settings["data"]["val"] and now["settings"]["data"]["val"])
+def _changes(checkpoint: Checkpoint, plan: RunPlan, experiment: Experiment) -> list[str]:
+    if not checkpoint.run_id:
+        return []
+    then, now = checkpoint.settings, redact(plan.experiment["settings"])
+    old, new = Identity.of(then, checkpoint.tags), Identity.of(now, plan.experiment["tags"])
+    differences = old.differences(new, ignoring=CONDITIONS + START_TAGS)
+    sources = [_shown_sources(settings, "val") for settings in (then, now)]
+    if old.is_format_1 and "data.val" in differences and sources[0] == sources[1] != "none":
+        raise CorpusChanged("val", next(iter(experiment.datamodule.sources("val").values())))
+    lines = [f"  name: {then['name']} -> {now['name']}"] if then["name"] != now["name"] else []
+    if skipped := now["data"]["skip_batches"]:
+        lines.append(f"  data.skip_batches: {skipped}")
+    for key, (before, after) in differences.items():
+        if key.startswith("code."):
+            lines.append(f"  {key.removeprefix('code.')}: its source code")
+        elif key in ("data.train", "data.val"):
+            before, after = (_shown_sources(settings, key[5:]) for settings in (then, now))
+            lines += [f"  {key}: {before} -> {after}"] if before != after else []
+        elif is_under(key, ["stages"]) and key.endswith("data.train"):
+            lines.append(f"  {key}: its text or its weights")
+        elif not key.endswith(".text"):
+            lines.append(f"  {key}: {before} -> {after}")
+    return lines or ["  the text to train or validate on"] * bool(differences)
 
-    def is_set_alike(split: str) -> bool:
-        # The hold-out ties the splits together, so a setting of one changes both.
-        keys = ("data.train", "data.val") if holds_out else f"data.{split}"
-        return not any(key.startswith(keys) for key in changed)
 
-    lines = [
-        f"  data.{split}, {name}: fingerprint {saved} then, {current.get(name)} now"
-        for split, current in now["fingerprints"].items()
-        if is_set_alike(split)
-        for name, saved in origin.experiment["fingerprints"].get(split, {}).items()
-        if saved != current.get(name)
-    ]
-    if lines:
-        raise UserError(
-            "\n".join(
-                [
-                    f"The corpus has changed since {origin.path} was saved:",
-                    *lines,
-                    "Restore the files, or put the new text under a new path to start a new run.",
-                ]
-            )
-        )
+def _shown_sources(settings: dict[str, Any], split: str) -> str:
+    sources = named_sources(settings["data"].get(split), split).values()
+    return ", ".join(repr(s) if s.max_tokens else s.shown for s in sources) or "none"
+
+
+def _continue(plan: RunPlan, run: RunFolder, root: Path) -> None:
+    plan.continues, info = run, run.info()
+    del plan.settings["ckpt_path"]
+    saved_tags = plan.experiment["tags"]
+    for key in (*START_TAGS, "parent.run", "parent.checkpoint"):
+        saved_tags.pop(key, None)
+        saved_tags |= {key: info.tags[key]} if key in info.tags else {}
+    saved_tags["experiment.id"] = Identity.of(plan.experiment["settings"], saved_tags).id
+    if "experiment.id" not in info.tags:
+        # Runs of format 1 left no mark on the checkpoints that they started from.
+        for other in (RunFolder(path.parent).info() for path in root.glob("*/*/run.json")):
+            if other.tags.get("parent.run") == info.id and other.tags.get("command") == "fit":
+                retention.pin(run.path / "checkpoints" / Path(other.tags["parent.checkpoint"]).name)
+
+
+def _copy_curves(parent: RunFolder, step: int, child: RunFolder) -> None:
+    """A staged run is one curve, whichever run took its first steps."""
+    for row in parent.metrics.rows():
+        if row.step <= step and not any(key.startswith("eval/") for key in row.metrics):
+            child.metrics.append(row.step, row.metrics)
+
+
+def _rate_jump(checkpoint: Checkpoint, course: Course, peak: float | None) -> list[str]:
+    def fits(saved: Checkpoint) -> bool:
+        then = saved.last_rate()
+        return then is not None and math.isclose(then, rate(saved.step), rel_tol=_SAME_RATE)
+
+    def rate(step: int) -> float:
+        return (peak or 0) * course.rate(step)
+
+    if peak is None or (before := checkpoint.last_rate()) is None or fits(checkpoint):
+        return []
+    jump = f"The rate jumps from {before:.3g} to {rate(checkpoint.step + 1):.3g}."
+    if smooth := next(filter(fits, checkpoint.earlier()), None):
+        return [f"{jump} To avoid that, go on from --ckpt_path {smooth.path}"]
+    return [f"{jump} No kept checkpoint avoids that."]

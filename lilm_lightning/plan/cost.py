@@ -67,7 +67,7 @@ def estimate(
     opens_data = prepare or epochs.is_quick_to_prepare(sources)
     if counts_epochs and not opens_data:
         raise UserError("trainer.max_epochs needs the size of the data.\nAdd --prepare.")
-    if not opens_data and not experiment.origin:
+    if not opens_data and not experiment.checkpoint:
         _spare_the_tokenizer(experiment)
     module = experiment.build_module()
     if opens_data:

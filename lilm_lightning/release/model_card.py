@@ -62,7 +62,7 @@ def model_card(trained: TrainedModel, transformers: str) -> str:
         attentions=config.n_attn_layers,
         version=version("lilm-lightning"),
         step=origin.step,
-        tokens=origin.module["tokens_seen"],
+        tokens=origin.tokens_seen,
         seq_len=trained.seq_len,
         transformers=transformers,
         example_tokens=min(50, config.max_seq_len // 2),

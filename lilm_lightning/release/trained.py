@@ -6,14 +6,12 @@ from typing import Any, Self
 
 import torch
 
-from lilm_lightning.checkpoints.checkpoint import Checkpoint, to_evaluate
-from lilm_lightning.checkpoints.weights import read_weights
+from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
+from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.runs.run_folder import RunFolder
-
-RUNS = Path("runs")
 
 
 @dataclass
@@ -34,23 +32,25 @@ class TrainedModel:
             device: CUDA by default, where there is one.
         """
         place = _usable_device(device)
-        origin = _find(str(ckpt_path), name)
+        if name and ckpt_path != "last":
+            raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
+        checkpoint = Checkpoint.find(ckpt_path, name=name, fetches=bool(name))
         try:
             with torch.device("meta"):
-                model = LilmModel(LilmConfig(**origin.config))
+                model = LilmModel(LilmConfig(**checkpoint.config))
         except (TypeError, ValueError) as error:
             raise UserError(
-                f"Cannot build the model of {origin.path}: {error}\n"
+                f"Cannot build the model of {checkpoint.path}: {error}\n"
                 "Upgrade lilm_lightning, or import the mixer that it was trained with."
             ) from error
-        model.load_state_dict(read_weights(origin.path, model, None), assign=True)
+        model.load_state_dict(Weights(checkpoint.path, checkpoint).for_model(model), assign=True)
         model.to(place, torch.float32).eval()
-        return cls(model, Tokenizer.from_state(origin.module["tokenizer"]), origin)
+        return cls(model, checkpoint.tokenizer, checkpoint)
 
     @property
     def seq_len(self) -> int:
         """The length of its training sequences, beyond which it has learned nothing."""
-        return int(self.origin.module["seq_len"])
+        return self.origin.seq_len
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -58,23 +58,11 @@ class TrainedModel:
 
     def run(self) -> RunFolder | None:
         """The run that trained it, also when the checkpoint has been copied out of its folder."""
-        if not (run_id := self.origin.experiment.get("run")):
+        if not (run_id := self.origin.run_id):
             return None
         root = Path(self.settings["trainer"].get("default_root_dir") or RUNS)
-        elsewhere = RunFolder.find(root / self.settings["name"] / run_id)
-        candidates = (RunFolder.owning(self.origin.path), elsewhere)
+        candidates = (self.origin.run, RunFolder.find(root / self.settings["name"] / run_id))
         return next((run for run in candidates if run and run.info().id == run_id), None)
-
-
-def _find(ckpt_path: str, name: str | None) -> Checkpoint:
-    if name and ckpt_path != "last":
-        raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
-    if (Path(ckpt_path) / "model.safetensors").is_file():
-        raise UserError(
-            f"{ckpt_path} is a Hugging Face folder, which transformers loads.\n"
-            "Give --ckpt_path the checkpoint or the run that it came from."
-        )
-    return to_evaluate(ckpt_path, RUNS, name)
 
 
 def _usable_device(name: str | None) -> torch.device:

@@ -4,9 +4,8 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,13 +16,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lilm_lightning.checkpoints import checkpoint_file, optimizer_state, weights
+from lilm_lightning.checkpoints import lineage, optimizer_state, weights
+from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.data import IGNORE_INDEX, Batch, LilmDataModule
+from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule, parameter_groups
 from lilm_lightning.optim.shards import shard_like
-from lilm_lightning.training import lightning_private, step_counting
+from lilm_lightning.training import hardware, lightning_private, step_counting
 from lilm_lightning.training.loss import summed_loss, token_losses
 from lilm_lightning.training.metrics import Scores
 from lilm_lightning.training.step_guard import StepGuard
@@ -58,7 +60,7 @@ class LilmModule(LightningModule):
         self.init_from = init_from
         self.compiles = compile
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        self.tokens_seen = 0
+        self.tokens_seen = self.flops_seen = 0
         self.step_loss = torch.zeros((), device="cpu")
         self.guard = StepGuard(torch.device("cpu"))
         self.scores: dict[str, float] = {}
@@ -87,21 +89,29 @@ class LilmModule(LightningModule):
                 f"model.config.vocab_size is {self.config.vocab_size}, but the tokenizer has "
                 f"{needed} entries.\nSet vocab_size to {needed}, or leave it out of the YAML."
             )
-        if data.seq_len > self.config.max_seq_len:
-            raise UserError(
-                f"data.seq_len is {data.seq_len}, but model.config.max_seq_len is "
-                f"{self.config.max_seq_len}.\nLower the first or raise the second."
-            )
+        for stage in data.timeline.stages:
+            # Validation keeps to the first stage's length.
+            length = max(stage.seq_len, data.seq_len)
+            if length > (limit := replace(self.config, **stage.model).max_seq_len):
+                raise UserError(
+                    f"{stage.key('data.seq_len')} is {length}, but model.config.max_seq_len is "
+                    f"{limit}.\nLower the first or raise the second."
+                )
         if self.init_from:
-            weights.read_weights(Path(self.init_from), self.model, data.tokenizer.fingerprint)
+            start = Weights.find(self.init_from)
+            start.for_model(self.model)
+            start.require_same_tokenizer(data.tokenizer.fingerprint)
 
     def setup(self, stage: str) -> None:
         self.check_fits(self.data)
         if stage != TrainerFn.FITTING:
             return
         trainer = self.trainer
-        steps = step_counting.planned_steps(trainer.max_steps, trainer.max_epochs, self.data)
-        lightning_private.set_length(trainer, steps)
+        if self.init_from and self.data.inherited is None:
+            lineage.start_from(self.data, Weights.find(self.init_from))
+            self.data.prepare("fit")
+        self._given_steps = trainer.max_steps
+        self._plan_steps()
         if not self.data.has_split("val"):
             trainer.limit_val_batches = 0
         accumulation = self.data.accumulation(trainer.world_size)
@@ -111,6 +121,32 @@ class LilmModule(LightningModule):
                 "micro_batch_size. Set those instead."
             )
         trainer.accumulate_grad_batches = accumulation
+
+    def _plan_steps(self) -> None:
+        steps = step_counting.planned_steps(self._given_steps, self.trainer.max_epochs, self.data)
+        lightning_private.set_length(self.trainer, steps)
+
+    @property
+    def stage(self) -> Stage:
+        """That of the step under way, or between steps, of the next."""
+        return self.data.timeline.after(self.global_step)
+
+    def on_train_start(self) -> None:
+        self._accumulate_for_next_step()
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        # Not before now, as a stage's last step is validated and saved with its own config.
+        if any(getattr(self.config, key) != value for key, value in self.stage.model.items()):
+            self.config = replace(self.config, **self.stage.model)
+            self.model.reconfigure(self.config)
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        if step_counting.ends_step(self.trainer, batch_idx):
+            self._accumulate_for_next_step()
+
+    def _accumulate_for_next_step(self) -> None:
+        count = len(self.stage.micro_batches(self.trainer.world_size))
+        lightning_private.set_accumulation(self.trainer, count)
 
     def configure_callbacks(self) -> list[Callback]:
         present = {type(callback) for callback in getattr(self.trainer, "callbacks", [])}
@@ -136,13 +172,16 @@ class LilmModule(LightningModule):
     def _materialise(self, device: torch.device) -> None:
         self.model.to_empty(device=device)
         initial = (
-            weights.read_weights(Path(self.init_from), self.model, None).items()
+            Weights.find(self.init_from).for_model(self.model).items()
             if self.init_from
             else self.model.initial_weights(torch.Generator().manual_seed(self._seed_for("init")))
         )
         for name, weight in initial:
             parameter = self.model.get_parameter(name)
             parameter.copy_(shard_like(weight.to(parameter.dtype), parameter))
+
+    def _flops_per_token(self, seq_len: int) -> int:
+        return hardware.flops_per_token(self.model, seq_len)
 
     def _seed_for(self, *purpose: object) -> int:
         digest = hashlib.blake2b(repr((self.seed, *purpose)).encode(), digest_size=8).digest()
@@ -167,7 +206,7 @@ class LilmModule(LightningModule):
             wrapper.register_comm_hook(None, average_in_rank_order)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        trainer, data = self.trainer, self.data
+        trainer = self.trainer
         accumulation = trainer.accumulate_grad_batches
         micro_step = batch_idx % accumulation
         if isinstance(trainer.strategy, FSDP2Strategy):
@@ -180,16 +219,18 @@ class LilmModule(LightningModule):
             torch.get_device_module(self.device).manual_seed(seed)
 
         loss_of = partial(summed_loss, targets=batch["targets"], compiled=self.compiles)
-        step_tokens = data.batch_size * data.seq_len
-        share: Tensor = self.model(batch["inputs"], loss_of) / step_tokens
+        share: Tensor = self.model(batch["inputs"], loss_of) / max(batch["step_targets"], 1)
         self.step_loss = share.detach() + (self.step_loss if micro_step else 0)
         # Lightning divides by the accumulation, and the gradients are averaged over the ranks.
         return share * (accumulation * trainer.world_size)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         self.step_loss = self.trainer.strategy.reduce(self.step_loss, reduce_op="sum")
-        self.tokens_seen += self.data.batch_size * self.data.seq_len
-        factor = self.schedule.factor(self.global_step + 1, self.trainer.max_steps)
+        stage = self.stage
+        self.tokens_seen += stage.tokens_per_step
+        self.flops_seen += stage.tokens_per_step * self._flops_per_token(stage.seq_len)
+        timeline = self.data.timeline
+        factor = timeline.rate(self.global_step + 1, self.schedule, self.trainer.max_steps)
         for group, built in zip(optimizer.param_groups, self._built_groups, strict=True):
             group["lr"] = built["lr"] * factor
 
@@ -258,17 +299,16 @@ class LilmModule(LightningModule):
         self._finish_scoring("test")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        del checkpoint["loops"]
-        checkpoint["hyper_parameters"] = {"config": asdict(self.config)}
-        checkpoint["lilm"] = {
-            "format": checkpoint_file.FORMAT,
-            "tokenizer": self.data.tokenizer.state(),
-            "tokenizer_fingerprint": self.data.tokenizer.fingerprint,
-            "seq_len": self.data.seq_len,
-            "batch_size": self.data.batch_size,
-            "tokens_seen": self.tokens_seen,
-            "skipped_steps": int(self.guard.skipped),
-        }
+        optimizers = self.trainer.optimizers
+        Checkpoint.complete(
+            checkpoint,
+            asdict(self.config),
+            self.data,
+            tokens_seen=self.tokens_seen,
+            flops_seen=self.flops_seen,
+            skipped_steps=int(self.guard.skipped),
+            lr=optimizers[0].param_groups[0]["lr"] if optimizers else None,
+        )
         if states := checkpoint.get("optimizer_states"):
             optimizer = self.trainer.optimizers[0]
             states[0] = optimizer_state.by_name(
@@ -276,17 +316,29 @@ class LilmModule(LightningModule):
             )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint_file.check_format(checkpoint)
-        saved, origin = checkpoint["lilm"], "the checkpoint"
-        config = checkpoint["hyper_parameters"]["config"]
-        weights.require_same_architecture(config, self.config, origin)
-        self.tokens_seen = saved["tokens_seen"]
-        self.guard = StepGuard(torch.device("cpu"), saved["skipped_steps"])
+        saved = Checkpoint.of(checkpoint)
+        weights.require_same_architecture(saved.config, self.config, str(saved.path))
+        self.tokens_seen = saved.tokens_seen
+        self.flops_seen = saved.flops_seen or saved.tokens_seen * self._flops_per_token(
+            saved.seq_len
+        )
+        self.guard = StepGuard(torch.device("cpu"), saved.skipped_steps)
         if self._trainer is None:
             return
-        tokenizer = self.data.tokenizer.fingerprint
-        weights.require_same_tokenizer(saved["tokenizer_fingerprint"], tokenizer, origin)
-        lightning_private.set_step(self.trainer, checkpoint["global_step"])
+        data = self.data
+        fingerprints = saved.tokenizer.fingerprint, data.tokenizer.fingerprint
+        weights.require_same_tokenizer(*fingerprints, str(saved.path))
+        lightning_private.set_step(self.trainer, saved.step)
+        if data.timeline.ends:
+            # A validation that the run still owes belongs to the checkpoint's stage.
+            self.config = replace(self.config, **data.timeline.after(saved.step - 1).model)
+            self.model.reconfigure(self.config)
+        # The command line has told the data already, but a plain Trainer has not.
+        if not data.inherited or data.inherited.step != saved.step:
+            lineage.go_on_from(data, saved)
+            data.prepare(self.trainer.state.fn)
+            if self.trainer.state.fn == TrainerFn.FITTING:
+                self._plan_steps()
         if self.trainer.state.fn == TrainerFn.FITTING and checkpoint.get("optimizer_states"):
             # Taken out, since Lightning would put the saved rate in place of the configured one.
             self._saved_optimizer = checkpoint["optimizer_states"].pop()

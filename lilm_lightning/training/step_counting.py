@@ -1,6 +1,5 @@
 """Counting in optimizer steps, where Lightning counts in micro-batches and epochs."""
 
-import math
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,15 +14,18 @@ def ends_step(trainer: Trainer, batch_idx: int) -> bool:
 
 
 def is_due(trainer: Trainer, every: int | None) -> bool:
+    """At multiples of `every`, and at the end of each stage and of the run."""
     step = trainer.global_step
-    return step == trainer.max_steps or bool(every and step % every == 0)
+    data = getattr(trainer, "datamodule", None)
+    ends = data.timeline.ends if isinstance(data, LilmDataModule) else ()
+    return step == trainer.max_steps or step in ends or bool(every and step % every == 0)
 
 
 def planned_steps(max_steps: int, max_epochs: int | None, data: LilmDataModule) -> int:
     """The length of a run. The loader has no end, so epochs are turned into steps."""
     limits = [max_steps] if max_steps > 0 else []
     if max_epochs is not None and max_epochs > 0:
-        limits.append(math.ceil(max_epochs * data.windows_per_epoch / data.batch_size))
+        limits.append(data.steps_for_epochs(max_epochs))
     if not limits:
         raise UserError(
             "The run has no length, which the learning-rate schedule needs.\n"

@@ -8,6 +8,7 @@ from typing import Any, Protocol, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lilm_lightning.data import LilmDataModule
 from lilm_lightning.model import LilmModel
 from lilm_lightning.training import hardware
 from lilm_lightning.training.step_counting import ends_step, is_due
@@ -21,6 +22,8 @@ class TrainedModule(Protocol):
     guard: StepGuard
     step_loss: torch.Tensor
     tokens_seen: int
+    flops_seen: int
+    data: LilmDataModule
     device: torch.device
     trainer: Trainer
 
@@ -71,13 +74,15 @@ class StepMetrics(Callback):
         if not (logs and ends_step(trainer, batch_idx)):
             return
         module = cast(TrainedModule, pl_module)
-        loss = module.step_loss.item()
+        loss, ends = module.step_loss.item(), module.data.timeline.ends
         self.latest = {
             "train/loss": loss,
             "train/perplexity": math.inf if loss > 700 else math.exp(loss),
             "train/lr": trainer.optimizers[0].param_groups[0]["lr"],
             "train/grad_norm": module.guard.grad_norm.item(),
             "train/tokens": module.tokens_seen,
+            "train/flops": float(module.flops_seen),
+            **({"train/stage": float(sum(end < step for end in ends))} if ends else {}),
             "train/skipped_steps": int(module.guard.skipped),
             **self._speed(module, batch["inputs"].size(1)),
         }

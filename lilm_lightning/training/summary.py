@@ -13,10 +13,16 @@ from lilm_lightning.training import LilmModule
 def opening(trainer: Trainer, module: LilmModule, data: LilmDataModule, steps: int) -> list[str]:
     parameters = sum(parameter.numel() for parameter in module.parameters())
     epochs = ", ".join(f"{n:.3g} of {name}" for name, n in data.epochs_per_source(steps).items())
+    stages = data.timeline.stages
+    lengths = [
+        f"{(stage.end or steps) - stage.start:,} steps of {stage.batch_size:,} x {stage.seq_len:,} "
+        f"tokens{f' ({stage.name})' if stage.name else ''}"
+        for stage in stages
+    ]
     return [
         f"{parameters:,} parameters, vocabulary {module.config.vocab_size:,}, "
         f"on {trainer.world_size} x {trainer.strategy.root_device.type} in {trainer.precision}",
-        f"{steps:,} steps of {data.batch_size:,} x {data.seq_len:,} tokens; epochs: {epochs}",
+        f"{', '.join(lengths)}; epochs: {epochs}",
     ]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from lilm_lightning import LilmConfig
 from lilm_lightning.cli.main import main
-from lilm_lightning.config.identity import differences
+from lilm_lightning.config.identity import Identity
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.runs.flat_settings import flatten
 from tests.processes import EXPERIMENTS, SMOKE, fit, lightning
@@ -38,7 +38,8 @@ def test_no_overlay_changes_the_experiment(path):
     base = ["--config", str(EXPERIMENTS / "lilm1-200m.yaml")]
     plain, overlaid = (Experiment("fit", base + more) for more in ([], ["--config", str(path)]))
     assert plain.settings() != overlaid.settings()
-    assert differences(plain.settings(), overlaid.settings()) == {}
+    ours, theirs = (Identity.of(each.settings(), {}) for each in (plain, overlaid))
+    assert ours.differences(theirs) == {}
 
 
 def test_the_full_size_experiment_is_the_reference():
@@ -183,7 +184,7 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "lilm_lightning", "--help"]
     shown = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
-    assert "fit" in shown.stdout and "argparse" in imported
+    assert "fit" in shown.stdout and "lilm_lightning.errors" in imported
     assert not imported & {"torch", "lightning", "mlflow", "datasets", "numpy"}
 
 

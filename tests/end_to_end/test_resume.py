@@ -137,7 +137,6 @@ def test_changes_that_would_spoil_the_weights_are_refused():
     resume = [LAST, "--data.train=text.txt"]
     for change, shown in [
         ("--model.config.n_embd=64", "model.config.n_embd: 32 there, 64 here"),
-        ("--model.config.rope_theta=500", "rope_theta: 10000.0 there, 500"),
         ("--data.tokenizer=bpe:300", "tokenizer differs"),
         (f"--model.init_from={only_run()}", "init_from"),
     ]:

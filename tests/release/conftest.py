@@ -19,7 +19,7 @@ def training_folder(tmp_path_factory):
         patch.chdir(folder)
         fit(
             f"--data.train={corpus}",
-            f"--data.val={shutil.copy(corpus, folder / 'val.jsonl')}",
+            f"--data.val={corpus}",
             "--model.config.vocab_size=272",
             "--trainer.precision=32-true",
             "--trainer.max_steps=60",

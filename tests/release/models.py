@@ -23,7 +23,5 @@ def untrained(tokenizer=None, **options):
     model = LilmModel(config).eval()
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
-    saved = {"seq_len": config.max_seq_len, "batch_size": 1, "tokens_seen": 0}
-    return TrainedModel(
-        model, tokenizer, Checkpoint(Path("none.ckpt"), 0, saved, {}, asdict(config))
-    )
+    checkpoint = Checkpoint(Path("none.ckpt"), 0, asdict(config), config.max_seq_len, 1)
+    return TrainedModel(model, tokenizer, checkpoint)

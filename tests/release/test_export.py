@@ -56,7 +56,7 @@ def test_the_card_keeps_settings_as_text_and_secrets_out():
     data = {"train": sources, "val": "C:\\Users\\me\\val.txt", "tokenizer": "~/me/tokens/"}
     trainer = {"logger": {"init_args": {"api_key": "hunter2"}}}
     settings = {"name": "[x](y)", "data": data, "trainer": trainer}
-    trained.origin.experiment = {"settings": settings}
+    trained.origin.settings = settings
     export(trained, OUT)
     card = (OUT / "README.md").read_text()
     assert not re.search(r"hunter2|host|\bme\b", card)

@@ -1,19 +1,19 @@
 """The LightningDataModule: the `data` section of an experiment."""
 
+import math
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 
 from lightning.pytorch import LightningDataModule
 
+from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
-from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader, TrainWindows
-from lilm_lightning.data.batches.order import WindowOrder
-from lilm_lightning.data.batches.splits import (
-    SourceSummary,
-    Split,
-    divided_splits,
-    refuse_overlap,
-    whole_split,
-)
+from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader
+from lilm_lightning.data.batches.prepared import PreparedData
+from lilm_lightning.data.batches.selection import EvalText
+from lilm_lightning.data.batches.splits import SourceSummary
+from lilm_lightning.data.batches.timeline import Stage, Timeline
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.data.tokens.bpe import requested_size, train_bpe
 from lilm_lightning.data.tokens.preparation import prepare_share, writing_cache
@@ -21,11 +21,11 @@ from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
 
-_STAGE_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
+_SPLITS_OF_COMMAND = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 
 
 class LilmDataModule(LightningDataModule):
-    """Tokenizes corpora once, and serves batches that depend only on them, the seed and the step.
+    """Tokenizes corpora once, and computes each step's batch from the seed and the history.
 
     Args:
         train: A file, folder, glob, URL, Hub data set or `python-stdlib`; or a list of such
@@ -42,6 +42,7 @@ class LilmDataModule(LightningDataModule):
             accumulation follows from it. By default a device takes its whole share.
         test_stride: Tokens from one test window to the next. Below `seq_len` the windows overlap,
             so each token, still scored once, has more context.
+        skip_batches: On going on from a checkpoint, pass over this many batches.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class LilmDataModule(LightningDataModule):
         batch_size: int = 8,
         micro_batch_size: int | None = None,
         test_stride: int | None = None,
+        skip_batches: int = 0,
     ) -> None:
         super().__init__()
         counts = {"seq_len": seq_len, "batch_size": batch_size}
@@ -67,21 +69,33 @@ class LilmDataModule(LightningDataModule):
             raise UserError(f"data.val_fraction must be from 0 to below 1, not {val_fraction}.")
         if test_stride is not None and not 1 <= test_stride <= seq_len:
             raise UserError(f"data.test_stride must be from 1 to {seq_len}, not {test_stride}.")
+        if skip_batches < 0:
+            raise UserError(f"data.skip_batches must be at least 0, not {skip_batches}.")
         self.seq_len = seq_len
         self.test_stride = test_stride
         self.batch_size = batch_size
         self.micro_batch_size = micro_batch_size
+        self.skip_batches = skip_batches
         settings = {"train": train, "val": val, "test": test}
         self._sources = {split: named_sources(value, split) for split, value in settings.items()}
+        only = Stage("", 0, None, self._sources["train"], seq_len, batch_size, micro_batch_size)
+        self.timeline = Timeline([only])
         self._hold_out = None
-        if self._sources["train"] and not self._sources["val"] and val_fraction:
-            share = val_max_bytes and -(-val_max_bytes // len(self._sources["train"]))
+        if only.train and not self._sources["val"] and val_fraction:
+            share = val_max_bytes and -(-val_max_bytes // len(only.train))
             self._hold_out = HoldOut(val_fraction, share)
+        self.holds_out = self._hold_out is not None
+        self.hold_out_settings = {"val_fraction": val_fraction, "val_max_bytes": val_max_bytes}
         self._tokenizer_name = os.fspath(tokenizer)
         self._bpe_size = requested_size(self._tokenizer_name)
         self._tokenizer: Tokenizer | None = None
-        self._splits: dict[str, Split] = {}
-        self._seed: int | None = None
+        #: What the weights had read before this run. None for new ones.
+        self.inherited: History | None = None
+        #: Whether that is settled, where under a plain Trainer each `fit` decides it anew.
+        self.has_fixed_start = False
+        self._prepared: PreparedData | None = None
+        self._plan: History | None = None
+        self.seed: int | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -89,7 +103,7 @@ class LilmDataModule(LightningDataModule):
         if self._tokenizer is None:
             with writing_cache():
                 if self._bpe_size:
-                    sources = list(self._sources["train"].values())
+                    sources = list(self.timeline.stages[0].train.values())
                     self._tokenizer = train_bpe(self._bpe_size, sources, self._hold_out)
                 elif self._tokenizer_name == "bytes":
                     self._tokenizer = ByteTokenizer()
@@ -100,36 +114,107 @@ class LilmDataModule(LightningDataModule):
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Use this one, from a checkpoint for instance, whatever the `tokenizer` setting says."""
         if self._tokenizer is not None and self._tokenizer.fingerprint != tokenizer.fingerprint:
-            self._splits.clear()
+            self._prepared = self._plan = None
         self._tokenizer = tokenizer
 
+    def use_stages(self, stages: Sequence[Stage]) -> None:
+        """The first must have this module's own settings. Validation keeps to those."""
+        known, renamed = dict[str, Source](), []
+        for stage in stages:
+            train = {}
+            for name, source in stage.train.items():
+                plain = replace(source, weight=None)
+                # A name stands for one source in the metrics of the whole run.
+                while known.setdefault(name, plain) != plain or name in train:
+                    name += f"-{stage.name}"
+                train[name] = source
+            renamed.append(replace(stage, train=train))
+        self.timeline, self._sources["train"] = Timeline(renamed), known
+        self._prepared = self._plan = None
+
+    def go_on_from(self, history: History | None) -> None:
+        """Read on from where a model stands, and keep its hold-out."""
+        self.inherited = history
+        self._prepared = self._plan = None
+
+    @property
+    def prepared(self) -> PreparedData:
+        if self._prepared is None:
+            first, history = list(self.timeline.stages[0].train), self.inherited or History()
+            arguments = self._sources, first, self._hold_out, self.tokenizer, history
+            self._prepared = PreparedData(*arguments)
+        return self._prepared
+
+    @property
+    def plan(self) -> History:
+        """The history, with the segments of the steps to come."""
+        if self._plan is None:
+            self._require("train")
+            seed = _global_seed() if self.seed is None else self.seed
+            plan, skip = self.prepared.history, self.skip_batches
+            for stage in self.timeline.stages:
+                windows = self.prepared.windows(stage)
+                if stage.start > plan.step or stage is self.timeline.after(plan.step):
+                    plan, skip = plan.then(stage, windows, seed, skip), 0
+            self._plan = plan
+        return self._plan
+
+    def history_at(self, step: int) -> History:
+        """What a checkpoint of that step has to know."""
+        segments = [segment for segment, _ in self.plan.spans(step)]
+        begun = {name for s in self.timeline.stages if s.start < max(step, 1) for name in s.train}
+        history = self.prepared.record(begun)
+        settings = history.hold_out_settings or (self.hold_out_settings if self.holds_out else None)
+        return replace(history, step=step, segments=segments, hold_out_settings=settings)
+
+    def notes(self) -> list[str]:
+        """What the user should know of the prepared data."""
+        notes, before = list(self.prepared.notes), self.inherited
+        if before is None or self._plan is None:
+            return notes
+        names = [n for n in self.source_names("train") if self.prepared.was_divided_before(n)]
+        if names and before.held and not self._hold_out:
+            notes.append(f"What was held out of {', '.join(names)} stays out of training.")
+        elif names and self._hold_out and before.hold_out_settings != self.hold_out_settings:
+            notes.append(
+                f"data.val_fraction and data.val_max_bytes cannot change the hold-out of "
+                f"{', '.join(names)}: the model has been trained on the rest."
+            )
+        now = self.plan.segment(before.step)
+        lengths = {s.seq_len for s in before.segments if set(s.contents) & set(now.contents)}
+        if lengths and now.seq_len not in lengths:
+            notes.append(f"data.seq_len {now.seq_len} cuts other windows, so a new pass starts.")
+        return notes
+
     def has_split(self, split: str) -> bool:
-        return bool(self.source_names(split))
+        return bool(self._sources["train" if split == "val" and self._hold_out else split])
+
+    def sources(self, split: str) -> dict[str, Source]:
+        """Those that the settings name. For "train", those of the first stage."""
+        return self.timeline.stages[0].train if split == "train" else self._sources[split]
 
     def source_names(self, split: str) -> list[str]:
-        """Unique names that are safe in a metric's key, in the order of `Batch["source"]`."""
-        return list(self._sources[self._origin(split)])
+        """Unique names that are safe in a metric's key, in the order that batches number them."""
+        return list(
+            self._split(split) if split == "val" and self._hold_out else self._sources[split]
+        )
 
     def prepare(
         self, stage: str | None = None, *, part: tuple[int, int] | None = None
     ) -> list[SourceSummary]:
-        """Tokenize what a stage needs (by default, everything), unless the cache has it.
+        """Tokenize what `fit`, `validate` or `test` needs (by default, all), unless it is cached.
 
         Any number of processes may call this at once. With `part=(index, count)` it does only
         that share of the work, counted from 0, and the summaries describe that share.
         """
-        splits = [s for s in _STAGE_SPLITS.get(stage or "", self._sources) if self.has_split(s)]
-        if stage in _STAGE_SPLITS:
-            self._require(_STAGE_SPLITS[stage][0])
-        elif not splits:
-            self._require("train")
+        wanted = _SPLITS_OF_COMMAND.get(stage or "", ())
+        splits = list(filter(self.has_split, wanted or self._sources))
+        if wanted or not splits:
+            self._require((*wanted, "train")[0])
         if part is not None:
-            return self._prepare_part(list(dict.fromkeys(map(self._origin, splits))), part)
+            return self._prepare_part(splits, part)
         if "train" in splits:
-            self._windows()
-            for split in splits[1:]:
-                if self._origin(split) != "train":
-                    refuse_overlap(self._split("train"), split, self._split(split))
+            self.plan  # noqa: B018 - refuses a source that is too short
         return [
             SourceSummary(split, name, source.documents, len(source), source.text_bytes)
             for split in splits
@@ -137,48 +222,64 @@ class LilmDataModule(LightningDataModule):
         ]
 
     def setup(self, stage: str) -> None:
-        self._seed = _global_seed()
+        if stage == "fit" and self.inherited and not (self.has_fixed_start or self._global_step()):
+            self.go_on_from(None)
+        if self.seed != _global_seed():
+            self.seed, self._plan = _global_seed(), None
         self.prepare(stage)
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """For each prepared split and source, a hash of its tokens."""
         return {
             split: {name: source.fingerprint for name, source in sources.items()}
-            for split, sources in self._splits.items()
+            for split, sources in self.prepared.splits.items()
         }
 
     def text_fingerprints(self) -> dict[str, dict[str, str]]:
         """For each prepared evaluation split and source, a hash that no tokenizer changes."""
         return {
             split: {name: source.text_fingerprint for name, source in sources.items()}
-            for split, sources in self._splits.items()
+            for split, sources in self.prepared.splits.items()
             if split != "train"
         }
 
     @property
     def windows_per_epoch(self) -> int:
-        return sum(self._windows().order.windows)
+        return sum(cursor.windows for cursor in self.plan.segments[-1].cursors)
 
-    def epochs_per_source(self, steps: int) -> dict[str, float]:
-        """How many times `steps` optimizer steps go through each training source."""
-        order = self._windows().order
-        epochs = zip(order.draws(steps * self.batch_size), order.windows, strict=True)
-        names = self.source_names("train")
-        return {name: drawn / size for name, (drawn, size) in zip(names, epochs, strict=True)}
+    def steps_for_epochs(self, epochs: int) -> int:
+        """The step by which the run has read its sources so many times."""
+        step, segment = self.plan.step, self.plan.segments[-1]
+        done = self.plan.epochs(0, step)
+        sizes = zip(segment.contents, segment.cursors, strict=True)
+        left = round(sum((epochs - done[content]) * cursor.windows for content, cursor in sizes))
+        return step + math.ceil(left / segment.batch_size)
 
-    def accumulation(self, world_size: int) -> int:
-        """The number of micro-batches that each device takes in an optimizer step."""
-        return len(self._micro_batches(self._share(world_size)))
+    def epochs_per_source(self, steps: int, since: int = 0) -> dict[str, float]:
+        """How many times the steps after `since`, up to `steps`, go through each source."""
+        until, before = self.plan.epochs(0, steps), self.plan.epochs(0, since)
+        return {
+            name: until[content] - before[content]
+            for stage in self.timeline.stages
+            for name, (content, _) in self.prepared.windows(stage).items()
+        }
+
+    def accumulation(self, world_size: int, step: int = 0) -> int:
+        """The micro-batches that each device takes after so many steps. Checks every stage."""
+        counts = {
+            stage.name: len(stage.micro_batches(world_size)) for stage in self.timeline.stages
+        }
+        return counts[self.timeline.after(step).name]
 
     def train_batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """A rank's whole share of the batch of a step, counted from 0."""
-        share = self._share(world_size)
-        return self._windows().batch(step * self.batch_size + rank * share, share)
+        share = sum(self.timeline.after(step).micro_batches(world_size))
+        loader = TrainLoader(self.plan, self.timeline, self.prepared.train, rank)
+        return next(loader.batches(step, [share]))
 
     def train_dataloader(self) -> TrainLoader:
-        rank, world_size, pin = self._placement()
-        sizes = self._micro_batches(self._share(world_size))
-        return TrainLoader(self._windows(), self.batch_size, sizes, rank, self._global_step, pin)
+        arguments = self.plan, self.timeline, self.prepared.train
+        return TrainLoader(*arguments, *self._placement(), self._global_step)
 
     def val_dataloader(self) -> EvalLoader | list[EvalLoader]:
         """Without a validation split, no loaders, which Lightning takes as no validation."""
@@ -191,34 +292,24 @@ class LilmDataModule(LightningDataModule):
         self, split: str, rank: int = 0, world_size: int = 1, pin: bool = False
     ) -> EvalLoader:
         """A rank's pass over "val" or "test", without a trainer."""
-        rows = self._micro_batches(max(1, self.batch_size // world_size))[0]
-        sources = list(self._split(split).values())
+        share = replace(self.timeline.stages[0], batch_size=max(1, self.batch_size // world_size))
+        sources, rows = list(self._split(split).values()), share.micro_batches(1)[0]
         stride = self.test_stride if split == "test" else None
         return EvalLoader(sources, self.seq_len, rows, rank, world_size, pin, stride)
-
-    def _origin(self, split: str) -> str:
-        return "train" if split == "val" and self._hold_out else split
 
     def _require(self, split: str) -> None:
         if not self.has_split(split):
             raise UserError(f"data.{split} is not set. Give it a file, folder, URL or data set.")
 
-    def _split(self, split: str) -> Split:
-        if split not in self._splits:
-            self._require(split)
-            sources = self._sources[self._origin(split)]
-            with writing_cache():
-                if self._hold_out and split != "test":
-                    self._splits |= divided_splits(sources, self._hold_out, self.tokenizer)
-                else:
-                    self._splits[split] = whole_split(sources, split, self.tokenizer)
-        return self._splits[split]
+    def _split(self, split: str) -> dict[str, EvalText]:
+        self._require(split)
+        return self.prepared.split(split)
 
     def _prepare_part(self, splits: list[str], part: tuple[int, int]) -> list[SourceSummary]:
         if not 0 <= part[0] < part[1]:
             raise UserError(f"There is no part {part[0]} of {part[1]}: parts count from 0.")
         summaries = []
-        for split in splits:
+        for split in dict.fromkeys(split if self._sources[split] else "train" for split in splits):
             for name, source in self._sources[split].items():
                 with writing_cache():
                     shards = prepare_share(name, source, split, self.tokenizer, part)
@@ -228,37 +319,8 @@ class LilmDataModule(LightningDataModule):
                 summaries.append(SourceSummary(split, name, documents, tokens, size or None))
         return summaries
 
-    def _windows(self) -> TrainWindows:
-        selections = list(self._split("train").values())
-        windows = [(len(selection) - 1) // self.seq_len for selection in selections]
-        weights = []
-        sources = self._sources["train"].values()
-        for source, selection, count in zip(sources, selections, windows, strict=True):
-            if count < 1:
-                raise UserError(
-                    f"data.train: {source.shown} gives {len(selection)} training tokens, but one "
-                    f"window needs {self.seq_len + 1}. Add text or lower data.seq_len."
-                )
-            weights.append(source.weight or count)
-        seed = _global_seed() if self._seed is None else self._seed
-        return TrainWindows(selections, WindowOrder(windows, weights, seed), self.seq_len)
-
-    def _share(self, world_size: int) -> int:
-        share, rest = divmod(self.batch_size, world_size)
-        if rest:
-            nearest = [str(rows * world_size) for rows in (share, share + 1) if rows]
-            raise UserError(
-                f"data.batch_size {self.batch_size} cannot be divided among {world_size} "
-                f"devices. Use {' or '.join(nearest)}."
-            )
-        return share
-
-    def _micro_batches(self, share: int) -> list[int]:
-        count = -(-share // (self.micro_batch_size or share))
-        return [share // count + (number < share % count) for number in range(count)]
-
     def _global_step(self) -> int:
-        return self.trainer.global_step if self.trainer else 0
+        return self.trainer.global_step if self.trainer else self.plan.step
 
     def _placement(self) -> tuple[int, int, bool]:
         """The rank, the number of ranks, and whether to pin memory."""

@@ -5,7 +5,7 @@ side, and every tokenizer is scored on the same text.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,18 +38,28 @@ class HoldOut:
         """What is held out of these sources, each with its max_tokens, whatever the vocabulary."""
         return merged(self.choose(surely_within(*source)) for source in sources)
 
-    def choose(self, indexes: Iterable[Index], is_text: bool = True) -> Held:
-        """Whole documents in hash order, or if they are too large for that, the tail of one."""
+    def choose(
+        self,
+        indexes: Iterable[Index],
+        is_text: bool = True,
+        unseen: Callable[[Held, float], Held] = lambda candidates, _: candidates,
+    ) -> Held:
+        """Whole documents in hash order, or if they are too large for that, the tail of one.
+
+        `unseen` picks the candidates that no ancestor has trained on, up to a total size.
+        """
         cap = (self.max_bytes or math.inf) / (1 if is_text else _BYTES_PER_TOKEN)
         total, groups, longest = _survey(indexes, max(_MOST_DOCUMENTS, cap / 64))
         if total < 2:
             return {}
         target = min(self.fraction * total, cap)
         # A small corpus may give up to a tenth, if that keeps its documents whole.
-        for limit in min(1.25 * target, (total + target) / 2), total / 10:
+        for limit in min(1.25 * target, (total + target) / 2, cap), min(total / 10, cap):
+            fitting = groups[groups[:, 1] <= limit].tolist()
+            allowed = unseen({document: (0, length) for document, _, length in fitting}, 2 * limit)
             held, size = {}, 0
-            for document, group_size, length in groups.tolist():
-                if size < target and size + group_size <= min(limit, cap):
+            for document, group_size, length in fitting:
+                if size < target and size + group_size <= limit and document in allowed:
                     held[document] = 0, length
                     size += group_size
             if size >= target / 2:
@@ -57,7 +67,7 @@ class HoldOut:
         length, document = longest
         copies = max(1, int(groups[groups[:, 0] == document, 1].sum()) // length)
         tail = math.ceil(min(target / copies, length * max(self.fraction, 0.5)))
-        return {document: (max(1, length - tail), length)}
+        return unseen({document: (max(1, length - tail), length)}, math.inf) or held
 
 
 def _survey(indexes: Iterable[Index], most: float) -> tuple[int, Index, tuple[int, int]]:
@@ -116,7 +126,7 @@ def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
     taken: list[list[int]] = []
     asked: list[tuple[int, int, int]] = []
     whole = asked_size = 0
-    for start, tokens, size, offset, document in _held_pieces(corpus, held):
+    for start, tokens, size, offset, document in held_chunks(corpus, held):
         low, high = (min(size, max(0, edge - offset)) for edge in held[document])
         if low == high:
             continue
@@ -162,7 +172,7 @@ def after_eot(corpus: Corpus, ranges: Iterable[Any]) -> list[Any]:
     return result
 
 
-def _held_pieces(corpus: Corpus, held: Held) -> Iterator[list[int]]:
+def held_chunks(corpus: Corpus, held: Held) -> Iterator[list[int]]:
     """The index rows of held documents, each after the position of its first token."""
     hashes, first = np.array(list(held), np.int64), 0
     for index in corpus.indexes():

@@ -1,14 +1,16 @@
 """Batches: an endless stream for training, and one exact pass for evaluation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NotRequired, TypedDict
 
+import numpy as np
 import torch
 
-from lilm_lightning.data.batches.order import WindowOrder
-from lilm_lightning.data.batches.selection import Selection
+from lilm_lightning.data.batches.history import History
+from lilm_lightning.data.batches.selection import EvalText, Selection
+from lilm_lightning.data.batches.timeline import Timeline
 
 IGNORE_INDEX = -100
 
@@ -16,6 +18,10 @@ IGNORE_INDEX = -100
 class Batch(TypedDict):
     inputs: torch.Tensor  # [rows, seq_len]
     targets: torch.Tensor  # [rows, seq_len], IGNORE_INDEX where nothing is scored
+    #: In training: [rows], each row's place in `LilmDataModule.source_names("train")`.
+    sources: NotRequired[torch.Tensor]
+    #: In training: the scored tokens of the whole step, over all ranks and micro-batches.
+    step_targets: NotRequired[int]
     #: In evaluation: the number of the batch's source.
     source: NotRequired[int]
     #: In evaluation: the UTF-8 length of the text of the targets, or -1 if it is unknown.
@@ -28,41 +34,54 @@ def _empty_batch(rows: int, seq_len: int, pin: bool) -> Batch:
 
 
 @dataclass
-class TrainWindows:
-    """The endless sequence of training windows. Step n takes the n-th `batch_size` of them."""
-
-    sources: Sequence[Selection]
-    order: WindowOrder
-    seq_len: int
-
-    def batch(self, first: int, rows: int, pin: bool = False) -> Batch:
-        batch = _empty_batch(rows, self.seq_len, pin)
-        inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
-        for row in range(rows):
-            source, window = self.order[first + row]
-            start = window * self.seq_len
-            ids = self.sources[source].read(start, start + self.seq_len + 1)
-            inputs[row], targets[row] = ids[:-1], ids[1:]
-        return batch
-
-
-@dataclass
 class TrainLoader:
     """One rank's micro-batches, from the step that `current_step` gives at the first of them."""
 
-    windows: TrainWindows
-    batch_size: int
-    micro_batches: Sequence[int]
-    rank: int
-    current_step: Callable[[], int]
-    pin: bool
+    #: With the segments of the steps to come.
+    history: History
+    timeline: Timeline
+    sources: Mapping[str, Selection]
+    rank: int = 0
+    world_size: int = 1
+    pin: bool = False
+    current_step: Callable[[], int] = int
 
     def __iter__(self) -> Iterator[Batch]:
         for step in count(self.current_step()):
-            first = step * self.batch_size + self.rank * sum(self.micro_batches)
-            for rows in self.micro_batches:
-                yield self.windows.batch(first, rows, self.pin)
-                first += rows
+            yield from self.batches(step, self.timeline.after(step).micro_batches(self.world_size))
+
+    def batches(self, step: int, sizes: Sequence[int]) -> Iterator[Batch]:
+        """This rank's share of a step, counted from 0, in batches of so many rows."""
+        segment, names = self.history.segment(step), list(self.sources)
+        length = segment.seq_len
+
+        def windows(first: int, rows: int) -> Iterator[tuple[str, int]]:
+            places = (segment.place(step, row) for row in range(first, first + rows))
+            return ((segment.names[source], window * length) for source, window in places)
+
+        step_targets = segment.batch_size * length
+        if any(self.sources[name].corpus.has_labels for name in segment.names):
+            step_targets = sum(
+                int(self.sources[name].scored(start + 1, start + length + 1).sum())
+                for name, start in windows(0, segment.batch_size)
+            )
+        first = self.rank * sum(sizes)
+        for rows in sizes:
+            batch = _empty_batch(rows, length, self.pin)
+            batch["sources"] = torch.empty(
+                rows, dtype=torch.int64, device="cpu", pin_memory=self.pin
+            )
+            batch["step_targets"] = step_targets
+            inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
+            numbers = batch["sources"].numpy()
+            for row, (name, start) in enumerate(windows(first, rows)):
+                source, stop = self.sources[name], start + length + 1
+                ids = source.read(start, stop)
+                inputs[row], targets[row], numbers[row] = ids[:-1], ids[1:], names.index(name)
+                if source.corpus.has_labels:
+                    targets[row, ~source.scored(start + 1, stop)] = IGNORE_INDEX
+            yield batch
+            first += rows
 
 
 class EvalLoader:
@@ -70,7 +89,7 @@ class EvalLoader:
 
     def __init__(
         self,
-        sources: Sequence[Selection],
+        sources: Sequence[EvalText],
         seq_len: int,
         most_rows: int,
         rank: int = 0,
@@ -99,7 +118,7 @@ class EvalLoader:
         source = self.sources[number]
         batch = _empty_batch(self.rows, self.seq_len, self.pin)
         inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
-        inputs[:], targets[:] = source.corpus.tokenizer.eot_id, IGNORE_INDEX
+        inputs[:], targets[:] = source.tokenizer.eot_id, IGNORE_INDEX
 
         def reach(windows: int) -> int:
             """The tokens that the first so many windows cover."""
@@ -114,7 +133,8 @@ class EvalLoader:
                 ids = source.read(start, reach(window + 1))
                 # What an earlier window has scored is only context here.
                 new, end = self.seq_len - self.stride if window else 0, len(ids) - 1
-                inputs[row, :end], targets[row, new:end] = ids[:-1], ids[new + 1 :]
+                wanted = np.where(source.scored(start, start + len(ids)), ids, IGNORE_INDEX)
+                inputs[row, :end], targets[row, new:end] = ids[:-1], wanted[new + 1 :]
         text_bytes = source.bytes_between(reach(first), reach(first + self.rows))
         batch["source"] = number
         batch["text_bytes"] = -1 if text_bytes is None else text_bytes

@@ -1,7 +1,8 @@
-"""Which window each training sequence is: a pure function of the seed and its position."""
+"""Which window each training sequence is. Any position is found without the earlier ones."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 
@@ -27,23 +28,53 @@ def shuffled(index: int, count: int, key: int) -> int:
             return index
 
 
-class WindowOrder:
-    """An endless sequence of (source, window) pairs.
+@dataclass(frozen=True)
+class Cursor:
+    """How far a source has been read, in passes that each visit every window once."""
+
+    windows: int
+    #: The source's place in the list where it was first read. It sets the order with the seed.
+    place: int
+    #: Each seed, after the number of windows that had been drawn when it took over.
+    seeds: Sequence[Sequence[int]]
+    drawn: int = 0
+
+    def window(self, draw: int) -> int:
+        epoch, index = divmod(draw, self.windows)
+        for since, seed in reversed(self.seeds):
+            if since <= draw:
+                # A seed that took over in mid-pass shuffles only what was left of it.
+                read = max(0, since - epoch * self.windows)
+                key = xxh3_64_intdigest(f"{seed} {self.place} {epoch}".encode())
+                index = read + shuffled(index - read, self.windows - read, key)
+                if not read:
+                    break
+        return index
+
+    def advanced(self, count: int) -> "Cursor":
+        return replace(self, drawn=self.drawn + count)
+
+    def seeded(self, seed: int) -> "Cursor":
+        is_same = seed == self.seeds[-1][1]
+        return self if is_same else replace(self, seeds=[*self.seeds, [self.drawn, seed]])
+
+
+class Mixture:
+    """An endless sequence of sources, each with the number of its earlier turns.
 
     The sources are halved again and again, and each pair of halves takes turns in exact
     proportion to its weights. A source is thus never further than log2(sources) sequences from
-    its share, and any position is found without going through the earlier ones.
+    its share.
     """
 
-    def __init__(self, windows: Sequence[int], weights: Sequence[float], seed: int) -> None:
-        self.windows = windows
-        self.seed = seed
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._count = len(weights)
         exact = [Fraction(str(weight)) for weight in weights]
         scale = math.lcm(*(weight.denominator for weight in exact))
         self._edges = [0, *accumulate(int(weight * scale) for weight in exact)]
 
     def __getitem__(self, position: int) -> tuple[int, int]:
-        low, high = 0, len(self.windows)
+        low, high = 0, self._count
         while high - low > 1:
             middle = (low + high) // 2
             before = self._first_half(position, low, high)
@@ -51,9 +82,7 @@ class WindowOrder:
                 position, high = before, middle
             else:
                 position, low = position - before, middle
-        epoch, index = divmod(position, self.windows[low])
-        key = xxh3_64_intdigest(f"{self.seed} {low} {epoch}".encode())
-        return low, shuffled(index, self.windows[low], key)
+        return low, position
 
     def draws(self, sequences: int) -> list[int]:
         """How many of the first `sequences` come from each source."""
@@ -64,7 +93,7 @@ class WindowOrder:
             middle, first = (low + high) // 2, self._first_half(count, low, high)
             return share(first, low, middle) + share(count - first, middle, high)
 
-        return share(sequences, 0, len(self.windows))
+        return share(sequences, 0, self._count)
 
     def _first_half(self, count: int, low: int, high: int) -> int:
         edges = self._edges

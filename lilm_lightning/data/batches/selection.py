@@ -1,23 +1,27 @@
-"""The part of a corpus that one split reads."""
+"""The tokens that one source gives to one split."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_128
 
+from lilm_lightning.data.batches.packed import pack, unpack
 from lilm_lightning.data.token_cache import digest
-from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, Corpus
+from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, Corpus, sizes_before
 from lilm_lightning.data.tokens.stream import overlaps
-from lilm_lightning.data.tokens.tokenizer import Ids
+from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 
 #: Where a selection has an end-of-text token that its corpus does not.
 INSERTED_EOT = (-1, 0)
 
 
 class Selection:
-    """Ranges of a corpus, end to end: what one source gives to one split."""
+    """Ranges of a corpus, end to end."""
 
     def __init__(
         self,
@@ -28,6 +32,7 @@ class Selection:
         held: str = "",
     ) -> None:
         self.corpus = corpus
+        self.tokenizer = corpus.tokenizer
         self.ranges = ranges
         self._held = held
         self.documents = documents
@@ -44,6 +49,10 @@ class Selection:
     @cached_property
     def text_fingerprint(self) -> str:
         """Of a hold-out or of a whole corpus. Ready-made ids stand for themselves."""
+        if self.corpus.documents is None:
+            # The corpus's own fingerprint is of a sample, and scored tokens all count.
+            spans = [span for span in self.ranges if span[0] >= 0]
+            return f"{self.fingerprint}-{self.corpus.stream.fingerprint(spans)}"
         if not self.corpus.is_text:
             return self.fingerprint
         if self._held:
@@ -66,6 +75,13 @@ class Selection:
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    def scored(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Whether each token is a target. Only a `labels` column says that some are not."""
+        if not self.corpus.has_labels:
+            return np.ones(stop - start, np.bool_)
+        stream, parts = self.corpus.stream, self._parts(start, stop)
+        return np.concatenate([[False] if p == INSERTED_EOT else stream.scored(*p) for p in parts])
+
     def bytes_between(self, start: int, stop: int) -> int | None:
         """The UTF-8 length of the text of these tokens, if it can be known."""
         corpus = self.corpus
@@ -74,5 +90,80 @@ class Selection:
             return sum(corpus.bytes_before(end) - corpus.bytes_before(at) for at, end in parts)
         if not corpus.tokenizer.byte_level:
             return None
-        ids = self.read(start, stop) if start < stop else np.zeros(0, np.int64)
+        if start >= stop:
+            return 0
+        ids = self.read(start, stop)[self.scored(start, stop)]
         return int(corpus.tokenizer.token_bytes[ids].sum())
+
+
+@dataclass(frozen=True)
+class HeldOutText:
+    """A hold-out as a checkpoint keeps it, so that it outlives its corpus."""
+
+    name: str
+    fingerprint: str
+    text_fingerprint: str
+    #: As its source's in the history.
+    division: int
+    #: The ids, with the bits of those that are no target inverted.
+    tokens: str
+    #: The UTF-8 length of each document, if it can be known.
+    sizes: list[int] | None
+
+    @classmethod
+    def of(cls, name: str, text: "EvalText", division: int) -> "HeldOutText":
+        ids = text.read(0, len(text))
+        sizes = [text.bytes_between(*span) for span in documents(ids, text.tokenizer)]
+        known = None if None in sizes else [size or 0 for size in sizes]
+        tokens = pack(np.where(text.scored(0, len(text)), ids, ~ids), "<i4")
+        return cls(name, text.fingerprint, text.text_fingerprint, division, tokens, known)
+
+    def only(self, kept: list[bool], tokenizer: Tokenizer) -> "HeldOutText":
+        """With only these of its documents."""
+        tokens = unpack(self.tokens, "<i4")
+        spans = documents(np.maximum(tokens, ~tokens), tokenizer)
+        mask = np.repeat(kept, [stop - start for start, stop in spans])
+        sizes = self.sizes and [size for size, keep in zip(self.sizes, kept, strict=True) if keep]
+        marks = digest(self.fingerprint, kept), digest(self.text_fingerprint, kept)
+        return HeldOutText(self.name, *marks, self.division, pack(tokens[mask], "<i4"), sizes)
+
+
+class KeptSelection:
+    """Reads a HeldOutText as a Selection reads a corpus."""
+
+    def __init__(self, text: HeldOutText, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.fingerprint, self.text_fingerprint = text.fingerprint, text.text_fingerprint
+        tokens = unpack(text.tokens, "<i4").astype(np.int64)
+        self._ids, self._scored = np.maximum(tokens, ~tokens), tokens >= 0
+        spans = documents(self._ids, tokenizer)
+        self.documents = len(spans)
+        self.text_bytes = sum(text.sizes) if text.sizes else None
+        counted = np.where(self._scored, self._ids, tokenizer.eot_id)
+        lengths = [
+            np.diff(sizes_before(counted[start:stop], size, tokenizer))
+            for (start, stop), size in zip(spans, text.sizes or (), strict=False)
+        ]
+        self._bytes_before = np.concatenate([[0], *lengths]).cumsum()
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def read(self, start: int, stop: int) -> Ids:
+        return self._ids[start:stop]
+
+    def scored(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return self._scored[start:stop]
+
+    def bytes_between(self, start: int, stop: int) -> int | None:
+        before = self._bytes_before
+        return None if self.text_bytes is None else int(before[stop] - before[start])
+
+
+EvalText = Selection | KeptSelection
+
+
+def documents(ids: Ids, tokenizer: Tokenizer) -> list[tuple[int, int]]:
+    """Where each document lies, with the end-of-text token before it."""
+    starts = np.flatnonzero(ids[1:] == tokenizer.eot_id) + 1
+    return list(pairwise([0, *starts.tolist(), len(ids)]))

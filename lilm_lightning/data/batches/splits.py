@@ -1,18 +1,27 @@
-"""The selections that make up training, validation and test, and their summaries."""
+"""Dividing the training sources so that nothing that a model has read is validated on."""
 
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from lilm_lightning.data import token_cache
+from lilm_lightning.data.batches.history import Division, History
 from lilm_lightning.data.batches.holdout import HoldOut, after_eot, divide, merged, surely_within
-from lilm_lightning.data.batches.selection import Selection
-from lilm_lightning.data.read.source import Source, without_credentials
-from lilm_lightning.data.tokens.preparation import prepare_corpus
+from lilm_lightning.data.batches.selection import (
+    EvalText,
+    HeldOutText,
+    KeptSelection,
+    Selection,
+    documents,
+)
+from lilm_lightning.data.batches.sketch import Sketch, TrainedText, blocks
+from lilm_lightning.data.tokens.corpus import Corpus, Held
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 
-Split = dict[str, Selection]
+#: A checkpoint does not carry a larger hold-out.
+_MOST_KEPT_TOKENS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -26,56 +35,119 @@ class SourceSummary:
     text_bytes: int | None
 
 
-def whole_split(sources: dict[str, Source], role: str, tokenizer: Tokenizer) -> Split:
-    split = {}
-    for name, source in sources.items():
-        corpus = prepare_corpus(name, source, role, tokenizer)
-        ranges = [(0, len(corpus.stream))]
-        ranges = ranges if role == "train" else after_eot(corpus, ranges)
-        split[name] = Selection(corpus, ranges, corpus.documents, corpus.size)
-        if len(split[name]) < 2:
-            raise UserError(f"data.{role}: {source.shown} gives no tokens to predict.")
-    return split
+def whole(corpus: Corpus) -> Selection:
+    """All of a corpus, to be scored."""
+    ranges = after_eot(corpus, [(0, len(corpus.stream))])
+    return Selection(corpus, ranges, corpus.documents, corpus.size)
 
 
-def divided_splits(
-    sources: dict[str, Source], hold_out: HoldOut, tokenizer: Tokenizer
-) -> dict[str, Split]:
-    """The training sources, divided into the "train" and "val" splits."""
-    corpora = {name: prepare_corpus(name, s, "train", tokenizer) for name, s in sources.items()}
-    caps = [source.max_tokens if tokenizer.trained else None for source in sources.values()]
+def with_divisions(
+    history: History,
+    first: Iterable[tuple[Corpus, int | None]],
+    later: Iterable[Corpus],
+    hold_out: HoldOut | None,
+) -> History:
+    """Divide the corpora that are new to a history.
 
-    def make() -> list[dict[str, dict[str, Any]]]:
-        held = merged(
-            hold_out.choose(surely_within(corpus.indexes(), cap), corpus.is_text)
-            for corpus, cap in zip(corpora.values(), caps, strict=True)
-        )
-        return [divide(corpus, held) for corpus in corpora.values()]
+    Only those of the first stage give text to hold out, each within its cap, so that no stage
+    depends on those after it. What was ever held out is left out of every new corpus.
+    """
+    new = [(corpus, cap) for corpus, cap in first if corpus.fingerprint not in history.divisions]
+    before: Held = {document: (start, stop) for document, start, stop in history.held}
+    chosen = _choose(history, before, new, hold_out) if hold_out and new else {}
+    held = merged([before, chosen])
+    # The tail of a document is the same text only in the same corpus.
+    scored = merged([{key: span for key, span in before.items() if not span[0]}, chosen])
+    divisions, number = dict(history.divisions), len(history.divisions)
+    for corpus, is_first in [*((corpus, True) for corpus, _ in new), *((c, False) for c in later)]:
+        if corpus.fingerprint not in divisions:
+            train = _sides(corpus, held)["train"]
+            val = _sides(corpus, scored)["val"] if is_first and hold_out else None
+            sketch = Sketch.of(Selection(corpus, **train), held)
+            divisions[corpus.fingerprint] = Division(train, val, number if is_first else -1, sketch)
+    return replace(history, divisions=divisions, held=[[key, *span] for key, span in held.items()])
 
-    key = token_cache.digest([corpus.key for corpus in corpora.values()], caps, vars(hold_out))
-    sides = token_cache.cached(token_cache.cache_root() / "holdouts" / f"{key}.json", make)
-    splits = {
-        role: {
-            name: Selection(corpus, **side[role])
-            for (name, corpus), side in zip(corpora.items(), sides, strict=True)
-        }
-        for role in ("train", "val")
-    }
-    for name, selection in splits["val"].items():
-        if len(selection) < 2:
+
+def _choose(
+    history: History, before: Held, new: list[tuple[Corpus, int | None]], hold_out: HoldOut
+) -> Held:
+    sketches = [division.sketch for division in history.divisions.values()]
+
+    def choose(corpus: Corpus, cap: int | None) -> Held:
+        indexes = surely_within(corpus.indexes(), cap)
+        if not sketches:
+            return hold_out.choose(indexes, corpus.is_text)
+        unseen = partial(TrainedText(sketches, corpus.tokenizer).unseen, corpus, before)
+        return hold_out.choose(indexes, corpus.is_text, unseen)
+
+    ancestors = [[key, division.train] for key, division in history.divisions.items()]
+    key = token_cache.digest([(corpus.key, cap) for corpus, cap in new], vars(hold_out), ancestors)
+    path = token_cache.cache_root() / "holdouts" / f"{key}.json"
+    record = token_cache.cached(path, lambda: {"held": [*merged(choose(*n) for n in new).items()]})
+    return {document: (start, stop) for document, (start, stop) in record["held"]}
+
+
+def _sides(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
+    key = token_cache.digest(corpus.key, sorted(held.items()))
+    path = token_cache.cache_root() / "holdouts" / f"{key}.json"
+    sides: dict[str, dict[str, Any]] = token_cache.cached(path, partial(divide, corpus, held))
+    return sides
+
+
+def held_out(
+    history: History, corpora: Mapping[str, Corpus], tokenizer: Tokenizer, notes: list[str]
+) -> tuple[dict[str, EvalText], list[HeldOutText]]:
+    """The automatic validation text, and what a checkpoint keeps of it."""
+    own: dict[str, tuple[EvalText, int]] = {}
+    for name, corpus in corpora.items():
+        division = history.divisions[corpus.fingerprint]
+        if division.val and len(text := Selection(corpus, **division.val)) > 1:
+            own[name] = text, division.number
+        elif not history.segments:
             raise UserError(
-                f"data.train: {sources[name].shown} is too short to hold any of it out. "
+                f"data.train: {name} is too short to hold any of it out. "
                 "Add text, raise data.val_fraction, or give data.val."
             )
-    return splits
+    split = _untrained(own, history, notes)
+    if not split:
+        inherited = {t.name: (KeptSelection(t, tokenizer), t.division) for t in history.hold_out}
+        split = _untrained(inherited, history, notes)
+    if not split:
+        raise UserError(
+            "Nothing can be held out for validation: the model has been trained on this text, or "
+            "will be.\nGive other text as data.val, or set data.val_fraction to 0."
+        )
+    if lacking := [name for name in corpora if name not in split]:
+        notes.append(
+            f"The model has been trained on what {', '.join(lacking)} could hold out, so "
+            f"validation uses the hold-out of {', '.join(split)}."
+        )
+    is_small = sum(len(text) for text, _ in split.values()) <= _MOST_KEPT_TOKENS
+    kept = [HeldOutText.of(name, *entry) for name, entry in split.items() if is_small]
+    return {name: text for name, (text, _) in split.items()}, kept
 
 
-def refuse_overlap(train: Split, role: str, other: Split) -> None:
-    """Catch a folder or glob that takes in an evaluation file. Naming it twice is deliberate."""
-    for training, evaluation in product(train.values(), other.values()):
-        ours, theirs = training.corpus.inputs, evaluation.corpus.inputs
-        if ours != theirs and (shared := ours & theirs):
-            raise UserError(
-                f"{without_credentials(min(shared))} is part of both data.train and data.{role}. "
-                "Move it, or narrow the source with a glob."
+def _untrained(
+    texts: Mapping[str, tuple[EvalText, int]], history: History, notes: list[str]
+) -> dict[str, tuple[EvalText, int]]:
+    """Without the documents that another source has brought in, in another form."""
+    clean = {}
+    for name, (text, number) in texts.items():
+        sketches = [d.sketch for d in history.divisions.values() if d.number != number]
+        trained, tokenizer = TrainedText(sketches, text.tokenizer), text.tokenizer
+        if not (sketches and (overall := trained.share(blocks(text)))):
+            clean[name] = text, number
+            continue
+        ids = text.read(0, len(text))
+        shares = [trained.share([ids[a:b]], fewest=3) for a, b in documents(ids, tokenizer)]
+        kept = [(overall if share is None else share) < 0.5 for share in shares]
+        if all(kept):
+            clean[name] = text, number
+        elif any(kept):
+            rest = HeldOutText.of(name, text, number).only(kept, tokenizer)
+            clean[name] = KeptSelection(rest, tokenizer), number
+            notes.append(
+                f"{kept.count(False)} of the {len(kept)} documents held out of {name} are in the "
+                "training text of another source, so validation leaves them out."
             )
+    return clean

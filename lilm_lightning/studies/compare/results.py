@@ -1,14 +1,12 @@
 """Reading the runs to compare: those of a study, or any others, sorted into variants."""
 
-import json
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from lilm_lightning.config.identity import deciding
+from lilm_lightning.config.identity import Identity
 from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
@@ -140,17 +138,8 @@ def _runs_at(target: str) -> list[RunFolder]:
 
 
 def _identity(folder: RunFolder) -> str:
-    settings, tags = folder.settings(), folder.info().tags
-    flat = flatten(settings)
-    identity: dict[str, Any] = deciding(settings)
-    for key in ("name", "seed_everything"):
-        del identity[key]
-    also = ("model.init_from", "trainer.precision", "data.test_stride")
-    identity |= {key: flat.get(key) for key in also}
-    identity |= {key: value for key, value in tags.items() if key.endswith(".fingerprint")}
-    identity["origin"] = tags.get("parent.experiment") or tags.get("parent.checkpoint")
-    identity["version"] = tags.get("study.version")
-    return json.dumps(identity, sort_keys=True)
+    tags = folder.info().tags
+    return Identity.of(folder.settings(), tags).id + tags.get("study.version", "")
 
 
 def _name(folder: RunFolder) -> str:

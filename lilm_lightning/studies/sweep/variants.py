@@ -1,21 +1,15 @@
 """A variant as a checked experiment, with the version that keeps its results apart."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from lilm_lightning.config.checking import open_experiment
-from lilm_lightning.config.identity import deciding
+from lilm_lightning.config.identity import Identity
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
-from lilm_lightning.model import LilmConfig
-from lilm_lightning.redaction import redact
-from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.studies.eval_set import EvalSet
 from lilm_lightning.studies.sweep.study_file import Settings, Study, Variant, dotted_keys, label
 from lilm_lightning.training.hardware import flops_per_token
@@ -141,7 +135,7 @@ class VariantChecker:
         length = {"trainer.max_steps": recipe.steps, "trainer.max_epochs": None}
         recipe.settings = merge([recipe.settings, length])
         resolved = merge([experiment.settings(), length])
-        recipe.version = _version(resolved, dotted_keys(variant.overrides | choice), recipe)
+        recipe.version = Identity.of(resolved, experiment.tags()).id[:10]
         return recipe
 
 
@@ -152,26 +146,3 @@ def _blaming(variant: Variant, choice: Settings) -> Iterator[None]:
     except UserError as error:
         with_choice = f" with {label(choice)}" if choice else ""
         raise UserError(f"In the variant {variant.name}{with_choice}: {error}") from error
-
-
-def _version(resolved: Settings, own_keys: list[str], recipe: CheckedVariant) -> str:
-    """Changes with the data, with any deciding setting, and with any that the variant names."""
-    named = tuple(f"{key}." for key in (*own_keys, *_ALSO_DECIDING))
-    flat = flatten(redact(resolved))
-    settings = deciding(resolved) | {k: v for k, v in flat.items() if f"{k}.".startswith(named)}
-    # Without the defaults, so that a release with a new option does not repeat every run.
-    defaults = flatten(asdict(LilmConfig()), "model.config.")
-    kept = {
-        key: value
-        for key, value in settings.items()
-        if key not in _SET_BY_THE_STUDY and value != defaults.get(key)
-    }
-    weights = _file_versions(Path(start)) if (start := flat["model.init_from"]) else None
-    text = json.dumps([kept, recipe.data, recipe.tokenizer, weights], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:10]
-
-
-def _file_versions(path: Path) -> list[Any]:
-    suffixes = (".ckpt", ".safetensors")
-    files = [path] if path.is_file() else [p for p in path.rglob("*") if p.suffix in suffixes]
-    return sorted((file.name, file.stat().st_size, int(file.stat().st_mtime)) for file in files)

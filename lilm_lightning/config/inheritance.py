@@ -1,0 +1,194 @@
+"""The settings that a checkpoint passes on. Someone else's names no code that gets imported."""
+
+import copy
+import getpass
+import hmac
+import inspect
+import json
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import yaml
+
+from lilm_lightning.config.user_code import class_paths
+from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.token_cache import digest
+from lilm_lightning.errors import UserError
+from lilm_lightning.model import LilmConfig
+from lilm_lightning.redaction import redact, without_redacted
+from lilm_lightning.runs.run_folder import RunFolder
+
+# A checkpoint moves between machines, so it does not pass these on.
+_PLACEMENT = ("accelerator", "strategy", "devices", "num_nodes")
+# Settings whose type is no class, so that no value makes the parser import anything.
+_PLAIN = {
+    "": (
+        *("name", "seed_everything", "validate_every", "checkpoint_every", "keep_checkpoints"),
+        *("keep_every", "sample_prompts", "sample_tokens"),
+    ),
+    "data": tuple(inspect.signature(LilmDataModule).parameters),
+    "trainer": (
+        *("max_steps", "min_steps", "max_epochs", "max_time", "precision", "limit_val_batches"),
+        *("gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps", "deterministic"),
+        *("enable_checkpointing", "enable_progress_bar", "num_sanity_val_steps"),
+    ),
+    "model": ("compile", "init_from"),
+    "config": tuple(field.name for field in fields(LilmConfig)),
+}
+_TRAINER_CLASSES = ("callbacks", "logger", "plugins", "profiler")
+_SHIPPED_CLASS = re.compile(r"(lilm_lightning|torch)\.optim\.[A-Z]\w*")
+
+
+def to_score(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """For the commands that only use weights. It names no class, whoever saved it."""
+    plain = _plain(saved)
+    return {
+        "name": plain.get("name"),
+        "seed_everything": plain.get("seed_everything", 0),
+        "model.config": _section(config, "config"),
+        "data": plain["data"] | {"skip_batches": 0},
+        "trainer.precision": plain["trainer"].get("precision"),
+    }
+
+
+def to_inspect(saved: dict[str, Any]) -> dict[str, Any]:
+    """What decides the batches."""
+    plain = _plain(saved)
+    stages = {
+        name: _checked({key: v for key, v in stage.items() if not key.startswith("model")})
+        for name, stage in (saved.get("stages") or {}).items()
+    }
+    return plain | {"stages": stages}
+
+
+def to_train(
+    saved: dict[str, Any], given: dict[str, Any], *, is_own: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The settings, and notes on what was left out. `given` is what the user has said, flat."""
+    saved = without_redacted(copy.deepcopy(saved))
+    trainer, model = saved.get("trainer", {}), saved["model"]
+    for key in _PLACEMENT:
+        trainer.pop(key, None)
+    if is_own:
+        return saved, []
+    plain = _plain(saved) | {"stages": saved.get("stages") or {}}
+    if trainer.get("logger") is False:
+        plain["trainer"]["logger"] = False
+    classes = {f"model.{key}": model.get(key) for key in ("optimizer", "schedule")}
+    for name, stage in plain["stages"].items():
+        classes[f"stages.{name}.model.schedule"] = stage.pop("model.schedule", None)
+        _checked(stage)
+    for key, spec in classes.items():
+        if spec is None:
+            continue
+        path = str(spec.get("class_path") if isinstance(spec, dict) else spec)
+        if isinstance(spec, dict) and (_SHIPPED_CLASS.fullmatch(path) or given.get(key) == path):
+            plain[key] = {"class_path": path, "init_args": _checked(spec.get("init_args") or {})}
+        elif key not in given:
+            raise UserError(
+                f"The checkpoint's {key} is {path}. It is not from a run of yours, so that is not "
+                f"imported unasked.\nIf you trust it, add --{key} {path}, or else name another."
+            )
+    return plain, [
+        f"The checkpoint is not from a run of yours, so its trainer.{key} is left out: "
+        f"{', '.join(map(str, class_paths(trainer[key]))) or 'a class'}. "
+        "Give it again to use it."
+        for key in _TRAINER_CLASSES
+        if trainer.get(key) not in (None, True, False, []) and f"trainer.{key}" not in given
+    ]
+
+
+def _plain(saved: dict[str, Any]) -> dict[str, Any]:
+    plain = _section(saved, "")
+    plain |= {name: _section(saved.get(name, {}), name) for name in ("model", "data", "trainer")}
+    plain["model"]["config"] = _section(saved["model"].get("config", {}), "config")
+    return plain
+
+
+def _section(values: Any, name: str) -> dict[str, Any]:
+    if not isinstance(values, dict):
+        raise UserError(f"The checkpoint's settings are damaged: {name} is {values!r}.")
+    return _checked({key: value for key, value in values.items() if key in _PLAIN[name]})
+
+
+def _checked(values: dict[str, Any]) -> dict[str, Any]:
+    if key := next((key for key, value in values.items() if _names_class({key: value})), None):
+        raise UserError(f"The checkpoint's setting {key} names a class, so it has been altered.")
+    return values
+
+
+def _names_class(value: Any) -> bool:
+    if isinstance(value, str):
+        with suppress(yaml.YAMLError):  # The parser reads each string as YAML once more.
+            return isinstance(inner := yaml.safe_load(value), dict | list) and _names_class(inner)
+    if isinstance(value, dict):
+        return any("class_path" in str(key) or _names_class(item) for key, item in value.items())
+    return isinstance(value, list | tuple) and any(map(_names_class, value))
+
+
+def ownership_tags(settings: dict[str, Any], root: Path) -> dict[str, str]:
+    """By which a later command knows that the user chose these classes."""
+    has_own_classes = not all(map(_SHIPPED_CLASS.fullmatch, class_paths(settings)))
+    key = _signing_key(creates=has_own_classes)
+    tags = {"owner.user": digest(_user()), "owner.folder": digest(_user(), str(root.resolve()))}
+    return tags | ({"owner.signature": _signature(settings, key)} if key else {})
+
+
+def is_own(
+    run: RunFolder | None,
+    settings: dict[str, Any],
+    tags: Mapping[str, str],
+    root: Path,
+    *,
+    is_from_mlflow: bool,
+) -> bool:
+    """Whether the user chose these settings. A file outside a run folder never counts."""
+    if run is None:
+        return False
+    if "experiment.id" not in run.info().tags and "owner.user" not in tags:
+        # Format 1 has no marks, so the user's own runs folder must vouch for it.
+        record = run.config_path.read_text(encoding="utf-8") + json.dumps(run.info().tags)
+        is_named = all(str(path) in record for path in class_paths(settings))
+        return is_named and run.path.resolve().is_relative_to(root.resolve())
+    signed, key = tags.get("owner.signature", ""), _signing_key(creates=False)
+    if key and signed.partition(":")[0] == digest(key.hex()):
+        return hmac.compare_digest(signed, _signature(settings, key))
+    if not signed and not all(map(_SHIPPED_CLASS.fullmatch, map(str, class_paths(settings)))):
+        return False
+    # A new machine or container lacks the key, but has the same user and folder, or store.
+    is_in_place = tags.get("owner.folder") == digest(_user(), str(run.path.resolve().parents[1]))
+    return is_in_place or (is_from_mlflow and tags.get("owner.user") == digest(_user()))
+
+
+def _signature(settings: dict[str, Any], key: bytes) -> str:
+    shown = redact(settings)
+    classes = [shown.get("trainer", {}).get(name) for name in _TRAINER_CLASSES]
+    text = json.dumps([classes, list(class_paths(shown))], sort_keys=True)
+    return f"{digest(key.hex())}:{hmac.new(key, text.encode(), 'sha256').hexdigest()[:32]}"
+
+
+def _signing_key(*, creates: bool) -> bytes | None:
+    path = platformdirs.user_state_path("lilm") / "signing-key"
+    with suppress(OSError):  # Another rank has made it, or the home folder is read-only.
+        if creates:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(secrets.token_bytes(32))
+    with suppress(OSError):
+        return path.read_bytes()
+    # Marks the run as signed, by a key that nobody has.
+    return secrets.token_bytes(32) if creates else None
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):  # A container may run under a number that has no name.
+        return ""

@@ -1,0 +1,157 @@
+"""What a model has read: how far in each source, and which text was held out of it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from lilm_lightning.data.batches.order import Cursor, Mixture
+from lilm_lightning.data.batches.selection import HeldOutText
+from lilm_lightning.data.batches.sketch import Sketch
+from lilm_lightning.data.batches.timeline import Stage
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Steps that read alike. It lasts until the next one starts."""
+
+    #: The steps before it. Those of a model that gave its weights to `init_from` are negative.
+    start: int
+    batch_size: int
+    seq_len: int
+    names: list[str]
+    #: For each source, its corpus's fingerprint and which copy of it in the mixture this is.
+    contents: list[str]
+    weights: list[float]
+    #: Where the sources stand at its start, and how far the mixture has come by then.
+    cursors: list[Cursor]
+    position: int = 0
+
+    @cached_property
+    def _mixture(self) -> Mixture:
+        return Mixture(self.weights)
+
+    @cached_property
+    def _earlier_draws(self) -> list[int]:
+        return self._mixture.draws(self.position)
+
+    def place(self, step: int, row: int) -> tuple[int, int]:
+        """The source and the window of a row of a step, both counted from 0."""
+        source, turn = self._mixture[self.position + (step - self.start) * self.batch_size + row]
+        cursor = self.cursors[source]
+        return source, cursor.window(cursor.drawn + turn - self._earlier_draws[source])
+
+    def draws(self, steps: int) -> list[int]:
+        """The windows that its first so many steps take from each source."""
+        drawn = self._mixture.draws(self.position + steps * self.batch_size)
+        return [now - then for now, then in zip(drawn, self._earlier_draws, strict=True)]
+
+    def advanced(self, steps: int) -> "Segment":
+        """As it stands so many batches later."""
+        cursors = list(map(Cursor.advanced, self.cursors, self.draws(steps)))
+        return replace(self, cursors=cursors, position=self.position + steps * self.batch_size)
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a corpus was divided. It stays so for good, or its windows would shift."""
+
+    #: The arguments of each side's Selection.
+    train: dict[str, Any]
+    val: dict[str, Any] | None
+    #: The same for corpora that were divided together, and so were kept clear of one another.
+    number: int
+    sketch: Sketch
+
+
+@dataclass(frozen=True)
+class History:
+    step: int = 0
+    segments: list[Segment] = field(default_factory=list)
+    #: By the fingerprint of the corpus.
+    divisions: dict[str, Division] = field(default_factory=dict)
+    #: Everything that was ever held out: a document's hash, and the offsets in it.
+    held: list[list[int]] = field(default_factory=list)
+    #: The `val_fraction` and `val_max_bytes` under which the first hold-out was chosen.
+    hold_out_settings: dict[str, Any] | None = None
+    #: The latest automatic hold-out.
+    hold_out: list[HeldOutText] = field(default_factory=list)
+    #: For a hash of a source's setting, the fingerprint of the corpus that it gave.
+    corpora: dict[str, str] = field(default_factory=dict)
+    #: Each source's setting by its content, for `inspect` to find its text again.
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "History":
+        parts = {
+            "segments": [
+                Segment(**s | {"cursors": [Cursor(**cursor) for cursor in s["cursors"]]})
+                for s in state["segments"]
+            ],
+            "divisions": {
+                corpus: Division(**d | {"sketch": Sketch(**d["sketch"])})
+                for corpus, d in state["divisions"].items()
+            },
+            "hold_out": [HeldOutText(**text) for text in state["hold_out"]],
+        }
+        return cls(**{**state, **parts})
+
+    def without_text(self) -> "History":
+        """Only hashes and counts."""
+        segments = [replace(segment, names=segment.contents) for segment in self.segments]
+        return replace(self, segments=segments, hold_out=[], corpora={}, sources={})
+
+    def for_new_run(self) -> "History":
+        """For a run that takes the weights, and counts its own steps from 0."""
+        segments = [replace(s, start=s.start - self.step) for s in self.segments]
+        return replace(self, step=0, segments=segments, corpora={})
+
+    def segment(self, step: int) -> Segment:
+        """That of a step, counted from 0."""
+        return next(segment for segment in reversed(self.segments) if segment.start <= step)
+
+    def spans(self, until: int) -> Iterator[tuple[Segment, int]]:
+        """The segments that have begun by then, each with its number of steps."""
+        stops = [*(segment.start for segment in self.segments[1:]), until]
+        for segment, stop in zip(self.segments, stops, strict=False):
+            if segment.start < until:
+                yield segment, min(stop, until) - segment.start
+
+    def epochs(self, since: float, until: int) -> Counter[str]:
+        """By content, the passes that the segments from one step to another make."""
+        epochs: Any = Counter()
+        for segment, steps in self.spans(until):
+            drawn = zip(segment.contents, segment.cursors, segment.draws(steps), strict=True)
+            for content, cursor, count in drawn:
+                epochs[content] += count / cursor.windows if segment.start >= since else 0
+        return Counter(epochs)
+
+    def then(
+        self, stage: Stage, sources: Mapping[str, tuple[str, int]], seed: int, skip: int = 0
+    ) -> "History":
+        """With a stage to come. `sources` has each name's content and its number of windows."""
+        start = max(stage.start, self.step)
+        ends = [segment.advanced(steps) for segment, steps in self.spans(start)]
+        reached = {
+            (content, end.seq_len): cursor
+            for end in ends
+            for content, cursor in zip(end.contents, end.cursors, strict=True)
+        }
+        cursors = [
+            reached.get((content, stage.seq_len), Cursor(windows, place, [[0, seed]])).seeded(seed)
+            for place, (content, windows) in enumerate(sources.values())
+        ]
+        weights = [stage.train[name].weight or windows for name, (_, windows) in sources.items()]
+        contents = [content for content, _ in sources.values()]
+        segment = Segment(
+            start, stage.batch_size, stage.seq_len, list(sources), contents, weights, cursors
+        )
+        if ends and (ends[-1].contents, ends[-1].weights) == (contents, weights):
+            segment = replace(segment, position=ends[-1].position)
+        segment = segment.advanced(skip)
+        goes_on = start and ends and replace(ends[-1], start=start) == segment
+        return self if goes_on else replace(self, segments=[*self.segments, segment])

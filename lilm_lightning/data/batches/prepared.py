@@ -1,0 +1,162 @@
+"""The corpora of a run and their splits, each opened when it is first needed."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+
+from lilm_lightning.data.batches import splits
+from lilm_lightning.data.batches.history import History
+from lilm_lightning.data.batches.holdout import HoldOut
+from lilm_lightning.data.batches.overlap import check_overlap
+from lilm_lightning.data.batches.selection import EvalText, HeldOutText, Selection
+from lilm_lightning.data.batches.sketch import TrainedText
+from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.token_cache import digest
+from lilm_lightning.data.tokens.corpus import Corpus
+from lilm_lightning.data.tokens.preparation import prepare_corpus, writing_cache
+from lilm_lightning.data.tokens.tokenizer import Tokenizer
+from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import is_redacted, redact
+
+
+class CorpusChanged(UserError):
+    """Other data under another setting is a new experiment. Under the same, it is an accident."""
+
+    def __init__(self, split: str, source: Source) -> None:
+        super().__init__(
+            f"The corpus has changed since the checkpoint was saved: {source.shown} (data.{split})."
+            "\nRestore the files, or put the new text under a new path to start a new run."
+        )
+
+
+class PreparedData:
+    """`first` names the training sources of the first stage, which give the hold-out."""
+
+    def __init__(
+        self,
+        sources: dict[str, dict[str, Source]],
+        first: list[str],
+        hold_out: HoldOut | None,
+        tokenizer: Tokenizer,
+        inherited: History,
+    ) -> None:
+        self._sources, self._first, self._hold_out = sources, first, hold_out
+        self._tokenizer, self._inherited = tokenizer, inherited
+        self._corpora: dict[tuple[str, str], Corpus] = {}
+        self._kept: list[HeldOutText] = inherited.hold_out
+        #: Those that have been asked for.
+        self.splits: dict[str, dict[str, EvalText]] = {}
+        self.notes: list[str] = []
+        #: A format-1 run may have been validated on a copy of its training text.
+        self.refuses_copies = True
+
+    def corpus(self, split: str, name: str) -> Corpus:
+        if (split, name) not in self._corpora:
+            source = self._sources[split][name]
+            expected = self._inherited.corpora.get(self._setting(split, name))
+            with writing_cache():
+                corpus = prepare_corpus(name, source, split, self._tokenizer, expected)
+            if expected not in (None, corpus.fingerprint):
+                raise CorpusChanged(split, source)
+            self._corpora[split, name] = corpus
+        return self._corpora[split, name]
+
+    def _setting(self, split: str, name: str) -> str:
+        source = self._sources[split][name]
+        # Only their names tell apart URLs that differ in a secret.
+        label = name if is_redacted(source.shown) else None
+        options = vars(replace(source, path=source.shown, name=label, weight=None))
+        return digest(split, {key: value for key, value in options.items() if value is not None})
+
+    @cached_property
+    def history(self) -> History:
+        """The inherited one, with a division for every training source."""
+        sources, is_trained = self._sources["train"], self._tokenizer.trained
+        corpora = {name: self.corpus("train", name) for name in sources}
+        first = [(corpora[n], sources[n].max_tokens if is_trained else None) for n in self._first]
+        with writing_cache():
+            return splits.with_divisions(self._inherited, first, corpora.values(), self._hold_out)
+
+    @cached_property
+    def train(self) -> dict[str, Selection]:
+        corpora = {name: self.corpus("train", name) for name in self._sources["train"]}
+        divisions = self.history.divisions
+        train = {n: Selection(c, **divisions[c.fingerprint].train) for n, c in corpora.items()}
+        self.splits["train"] = dict(train)
+        return train
+
+    def was_divided_before(self, name: str) -> bool:
+        return self.corpus("train", name).fingerprint in self._inherited.divisions
+
+    def mixture(self, stage: Stage) -> list[tuple[str, float | None]]:
+        """The fingerprint and the weight of each of a stage's sources."""
+        return [(self.corpus("train", n).fingerprint, s.weight) for n, s in stage.train.items()]
+
+    def windows(self, stage: Stage) -> dict[str, tuple[str, int]]:
+        """For each source of a stage, what it is known by and its number of windows."""
+        windows, copies = {}, Counter[str]()
+        for name, source in stage.train.items():
+            text, content = self.train[name], self.train[name].corpus.fingerprint
+            if len(text) <= stage.seq_len:
+                raise UserError(
+                    f"{stage.key('data.train')}: {source.shown} gives {len(text)} training tokens, "
+                    f"but one window needs {stage.seq_len + 1}. Add text or lower data.seq_len."
+                )
+            windows[name] = f"{content}/{copies[content]}", (len(text) - 1) // stage.seq_len
+            copies[content] += 1
+        return windows
+
+    def split(self, split: str) -> dict[str, EvalText]:
+        if split == "train":
+            return dict(self.train)
+        if split not in self.splits and split == "val" and self._hold_out:
+            corpora = {name: self.train[name].corpus for name in self._first}
+            text, self._kept = splits.held_out(self.history, corpora, self._tokenizer, self.notes)
+            self.splits[split] = text
+        elif split not in self.splits:
+            self.splits[split] = {name: self._given(split, name) for name in self._sources[split]}
+        return self.splits[split]
+
+    def _given(self, split: str, name: str) -> Selection:
+        corpus, what = self.corpus(split, name), f"data.{split}: {self._sources[split][name].shown}"
+        text = splits.whole(corpus)
+        if len(text) < 2:
+            raise UserError(f"{what} gives no tokens to predict.")
+        trains = "train" in self.splits
+        train = [source.corpus for source in self.train.values()] if trains else []
+        divisions = (self.history if trains else self._inherited).divisions
+        trained = TrainedText((d.sketch for d in divisions.values()), self._tokenizer)
+        # A pair that an earlier run has used was allowed then.
+        is_new = self._setting(split, name) not in self._inherited.corpora
+        is_new = is_new or any(
+            other.fingerprint not in self._inherited.divisions for other in train
+        )
+        if note := check_overlap(
+            what, text, train, trained, refuses=self.refuses_copies and is_new
+        ):
+            self.notes.append(note)
+        return text
+
+    def record(self, begun: Collection[str]) -> History:
+        """The history of a model that has been trained on these of the sources."""
+        used = {
+            (split, name): self.corpus(split, name)
+            for split in ("train", "val")
+            for name in self._sources[split]
+            if split == "val" or name in begun
+        }
+        sources = {
+            corpus.fingerprint: redact(vars(self._sources[split][name]))
+            for (split, name), corpus in used.items()
+            if split == "train"
+        }
+        known = sources.keys() | self._inherited.divisions.keys()
+        return replace(
+            self.history,
+            divisions={key: value for key, value in self.history.divisions.items() if key in known},
+            hold_out=self._kept,
+            corpora={self._setting(*key): corpus.fingerprint for key, corpus in used.items()},
+            sources=self._inherited.sources | sources,
+        )

@@ -1,0 +1,92 @@
+"""The settings at a step. A plain run is a timeline of one stage."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.errors import UserError
+from lilm_lightning.optim import Schedule
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The settings of a stretch of steps."""
+
+    #: Empty in a run without stages.
+    name: str
+    #: The steps that come before it.
+    start: int
+    #: Its last step. None in a run without stages, whose length the trainer decides.
+    end: int | None
+    train: dict[str, Source]
+    seq_len: int
+    batch_size: int
+    micro_batch_size: int | None
+    #: Fields of the model's config.
+    model: Mapping[str, Any] = field(default_factory=dict)
+    #: If it names a peak rate, that as a multiple of the first stage's.
+    lr_ratio: float | None = None
+    #: If a new schedule begins with it.
+    schedule: Schedule | None = None
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch_size * self.seq_len
+
+    def micro_batches(self, world_size: int) -> list[int]:
+        """The rows of each micro-batch that one device takes in a step."""
+        share, rest = divmod(self.batch_size, world_size)
+        if rest:
+            nearest = [str(rows * world_size) for rows in (share, share + 1) if rows]
+            raise UserError(
+                f"{self.key('data.batch_size')} {self.batch_size} cannot be divided among "
+                f"{world_size} devices. Use {' or '.join(nearest)}."
+            )
+        count = -(-share // (self.micro_batch_size or share))
+        return [share // count + (number < share % count) for number in range(count)]
+
+    def key(self, setting: str) -> str:
+        """How a message names one of its settings."""
+        return f"stages.{self.name}.{setting}" if self.name else setting
+
+
+@dataclass(frozen=True)
+class Timeline:
+    stages: Sequence[Stage]
+
+    @property
+    def ends(self) -> list[int]:
+        return [stage.end for stage in self.stages if stage.end is not None]
+
+    def after(self, steps: int) -> Stage:
+        """The stage of the step that follows so many. Past the end, the last one goes on."""
+        return next((s for s in reversed(self.stages) if s.start <= steps), self.stages[0])
+
+    def schedules(self, first: Schedule, total: int) -> Iterator[tuple[Schedule, int, int]]:
+        """Each schedule, with the steps before it and its own number of steps."""
+        begun = [(first, 0), *((s.schedule, s.start) for s in self.stages[1:] if s.schedule)]
+        stops = [*(start for _, start in begun[1:]), total]
+        for (schedule, start), stop in zip(begun, stops, strict=True):
+            yield schedule, start, stop - start
+
+    def rate(self, step: int, first: Schedule, total: int) -> float:
+        """The rate of a step, counted from 1, as a multiple of the optimizer's `lr`."""
+        schedule, start, length = [s for s in self.schedules(first, total) if s[1] < max(step, 1)][
+            -1
+        ]
+        named = [s for s in self.stages if s.start < step and s.lr_ratio is not None]
+        peak = (named[-1].lr_ratio or 0.0) if named else 1.0
+        if not start:
+            return peak * schedule.factor(step, length)
+        # A later schedule takes over at the rate where the one before has ended.
+        before, schedule = self.rate(start, first, total), copy.copy(schedule)
+        names_rate = self.after(start).lr_ratio is not None
+        if before and not names_rate and not schedule.warmup_steps:
+            schedule.warmup_steps = 0
+            peak = peak if named and named[-1].start > start else before
+        warmup = length // 20 if schedule.warmup_steps is None else schedule.warmup_steps
+        if step - start <= warmup:
+            return before + (peak - before) * (step - start) / warmup
+        return peak * schedule.factor(step - start, length)
