@@ -1,6 +1,7 @@
 """The one Checkpoint type. No other code indexes a checkpoint's dictionary."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -65,6 +66,7 @@ class Checkpoint:
         root: Path = RUNS,
         name: str | None = None,
         fetches: bool = False,
+        newest_anywhere: bool = False,
     ) -> Self:
         """What the user means by --ckpt_path. It is the same for every command.
 
@@ -73,10 +75,15 @@ class Checkpoint:
             root: The folder of the runs.
             name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
             fetches: Whether `last` asks MLflow for a run that is not here.
+            newest_anywhere: Whether to ask MLflow if the run has gone on, on another machine.
         """
         if Path(ckpt_path).expanduser().is_file():
             return cls.read(Path(ckpt_path).expanduser())
         run = _find_run(str(ckpt_path), root, name, fetches)
+        if newest_anywhere and run.info().uploads_checkpoints:
+            from lilm_lightning.runs.lookup import catch_up
+
+            catch_up(run)
         if not (saved := list(run.checkpoints().values())):
             raise NoCheckpoint(f"The run {run.path} has no checkpoint yet.", run)
         while len(saved) > 1 and _is_damaged(saved[-1]):
@@ -190,6 +197,15 @@ def _find_run(ckpt_path: str, root: Path, name: str | None, fetches: bool) -> Ru
     if ckpt_path == "last":
         if run := RunFolder.find(root / name) if name else _newest_trained_run(root):
             return run
+        if (
+            name
+            and fetches
+            and (os.environ.get("MLFLOW_TRACKING_URI") or Path("mlflow.db").exists())
+        ):
+            from lilm_lightning.runs.lookup import fetch_newest_run
+
+            if run := fetch_newest_run(name, root):
+                return run
         raise NoCheckpoint(
             f"There is no run in {root / (name or '')}. Check --name, or train first."
         )
@@ -197,6 +213,8 @@ def _find_run(ckpt_path: str, root: Path, name: str | None, fetches: bool) -> Ru
         from lilm_lightning.runs.lookup import folder_of_mlflow_run
 
         return folder_of_mlflow_run(run_id[1], root)
+    if "://" in ckpt_path:
+        raise UserError(f"{ckpt_path} is a URL.\nDownload it, or give an MLflow run as runs:/ID.")
     for folder in (path, root / path, root / "studies" / path):
         if (folder / "study.json").is_file():
             raise UserError(

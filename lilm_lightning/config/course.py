@@ -7,8 +7,9 @@ from xxhash import xxh3_128
 
 from lilm_lightning.config.identity import CONDITIONS, Identity, decides_result, is_under
 from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.batches.timeline import warmup_of
 from lilm_lightning.data.token_cache import digest
-from lilm_lightning.optim import Schedule, WarmupStableDecay
+from lilm_lightning.optim import Schedule
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.flat_settings import flatten
 
@@ -79,23 +80,12 @@ class Course:
         return digest(self.at(step)[1], self._conditions, sizes)
 
     def milestones(self) -> list[int]:
-        """The steps that are saved and kept: each stage's last, and the last before each decay."""
-        steps = set(self.timeline.ends)
-        for schedule, start, length in self.timeline.schedules(self._schedule, self.steps):
-            if isinstance(schedule, WarmupStableDecay):
-                decay = round(schedule.decay_fraction * length)
-                if decay and length - decay > _warmup(schedule, length):
-                    steps.add(start + length - decay)
-        return sorted(steps)
+        return self.timeline.milestones(self._schedule, self.steps)
 
     def warnings(self) -> list[str]:
         return [
-            f"warning: a warm-up of {schedule.warmup_steps:,} steps takes all the {length:,} of its "
+            f"warning: a warm-up of {schedule.warmup_steps:,} steps takes all {length:,} of its "
             "schedule, so the rate never decays. Lower model.schedule.warmup_steps."
             for schedule, _, length in self.timeline.schedules(self._schedule, self.steps)
-            if _warmup(schedule, length) >= max(length, 2)
+            if warmup_of(schedule, length) >= max(length, 2)
         ]
-
-
-def _warmup(schedule: Schedule, length: int) -> int:
-    return length // 20 if schedule.warmup_steps is None else schedule.warmup_steps

@@ -142,12 +142,7 @@ def ownership_tags(settings: dict[str, Any], root: Path) -> dict[str, str]:
 
 
 def is_own(
-    run: RunFolder | None,
-    settings: dict[str, Any],
-    tags: Mapping[str, str],
-    root: Path,
-    *,
-    is_from_mlflow: bool,
+    run: RunFolder | None, settings: dict[str, Any], tags: Mapping[str, str], root: Path
 ) -> bool:
     """Whether the user chose these settings. A file outside a run folder never counts."""
     if run is None:
@@ -164,6 +159,7 @@ def is_own(
         return False
     # A new machine or container lacks the key, but has the same user and folder, or store.
     is_in_place = tags.get("owner.folder") == digest(_user(), str(run.path.resolve().parents[1]))
+    is_from_mlflow = run.info().mlflow_run_id is not None
     return is_in_place or (is_from_mlflow and tags.get("owner.user") == digest(_user()))
 
 

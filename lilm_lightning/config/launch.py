@@ -5,7 +5,7 @@ from functools import partial
 from lightning.pytorch import Trainer
 
 from lilm_lightning.checkpoints import retention
-from lilm_lightning.config import run_choice
+from lilm_lightning.config import capacity, run_choice
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
 from lilm_lightning.training import summary
@@ -22,6 +22,7 @@ def fit(arguments: list[str]) -> int:
 
 def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
     data, checkpoint, weights = experiment.datamodule, experiment.checkpoint, experiment.weights
+    capacity.require_room(experiment.settings(), data, trainer, trains=True)
     data.accumulation(trainer.world_size)
     # Preparing can take long enough for a run that is still training to delete the file.
     if checkpoint and checkpoint.run and checkpoint.run.status() == "RUNNING":
@@ -42,6 +43,9 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
             raise UserError(
                 f"Another process has just written to {plan.continues.path}. Try again."
             )
+        for step, path in plan.continues.checkpoints().items():
+            if step > checkpoint.step:  # Retention would count it among the newest.
+                path.replace(path.with_suffix(".damaged"))
     course = experiment.course()
     notes += [*reasons, *experiment.notes, *data.notes(), *course.warnings()]
     return Launch(
@@ -68,6 +72,7 @@ def evaluate(command: str, arguments: list[str]) -> int:
     if not data.has_split(split):
         raise UserError(f"There is no text to score.\nGive it with --data.{split} FILE.")
     trainer = experiment.build_trainer([recorder], [])
+    capacity.require_room(experiment.settings(), data, trainer, trains=False)
     module = experiment.build_module()
     data.prepare(command)
     plan = run_choice.new_run(experiment, str(trainer.precision))

@@ -1,6 +1,7 @@
 """LightningCLI, with layered files, settings from checkpoints, and short errors."""
 
 import json
+import re
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 
 from lilm_lightning.checkpoints import lineage
-from lilm_lightning.checkpoints.checkpoint import MLFLOW_RUN_ID, RUNS, Checkpoint, NoCheckpoint
+from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint, NoCheckpoint
 from lilm_lightning.checkpoints.weights import (
     Weights,
     require_same_architecture,
@@ -41,9 +42,9 @@ from lilm_lightning.optim import parameter_groups
 from lilm_lightning.redaction import redact, without_redacted
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.training import LilmModule
-from lilm_lightning.training.hardware import flops_per_token
 from lilm_lightning.training.step_counting import planned_steps
 
+_FINDING_KEYS = ("name", "ckpt_path", "trainer.default_root_dir", "upload_checkpoints")
 _RETENTION_KEYS = ("keep_checkpoints", "keep_every", "upload_checkpoints")
 
 
@@ -114,6 +115,12 @@ class Experiment(LightningCLI):
             ("keep_checkpoints", PositiveInt, 3, "The newest so many are kept, and the best."),
             ("keep_every", PositiveInt | None, None, "Keep a checkpoint at each multiple of this."),
             ("upload_checkpoints", bool, False, "Send checkpoints to the MLflow run's artifacts."),
+            (
+                "hang_timeout",
+                PositiveInt,
+                600,
+                "Seconds without progress that end a distributed run.",
+            ),
             ("sample_prompts", list[str], [], "Prompts to continue at each validation."),
             ("sample_tokens", PositiveInt, 100, "The most tokens to add to each prompt."),
         ):
@@ -126,10 +133,14 @@ class Experiment(LightningCLI):
         flags = self.command_line.other_flags
         prints = [flag for flag in flags if flag.startswith("--print_config")]
         flags = [flag for flag in flags if flag not in prints]
-        self.config = self._parse(merge(layers), flags)
+        given = given_keys(layers)
+        # The other settings may make sense only over the checkpoint's.
+        goes_on = given.get("ckpt_path") or "ckpt_path" in self.command_line.flags()
+        finding = {key: given[key] for key in _FINDING_KEYS if key in given}
+        self.config = self._parse(merge([finding] if goes_on else layers), flags)
         name = self.config.name or (files[0].stem if files else None)
-        if self.config.ckpt_path:
-            layers = self._inherit(layers, name)
+        if goes_on:
+            layers = self._inherit(layers, name, flags)
         self._apply_stages(layers)
         name = self.config.name = self.config.name or name or "lilm"
         if name in (".", "..") or any(character in name for character in "/\\\0"):
@@ -141,7 +152,17 @@ class Experiment(LightningCLI):
             raise UserError(
                 "data.skip_batches needs a checkpoint to go on from.\nGive --ckpt_path."
             )
-        trainer_settings.refuse_replaced(self.config.trainer)
+        saved = self.checkpoint.settings if self.checkpoint else None
+        trainer_settings.check(self.settings(), self.command, saved)
+        trainer = self.config.trainer
+        if self.config.upload_checkpoints and False in (
+            trainer.logger,
+            trainer.enable_checkpointing,
+        ):
+            raise UserError(
+                "upload_checkpoints needs MLflow and checkpoints.\n"
+                "Drop it, or leave trainer.logger and trainer.enable_checkpointing on."
+            )
         if prints:
             print(
                 yaml.safe_dump(
@@ -170,19 +191,27 @@ class Experiment(LightningCLI):
         settings: dict[str, Any] = json.loads(dumped)
         return settings
 
-    def _inherit(self, layers: list[dict[str, Any]], name: str | None) -> list[dict[str, Any]]:
+    def _inherit(
+        self, layers: list[dict[str, Any]], name: str | None, flags: list[str]
+    ) -> list[dict[str, Any]]:
         """Find the checkpoint, and put the settings that it passes on under the user's."""
         ckpt_path, files, root = self.config.ckpt_path, self.command_line.files, self.root
+        if not ckpt_path:
+            self.config = self._parse(merge(layers), flags)
+            return layers
         self.names_one_checkpoint = Path(ckpt_path).expanduser().is_file()
         given = given_keys(layers) | self.command_line.flags()
         try:
             fetches = self.config.upload_checkpoints or not files
-            self.checkpoint = found = Checkpoint.find(ckpt_path, root, name, fetches)
+            self.checkpoint = found = Checkpoint.find(
+                ckpt_path, root, name, fetches, newest_anywhere=self.command == "fit"
+            )
             run, saved, tags = found.run, found.settings, found.tags
         except NoCheckpoint as missing:
             if self.command in ("validate", "test") or not (missing.run or name):
                 raise
             if (run := missing.run) is None:
+                self.config = self._parse(merge(layers), flags)
                 return layers
             # It ended before its first save, so it starts again from where it began.
             saved, tags = run.settings(), run.info().tags
@@ -191,9 +220,11 @@ class Experiment(LightningCLI):
                 given.setdefault("data.skip_batches")
             self._start_tags = {key: tags[key] for key in START_TAGS if key in tags}
 
-        own = merge(layers[: len(files)])
-        first_stage: dict[str, Any] = next(iter(own.get("stages", {}).values()), {})
-        has_train = any("train" in part.get("data", {}) for part in (own, first_stage))
+        own = given_keys(layers[: len(files)])
+        has_config = any(key.startswith("model.config.") for key in own)
+        has_train = any(re.match(r"(stages\.[^.]+\.)?data\.train\b", key) for key in own) and (
+            any(key.startswith("data.") for key in own)
+        )
         if self.command in ("validate", "test"):
             assert self.checkpoint is not None
             # A staged run's config changes on the way, and the checkpoint has the one that counts.
@@ -201,17 +232,12 @@ class Experiment(LightningCLI):
         elif self.command == "inspect":
             layers = [inheritance.to_inspect(saved), *layers]
         # A complete experiment stands for itself, so that a deleted line means the default.
-        elif not (has_train and "config" in own["model"]):
-            is_fetched = not Path(ckpt_path).exists() and bool(
-                (run and MLFLOW_RUN_ID.fullmatch(ckpt_path))
-                or (ckpt_path == "last" and tags.get("upload_checkpoints") == "true")
-            )
-            is_own = inheritance.is_own(run, saved, tags, root, is_from_mlflow=is_fetched)
+        elif not (has_train and has_config):
+            is_own = inheritance.is_own(run, saved, tags, root)
             inherited, self.notes = inheritance.to_train(saved, given, is_own=is_own)
             if run and "study" in run.info().tags:  # Only the study writes in its folder.
                 inherited["trainer"].pop("default_root_dir", None)
             layers = [inherited, *layers]
-        flags = [flag for flag in self.command_line.other_flags if "--print_config" not in flag]
         self.config = self._parse(merge(layers), flags)
 
         # The batches are passed over once, at the start of the run that asks for it.
@@ -385,9 +411,7 @@ class Experiment(LightningCLI):
     def peak_rate(self) -> float | None:
         model = self.module.model
         rate: float | None = (
-            self.module.make_optimizer(parameter_groups(model, model.head))
-            .param_groups[0]
-            .get("lr")
+            self.module.make_optimizer(parameter_groups(model)).param_groups[0].get("lr")
         )
         return rate
 
@@ -397,7 +421,7 @@ class Experiment(LightningCLI):
         tags = self._start_tags | {
             "experiment.id": "",
             "model.parameters": str(sum(parameter.numel() for parameter in model.parameters())),
-            "model.flops_per_token": str(flops_per_token(model, data.seq_len)),
+            "model.flops_per_token": str(model.flops_per_token(data.seq_len)),
             "data.tokenizer.fingerprint": data.tokenizer.fingerprint,
         }
         for kind, splits in (

@@ -96,6 +96,11 @@ def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[
 
     changed = _changes(checkpoint, plan, experiment)
     run = checkpoint.run if checkpoint.is_newest() else None
+    # A study's run goes on in place only as itself.
+    if (version := _study_version(checkpoint)) and config.tags.get(
+        "study.version", version
+    ) != version:
+        run = None
     if run and not changed:
         # A callback such as EarlyStopping can finish a run ahead of its last step.
         is_finished = checkpoint.step == max(run.checkpoints()) and run.info().status == "FINISHED"
@@ -118,7 +123,7 @@ def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[
                 ]
             )
         )
-    if experiment.stages and checkpoint.run:
+    if checkpoint.run and (experiment.stages or checkpoint.settings.get("stages")):
         plan.on_create = partial(_copy_curves, checkpoint.run, checkpoint.step)
     reason = ", as these settings changed:" if changed else "."
     jump = _rate_jump(checkpoint, course, experiment.peak_rate())
@@ -130,7 +135,9 @@ def _changes(checkpoint: Checkpoint, plan: RunPlan, experiment: Experiment) -> l
         return []
     then, now = checkpoint.settings, redact(plan.experiment["settings"])
     old, new = Identity.of(then, checkpoint.tags), Identity.of(now, plan.experiment["tags"])
-    differences = old.differences(new, ignoring=CONDITIONS + START_TAGS)
+    # By hand, even another precision or callback would alter a study's result.
+    is_by_hand = _study_version(checkpoint) and "study.version" not in experiment.config.tags
+    differences = old.differences(new, ignoring=START_TAGS + (() if is_by_hand else CONDITIONS))
     sources = [_shown_sources(settings, "val") for settings in (then, now)]
     if old.is_format_1 and "data.val" in differences and sources[0] == sources[1] != "none":
         raise CorpusChanged("val", next(iter(experiment.datamodule.sources("val").values())))
@@ -148,6 +155,10 @@ def _changes(checkpoint: Checkpoint, plan: RunPlan, experiment: Experiment) -> l
         elif not key.endswith(".text"):
             lines.append(f"  {key}: {before} -> {after}")
     return lines or ["  the text to train or validate on"] * bool(differences)
+
+
+def _study_version(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.run.info().tags.get("study.version") if checkpoint.run else None
 
 
 def _shown_sources(settings: dict[str, Any], split: str) -> str:

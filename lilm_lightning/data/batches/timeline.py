@@ -7,7 +7,7 @@ from typing import Any
 
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
-from lilm_lightning.optim import Schedule
+from lilm_lightning.optim import Schedule, WarmupStableDecay
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,20 @@ class Timeline:
         if before and not names_rate and not schedule.warmup_steps:
             schedule.warmup_steps = 0
             peak = peak if named and named[-1].start > start else before
-        warmup = length // 20 if schedule.warmup_steps is None else schedule.warmup_steps
-        if step - start <= warmup:
+        if step - start <= (warmup := warmup_of(schedule, length)):
             return before + (peak - before) * (step - start) / warmup
         return peak * schedule.factor(step - start, length)
+
+    def milestones(self, first: Schedule, total: int) -> list[int]:
+        """The steps to keep: the last of each stage, and the last before each decay."""
+        steps = set(self.ends)
+        for schedule, start, length in self.schedules(first, total):
+            if isinstance(schedule, WarmupStableDecay):
+                decay = round(schedule.decay_fraction * length)
+                if decay and length - decay > warmup_of(schedule, length):
+                    steps.add(start + length - decay)
+        return sorted(steps)
+
+
+def warmup_of(schedule: Schedule, length: int) -> int:
+    return length // 20 if schedule.warmup_steps is None else schedule.warmup_steps
