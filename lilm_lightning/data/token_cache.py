@@ -7,12 +7,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
 
-# Raise it whenever the same input would give other cached bytes.
+from lilm_lightning.atomic import write_text
+
+# Raise it when the layout of the cache changes, which abandons every entry.
 FORMAT_VERSION = 1
 
 
@@ -42,20 +44,6 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that gets its name only once it is safely on disk. Hold its lock."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def read_record(path: Path) -> Any:
     """The record, or None if it is missing or damaged, and so has to be made again."""
     try:
@@ -65,8 +53,7 @@ def read_record(path: Path) -> Any:
 
 
 def write_record(path: Path, record: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(record).encode())
+    write_text(path, json.dumps(record))
 
 
 def cached(path: Path, make: Callable[[], Any], intact: Callable[[Any], bool] = bool) -> Any:

@@ -203,3 +203,83 @@ def test_json_arrays_wherever_reads_happen_to_end(monkeypatch):
     for size in range(1, 40, 3):
         monkeypatch.setattr(records, "READ_CHARS", size)
         assert tokens_of(write(f"{size}.json", content)) == byte_stream(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (r"\n", "\n"),
+        (r"\r\n\r\n", "\n\n"),
+        (r"\n# ", "\n# "),
+        (r"\nPart", "\nPart"),
+        (r"\x0c", "\f"),
+        (r"\newpage", r"\newpage"),
+        (r"\\n", r"\n"),
+    ],
+)
+def test_escapes_in_a_separator_are_read(typed, meant):
+    path = write("a.txt", meant.join(["é", "b", "c"]))
+    assert tokens_of({"path": path, "separator": typed}) == byte_stream(["é", "b", "c"])
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.parquet"])
+def test_a_separator_that_never_occurs_is_refused(name):
+    source = {"path": write(name, ["a-", "-b"] if name != "a.txt" else "a-b"), "separator": "--"}
+    with pytest.raises(UserError, match="separator '--' does not occur"):
+        tokens_of(source)
+    with pytest.raises(UserError, match="separator '--' does not occur"):
+        LilmDataModule(test=source).prepare(part=(0, 2))
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Wait, she said', "second row", 'he is 6 ft 2"'],
+        ['"Wait," she said', "second row"],
+        ['"Wait"', 'he is 6 ft 2"'],
+    ],
+)
+def test_bare_quotes_in_a_tsv_lose_nothing(texts):
+    path = write("a.tsv", "id\ttext\n" + "".join(f"x\t{text}\n" for text in texts))
+    with pytest.raises(UserError, match=r"a\.tsv, line [23]: .*`format: tsv`"):
+        tokens_of(path)
+    assert tokens_of({"path": path, "format": "tsv"}) == byte_stream(texts)
+
+
+def test_quotes_that_join_lines():
+    path = write("a.csv", 'id,text\n1,"Wait\n2,more\n3,6 ft 2"\n')
+    with pytest.raises(UserError, match=r"line 2: .*joins 3 lines"):
+        tokens_of(path)
+    assert tokens_of({"path": path, "format": "csv"}) == byte_stream(["Wait\n2,more\n3,6 ft 2"])
+    code = ["def f():\n\tpass", 'a "b"']
+    assert tokens_of(write("b.tsv", code)) == byte_stream(code)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "d.jsonl-00000-of-00002",
+        "d.jsonl.gz-00001-of-00002",
+        "d.jsonl-00001-of-00002.gz",
+        "d.jsonl.1",
+        "d.jsonl.aa",
+        "d.jsonl.part3",
+        "d.jsonl.bak",
+        "d.jsonlines",
+    ],
+)
+def test_a_shards_number_does_not_hide_its_format(name):
+    content = serialised(TEXTS, "jsonl").encode()
+    path = write(name, gzip.compress(content) if ".gz" in name else content)
+    assert tokens_of(path) == byte_stream(TEXTS)
+
+
+def test_an_empty_token_file_beside_text_is_nothing():
+    write("c/a.txt", "a\n")
+    write("c/b.bin", "")
+    assert tokens_of("c") == byte_stream(["a\n"])
+
+
+def test_a_column_of_records_that_have_none_is_refused():
+    with pytest.raises(UserError, match=r"line 1: .*Remove `column`"):
+        tokens_of({"path": write("a.jsonl", '"a"\n'), "column": "body"})

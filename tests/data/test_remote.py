@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -48,8 +49,7 @@ configs:
 
 
 @pytest.fixture
-def site(serve, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def site(serve):
     Path("site").mkdir()
     return serve(SimpleHTTPRequestHandler, directory="site")
 
@@ -201,15 +201,19 @@ class Hub(BaseHTTPRequestHandler):
             self.wfile.write(content)
 
 
+def hub_environment(hub):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": f"http://{hub.address}", "HF_HOME": str(Path("hf").absolute())}
+    return environment | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+
+
 @pytest.mark.slow
 def test_the_hub_is_streamed_up_to_the_cap_and_then_not_needed(serve):
     write_hub_layout("hub/set")
     path = saved_tokenizer("byte-level", "hub/model")
     hub = serve(Hub)
     hub.requests = []
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": f"http://{hub.address}", "HF_HOME": str(Path("hf").absolute())}
-    environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "no_proxy": "127.0.0.1"}
+    environment = hub_environment(hub)
     code = """
 import sys
 source = {"path": "lab/set", "subset": "sample", "revision": "v1", "max_tokens": 200}
@@ -256,3 +260,36 @@ def test_a_redacted_url_is_served_from_the_cache(site):
     for expected in None, "0" * 32:
         with pytest.raises(UserError, match="Give the whole URL again"):
             prepared(redact(url), expected)
+
+
+@pytest.mark.slow
+def test_a_hub_outage_at_any_request_is_sat_out(serve):
+    class Unsteady(Hub):
+        """Every address fails for longer than the Hub's client keeps trying."""
+
+        def do_GET(self):
+            request = self.command, self.path, self.headers.get("Range")
+            self.server.attempts[request] += 1
+            return self.answer(503) if self.server.attempts[request] <= 7 else Hub.do_GET(self)
+
+        do_HEAD = do_POST = do_GET
+
+    write_hub_layout("hub/set")
+    path = saved_tokenizer("byte-level", "hub/model")
+    write("hub/model/tokenizer_config.json", '{"eos_token": "<unk>"}')
+    hub = serve(Unsteady)
+    hub.requests, hub.attempts = [], Counter()
+    code = """
+import time
+from lilm_lightning.data.read import outages
+time.sleep, outages.PATIENCE_SECONDS = lambda _: None, 1e6
+outages._LONGEST_PAUSE = 1e-3
+data = LilmDataModule(train={"path": "lab/set", "revision": "v1"}, tokenizer="lab/model", seq_len=8)
+data.prepare()
+print(data.fingerprints()["train"])
+"""
+    data = LilmDataModule(train="hub/set", tokenizer=path, seq_len=8)
+    data.prepare()
+    output, errors = finish(start_python(code, env=hub_environment(hub)))
+    assert output == f"{data.fingerprints()['train']}\n"
+    assert "(HTTP 503). Trying again" in errors

@@ -9,8 +9,9 @@ import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from lilm_lightning.data import LilmDataModule, Tokenizer
-from lilm_lightning.data.tokens import chunks
+from lilm_lightning.data import LilmDataModule, Source, Tokenizer
+from lilm_lightning.data.tokens import chunks, preparation
+from lilm_lightning.data.tokens.preparation import prepare_corpus
 from lilm_lightning.errors import UserError
 from tests.data.corpora import documents, scored, tokens_of, training_tokens, write
 
@@ -58,25 +59,81 @@ def load(name):
     return LilmDataModule(tokenizer=name).tokenizer
 
 
+@pytest.mark.parametrize("gap", [" ", "\n", "\n\n  ", ",", ""])
 @pytest.mark.parametrize("kind", KINDS)
-def test_documents_cut_into_chunks_keep_the_librarys_tokens(kind, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARS", 100)
-    path, texts = saved_tokenizer(kind), documents(5, words=500, seed=1)
+def test_documents_cut_into_chunks_keep_the_librarys_tokens(kind, gap, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_CHARS", 150)
+    monkeypatch.setattr(preparation, "_MOST_LOST_SHARE", 1)  # WordPiece knows no endless word
+    path = saved_tokenizer(kind)
+    texts = [text.replace(" ", gap) for text in documents(5, words=500, seed=1)]
     library = tokenizers.Tokenizer.from_file(path)
     library.no_truncation()
     library.no_padding()
     whole = [i for text in texts for i in (1, *library.encode(text, add_special_tokens=False).ids)]
-    assert tokens_of(write("a.jsonl", texts), tokenizer=path) == whole
+    data = LilmDataModule(test=write("a.jsonl", texts), tokenizer=path)
+    assert scored(data, "test") == whole
+    assert data.prepare()[0].text_bytes == len("".join(texts).encode())
+
+
+def narrow_tokenizer(kind):
+    """It knows no Greek. Without an unknown token, a BPE drops what it does not know."""
+    if kind in KINDS:
+        return saved_tokenizer(kind)
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    if kind == "some bytes":
+        tokenizer.pre_tokenizer, tokenizer.decoder = (
+            pre_tokenizers.ByteLevel(),
+            decoders.ByteLevel(),
+        )
+    tokenizer.train_from_iterator(TEXTS, trainers.BpeTrainer(vocab_size=200, show_progress=False))
+    return write("narrow.json", tokenizer.to_str())
+
+
+@pytest.mark.parametrize("kind", [*KINDS[1:], "no unknown token", "some bytes"])
+def test_text_that_the_tokenizer_loses_is_counted(kind, capfd):
+    tokenizer = load(narrow_tokenizer(kind))
+
+    def prepared(greek_words):
+        text = "the model of stone " * 1000 + "ωχψ " * greek_words
+        return prepare_corpus("a", Source(write("a.jsonl", [text])), "train", tokenizer)
+
+    assert prepared(0).lost_share == 0 and capfd.readouterr().err == ""
+    for words, is_faithful in (1, True), (100, False):
+        corpus = prepared(words)
+        assert corpus.lost_share == pytest.approx(6 * words / corpus.size)
+        assert corpus.is_faithful == is_faithful
+        assert "unknown token" in capfd.readouterr().err
+    with pytest.raises(UserError, match=r"a\.jsonl: the tokenizer drops 23\.1% .*data\.tokenizer"):
+        prepared(1000)
+
+
+def test_a_tokenizer_that_fails_on_unknown_text():
+    tokenizer = tokenizers.Tokenizer(models.Unigram([("a", -1.0), ("b", -1.0)]))
+    path = write("no-unknown.json", tokenizer.to_str())
+    assert tokens_of(write("a.jsonl", ["ab"]), tokenizer=path) == [2, 0, 1]
+    with pytest.raises(UserError, match="has no unknown token"):
+        tokens_of(write("b.jsonl", ["abc"]), tokenizer=path)
+
+
+def test_which_tokenizers_cover_all_text():
+    assert [kind for kind in KINDS if load(saved_tokenizer(kind)).covers_all_text] == KINDS[:1]
+    vocabulary = {"<unk>": 0, **{f"<0x{byte:02X}>": 1 + byte for byte in range(256)}}
+    fallback = tokenizers.Tokenizer(
+        models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=True)
+    )
+    fallback.decoder = decoders.ByteFallback()
+    assert load(write("fallback.json", fallback.to_str())).covers_all_text
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_text_of_a_special_token_stays_text(kind):
     name = saved_tokenizer(kind)
-    path = write("a.txt", "the </s> model</s>data\n")
+    text = "the </s> model</s>data" + " of stone" * 30 + "\n"
+    path = write("a.txt", text)
     assert tokens_of(path, tokenizer=name).count(1) == 1
     assert tokens_of({"path": path, "separator": "</s>"}, tokenizer=name).count(1) == 3
     if kind == "byte-level":
-        assert load(name).decode(tokens_of(path, tokenizer=name)) == "the </s> model</s>data\n"
+        assert load(name).decode(tokens_of(path, tokenizer=name)) == text
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -2,9 +2,11 @@
 
 import bz2
 import codecs
+import errno
 import gzip
 import io
 import lzma
+import os
 import posixpath
 import re
 import shutil
@@ -16,7 +18,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+from lilm_lightning.data.read.download import open_url
 from lilm_lightning.data.read.hub import quiet_hub
+from lilm_lightning.data.read.impostors import HEAD_BYTES, refuse_impostor
 from lilm_lightning.data.read.source import Format, Source, without_query
 from lilm_lightning.data.token_cache import cache_root
 from lilm_lightning.errors import UserError
@@ -24,17 +28,20 @@ from lilm_lightning.redaction import redact
 
 FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".ldjson"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv", ".psv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     ".json": "json",
     ".bin": "bin",
     ".npy": "npy",
 }
 READ_CHARS = 1 << 18
-SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
-WEB = ("http://", "https://")
+_SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "lost+found"}
+# What sharding, `split`, a second download or a backup puts after an extension.
+_AFTER_EXTENSION = re.compile(
+    r"([-_.](part|shard|chunk)?[-_.]?\d+([-_]of[-_]\d+)?|[-_.]a[a-z]|\.(bak|old|orig)| \(\d+\)|~)$"
+)
 
 _BAD_BYTE = "\udcff"
 codecs.register_error("lilm-mark", lambda error: (_BAD_BYTE, getattr(error, "end", 0)))
@@ -53,27 +60,23 @@ DECOMPRESSORS: dict[str, Any] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
 
 
 def suffixes(path: str) -> tuple[str, str]:
     """The extensions of the content and of its compression (or ""), in lower case."""
-    stem, suffix = posixpath.splitext(without_query(path).lower())
-    return (posixpath.splitext(stem)[1], suffix) if suffix in DECOMPRESSORS else (suffix, "")
+
+    def split(name: str) -> tuple[str, str]:
+        stem, suffix = posixpath.splitext(_AFTER_EXTENSION.sub("", name))
+        return (stem, suffix) if suffix in FORMATS | DECOMPRESSORS else posixpath.splitext(name)
+
+    stem, suffix = split(without_query(path).lower())
+    return (split(stem)[1], suffix) if suffix in DECOMPRESSORS else (suffix, "")
 
 
-def filesystem(url: str) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path in it."""
-    import fsspec
-
-    options = {}
-    if url.startswith(WEB):
-        import aiohttp
-
-        # The default gives up on any download after five minutes.
-        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
-        options = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
-    system, path = fsspec.core.url_to_fs(url, **options)
-    return system, path
+def local_stamp(status: os.stat_result) -> str:
+    # The change time moves even when a tool puts the modification time back.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,17 @@ class DataFile:
     size: int | None
     #: Differs whenever the content may.
     stamp: str
+    #: Whether the user gave the format, which the extension did otherwise.
+    is_format_named: bool = False
+    #: Until this time, a change may leave the stamp as it is, since clocks are coarse.
+    unsettled_until: float = field(default=0, compare=False)
 
     def __str__(self) -> str:
-        return str(redact(self.path))
+        return str(redact(self.path)) if self.is_remote else self.path
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.path
 
     @property
     def identity(self) -> str:
@@ -95,7 +106,7 @@ class DataFile:
     @property
     def is_plain(self) -> bool:
         """Whether its bytes can be read where they lie."""
-        return "://" not in self.path and not suffixes(self.path)[1]
+        return not self.is_remote and not suffixes(self.path)[1]
 
     @contextmanager
     def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
@@ -103,9 +114,17 @@ class DataFile:
         try:
             with ExitStack() as stack:
                 stream = self._open_raw(stack)
-                if compression := suffixes(self.path)[1]:
+                compression = suffixes(self.path)[1]
+                needs_copy = seekable and (compression or not stream.seekable())
+                if compression:
+                    if not (head := stream.peek(HEAD_BYTES)).startswith(_COMPRESSED):
+                        self.check_head(head)
                     stream = stack.enter_context(DECOMPRESSORS[compression](stream))
-                if seekable and (compression or self.path.startswith(WEB)):
+                # A table in a store is read from its end, and its start would be one more request.
+                if needs_copy or not (seekable and self.is_remote):
+                    self.check_head(stream.peek(HEAD_BYTES))
+                if needs_copy:
+                    cache_root().mkdir(parents=True, exist_ok=True)
                     copy = stack.enter_context(tempfile.TemporaryFile(dir=cache_root()))
                     shutil.copyfileobj(stream, copy)
                     copy.seek(0)
@@ -114,23 +133,26 @@ class DataFile:
         except (UserError, UnicodeError, MemoryError):
             raise
         except Exception as error:  # codecs, parsers and stores share no base class
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise  # from the copy, and so no fault of the file
             cause = redact(str(error) or type(error).__name__).rstrip(".")
             raise UserError(
                 f"{self}: cannot be read as {self.format} ({cause}). "
-                "If it is truncated or damaged, copy or download it again."
+                "If it is truncated or damaged, copy or download it again. "
+                "If its extension is wrong, rename it."
             ) from None
 
-    def _open_raw(self, stack: ExitStack) -> IO[bytes]:
-        if "://" not in self.path:
-            return stack.enter_context(Path(self.path).open("rb"))
+    def _open_raw(self, stack: ExitStack) -> Any:
         if self.path.startswith("hf://"):
             stack.enter_context(quiet_hub())
-        system, path = filesystem(self.path)
-        if self.path.startswith(WEB):
-            # One request from start to end, since not every server offers ranges.
-            return stack.enter_context(io.BufferedReader(system.open(path, block_size=0), 1 << 20))
-        stream: IO[bytes] = stack.enter_context(system.open(path, block_size=16 << 20))
-        return stream
+        opened = open_url(self.path) if self.is_remote else Path(self.path).open("rb")  # noqa: SIM115
+        return stack.enter_context(opened)
+
+    def check_head(self, head: bytes) -> None:
+        extension, compression = suffixes(self.path)
+        is_data = extension in FORMATS and extension not in (".md", ".rst")
+        may_be_markup = self.format == "text" and not is_data and bool(extension or not compression)
+        refuse_impostor(str(self), head, self.format, self.is_format_named, may_be_markup)
 
     @contextmanager
     def open_text(self, encoding: str | None) -> Iterator[TextIO]:
@@ -158,12 +180,15 @@ class DataFile:
         return line
 
 
-def describe_file(path: str, source: Source, size: int | None, stamp: str) -> DataFile:
-    return DataFile(path, source.format or FORMATS.get(suffixes(path)[0], "text"), size, stamp)
+def describe_file(
+    path: str, source: Source, size: int | None, stamp: str, unsettled_until: float = 0
+) -> DataFile:
+    read_as = source.format or FORMATS.get(suffixes(path)[0], "text")
+    return DataFile(path, read_as, size, stamp, bool(source.format), unsettled_until)
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in SYSTEM_FILES
+    return name.startswith(".") or name in _SYSTEM_FILES or name.endswith(":Zone.Identifier")
 
 
 def file_order(path: object) -> tuple[str, str]:

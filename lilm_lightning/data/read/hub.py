@@ -3,15 +3,19 @@
 import logging
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
+from lilm_lightning.data.read.outages import UnreachableError, patiently
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["validation", "val", "valid", "dev"], "test": ["test"]}
+
+T = TypeVar("T")
 
 
 def is_hub_name(name: str) -> bool:
@@ -40,11 +44,12 @@ def quiet_hub() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def hub_failure(what: str, fix: str) -> Iterator[None]:
+def ask_hub(action: Callable[[], T], name: str, what: str, fix: str) -> T:
     try:
         with quiet_hub():
-            yield
+            return patiently(action, f"hf://{name}")
+    except UnreachableError as error:
+        raise UnreachableError(f"{what}.\n{error}") from None
     except Exception as error:  # the clients share no base class
         cause = redact(" ".join(str(error).split()))[:400].rstrip(".")
         raise UserError(f"{what}: {cause}. {fix}") from None
@@ -74,9 +79,13 @@ def split_files(path: str, source: Source, role: str) -> list[str]:
             stack.callback(datasets.enable_progress_bars)
             datasets.disable_progress_bars()
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        stack.enter_context(hub_failure(f"{source.shown}: {what}", fix))
-        builder = datasets.load_dataset_builder(
-            path, source.subset, revision=source.revision, cache_dir=scratch
+        builder = ask_hub(
+            lambda: datasets.load_dataset_builder(
+                path, source.subset, revision=source.revision, cache_dir=scratch
+            ),
+            f"datasets/{path}",
+            f"{source.shown}: {what}",
+            fix,
         )
         splits = {str(name): files for name, files in builder.config.data_files.items()}
     return list(splits[choose_split(source, role, list(splits))])

@@ -1,57 +1,64 @@
 """From a source's path to its files, in an order that is the same on every machine."""
 
-import glob
 import json
 import os
 import re
 import stat
 import sysconfig
-from collections.abc import Callable, Iterator
+import time
 from pathlib import Path
 
 from lilm_lightning.data.read import hub
 from lilm_lightning.data.read.files import (
     FORMATS,
-    SYSTEM_FILES,
     DataFile,
     describe_file,
-    file_order,
     is_hidden,
+    local_stamp,
     suffixes,
 )
+from lilm_lightning.data.read.impostors import explain_absence
 from lilm_lightning.data.read.remote import list_remote
 from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.read.walking import walk
 from lilm_lightning.data.token_cache import cache_root, cached, digest
 from lilm_lightning.errors import UserError
 
 STDLIB = "python-stdlib"
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "lib2to3", "idlelib"}
+_COARSEST_CLOCK = 2.0
 _ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
 
 
-def list_files(source: Source, role: str) -> list[DataFile]:
-    """The files of a source. `role` picks the split of a data set where the source names none."""
+def list_files(source: Source, role: str, wait: bool = True) -> list[DataFile]:
+    """The files of a source. `role` picks the split of a data set where the source names none.
+
+    `wait` says whether to sit out an outage of its server.
+    """
     try:
-        files = _list(source, role)
+        files = _list(source, role, wait)
     except OSError as error:
         raise UserError(f"{error.filename}: {error.strerror}. (Source: {source.shown})") from None
     if not files:
-        raise UserError(f"{source.shown} holds no files, hidden ones aside.")
+        raise UserError(f"{source.shown} holds no files, hidden ones and lilm's own aside.")
     for file in files:
         if suffixes(file.path)[0] in _ARCHIVES and not source.format:
             raise UserError(f"{file} is an archive of several files. Unpack it first.")
+    # What is read after this pause either is what the stamps describe, or changes them.
+    now = time.time()
+    pauses = [file.unsettled_until - now for file in files]
+    time.sleep(max((pause for pause in pauses if 0 < pause < _COARSEST_CLOCK + 1), default=0))
     return files
 
 
-def _list(source: Source, role: str) -> list[DataFile]:
+def _list(source: Source, role: str, wait: bool) -> list[DataFile]:
     if source.path == STDLIB:
         _refuse_options(source, "subset", "split", "revision")
         root = Path(sysconfig.get_path("stdlib"))
-        paths = [path for path in _walk(root, _outside_stdlib) if path.suffix == ".py"]
-        return [_local(path, source) for path in _in_order(paths)]
+        return [_local(path, source) for path in walk(root, ("**", "*.py"), _outside_stdlib)]
     if "://" in source.path and not source.path.startswith("file://"):
         _refuse_options(source, "subset", "split", "revision")
-        return list_remote(source)
+        return list_remote(source, wait)
     path = Path(source.path.removeprefix("file://")).expanduser()
     if path.is_dir():
         _refuse_options(source, "revision")
@@ -59,6 +66,7 @@ def _list(source: Source, role: str) -> list[DataFile]:
     if paths := _matches(path):
         _refuse_options(source, "subset", "split", "revision")
         return [_local(file, source) for file in paths]
+    explain_absence(path)
     is_file_name = suffixes(source.path)[0] in FORMATS or suffixes(source.path)[1]
     if "/" not in source.path or is_file_name or not hub.is_hub_name(source.path):
         raise UserError(f"{source.shown}: no such file or folder (looked from {Path.cwd()}).")
@@ -82,12 +90,7 @@ def _matches(path: Path) -> list[Path]:
         return [Path(f"{prefix}.bin")]
     # Brackets in a folder that exists are part of its name.
     base = next(parent for parent in path.absolute().parents if parent.is_dir())
-    pattern = str(path.absolute().relative_to(base))
-    found: set[Path] = set()
-    for name in glob.glob(pattern, root_dir=base, recursive=True):  # noqa: PTH207 (skips hidden)
-        if SYSTEM_FILES.isdisjoint(Path(name).parts):
-            found.update(_walk(base / name) if (base / name).is_dir() else [base / name])
-    return _in_order(list(found))
+    return walk(base, path.absolute().relative_to(base).parts)
 
 
 def _folder(folder: Path, source: Source, role: str) -> list[Path]:
@@ -98,7 +101,7 @@ def _folder(folder: Path, source: Source, role: str) -> list[Path]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         _refuse_options(source, "subset", "split")
         return _saved_to_disk(folder)
-    paths = _in_order(list(_walk(folder)))
+    paths = walk(folder)
     if not (source.subset or source.split or _has_hub_layout(folder)):
         return paths
     stamps = [[str(path), _local(path, source).stamp] for path in paths]
@@ -133,25 +136,15 @@ def _outside_stdlib(name: str) -> bool:
     )
 
 
-def _walk(
-    folder: Path, skip: Callable[[str], bool] = is_hidden, above: tuple[Path, ...] = ()
-) -> Iterator[Path]:
-    if (real := folder.resolve()) in above:  # a link back to a folder that is being read
-        return
-    for entry in list(os.scandir(folder)):
-        if not skip(entry.name):
-            path = folder / entry.name
-            yield from _walk(path, skip, (*above, real)) if entry.is_dir() else [path]
-
-
-def _in_order(paths: list[Path]) -> list[Path]:
-    return sorted(paths, key=file_order)
-
-
 def _local(path: Path, source: Source) -> DataFile:
+    if not path.exists():
+        explain_absence(path)
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise UserError(f"{path} is not a regular file. Save its content to one first.")
-    # The change time moves even when a tool puts the modification time back.
-    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return describe_file(os.path.abspath(path), source, status.st_size, stamp)  # noqa: PTH100
+    changed = status.st_ctime_ns
+    tick = _COARSEST_CLOCK if changed % 10**9 == 0 else 0.02
+    absolute = os.path.abspath(path)  # noqa: PTH100
+    return describe_file(
+        absolute, source, status.st_size, local_stamp(status), changed / 1e9 + tick
+    )

@@ -4,17 +4,25 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, zip_longest
-from typing import Any, TextIO
+from itertools import islice, tee, zip_longest
+from typing import Any
 
 from lilm_lightning.data.read.columns import Columns, Record, find_column
-from lilm_lightning.data.read.files import READ_CHARS, DataFile
+from lilm_lightning.data.read.files import READ_CHARS, DataFile, suffixes
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 
 Records = Iterator[Record]
 
-_NOT_SPACE = re.compile(r"[^ \t\n]")
+_SPACE = re.compile(r"[ \t\n]*")
+#: For each place in a JSON file, where a mark, a value or the end of the file leads.
+_JSON_GRAMMAR = {
+    "start": {"[": "item", "value": "records", "": "end"},
+    "records": {"value": "records", "": "end"},
+    "item": {"value": "after item", "]": "closed"},
+    "after item": {",": "item", "]": "closed"},
+    "closed": {"": "end"},
+}
 _JSON = json.JSONDecoder(strict=False)
 
 
@@ -23,6 +31,8 @@ def _json_records(rows: Iterable[tuple[int, Any]], file: DataFile, source: Sourc
     for line, row in rows:
         place = f"{name}, line {line}"
         if not isinstance(row, dict):
+            if source.column and row:
+                raise UserError(f"{place}: this record has no columns. Remove `column`.")
             yield Record(place, row)
             continue
         if columns is None or row.keys() != keys:
@@ -47,65 +57,35 @@ def _json_lines(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
                 yield number, row
 
 
-class _JsonScanner:
-    """Takes one JSON value after another from a file of any size."""
-
-    def __init__(self, file: DataFile, text: TextIO) -> None:
-        self.file, self.text = file, text
-        self.buffer, self.at, self.line = "", 0, 1
-
-    def _read_more(self) -> bool:
-        more = self.text.read(max(READ_CHARS, len(self.buffer) - self.at))
-        if more:
-            self.buffer, self.at = self.buffer[self.at :] + more, 0
-        return bool(more)
-
-    def _advance(self, to: int) -> None:
-        self.line += self.buffer.count("\n", self.at, to)
-        self.at = to
-
-    def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while not (found := _NOT_SPACE.search(self.buffer, self.at)):
-            self._advance(len(self.buffer))
-            if not self._read_more():
-                return ""
-        self._advance(found.start())
-        return found.group()
-
-    def take(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self.at += 1
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _JSON.raw_decode(self.buffer, self.at)
-            except json.JSONDecodeError as error:
-                cut_short = "Unterminated" in error.msg or error.pos > len(self.buffer) - 16
-                if not (cut_short and self._read_more()):
-                    self._advance(error.pos)
-                    raise _broken_json(self.file, self.line, error.msg) from None
-            else:
-                self._advance(end)
-                return value
-
-
 def _json(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
-    """An array of records, or records one after another."""
+    """An array of records, or records one after another, in a file of any size."""
     with file.open_text(source.encoding) as text:
-        scanner = _JsonScanner(file, text)
-        in_array = scanner.take("[")
-        while scanner.peek() and not (in_array and scanner.peek() == "]"):
-            line = scanner.line
-            yield line, scanner.value()
-            if in_array and not scanner.take(","):
-                break
-        if in_array and not scanner.take("]"):
-            raise _broken_json(file, scanner.line, "expected ',' or the closing ']'")
-        if scanner.peek():
-            raise _broken_json(file, scanner.line, "text after the closing ']'")
+        buffer, at, line, place, has_more = "", 0, 1, "start", True
+        while place != "end":
+            start = _SPACE.match(buffer, at).end()  # type: ignore[union-attr]
+            mark, allowed, fault = buffer[start : start + 1], _JSON_GRAMMAR[place], None
+            end = start + 1
+            if mark not in allowed and "value" in allowed and mark:
+                try:
+                    mark, (value, end) = "value", _JSON.raw_decode(buffer, start)
+                except json.JSONDecodeError as error:
+                    fault, end = error, len(buffer) if "Unterminated" in error.msg else error.pos
+            # Near the end of the buffer, a value or a fault may only be cut short.
+            if has_more and end > len(buffer) - 16:
+                more = text.read(max(READ_CHARS, len(buffer) - at))
+                buffer, at, has_more = buffer[at:] + more, 0, bool(more)
+                continue
+            if fault or mark not in allowed:
+                cause = (
+                    "text after the closing ']'"
+                    if place == "closed"
+                    else "expected ',' or the closing ']'"
+                )
+                line += buffer.count("\n", at, fault.pos if fault else start)
+                raise _broken_json(file, line, fault.msg if fault else cause)
+            if mark == "value":
+                yield line + buffer.count("\n", at, start), value
+            at, line, place = end, line + buffer.count("\n", at, end), allowed[mark]
 
 
 def _csv(file: DataFile, source: Source) -> Records:
@@ -118,31 +98,63 @@ def _csv(file: DataFile, source: Source) -> Records:
         if not heading:
             return
         # The delimiter is the one under which the header has the wanted column.
-        usual = "\t,;|" if ".tsv" in file.path.lower() else ",;\t|"
+        usual = "\t,;|" if suffixes(file.path)[0] == ".tsv" else ",;\t|"
+        usual = "\t" if file.format == "tsv" else usual
         headers = {mark: next(csv.reader([heading], delimiter=mark)) for mark in usual}
         mark = next((m for m in usual if find_column(headers[m], source)), None)
         mark = mark or max(usual, key=lambda m: len(headers[m]))
-        header = headers[mark]
-        columns = Columns(header, source, f"{file}, line {first}, read as the header")
-        index, name = header.index(columns.content), str(file)
-        rows = csv.reader(chain([heading], text), delimiter=mark, strict=True)
-        line = first
+        header, name = headers[mark], str(file)
+        columns = Columns(header, source, f"{name}, line {first}, read as the header")
+        index, line = header.index(columns.content), first + 1
         try:
-            for row in rows:
+            for row, lines in _csv_rows(text, mark, len(header), file):
                 # Files joined with `cat` repeat the header, but a lone "text" may be a document.
-                is_header = row == header and (len(row) > 1 or line == first)
+                is_header = len(row) > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header
                 if not is_header and any(cell.strip() for cell in row):
                     if len(row) <= index or any(row[len(header) :]):
                         raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
                     cells = dict(zip_longest(header, row, fillvalue=""))
                     values = {key: _cell(key, cells[key], columns) for key in columns.names}
                     yield columns.record(values, f"{name}, line {line}")
-                line = first + rows.line_num
+                line += lines
         except (csv.Error, json.JSONDecodeError) as error:
-            raise UserError(
-                f"{file}, line {line}: broken CSV ({error}). Put double quotes around a field "
-                f"that holds {mark!r}, a quote or a line break, and double the quotes inside it."
-            ) from None
+            fix = (
+                f"Put double quotes around a field that holds {mark!r}, a quote or a line break, "
+                "and double the quotes inside it."
+            )
+            if mark == "\t" and not file.is_format_named:
+                fix = "Set `format: tsv` if quotes are plain text, or `csv` if they enclose fields."
+            raise UserError(f"{name}, line {line}: broken CSV ({error}). {fix}") from None
+
+
+def _csv_rows(
+    text: Iterable[str], mark: str, width: int, file: DataFile
+) -> Iterator[tuple[list[str], int]]:
+    """Each row, and how many lines it takes. No file says whether its writer quoted fields."""
+    if file.format == "tsv":
+        yield from ((line.removesuffix("\n").split("\t"), 1) for line in text)
+        return
+    text, copy = tee(text)
+    rows, taken = csv.reader(text, delimiter=mark, strict=True), 0
+    quotes_enclose: set[bool] = set()
+    for row in rows:
+        lines, taken = list(islice(copy, rows.line_num - taken)), rows.line_num
+        if '"' in lines[0] and not file.is_format_named:
+            unquoted = [line.removesuffix("\n").split(mark) for line in lines]
+            are_rows = all(
+                len(cells) == width > 1 and (cells[0] if mark == "\t" else cells[0].isdigit())
+                for cells in unquoted
+            )
+            if are_rows and len(lines) > 1:
+                raise csv.Error(
+                    f"a quote joins {len(lines)} lines that each look like a row, "
+                    "which only `format: csv` accepts"
+                )
+            if are_rows and mark == "\t":
+                quotes_enclose |= {cell[0] == '"' for cell in unquoted[0] if '"' in cell}
+                if len(quotes_enclose) > 1:
+                    raise csv.Error("some quotes enclose a field, and others are plain text")
+        yield row, len(lines)
 
 
 def _cell(name: str, cell: str, columns: Columns) -> Any:
@@ -194,6 +206,7 @@ READERS: dict[str, Callable[[DataFile, Source], Records]] = {
     "jsonl": lambda file, source: _json_records(_json_lines(file, source), file, source),
     "json": lambda file, source: _json_records(_json(file, source), file, source),
     "csv": _csv,
+    "tsv": _csv,
     "parquet": _parquet,
     "arrow": _arrow,
 }

@@ -13,9 +13,11 @@ from typing import Any, Literal, get_args
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
-Format = Literal["text", "jsonl", "json", "csv", "parquet", "arrow", "bin", "npy"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "bin", "npy"]
 RawDtype = Literal["uint16", "uint32"]
 
+# A lowercase letter after it makes it a word of LaTeX, such as \newpage.
+_ESCAPE = re.compile(r"\\(?:[nrtf0](?![a-z])|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|\\(?=[nrtf0xu]))")
 _NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]*")
 
 
@@ -30,7 +32,7 @@ class Source:
         max_tokens: Use only this many tokens from its start, the hold-out included.
         column: The column of text or token ids. Defaults to `text`, or else `input_ids`.
         encoding: The encoding of text, JSON and CSV files. Defaults to UTF-8.
-        separator: The characters that end a document inside a file or a row.
+        separator: The characters that end a document inside a file or a row, such as `\\n`.
         subset: The subset (configuration) of a Hub data set.
         split: The split of a Hub data set or a `save_to_disk` folder.
         revision: The branch, tag or commit of a Hub data set.
@@ -59,6 +61,13 @@ class Source:
     def shown(self) -> str:
         """The path without credentials."""
         return str(redact(self.path))
+
+    @property
+    def separator_text(self) -> str | None:
+        """The separator with its escapes read, which a shell or single quotes leave as typed."""
+        return self.separator and _ESCAPE.sub(
+            lambda escape: escape[0].encode().decode("unicode_escape"), self.separator
+        )
 
 
 def without_query(path: str) -> str:
@@ -123,8 +132,11 @@ def _fault(source: Source, split: str) -> str | None:
     cap = source.max_tokens
     if cap is not None and (not isinstance(cap, int) or cap < 2):
         return f"max_tokens must be a whole number above 1, not {cap!r}"
-    if source.separator == "":
-        return "separator is empty"
+    for option in "column", "encoding", "separator", "subset", "split", "revision":
+        if (value := getattr(source, option)) is not None and not (
+            value and isinstance(value, str)
+        ):
+            return f"{option} must be some text in quotes, not {value!r}"
     for option, choices in ("format", get_args(Format)), ("dtype", get_args(RawDtype)):
         if getattr(source, option) not in (None, *choices):
             return f"{option} must be one of {', '.join(choices)}"
@@ -136,11 +148,8 @@ def _fault(source: Source, split: str) -> str | None:
 
 
 def _default_name(source: Source) -> str:
-    plain = (
-        unicodedata.normalize("NFKD", without_credentials(source.path))
-        .encode("ascii", "ignore")
-        .decode()
-    )
+    path = without_query(source.shown) if "://" in source.path else source.path
+    plain = unicodedata.normalize("NFKD", path).encode("ascii", "ignore").decode()
     for part in reversed(re.split(r"[/\\]", plain)):
         stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", part)
         if name := re.sub(r"[^A-Za-z0-9_.-]+", "_", stem)[:40].strip("._-"):

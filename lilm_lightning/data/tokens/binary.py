@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from lilm_lightning.atomic import replacing
 from lilm_lightning.data import token_cache
-from lilm_lightning.data.read.files import DataFile, filesystem
-from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.read.download import filesystem
+from lilm_lightning.data.read.files import DataFile
+from lilm_lightning.data.read.outages import patiently
+from lilm_lightning.data.read.source import Source, without_query
 from lilm_lightning.data.tokens.chunks import CHUNK_CHARS, hash_ids
 from lilm_lightning.data.tokens.corpus import Index, save_index
 from lilm_lightning.data.tokens.progress import progress_bar
@@ -21,7 +24,6 @@ from lilm_lightning.errors import UserError
 
 #: A larger corpus is sampled, not read through, so that it opens at once.
 MOST_SCANNED_TOKENS = 250_000_000
-_SAMPLES, _SAMPLE_TOKENS = 256, 4096
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_KINDS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic number: version, type
@@ -38,17 +40,17 @@ def describe_binary(
     for file in files:
         if room:
             layout = _layout(_on_disk(file), file, source, tokenizer)
-            kept.append(layout._replace(tokens=int(min(layout.tokens, room)), shown=str(file)))
-            room -= kept[-1].tokens
-    stream = TokenStream(kept, tokenizer.vocab_size)
-    total = len(stream)
-    if not total:
+            tokens, stamp = int(min(layout.tokens, room)), file.stamp if file.is_plain else ""
+            kept.append(layout._replace(tokens=tokens, shown=str(file), stamp=stamp))
+            room -= tokens
+    if not (total := sum(file.tokens for file in kept)):
         raise UserError(f"{source.shown} holds no tokens.")
-    if scanned := total <= MOST_SCANNED_TOKENS:
-        fingerprint, index = stream.fingerprint(), _documents(stream, tokenizer.eot_id)
+    scanned = total <= MOST_SCANNED_TOKENS
+    stream = TokenStream(kept, tokenizer.vocab_size, sampled=not scanned)
+    fingerprint = stream.fingerprint()
+    if scanned:
+        index = _documents(stream, tokenizer.eot_id)
     else:
-        starts = [(total - _SAMPLE_TOKENS) * n // (_SAMPLES - 1) for n in range(_SAMPLES)]
-        fingerprint = stream.fingerprint([(start, start + _SAMPLE_TOKENS) for start in starts])
         index = np.array([[total, total, 0, int(fingerprint[:15], 16)]])
     save_index(token_cache.cache_root() / f"{stem}.index", index)
     return {
@@ -75,27 +77,39 @@ def _documents(stream: TokenStream, eot_id: int) -> Index:
     return index
 
 
+def copy_in_cache(file: DataFile) -> Path:
+    name = token_cache.digest(file.identity, file.stamp)
+    return token_cache.cache_root() / "copies" / f"{name}.bin"
+
+
 def _on_disk(file: DataFile) -> Path:
     """The file itself, or a copy in the cache if it is remote or compressed."""
     if file.is_plain:
         return Path(file.path)
-    copy = (
-        token_cache.cache_root() / "copies" / f"{token_cache.digest(file.identity, file.stamp)}.bin"
-    )
+    copy = copy_in_cache(file)
     with token_cache.locked(copy):
         if not copy.is_file():
-            if file.path.endswith(".bin"):
-                url = f"{file.path.removesuffix('.bin')}.idx"
-                system, path = filesystem(url)
-                if system.exists(path):
-                    _copy(DataFile(url, "bin", None, ""), copy.with_suffix(".idx"))
+            name = without_query(file.path)
+            if name.endswith(".bin"):
+                url = f"{name.removesuffix('.bin')}.idx{file.path[len(name) :]}"
+                if _exists(url):
+                    _copy(DataFile(url, "bin", None, "", True), copy.with_suffix(".idx"))
             _copy(file, copy)
     return copy
 
 
+def _exists(url: str) -> bool:
+    """A server's outage is not taken for a No."""
+    system, path = filesystem(url)
+    try:
+        return bool(patiently(lambda: system.info(path), url))
+    except OSError:
+        return False
+
+
 def _copy(file: DataFile, path: Path) -> None:
     with (
-        token_cache.replacing(path) as target,
+        replacing(path) as target,
         progress_bar(f"Copying {file}", None, "B") as progress,
     ):
         for block in _blocks(file):
@@ -113,6 +127,7 @@ def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) ->
     try:
         with path.open("rb") as stream:
             head = stream.read(_LLMC_HEADER_BYTES)
+        file.check_head(head)
         size = path.stat().st_size
         if file.format == "npy" or head.startswith(np.lib.format.MAGIC_PREFIX):
             dtype, header, tokens = _numpy(path)
@@ -125,6 +140,8 @@ def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) ->
             tokens = -(-size // np.dtype(dtype).itemsize)
     except (ValueError, OSError, struct.error) as error:
         raise UserError(f"{file}: {str(error).rstrip('.')}.") from None
+    if source.dtype and np.dtype(dtype).name != source.dtype:
+        raise UserError(f"{file} says itself that it holds {np.dtype(dtype).name}. Remove `dtype`.")
     if size != (expected := header + tokens * np.dtype(dtype).itemsize):
         raise UserError(
             f"{file} has {size} bytes, but {tokens} tokens of {np.dtype(dtype).name} need "

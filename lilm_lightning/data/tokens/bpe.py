@@ -12,7 +12,7 @@ import tokenizers
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.chunks import Chunk, read_chunks
+from lilm_lightning.data.tokens.chunks import Chunk, read_chunks, require_separator
 from lilm_lightning.data.tokens.corpus import Held, Index
 from lilm_lightning.data.tokens.preparation import checked_files, token_files
 from lilm_lightning.data.tokens.published import EOT_TOKEN
@@ -53,6 +53,8 @@ def train_bpe(size: int, sources: list[Source], hold_out: HoldOut | None) -> Tok
 
 
 def _train(size: int, inputs: list[_Input], hold_out: HoldOut | None) -> dict[str, Any]:
+    for files, source in inputs:
+        require_separator(files, source)
     print(f"Training a BPE vocabulary of {size:,} tokens.", file=sys.stderr)
     held: Held = {}
     if hold_out:
@@ -94,12 +96,12 @@ def _text_only(files: list[DataFile], source: Source) -> Iterator[Chunk]:
 
 def _indexes(files: list[DataFile], source: Source) -> Iterator[Index]:
     for run in runs(_text_only(files, source), min(1 << 24, source.max_tokens or sys.maxsize)):
-        yield np.array([(0, size, offset, document) for _, size, offset, document, _ in run])
+        yield np.array([(0, size, offset, document) for _, size, offset, document, *_ in run])
 
 
 def _sample(files: list[DataFile], source: Source, held: Held, share: int) -> Iterator[str]:
     room = min(share, source.max_tokens or share)
-    for content, size, offset, document, _ in _text_only(files, source):
+    for content, size, offset, document, *_ in _text_only(files, source):
         room -= not offset
         text = str(content).encode()[:room]
         start, stop = (max(0, edge - offset) for edge in held.get(document, (0, 0)))

@@ -1,7 +1,7 @@
 """Documents as a stream of small chunks, so that memory does not follow their size."""
 
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sized
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ from lilm_lightning.data.read.columns import Record
 from lilm_lightning.data.read.files import READ_CHARS, DataFile
 from lilm_lightning.data.read.records import READERS
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
+from lilm_lightning.data.tokens.tokenizer import CONTEXT_CHARS, Ids, Tokenizer
 from lilm_lightning.errors import UserError
 
 CHUNK_CHARS = 1 << 14
 _ROWS_AHEAD = 256
-# Tokenizers split text before the space between two words, so a cut there changes no token.
+_CHARS_SEARCHED_FOR_SEPARATOR = 256 << 20
+# Most tokenizers split text at these places themselves.
 _CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"))
 
 
@@ -32,6 +33,8 @@ class Chunk(NamedTuple):
     document: int
     #: For labelled ids, whether each is a target.
     scored: NDArray[np.bool_] | None = None
+    #: The end of the text before it in its document.
+    context: str = ""
 
 
 def hash_ids(ids: Ids) -> int:
@@ -42,16 +45,17 @@ def read_chunks(
     files: Iterable[DataFile], source: Source, tokenizer: Tokenizer
 ) -> Generator[Chunk, None, None]:
     """The chunks of every document that is not blank. `tokenizer` checks ready-made ids."""
-    for file in files:
+    for file in _readable(files):
+        separator = _separator(file, source)
         if file.format == "text":
             # Editors differ in how many line breaks they leave around a text.
             blocks = chain(_without_outer_newlines(_text_blocks(file, source)), ["\n"])
-            yield from _split(blocks, source.separator)
+            yield from _split(blocks, separator, tokenizer)
             continue
         for place, value, scored in _without_idle_labels(READERS[file.format](file, source)):
             if isinstance(value, str):
                 try:
-                    yield from _split([value], source.separator)
+                    yield from _split([value], separator, tokenizer)
                 except UnicodeEncodeError as error:
                     raise UserError(
                         f"{place}: {error.object[error.start]!a} is half of a "
@@ -59,6 +63,49 @@ def read_chunks(
                     ) from None
             elif value is not None and value != []:
                 yield from _id_chunks(value, scored, tokenizer, place)
+
+
+def require_separator(files: Iterable[DataFile], source: Source) -> None:
+    """A separator that never occurs is a slip, and would leave one document of many."""
+    if source.separator is None:
+        return
+    searched, part = 0, "text"
+    for separator, text in _searchable(files, source):
+        if isinstance(text, str) and separator in text:
+            return
+        if (searched := searched + len(text)) > _CHARS_SEARCHED_FOR_SEPARATOR:
+            part = "first 256 MiB"
+            break
+    hint = " Before a lowercase letter, write \\n as \\x0a." * ("\\n" in source.separator)
+    raise UserError(
+        f"{source.shown}: the separator {source.separator_text!r} does not occur in its {part}. "
+        f"Correct or remove `separator`.{hint}"
+    )
+
+
+def _searchable(files: Iterable[DataFile], source: Source) -> Iterator[tuple[str, Sized]]:
+    """Each file's separator, with texts such that every occurrence of it is whole in one."""
+    for file in _readable(files):
+        separator, text = _separator(file, source) or "", ""
+        if file.format == "text":
+            for block in chain(_text_blocks(file, source), ["\n"]):
+                yield separator, (text := text[-len(separator) :] + block)
+        else:
+            for record in READERS[file.format](file, source):
+                if isinstance(record.content, str | list):
+                    yield separator, record.content
+
+
+def _readable(files: Iterable[DataFile]) -> Iterator[DataFile]:
+    """Token files that get this far are empty."""
+    return (file for file in files if file.format not in ("bin", "npy"))
+
+
+def _separator(file: DataFile, source: Source) -> str | None:
+    separator = source.separator_text
+    if separator and file.format in ("text", "csv", "tsv"):  # whose line ends are all read as \n
+        return re.sub(r"\r\n?", "\n", separator)
+    return separator
 
 
 def _without_idle_labels(records: Iterator[Record]) -> Iterator[Record]:
@@ -89,12 +136,12 @@ def _text_blocks(file: DataFile, source: Source) -> Iterator[str]:
             yield block
 
 
-def _split(blocks: Iterable[str], separator: str | None) -> Iterator[Chunk]:
+def _split(blocks: Iterable[str], separator: str | None, tokenizer: Tokenizer) -> Iterator[Chunk]:
     if separator is None:
-        yield from _document(blocks)
+        yield from _document(blocks, tokenizer)
         return
     for _, parts in groupby(_numbered_parts(blocks, separator), key=lambda part: part[0]):
-        yield from _document(_without_outer_newlines(text for _, text in parts))
+        yield from _document(_without_outer_newlines(text for _, text in parts), tokenizer)
 
 
 def _numbered_parts(blocks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
@@ -122,20 +169,27 @@ def _without_outer_newlines(blocks: Iterable[str]) -> Iterator[str]:
         held += block[len(body) :]
 
 
-def _document(blocks: Iterable[str]) -> Iterator[Chunk]:
-    offset = document = 0
-    for text, is_last in _cut(blocks):
-        if is_last and not offset and not text.strip():
-            return
-        encoded = text.encode()
-        if not offset:
-            # Stripped, so that a copy saved with another final newline is still a copy.
-            document = xxh3_64_intdigest(encoded.strip()) >> 1
-        yield Chunk(text, len(encoded), offset, document)
-        offset += len(encoded)
+def _document(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Chunk]:
+    texts = _cut(blocks)
+    text, following = next(texts), next(texts, None)
+    if following is None and not text.strip():
+        return
+    # Stripped, so that a copy saved with another final newline is still a copy.
+    document = xxh3_64_intdigest(text.encode().strip()) >> 1
+    offset, context = 0, ""
+    while text:
+        # The cut moves on to where the tokenizer would end a token in the whole text.
+        before, following = text[-CONTEXT_CHARS:], following or ""
+        moved = following[: tokenizer.first_boundary(before, following)] if following else ""
+        size = len((text := text + moved).encode())
+        yield Chunk(text, size, offset, document, None, context)
+        offset, context = offset + size, before + moved
+        text, following = following[len(moved) :], next(texts, None)
+        if not text and following:
+            text, following = following, next(texts, None)
 
 
-def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+def _cut(blocks: Iterable[str]) -> Iterator[str]:
     """Cut at places that depend on the text alone, not on how it arrives."""
     text = ""
     for block in blocks:
@@ -145,10 +199,10 @@ def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
             low, high = start + CHUNK_CHARS, start + 2 * CHUNK_CHARS
             found = _CUTS[0].search(text, low, high) or _CUTS[1].search(text, low, high)
             end = found.start() if found else high
-            yield text[start:end], False
+            yield text[start:end]
             start = end
         text = text[start:]
-    yield text, True
+    yield text
 
 
 def _id_chunks(

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lilm_lightning.data.token_cache import digest, replacing
+from lilm_lightning.atomic import replacing
+from lilm_lightning.data.token_cache import digest
 from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 
@@ -17,6 +18,7 @@ Index = NDArray[np.int64]
 TOKENS, SIZE, OFFSET, DOCUMENT = range(4)
 #: For each document hash, the offsets between which its copies are held out.
 Held = dict[int, tuple[int, int]]
+_MOST_LOST_FOR_BITS_PER_BYTE = 0.01
 
 
 def save_index(path: Path, index: Index) -> None:
@@ -49,7 +51,7 @@ class Corpus:
     """Opens the record that preparation leaves. Paths in it are relative to `root`.
 
     The record has `files` (TokenFile fields), `indexes` (path, rows, tokens, size), `documents`,
-    `is_text` (whether sizes are bytes, not tokens) and `fingerprint`.
+    `is_text` (whether sizes are bytes, not tokens), `fingerprint` and, for text, `lost_bytes`.
     """
 
     def __init__(
@@ -64,12 +66,18 @@ class Corpus:
         #: Names this entry of the cache, where the fingerprint names the tokens.
         self.key = digest(record["indexes"])
         files = [TokenFile(str(root / path), *rest) for path, *rest in record["files"]]
-        self.stream = TokenStream(files, tokenizer.vocab_size)
+        self.stream = TokenStream(
+            files, tokenizer.vocab_size, self.fingerprint, self.documents is None
+        )
         #: Whether only some tokens are targets. `stream.scored` tells which.
         self.has_labels = self.stream.has_labels
         self._indexes = [(root / path, rows) for path, rows, _, _ in record["indexes"]]
         totals = np.cumsum([[0, 0], *(entry[2:] for entry in record["indexes"])], axis=0)
         self._token_edges, self._size_edges = totals.T.tolist()
+        #: The part of its text that the tokenizer drops or turns into its unknown token.
+        self.lost_share: float = min(1, record.get("lost_bytes", 0) / max(1, self.size))
+        #: Whether the tokens stand for so much of the text that bits per byte means something.
+        self.is_faithful = self.lost_share <= _MOST_LOST_FOR_BITS_PER_BYTE
         self._loaded: tuple[int, Index] | None = None
 
     @property

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.data.read.hub import hub_failure, is_hub_name
+from lilm_lightning.data.read.hub import ask_hub, is_hub_name
+from lilm_lightning.data.read.impostors import refuse_impostor
 from lilm_lightning.data.token_cache import cache_root, cached, digest
 from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
@@ -32,14 +33,19 @@ def load_pretrained(name: str) -> Tokenizer:
 def _download(repo: str, revision: str | None) -> dict[str, Any]:
     from huggingface_hub import errors, hf_hub_download
 
-    with hub_failure(f"data.tokenizer: cannot get the tokenizer.json of {repo}", _CHOICES):
-        path = hf_hub_download(repo, "tokenizer.json", revision=revision)
+    def download() -> Path:
+        path = Path(hf_hub_download(repo, "tokenizer.json", revision=revision))
         with suppress(errors.RemoteEntryNotFoundError):
-            hf_hub_download(repo, "tokenizer_config.json", revision=revision)
-    return _from_file(Path(path)).state()
+            # The folder is named after the commit, which keeps the two files a pair.
+            hf_hub_download(repo, "tokenizer_config.json", revision=path.parent.name)
+        return path
+
+    what = f"data.tokenizer: cannot get the tokenizer.json of {repo}"
+    return _from_file(ask_hub(download, repo, what, _CHOICES)).state()
 
 
 def _from_file(path: Path) -> Tokenizer:
+    refuse_impostor(f"data.tokenizer: {path}", path.read_bytes(), "json", True, False)
     try:
         spec = json.loads(path.read_bytes())
         # Spelt one way, so that the fingerprint ignores how the file was saved.

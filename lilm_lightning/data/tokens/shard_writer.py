@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from lilm_lightning.atomic import replacing
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
 from lilm_lightning.data.read.source import Source
@@ -31,6 +32,7 @@ from lilm_lightning.data.tokens.corpus import (
     save_index,
     sizes_before,
 )
+from lilm_lightning.data.tokens.earlier_entries import READERS_VERSION, were_read_right
 from lilm_lightning.data.tokens.progress import progress_bar
 from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
@@ -51,6 +53,7 @@ class Shard(NamedTuple):
     documents: int
     kinds: list[str]
     has_mask: bool = False
+    lost_bytes: int = 0
 
 
 class _Encoded(NamedTuple):
@@ -58,11 +61,12 @@ class _Encoded(NamedTuple):
     rows: Index
     kinds: set[str]
     scored: NDArray[np.bool_]
+    lost_bytes: int
 
 
 def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> str:
     """Changes with anything that could change the tokens of these files."""
-    options = source.column, source.encoding, source.separator, source.max_tokens, source.dtype
+    options = source.column, source.encoding, source.separator_text, source.max_tokens, source.dtype
     stamps = [(file.identity, file.format, file.stamp) for file in files]
     return token_cache.digest(SHARD_BYTES, tokenizer.fingerprint, options, stamps)
 
@@ -146,6 +150,7 @@ class ShardWriter:
             ],
             "documents": sum(shard.documents for shard in shards),
             "is_text": kinds == {"text"},
+            "lost_bytes": sum(shard.lost_bytes for shard in shards),
             "fingerprint": stream.fingerprint(),
         }
 
@@ -172,12 +177,20 @@ class ShardWriter:
             progress.total = progress.n  # files hold markup as well as text
         return shards
 
+    def folder(self, task: list[DataFile]) -> str:
+        """Where the shards of a task are, relative to the cache."""
+        key = source_key(task, self.source, self.tokenizer), self._context
+        earlier = f"shards/{token_cache.digest(*key)}"
+        first = self._finished(f"{earlier}/0")
+        if first and first.kinds == ["text"] and were_read_right(task, self.source, self.tokenizer):
+            return earlier
+        return f"shards/{token_cache.digest(*key, READERS_VERSION)}"
+
     def _shard_contents(
         self, task: list[DataFile]
     ) -> Generator[tuple[str, Iterator[Chunk]], None, None]:
         """Each shard's name and content. The files are read only as far as content is asked for."""
-        key = source_key(task, self.source, self.tokenizer)
-        folder = f"shards/{token_cache.digest(key, self._context)}"
+        folder = self.folder(task)
         end = self.root / folder / "count.json"
         total, finished = token_cache.read_record(end), 0
         while finished != total and self._finished(f"{folder}/{finished}"):
@@ -214,21 +227,21 @@ class ShardWriter:
                 advance(shard.tokens, shard.size)
                 return shard
             record.unlink(missing_ok=True)
-            rows, masks, kinds, tokens = [], [], set(), 0
-            with token_cache.replacing(self.root / f"{stem}.bin") as file:
-                for ids, index, batch_kinds, scored in self._encoded(
-                    chunks, min(_BATCH_BYTES, room)
-                ):
-                    file.write(ids.data)
-                    rows.append(index)
-                    masks.append(scored)
-                    kinds |= batch_kinds
-                    advance(len(ids), int(index[:, SIZE].sum()))
-                    if (tokens := tokens + len(ids)) >= room:
+            rows, masks, kinds, tokens, lost = [], [], set(), 0, 0
+            with replacing(self.root / f"{stem}.bin") as file:
+                for batch in self._encoded(chunks, min(_BATCH_BYTES, room)):
+                    file.write(batch.ids.data)
+                    rows.append(batch.rows)
+                    masks.append(batch.scored)
+                    kinds |= batch.kinds
+                    lost += batch.lost_bytes
+                    advance(len(batch.ids), int(batch.rows[:, SIZE].sum()))
+                    if (tokens := tokens + len(batch.ids)) >= room:
                         break
-            shard = Shard(stem, 0, 0, 0, 0, sorted(kinds), not all(mask.all() for mask in masks))
+            has_mask = not all(mask.all() for mask in masks)
+            shard = Shard(stem, 0, 0, 0, 0, sorted(kinds), has_mask, lost)
             if shard.has_mask:
-                with token_cache.replacing(self.root / f"{stem}.mask") as file:
+                with replacing(self.root / f"{stem}.mask") as file:
                     file.writelines(mask.data for mask in masks)
             shard = _indexed(shard, np.concatenate(rows), self.root / f"{stem}.index")
             # Last, since it is what marks the shard finished.
@@ -256,7 +269,8 @@ class ShardWriter:
         sizes = sizes_before(stream.read(start, start + tokens), size, self.tokenizer)
         index[row, TOKENS] = keep - start
         index[row, SIZE] = sizes[keep - start] if shard.kinds == ["text"] else keep - start
-        return _indexed(shard, index[: row + 1], path)
+        lost = shard.lost_bytes * keep // shard.tokens
+        return _indexed(shard._replace(lost_bytes=lost), index[: row + 1], path)
 
 
 def _indexed(shard: Shard, index: Index, index_path: Path) -> Shard:
@@ -267,16 +281,15 @@ def _indexed(shard: Shard, index: Index, index_path: Path) -> Shard:
 
 
 def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> _Encoded:
-    texts = [
-        content.removeprefix(" ") if offset and tokenizer.adds_space else content
-        for content, _, offset, *_ in batch
-        if isinstance(content, str)
-    ]
-    encoded = iter(tokenizer.encode_batch(texts))
+    texts = [chunk.content for chunk in batch if isinstance(chunk.content, str)]
+    contexts = [chunk.context for chunk in batch if isinstance(chunk.content, str)]
+    text_ids = tokenizer.encode_continuations(texts, contexts)
+    lost = 0 if tokenizer.covers_all_text else sum(map(tokenizer.lost_bytes, texts, text_ids))
+    encoded = iter(text_ids)
     eot = np.array([tokenizer.eot_id])
     parts: list[Ids] = []
     rows = []
-    for content, size, offset, document, _ in batch:
+    for content, size, offset, document, *_ in batch:
         ids = next(encoded) if isinstance(content, str) else content
         parts += [ids] if offset else [eot, ids]
         rows.append((len(ids) + (not offset), size, offset, document))
@@ -286,4 +299,4 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> _Encoded:
     for chunk, end in zip(batch, index[:, TOKENS].cumsum().tolist(), strict=True):
         if chunk.scored is not None:
             scored[end - chunk.size : end] = np.concatenate([[False], chunk.scored])
-    return _Encoded(ids, index, kinds, scored)
+    return _Encoded(ids, index, kinds, scored, lost)

@@ -1,9 +1,8 @@
-"""Flat files of token ids, read as one sequence through memory maps."""
+"""Flat files of token ids, read as one sequence."""
 
-import mmap
-import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
+from lilm_lightning.data.read.files import local_stamp
 from lilm_lightning.data.tokens.chunks import check_ids
 from lilm_lightning.data.tokens.progress import progress_bar
 from lilm_lightning.data.tokens.tokenizer import Ids
 from lilm_lightning.errors import UserError
 
 _BLOCK_TOKENS = 1 << 20
-_WINDOW_TOKENS = 1 << 16
+_SAMPLES, _SAMPLE_TOKENS = 256, 4096
 
 
 class TokenFile(NamedTuple):
@@ -30,6 +30,8 @@ class TokenFile(NamedTuple):
     shown: str = ""
     #: Whether a file beside it has a byte for each token, which is 0 unless that is a target.
     has_mask: bool = False
+    #: The `local_stamp` of a file of the user's, which anything may write to during a run.
+    stamp: str = ""
 
     @property
     def mask(self) -> "TokenFile":
@@ -41,32 +43,25 @@ class TokenFile(NamedTuple):
         return whole and (not self.has_mask or self.mask.is_whole())
 
     def read(self, start: int, count: int) -> Ids:
-        """Maps only these tokens, for a moment.
-
-        A lasting map would hold a file descriptor, and every page that it ever touched would
-        count as the memory of the process.
-        """
-        width = np.dtype(self.dtype).itemsize
-        first = self.header_bytes + start * width
-        skip = first % mmap.ALLOCATIONGRANULARITY
+        """Opens the file for a moment, so that thousands of shards need no more descriptors."""
+        ids = np.empty(count, self.dtype)
         try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                length, offset = skip + count * width, first - skip
-                pages = mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=offset)
-            finally:
-                os.close(descriptor)
-        except (OSError, ValueError) as error:
+            with Path(self.path).open("rb") as file:
+                file.seek(self.header_bytes + start * ids.itemsize)
+                if file.readinto(ids.view(np.uint8).data) < ids.nbytes:
+                    raise OSError("it ends too soon")
+        except OSError as error:
             raise UserError(
                 f"{self.path} was removed or cut short while in use ({error}). "
                 "Run the command again."
             ) from None
-        with pages:
-            if count <= _WINDOW_TOKENS and hasattr(mmap, "MADV_RANDOM"):
-                # One disk read of just this window, and not of the megabytes around it.
-                pages.madvise(mmap.MADV_RANDOM)
-                pages.madvise(mmap.MADV_WILLNEED)
-            return np.frombuffer(pages[skip:], self.dtype)
+        return ids
+
+    def current_stamp(self) -> str:
+        try:
+            return self.stamp and local_stamp(Path(self.path).stat())
+        except OSError:
+            return ""
 
 
 def overlaps(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
@@ -81,8 +76,12 @@ def overlaps(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int,
 class TokenStream:
     """Files end to end. Every read is checked, so no id outside the vocabulary gets past."""
 
-    def __init__(self, files: Sequence[TokenFile], vocab_size: int) -> None:
+    def __init__(
+        self, files: Sequence[TokenFile], vocab_size: int, expected: str = "", sampled: bool = False
+    ) -> None:
+        """`expected` is the fingerprint that it must keep, which covers a sample if `sampled`."""
         self.files = files
+        self._expected, self._sampled = expected, sampled
         self.vocab_size = vocab_size
         self.has_labels = any(file.has_mask for file in files)
         self._edges = [0, *accumulate(file.tokens for file in files)]
@@ -107,11 +106,36 @@ class TokenStream:
             file = self.files[index]
             for at in range(offset, offset + count, _BLOCK_TOKENS):
                 ids = file.read(at, min(_BLOCK_TOKENS, offset + count - at))
+                if file.current_stamp() != file.stamp:
+                    self._require_same_tokens(file)
+                    file = self.files[index]
                 check_ids(ids, self.vocab_size, file.shown or file.path, at)
                 yield ids
 
+    def _require_same_tokens(self, changed: TokenFile) -> None:
+        """`touch` and `chmod` move a stamp too, and are no reason to end a run."""
+        files = [file._replace(stamp=file.current_stamp()) for file in self.files]
+        # A sample can miss an edit, so there the size and the modification time must also hold.
+        was_written = any(
+            old.stamp.split()[:2] != new.stamp.split()[:2]
+            for old, new in zip(self.files, files, strict=True)
+        )
+        if self._expected and not (self._sampled and was_written):
+            with suppress(UserError):
+                now = TokenStream(files, self.vocab_size, sampled=self._sampled)
+                if now.fingerprint() == self._expected:
+                    self.files = files
+                    return
+        raise UserError(
+            f"{changed.path} has changed while in use. To go on from the last checkpoint, put "
+            "back its tokens. Write new tokens to a file of another name."
+        )
+
     def fingerprint(self, ranges: Sequence[tuple[int, int]] | None = None) -> str:
-        """A hash of the ids and their labels (or of those in `ranges`), however they are stored."""
+        """A hash of the ids (or of those in `ranges`) and their labels, however they are stored."""
+        if self._sampled and not ranges:
+            starts = [(len(self) - _SAMPLE_TOKENS) * n // (_SAMPLES - 1) for n in range(_SAMPLES)]
+            ranges = [(start, start + _SAMPLE_TOKENS) for start in starts]
         state = xxh3_128(str(len(self)).encode())
         with progress_bar("Checking tokens", None if ranges else len(self), " tokens") as progress:
             for start, stop in ranges or [(0, len(self))]:

@@ -16,6 +16,13 @@ from lilm_lightning.errors import UserError
 
 Ids = NDArray[np.integer[Any]]
 
+#: The characters on either side of a place in a text that are taken to bear on its tokens.
+CONTEXT_CHARS = 128
+# Holds every byte that UTF-8 can, in characters that no vocabulary has all of.
+_EVERY_BYTE = "".join(
+    map(chr, [*range(0x801), *range(0x1000, 0x10000, 0x1000), *range(0x10000, 0x110000, 0x30000)])
+)
+
 
 class Tokenizer(ABC):
     """Encodes text as it stands: no token is added, and no text becomes a control token."""
@@ -26,8 +33,6 @@ class Tokenizer(ABC):
     trained = False
     #: Whether `token_bytes` is exact, so that ids alone tell the length of their text.
     byte_level = True
-    #: Whether it puts a space of its own before a text that already starts with one.
-    adds_space = False
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Tokenizer":
@@ -56,6 +61,25 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]: ...
+
+    def encode_continuations(self, texts: Sequence[str], contexts: Sequence[str]) -> list[Ids]:
+        """The tokens that each text has after its context, and not as the start of a document."""
+        return self.encode_batch(texts)
+
+    def first_boundary(self, before: str, after: str) -> int:
+        """How far into `after` the two can be cut apart without a change in their tokens."""
+        return 0
+
+    def lost_bytes(self, text: str, ids: Ids) -> int:
+        """How much of a text its ids leave out, or give as the unknown token. Spaces aside."""
+        return 0
+
+    @cached_property
+    def covers_all_text(self) -> bool:
+        try:
+            return not self.lost_bytes(_EVERY_BYTE, self.encode_batch([_EVERY_BYTE])[0])
+        except UserError:
+            return False
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
@@ -109,18 +133,75 @@ class HuggingFaceTokenizer(Tokenizer):
         self._vocab: dict[str, int] = self._full.get_vocab()
         self.vocab_size = max(self._vocab.values()) + 1
         self.eot_id = self._vocab[eot_token]
+        self._dropped: dict[str, bool] = {}
         self._encoder = _without_control_tokens(self._full)
         self.byte_level = (
             isinstance(self._full.decoder, tokenizers.decoders.ByteLevel)
             and self._full.normalizer is None
             and self.decode(self.encode("a")) == "a"
         )
-        whole, first = self.encode("a b"), self.encode("a")
-        self.adds_space = whole != first + self.encode(" b") and whole == first + self.encode("b")
 
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
-        encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+        try:
+            encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            if type(error) is not Exception:  # which is all that `tokenizers` itself raises
+                raise
+            raise UserError(
+                f"The tokenizer cannot encode this text, and has no unknown token ({error}). "
+                "Set data.tokenizer to one that covers the text."
+            ) from None
         return [np.asarray(array("I", encoding.ids)) for encoding in encodings]
+
+    def encode_continuations(self, texts: Sequence[str], contexts: Sequence[str]) -> list[Ids]:
+        encoded = self.encode_batch([a + b for a, b in zip(contexts, texts, strict=True)])
+        continued = [number for number, context in enumerate(contexts) if context]
+        heads = self.encode_batch([contexts[number] for number in continued])
+        for number, head in zip(continued, heads, strict=True):
+            ids = encoded[number]
+            is_apart = np.array_equal(ids[: len(head)], head)
+            encoded[number] = (
+                ids[len(head) :] if is_apart else self.encode_batch([texts[number]])[0]
+            )
+        return encoded
+
+    def first_boundary(self, before: str, after: str) -> int:
+        whole = self.encode(before + after[: 2 * CONTEXT_CHARS])
+        for length in range(min(len(after), CONTEXT_CHARS) + 1):
+            head = self.encode(before + after[:length])
+            if whole[: len(head)] == head:
+                return length
+        return 0
+
+    def lost_bytes(self, text: str, ids: Ids) -> int:
+        dropped = filter(self._drops, set(text))
+        lost = sum(text.count(character) * len(character.encode()) for character in dropped)
+        if self.unknown_id is not None and self.unknown_id in ids:
+            encoding = self._encoder.encode(text, add_special_tokens=False)
+            # Corpora such as WikiText hold the unknown token's own spelling.
+            spelling = self._full.id_to_token(self.unknown_id)
+            pairs = zip(encoding.ids, encoding.offsets, strict=True)
+            words = (text[a:b].strip() for a, b in {s for i, s in pairs if i == self.unknown_id})
+            lost += sum(len(word.encode()) for word in words if word != spelling)
+        return lost
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        model = json.loads(self._definition)["model"]
+        unknown: int | None = model.get("unk_id", self._vocab.get(model.get("unk_token")))
+        return unknown
+
+    def _drops(self, character: str) -> bool:
+        if character not in self._dropped:
+            try:
+                ids = self.encode(character)
+            except UserError:  # known only as part of a longer token
+                return False
+            kept = self._full.decode(ids, skip_special_tokens=False)
+            # Half a character decodes as U+FFFD, and ▁ and Ġ are what a prepended space leaves.
+            is_gone = not kept.strip(" ▁Ġ") or "\ufffd" in kept
+            self._dropped[character] = is_gone and bool(character.strip().strip("▁Ġ\ufffd"))
+        return self._dropped[character]
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._full.decode([int(i) for i in ids]))
@@ -132,6 +213,10 @@ class HuggingFaceTokenizer(Tokenizer):
             "eot_token": self._eot_token,
             "trained": self.trained,
         }
+
+    def to_json(self) -> str:
+        """Its tokenizer.json, with the end-of-text token."""
+        return str(self._full.to_str())
 
     def _token_lengths(self) -> list[int]:
         lengths = [0] * self.vocab_size
