@@ -6,10 +6,21 @@ from functools import partial
 from typing import Any
 
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch.optim import Optimizer
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    """`module.trainer` raises if there is none."""
+    return module._trainer
+
+
+def shard_over(strategy: ModelParallelStrategy, ranks: int) -> None:
+    """The constructor takes this number, but only the Trainer knows it."""
+    strategy._data_parallel_size = ranks
 
 
 def set_step(trainer: Trainer, step: int) -> None:

@@ -86,6 +86,19 @@ def test_a_kill_in_a_validation_loses_no_step_and_no_score(strategy, ranks, step
     assert "already complete" in fit(*same, LAST).stdout
 
 
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_kill_in_the_validation_at_a_stages_end(step):
+    second = {"steps": 2, "model.config.rope_theta": 50, "data.micro_batch_size": 4}
+    stages = {"stages": {"main": {"steps": 2}, "anneal": second}, "trainer": {"max_steps": -1}}
+    Path("stages.yaml").write_text(json.dumps(stages))
+    same = ["--config=stages.yaml"]
+    assert "step 4/4  stage anneal" in fit(*same, "--name=whole").stderr
+    fit(*same, callback("Signal", step=step, name="SIGKILL", validating=True), code=-9)
+    fit(*same, LAST)
+    assert list(curve(only_run(), "val/loss")) == [2, 4]
+    assert_identical(only_run(), only_run("whole"))
+
+
 def test_early_stopping_counts_each_validation_once_whenever_the_run_is_killed():
     patience = lightnings("EarlyStopping", monitor="val/loss", min_delta=100, patience=3)
     same = ["--validate_every=2", "--checkpoint_every=2", patience]

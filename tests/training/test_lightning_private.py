@@ -12,7 +12,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback, Timer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.utils.data import DataLoader
 
 from lilm_lightning.training import lightning_private as private
 from lilm_lightning.training.strategies import FSDP2Strategy
@@ -33,10 +34,10 @@ class Toy(LightningModule):
         self.events.append("validation")
 
     def train_dataloader(self):
-        return [torch.zeros(1)] * 100
+        return DataLoader(range(100))
 
     def val_dataloader(self):
-        return [torch.zeros(1)]
+        return DataLoader(range(1))
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), fused=True)
@@ -167,6 +168,23 @@ def test_unscale_before_clipping():
 
     scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
     assert events_of(trainer(max_steps=1, plugins=scaling), Unscaled()) == [1, 1.0]
+
+
+def test_trainer_of():
+    toy = Toy()
+    assert private.trainer_of(toy) is None
+    events_of(fitting := trainer(), toy)
+    assert private.trainer_of(toy) is fitting
+
+
+def test_shard_over():
+    strategy = ModelParallelStrategy()
+    private.shard_over(strategy, 3)
+    with pytest.raises(RuntimeError, match="data_parallel_size=3"):
+        try:
+            trainer(strategy=strategy, devices=1).strategy.setup_environment()
+        finally:
+            torch.distributed.destroy_process_group()
 
 
 def test_every_function_has_its_test():

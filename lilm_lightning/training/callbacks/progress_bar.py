@@ -8,13 +8,14 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from lilm_lightning.data import LilmDataModule
 from lilm_lightning.training.step_counting import ends_step
 
 _SECONDS_BETWEEN_LINES = 30
 
 
 class StepProgress(ProgressBar):
-    """Step, loss, speed and time left: a bar in a terminal, and occasional lines in a log file."""
+    """Step, stage, loss, speed and time left: a bar in a terminal, and some lines in a log."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,6 +62,9 @@ class StepProgress(ProgressBar):
     def _describe(self, trainer: Trainer) -> str:
         metrics, step = trainer.callback_metrics, trainer.global_step
         parts = [f"step {step}/{trainer.max_steps}"]
+        data = getattr(trainer, "datamodule", None)
+        if isinstance(data, LilmDataModule) and (stage := data.timeline.after(step - 1).name):
+            parts.append(f"stage {stage}")
         for key, form in (
             ("train/loss", "loss {:.3f}"),
             ("val/loss", "val {:.3f}"),
