@@ -140,3 +140,19 @@ class NoteRows(Callback):
         rows = (bytes(token % 256 for token in row).hex() for row in batch["inputs"].tolist())
         with Path("rows").open("a") as file:
             file.write("".join(f"{row}\n" for row in rows))
+
+
+class NoteReading(Callback):
+    """Appends what a run reads to reading.jsonl in its folder."""
+
+    def on_train_batch_start(self, trainer, module, batch, _):
+        names = trainer.datamodule.source_names("train")
+        rows = zip(batch["sources"].tolist(), batch["inputs"].tolist(), strict=True)
+        self.note(trainer, step=trainer.global_step + 1, rows=[(names[n], row) for n, row in rows])
+
+    def on_validation_batch_start(self, trainer, module, batch, *_):
+        self.note(trainer, scored=batch["targets"][batch["targets"] >= 0].tolist())
+
+    def note(self, trainer, **entry):
+        with Path(trainer.logger.save_dir, "reading.jsonl").open("a") as file:
+            file.write(json.dumps(entry) + "\n")

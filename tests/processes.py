@@ -40,6 +40,7 @@ def _child(arguments, folder, environment, out, err):
     os.environ.update(environment)
     for descriptor, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.path[:0] = environment.get("PYTHONPATH", "").split(os.pathsep)
     sys.argv = ["lightning", *arguments]
     sys.exit(main())
 

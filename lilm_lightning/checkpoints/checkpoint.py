@@ -17,6 +17,7 @@ from lilm_lightning.checkpoints.checkpoint_file import (
     FORMAT,
     DamagedCheckpoint,
     check_format,
+    owes_validation,
     read_checkpoint,
 )
 from lilm_lightning.data import History, LilmDataModule, Tokenizer
@@ -52,6 +53,8 @@ class Checkpoint:
     #: Keyed as in LilmModule, and mapped from the file.
     weights: dict[str, Tensor] = field(default_factory=dict, repr=False)
     history_state: dict[str, Any] | None = field(default=None, repr=False)
+    #: Whether it was saved ahead of its step's validation.
+    timing: dict[str, Any] = field(default_factory=dict, repr=False)
     #: The rest is empty if a plain Trainer wrote it.
     run_id: str | None = None
     settings: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -119,6 +122,7 @@ class Checkpoint:
                 tokenizer_state=own["tokenizer"],
                 weights=content["state_dict"],
                 history_state=own.get("history"),
+                timing={key: own.get(key) for key in ("before_validation", "callbacks_keep_state")},
                 run_id=experiment.get("run"),
                 settings=experiment.get("settings", {"model": {"config": config}, "data": lengths}),
                 tags=experiment.get("tags", tags),
@@ -184,6 +188,9 @@ class Checkpoint:
         rows = self.run.metrics.rows() if self.run and self.lr is None else ()
         logged = (row.metrics.get("train/lr") for row in rows if row.step == self.step)
         return next((rate for rate in logged if rate is not None), self.lr)
+
+    def owes_validation(self) -> bool:
+        return owes_validation(self.timing, self.step, self.run)
 
     def is_newest(self) -> bool:
         """Whether its run has no later sound checkpoint, and so can go on from this one."""

@@ -21,6 +21,7 @@ COMMANDS = {
     "test": "Score a checkpoint on the test text.",
     "prepare": "Tokenize an experiment's data ahead of time.",
     "plan": "Print what an experiment will cost, without training.",
+    "inspect": "Print the text of a step's batch.",
     "sweep": "Run a study: several variants of an experiment, over several seeds.",
     "compare": "Say which variants or runs are better, and how sure that is.",
     "generate": "Continue a prompt with a trained model.",

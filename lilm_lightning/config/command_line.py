@@ -26,6 +26,8 @@ class CommandLine:
     #: Those for classes and sources, which jsonargparse would not merge as we do.
     layer_flags: list[dict[str, Any]] = field(default_factory=list)
     other_flags: list[str] = field(default_factory=list)
+    #: Read once, as a file may be a pipe, or be edited while the data is prepared.
+    _contents: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         words, wholes = iter(self.arguments), (*CLASS_KEYS, *SOURCE_KEYS, "stages")
@@ -46,7 +48,9 @@ class CommandLine:
         self.layer_flags.sort(key=lambda flag: _outside_stage(next(iter(flag))) not in wholes)
 
     def layers(self) -> list[dict[str, Any]]:
-        return [*map(read_yaml, self.files), *self.layer_flags]
+        if self._contents is None:
+            self._contents = list(map(read_yaml, self.files))
+        return [*self._contents, *self.layer_flags]
 
     def flags(self) -> dict[str, Any]:
         """The keys that flags set, flat. Only classes, sources and stages have their values."""

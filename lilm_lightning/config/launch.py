@@ -14,10 +14,11 @@ from lilm_lightning.training.procedure import Fit, Launch, score
 
 
 def fit(arguments: list[str]) -> int:
-    procedure = Fit()
-    experiment = Experiment("fit", arguments)
-    trainer = experiment.build_trainer(procedure.callbacks(experiment.config), [procedure.logger])
-    return procedure.run(trainer, partial(_prepare_fit, experiment, trainer))
+    with Fit() as procedure:
+        experiment = Experiment("fit", arguments)
+        callbacks = procedure.callbacks(experiment.config)
+        trainer = experiment.build_trainer(callbacks, [procedure.logger])
+        return procedure.run(trainer, partial(_prepare_fit, experiment, trainer))
 
 
 def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
@@ -47,7 +48,7 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
             if step > checkpoint.step:  # Retention would count it among the newest.
                 path.replace(path.with_suffix(".damaged"))
     course = experiment.course()
-    notes += [*reasons, *experiment.notes, *data.notes(), *course.warnings()]
+    notes += [*reasons, *experiment.resumption.notes, *data.notes(), *course.warnings()]
     return Launch(
         module,
         data,

@@ -1,7 +1,6 @@
 """Deciding which run a command writes to, and telling the user why."""
 
 import copy
-import json
 import math
 from functools import partial
 from pathlib import Path
@@ -60,7 +59,7 @@ def go_back_if_stages_changed(experiment: Experiment) -> list[str]:
     checkpoint = experiment.checkpoint
     if not (checkpoint and checkpoint.settings.get("stages") and experiment.stages):
         return []
-    if experiment.names_one_checkpoint or experiment.datamodule.skip_batches:
+    if experiment.resumption.is_one_checkpoint or experiment.datamodule.skip_batches:
         return []
     course = experiment.course()
     # A change of length alone stretches the schedule, as it does when a plain run is extended.
@@ -83,7 +82,7 @@ def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[
     )
     plan.at_step = lambda step: {"course": course.at(step)}
     of_this_start = {
-        "retention": json.dumps(experiment.retention_record),
+        "retention": experiment.resumption.retention_record(config),
         "upload_checkpoints": str(config.upload_checkpoints).lower(),
     }
     plan.tags |= of_this_start
@@ -104,7 +103,8 @@ def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[
     if run and not changed:
         # A callback such as EarlyStopping can finish a run ahead of its last step.
         is_finished = checkpoint.step == max(run.checkpoints()) and run.info().status == "FINISHED"
-        if checkpoint.step >= course.steps or is_finished:
+        is_done = checkpoint.step >= course.steps and not checkpoint.owes_validation()
+        if is_done or is_finished:
             ended_early = checkpoint.step < course.steps
             raise AlreadyComplete(run, ended_early=ended_early, use_mlflow=plan.use_mlflow)
         _continue(plan, run, experiment.root)

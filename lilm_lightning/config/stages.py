@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lilm_lightning.config.identity import is_under
-from lilm_lightning.config.merging import merge
+from lilm_lightning.config.merging import given_keys, merge
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
@@ -44,6 +44,25 @@ def resolve(
             raise UserError(f"In stages.{name}: {error}") from error
         recorded[name] = {"steps": given["steps"], **{key: _value(wholes[-1], key) for key in keys}}
     return recorded, wholes
+
+
+def refuse_overruled(
+    stages: Settings, layers: list[Settings], flags: Settings, trainer: Settings
+) -> None:
+    """What lies under the stages gives way to them. What is said on top must not be ignored."""
+    last = max(
+        n for n, layer in enumerate(layers) if any(is_under(str(k), ["stages"]) for k in layer)
+    )
+    above = given_keys(layers[last + 1 :]) | flags
+    name, first = next(iter(stages.items()))
+    if key := next((key for key in flags if key in first and key != "steps"), None):
+        raise UserError(f"stages.{name} goes over --{key}.\nGive --stages.{name}.{key}.")
+    steps = sum(stage["steps"] for stage in stages.values())
+    for key, agreeing in (("max_steps", steps), ("max_epochs", None)):
+        if f"trainer.{key}" in above and trainer[key] not in (agreeing, -1):
+            raise UserError(
+                f"The stages set the run's length.\nDrop trainer.{key}, and change their steps."
+            )
 
 
 def _checked_keys(name: str, steps: Any, changes: Settings) -> list[str]:

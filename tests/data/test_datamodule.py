@@ -1,6 +1,8 @@
 import pickle
 import random
 import warnings
+from dataclasses import replace
+from itertools import islice
 
 import jsonargparse
 import numpy as np
@@ -59,14 +61,21 @@ def test_an_epoch_is_every_window_once_and_batches_run_across_its_end(corpus):
 
 
 def test_the_batch_depends_on_the_seed_and_not_on_the_devices(corpus, monkeypatch):
-    data = LilmDataModule(train=corpus, seq_len=16, batch_size=12)
-    whole = data.train_batch(5)["inputs"]
-    for world in 2, 3, 12:
-        shares = [data.train_batch(5, rank, world)["inputs"] for rank in range(world)]
-        assert torch.equal(torch.cat(shares), whole)
-    monkeypatch.setenv("PL_GLOBAL_SEED", "1")
-    data.setup("fit")
-    assert not torch.equal(data.train_batch(5)["inputs"], whole)
+    def rows_under(seed, world=1, micro=None):
+        """Step 5 as the ranks' own loaders give it."""
+        monkeypatch.setenv("PL_GLOBAL_SEED", str(seed))
+        data = LilmDataModule(train=corpus, seq_len=16, batch_size=12, micro_batch_size=micro)
+        data.setup("fit")
+        count, loader = data.accumulation(world), data.train_dataloader()
+        shares = [replace(loader, rank=rank, world_size=world) for rank in range(world)]
+        batches = [batch for share in shares for batch in islice(share, 5 * count, 6 * count)]
+        return [tuple(row) for batch in batches for row in batch["inputs"].tolist()]
+
+    whole = rows_under(0)
+    assert len(set(whole)) == 12
+    for world, micro in (1, 5), (2, None), (3, 3), (12, None):
+        assert rows_under(0, world, micro) == whole
+    assert len(set(rows_under(1)) & set(whole)) < 4
 
 
 def test_a_plain_trainer_gets_even_micro_batches_and_resumes_in_place(corpus):

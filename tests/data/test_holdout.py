@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from lilm_lightning.data import LilmDataModule
@@ -11,6 +14,7 @@ from tests.data.corpora import (
     training_tokens,
     write,
 )
+from tests.texts import random_documents
 
 
 def sides(train, **options):
@@ -103,3 +107,35 @@ def test_a_validation_file_inside_the_training_folder_is_refused():
     with pytest.raises(UserError, match=r"c/val\.txt is part of both data\.train and data\.val"):
         LilmDataModule(train="c", val=val, seq_len=8).prepare("fit")
     assert len(LilmDataModule(train=train, val=[train, val], seq_len=8).prepare("fit")) == 3
+
+
+@pytest.mark.parametrize("way", ["link", "copy", "other form", "one of several", "tokens"])
+def test_a_copy_of_training_text_is_refused_however_it_comes(way):
+    texts = documents(20, seed=1)
+    write("c/train.jsonl", documents(60)), write("c/more.jsonl", texts)
+    Path("linked").symlink_to("c")
+    write("v/new.jsonl", documents(60, seed=2)), write("v/old.jsonl", texts)
+    ids = write("t.bin", np.array(byte_stream(texts), "<u2").tobytes())
+    train, val = {
+        "link": ("linked", "c/more.jsonl"),
+        "copy": ("c", "v/old.jsonl"),
+        "other form": ("c", write("v.csv", texts[::-1])),
+        "one of several": ("c", "v"),
+        "tokens": ("c/more.jsonl", ids),
+    }[way]
+    with pytest.raises(UserError, match=r"part of both|is a copy"):
+        LilmDataModule(train=train, val=val, seq_len=8).prepare("fit")
+
+
+def test_less_overlap_is_counted_and_none_is_not_mentioned():
+    texts = random_documents(200)
+
+    def notes(val):
+        data = LilmDataModule(train=write("a.jsonl", texts), val=val, seq_len=8)
+        data.prepare("fit")
+        return data.notes()
+
+    others = random_documents(47, seed=1)
+    assert notes(write("clean.jsonl", others)) == []
+    assert "shares 3 of its 50 documents" in notes(write("few.jsonl", others + texts[:3]))[0]
+    assert "about 100% of" in notes(write("joined.txt", texts[:30]))[0]

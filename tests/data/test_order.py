@@ -5,7 +5,21 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare, spearmanr
 
-from lilm_lightning.data.batches.order import WindowOrder, shuffled
+from lilm_lightning.data.batches.order import Cursor, Mixture, shuffled
+
+
+class WindowOrder:
+    """The sources and windows of a new run."""
+
+    def __init__(self, windows, weights, seed):
+        self.mixture = Mixture(weights)
+        self.cursors = [Cursor(count, place, [[0, seed]]) for place, count in enumerate(windows)]
+        self.draws = self.mixture.draws
+
+    def __getitem__(self, position):
+        source, turn = self.mixture[position]
+        return source, self.cursors[source].window(turn)
+
 
 seeded = settings(
     max_examples=50,
@@ -57,7 +71,7 @@ def test_any_window_is_as_likely_to_come_first():
 
 
 def test_the_order_is_the_same_in_every_release():
-    # A checkpoint holds only its step, so a changed order would change resumed runs.
+    # A checkpoint holds only counts, so a changed order would change resumed runs.
     order = WindowOrder([10**9, 50], [0.7, 0.3], seed=1)
     assert [order[position] for position in (0, 1, 2, 10**15)] == [
         (0, 467842804),
@@ -65,3 +79,21 @@ def test_the_order_is_the_same_in_every_release():
         (0, 726669395),
         (0, 388592229),
     ]
+
+
+@seeded
+@given(st.integers(1, 60), st.lists(st.tuples(st.integers(0, 70), seeds), max_size=5))
+def test_a_new_seed_in_mid_pass_repeats_and_skips_nothing(windows, legs):
+    cursor, read = Cursor(windows, 0, [[0, 0]]), []
+    for count, seed in [*legs, (2 * windows, 1)]:
+        cursor = cursor.seeded(seed)
+        read += [cursor.window(cursor.drawn + turn) for turn in range(count)]
+        cursor = cursor.advanced(count)
+    for start in range(0, len(read) - windows + 1, windows):
+        assert sorted(read[start : start + windows]) == list(range(windows))
+
+
+def test_a_new_seed_gives_the_rest_of_the_pass_another_order():
+    cursor = Cursor(100, 0, [[0, 0]], drawn=30)
+    same, other = ([c.window(n) for n in range(30, 100)] for c in (cursor, cursor.seeded(1)))
+    assert same != other and sorted(same) == sorted(other)

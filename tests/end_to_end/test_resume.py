@@ -104,7 +104,11 @@ def test_a_child_that_died_before_saving_starts_again_from_its_parent():
     longer = [LAST, "--trainer.max_steps=8"]
     fit(*longer, callback("Signal", step=6, name="SIGKILL"), code=-9)
     fit(*longer)
-    assert list(curve(runs()[2])) == [5, 6, 7, 8]
+    parent, _, restarted = runs()
+    assert list(curve(restarted)) == [5, 6, 7, 8]
+    assert info(restarted)["tags"]["parent.run"] == parent.name
+    fit("--ckpt_path", checkpoints(parent)[-1], "--trainer.max_steps=8", "--name=undisturbed")
+    assert_identical(restarted, only_run("undisturbed"))
 
 
 def test_annealing_on_other_data_with_another_batch_and_optimizer():
@@ -116,6 +120,10 @@ def test_annealing_on_other_data_with_another_batch_and_optimizer():
     child = runs()[1]
     assert curve(child, "train/lr") == pytest.approx({5: 0.0075, 6: 0.005, 7: 0.0025, 8: 0})
     assert curve(child, "train/tokens")[8] == (4 * 12 + 4 * 4) * 64
+    windows = (len(TEXT) + 1 - curve(child, "val/tokens")[8]) // 64
+    assert float(info(child)["tags"]["data.epochs.text"]) == pytest.approx(16 / windows, rel=1e-3)
+    saved = load(checkpoints(child)[-1])["optimizer_states"][0]
+    assert saved["class"].endswith("Muon") and saved["state"]["lm_head.weight"]["step"] == 4
 
 
 def test_a_change_with_no_steps_left_is_not_ignored():

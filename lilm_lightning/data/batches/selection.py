@@ -67,6 +67,9 @@ class Selection:
             first = self.ranges[number][0] + offset
             yield first, first + count
 
+    def in_corpus(self, position: int) -> int:
+        return next(self._parts(position, position + 1))[0]
+
     def read(self, start: int, stop: int) -> Ids:
         stream, eot = self.corpus.stream, self.corpus.tokenizer.eot_id
         parts = [
@@ -85,6 +88,8 @@ class Selection:
     def bytes_between(self, start: int, stop: int) -> int | None:
         """The UTF-8 length of the text of these tokens, if it can be known."""
         corpus = self.corpus
+        if not corpus.is_faithful:
+            return None
         if corpus.is_text:
             parts = (part for part in self._parts(start, stop) if part != INSERTED_EOT)
             return sum(corpus.bytes_before(end) - corpus.bytes_before(at) for at, end in parts)

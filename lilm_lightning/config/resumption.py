@@ -1,0 +1,110 @@
+"""What --ckpt_path leads to, and what that means for a command's settings."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import Namespace
+
+from lilm_lightning.checkpoints.checkpoint import Checkpoint, NoCheckpoint
+from lilm_lightning.config import inheritance
+from lilm_lightning.config.command_line import CommandLine
+from lilm_lightning.config.merging import given_keys
+from lilm_lightning.errors import UserError
+from lilm_lightning.runs.run_folder import RunFolder
+
+_RETENTION_KEYS = ("keep_checkpoints", "keep_every", "upload_checkpoints")
+
+
+@dataclass
+class Resumption:
+    """Empty until `find` finds a run or a checkpoint."""
+
+    command_line: CommandLine
+    checkpoint: Checkpoint | None = None
+    run: RunFolder | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    #: Whether it is one file, where a run would leave the choice to us.
+    is_one_checkpoint: bool = False
+    #: Whether the run ended before its first save, and so starts again from where it began.
+    restarts: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def find(self, command: str, config: Namespace, root: Path, name: str | None) -> None:
+        if not config.ckpt_path:
+            return
+        self.is_one_checkpoint = Path(config.ckpt_path).expanduser().is_file()
+        fetches = config.upload_checkpoints or not self.command_line.files
+        try:
+            found = Checkpoint.find(config.ckpt_path, root, name, fetches, command == "fit")
+        except NoCheckpoint as missing:
+            starts_anew = command not in ("validate", "test", "inspect") and name
+            if command in ("validate", "test") or not (missing.run or starts_anew):
+                raise
+            if run := missing.run:
+                self.run, self.settings, self.tags = run, run.settings(), run.info().tags
+                self.restarts = self.is_one_checkpoint = True
+                if parent := self.settings.pop("ckpt_path", None):
+                    self.checkpoint = Checkpoint.read(Path(parent))
+        else:
+            self.checkpoint, self.run = found, found.run
+            self.settings, self.tags = found.settings, found.tags
+
+    def inherited(self, command: str, root: Path) -> list[dict[str, Any]]:
+        """The layers that go under the user's."""
+        if command in ("validate", "test") and self.checkpoint:
+            return [inheritance.to_score(self.settings, self.checkpoint.config)]
+        if command == "inspect" and self.settings:
+            return [inheritance.to_inspect(self.settings)]
+        # A complete experiment stands for itself, so that a deleted line means the default.
+        keys = "\n".join(self._in_files())
+        needed = (r"model\.config\.", r"data\.", r"(stages\.[^.]+\.)?data\.train\b")
+        if not self.settings or all(re.search(f"^{key}", keys, re.MULTILINE) for key in needed):
+            return []
+        is_own = inheritance.is_own(self.run, self.settings, self.tags, root)
+        layer, self.notes = inheritance.to_train(self.settings, self._given(), is_own=is_own)
+        if self.run and "study" in self.run.info().tags:  # Only the study writes in its folder.
+            layer["trainer"].pop("default_root_dir", None)
+        return [layer]
+
+    def adjust(self, command: str, config: Namespace) -> None:
+        """Change the parsed settings that depend on how the run has gone so far."""
+        if skip := config.data.skip_batches:
+            if not self.checkpoint:
+                raise UserError("data.skip_batches needs a checkpoint.\nGive --ckpt_path.")
+            # They are passed over once, at the start of the run that asks for it.
+            began_so = self.run and self.run.settings()["data"].get("skip_batches") == skip
+            is_asked = self.restarts or "data.skip_batches" in self._given()
+            if not is_asked or (began_so and not self.is_one_checkpoint):
+                config.data.skip_batches = 0
+        if command == "fit" and self.run:
+            self._keep_retention(self.run, config)
+
+    def _keep_retention(self, run: RunFolder, config: Namespace) -> None:
+        """What an earlier flag asked to keep stays kept, until a flag or an edit says otherwise."""
+        record, in_files = json.loads(run.info().tags.get("retention", "{}")), self._in_files()
+        for key in _RETENTION_KEYS:
+            before, files_before = record.get(key, (self.settings.get(key), in_files.get(key)))
+            is_edited = in_files.get(key) not in (None, files_before)
+            if not before or is_edited or key in self.command_line.flags():
+                continue
+            if config[key] != before if key == "keep_every" else config[key] < before:
+                config[key] = before
+                self.notes.append(f"{key} stays {before}, as the run had it. --{key} changes it.")
+
+    def retention_record(self, config: Namespace) -> str:
+        """Each setting, and what the files said of it."""
+        in_files = self._in_files()
+        return json.dumps({key: [config[key], in_files.get(key)] for key in _RETENTION_KEYS})
+
+    def start_tags(self) -> dict[str, str]:
+        return {key: value for key, value in self.tags.items() if key.startswith("init_from.")}
+
+    def _in_files(self) -> dict[str, Any]:
+        return given_keys(self.command_line.layers()[: len(self.command_line.files)])
+
+    def _given(self) -> dict[str, Any]:
+        return self._in_files() | self.command_line.flags()

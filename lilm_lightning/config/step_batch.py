@@ -1,0 +1,94 @@
+"""The text of one step's batch, with the place of each row."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.data import History, LilmDataModule, Source
+from lilm_lightning.data.batches.selection import Selection, documents
+from lilm_lightning.data.tokens.corpus import OFFSET, TOKENS, Corpus
+from lilm_lightning.data.tokens.preparation import prepare_corpus, writing_cache
+from lilm_lightning.errors import UserError
+from lilm_lightning.escaping import printable
+from lilm_lightning.training.step_counting import planned_steps
+
+
+def describe_batch(experiment: Experiment, step: int) -> Iterator[str]:
+    """Steps count from 1, as in the metrics."""
+    data, history = experiment.datamodule, _history(experiment, step)
+    segment = history.segment(step - 1)
+    places = [segment.place(step - 1, row) for row in range(segment.batch_size)]
+    texts = {
+        number: _open(data, history, segment.names[number], segment.contents[number])
+        for number in {number for number, _ in places}
+    }
+    starts = {number: _document_starts(text.corpus) for number, text in texts.items()}
+    yield f"Step {step:,}: {segment.batch_size:,} rows of {segment.seq_len:,} tokens"
+    for row, (number, window) in enumerate(places, 1):
+        text, first = texts[number], window * segment.seq_len
+        ids, position = text.read(first, first + segment.seq_len + 1), text.in_corpus(first)
+        document = starts[number].searchsorted(position, "right")
+        is_counted = text.corpus.documents is not None
+        place = f"token {position:,}" + (f", in document {document:,}" if is_counted else "")
+        yield f"\nRow {row}: {segment.names[number]}, from {place}"
+        for start, stop in documents(ids, data.tokenizer):
+            if ids[start] == data.tokenizer.eot_id:
+                yield "  --- a new document ---"
+            shown = printable(data.tokenizer.decode(ids[start:stop]), keep_newlines=True)
+            # Behind a bar, so that no text can pass for one of our lines.
+            yield from (f"  | {line}" for line in shown.split("\n") if shown)
+
+
+def _history(experiment: Experiment, step: int) -> History:
+    data, trainer = experiment.datamodule, experiment.config.trainer
+    past, checkpoint = data.inherited or History(), experiment.checkpoint
+    if step < 1:
+        raise UserError(f"--step is {step}, but steps count from 1.")
+    if step > past.step:
+        if step > (steps := planned_steps(trainer.max_steps, trainer.max_epochs, data)):
+            raise UserError(f"--step is {step}, but the run has {steps:,} steps.")
+        return data.plan
+    parent = checkpoint and checkpoint.run and checkpoint.run.settings().get("ckpt_path")
+    is_guessed = checkpoint and not checkpoint.history and parent
+    if not any(s.start < step for s in past.segments) or (
+        is_guessed and step < _first_step(experiment)
+    ):
+        raise UserError(
+            f"An earlier release took step {step} and did not record what it read.\n"
+            "Inspect the run that took it, with its data in place."
+        )
+    return past
+
+
+def _first_step(experiment: Experiment) -> int:
+    run = experiment.resumption.run
+    return next((row.step for row in (run.metrics.rows() if run else ())), 0)
+
+
+def _open(data: LilmDataModule, history: History, name: str, content: str) -> Selection:
+    fingerprint = content.partition("/")[0]
+    known = history.sources.get(fingerprint)
+    # The source that the user names now comes first, as the files may have moved.
+    given = [stage.train[name] for stage in data.timeline.stages if name in stage.train]
+    problem = "its text has changed"
+    for source in [*given[:1], *([Source(**known)] if known else [])]:
+        try:
+            with writing_cache():
+                corpus = prepare_corpus(name, source, "train", data.tokenizer, fingerprint)
+        except UserError as error:
+            problem = str(error).rstrip(".")
+            continue
+        if corpus.fingerprint == fingerprint:
+            return Selection(corpus, **history.divisions[fingerprint].train)
+    raise UserError(f"Cannot show the source {name}: {problem}.\nRestore the files.")
+
+
+def _document_starts(corpus: Corpus) -> NDArray[np.int64]:
+    starts, before = [], 0
+    for index in corpus.indexes():
+        ends = before + index[:, TOKENS].cumsum()
+        starts.append((ends - index[:, TOKENS])[index[:, OFFSET] == 0])
+        before = int(ends[-1])
+    return np.concatenate(starts)

@@ -1,0 +1,177 @@
+"""A data module that goes on from what a model has read."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lilm_lightning.data import History, LilmDataModule
+from lilm_lightning.errors import UserError
+from tests.data.corpora import as_documents, byte_stream, scored, training_tokens, write
+from tests.texts import random_documents
+
+TEXTS, NEW = random_documents(300), random_documents(100, seed=1)
+
+
+def module(train, after=None, **options):
+    data = LilmDataModule(train, **{"seq_len": 32, "val_fraction": 0.05} | options)
+    data.go_on_from(after)
+    data.prepare("fit")
+    return data
+
+
+def saved(data, step=5, for_export=False):
+    history = data.history_at(step)
+    state = (history.without_text() if for_export else history).state()
+    return History.from_state(json.loads(json.dumps(state)))
+
+
+def text_of(data, tokens):
+    return data.tokenizer.decode(tokens)
+
+
+def assert_unread(child, *ancestors):
+    """No line that is validated on is in the training text of any of them."""
+    trained = "\0".join(
+        text_of(data, training_tokens(data, name))
+        for data in (child, *ancestors)
+        for name in data.source_names("train")
+    )
+    lines = [line for line in text_of(child, scored(child, "val")).split("\n") if len(line) > 12]
+    assert lines and not [line for line in lines if line in trained]
+
+
+def rows(data, steps):
+    return [tuple(row) for step in steps for row in data.train_batch(step)["inputs"].tolist()]
+
+
+FORMS = {
+    "more documents": lambda: write("b.jsonl", TEXTS + NEW),
+    "another order": lambda: write("b.csv", TEXTS[::-1]),
+    "a part": lambda: write("b.jsonl", TEXTS[:200]),
+    "edited starts": lambda: write("b.jsonl", [f"Title. {text}" for text in TEXTS] + NEW),
+    "joined, with more": lambda: write("b.txt", TEXTS + NEW),
+    "halved": lambda: write("b.jsonl", [h for t in TEXTS for h in (t[:70], t[70:])] + NEW),
+    "tokens": lambda: write("b.bin", np.array(byte_stream(NEW + TEXTS), "<u2").tobytes()),
+}
+
+
+@pytest.mark.parametrize("for_export", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_corpus_that_comes_back_changed_holds_out_nothing_that_was_read(form, for_export):
+    parent = module(write("a.jsonl", TEXTS))
+    child = module(FORMS[form](), saved(parent, for_export=for_export), val_fraction=0.1)
+    assert_unread(child, parent)
+
+
+def test_a_bpe_models_text_is_known_in_another_form():
+    parent = module(write("a.txt", TEXTS), tokenizer="bpe:400")
+    child = LilmDataModule(write("b.jsonl", TEXTS + NEW), seq_len=32, val_fraction=0.1)
+    child.use_tokenizer(parent.tokenizer)
+    child.go_on_from(saved(parent))
+    assert_unread(child, parent)
+
+
+def test_new_text_gets_the_hold_out_that_a_new_run_would_choose():
+    parent, path = module(write("a.jsonl", TEXTS)), write("b.jsonl", NEW)
+    assert scored(module(path, saved(parent)), "val") == scored(module(path), "val")
+
+
+def test_a_larger_fraction_leaves_the_hold_out_as_it_is_and_says_so():
+    parent = module(write("a.jsonl", TEXTS))
+    child = module("a.jsonl", saved(parent), val_fraction=0.3)
+    assert scored(child, "val") == scored(parent, "val")
+    assert "cannot change the hold-out" in child.notes()[0]
+
+
+def test_text_that_was_all_read_falls_back_on_the_ancestors_hold_out_even_without_its_files():
+    write("c/a.txt", TEXTS), write("c/b.txt", NEW)
+    parent = module("c")
+    history, expected = saved(parent), list(parent.eval_loader("val"))
+    Path("c/a.txt").unlink()
+    child = module("c/b.txt", history)
+    for ours, theirs in zip(child.eval_loader("val"), expected, strict=True):
+        assert ours["targets"].equal(theirs["targets"])
+        assert ours["text_bytes"] == theirs["text_bytes"]
+    assert child.text_fingerprints()["val"] == parent.text_fingerprints()["val"]
+    assert scored(module("c/b.txt", saved(child, 9)), "val") == scored(child, "val")
+
+
+@pytest.mark.parametrize("case", ["never held out", "joined", "from an export"])
+def test_where_nothing_unread_is_left_it_refuses_and_names_the_fix(case):
+    write("a.jsonl", TEXTS)
+    parent = module("a.jsonl", val_fraction=0 if case == "never held out" else 0.05)
+    trained = as_documents(training_tokens(parent))
+    train = {
+        "never held out": "a.jsonl",
+        "joined": write("b.txt", TEXTS[::-1]),
+        "from an export": write("b.jsonl", trained),
+    }[case]
+    with pytest.raises(UserError, match=r"Nothing can be held out(?s:.*)data\.val"):
+        module(train, saved(parent, for_export=case == "from an export"))
+
+
+def test_held_out_documents_that_return_inside_another_source_are_no_longer_scored():
+    parent = module(write("a.jsonl", TEXTS))
+    held = as_documents(scored(parent, "val"))
+    child = module(["a.jsonl", write("b.txt", held[:3] + NEW)], saved(parent))
+    assert_unread(child, parent)
+    assert f"3 of the {len(held)} documents" in child.notes()[0]
+    own = [batch["text_bytes"] for batch in child.eval_loader("val") if batch["source"] == 0]
+    assert sum(own) == len("".join(held[3:]))
+
+
+def test_a_large_token_file_that_is_cut_short_gives_no_hold_out(monkeypatch):
+    monkeypatch.setattr("lilm_lightning.data.tokens.binary.MOST_SCANNED_TOKENS", 5000)
+    parent = module(write("a.bin", np.array(byte_stream(TEXTS), "<u2").tobytes()))
+    child = module({"path": "a.bin", "max_tokens": 20_000}, saved(parent))
+    assert scored(child, "val") == scored(parent, "val")
+
+
+def test_an_export_has_no_text_and_no_name():
+    parent = module({"path": write("a.jsonl", TEXTS), "name": "private"})
+    kept, exported = (saved(parent, for_export=flag) for flag in (False, True))
+    assert kept.hold_out and not exported.hold_out
+    assert not any(word in json.dumps(exported.state()) for word in ("private", "a.jsonl"))
+
+
+def test_sources_are_known_by_content_through_moves_and_another_mixture():
+    a, b = write("a.jsonl", TEXTS[:30]), write("b.jsonl", NEW[:20])
+    parent = module([a, b], batch_size=7)
+    moved = [{"path": write("y.csv", NEW[:20]), "weight": 1}, {"path": a, "weight": 5}]
+    second = module(moved, saved(parent, 4), batch_size=3)
+    third = module([b, a], saved(second, 9).for_new_run(), batch_size=1)
+    before = rows(parent, range(4)) + rows(second, range(4, 9))
+    everything = set(rows(module([a, b], batch_size=1), range(parent.windows_per_epoch)))
+    later = rows(third, range(parent.windows_per_epoch))
+    assert len(set(before)) == len(before)
+    for texts in TEXTS[:30], NEW[:20]:
+        whole = bytes(token % 256 for token in byte_stream(texts))
+
+        def of_source(windows, whole=whole):
+            return [w for w in windows if bytes(t % 256 for t in w[:8]) in whole]
+
+        wanted = of_source(everything)
+        assert sorted(of_source(before + later)[: len(wanted)]) == sorted(wanted)
+
+
+def test_epochs_count_what_was_read_and_another_length_starts_a_new_pass():
+    parent = module(write("a.jsonl", TEXTS), batch_size=12)
+    windows = parent.windows_per_epoch
+    doubled = module("a.jsonl", saved(parent, 30), batch_size=24)
+    assert doubled.steps_for_epochs(1) == 30 + -(-(windows - 360) // 24)
+    assert doubled.epochs_per_source(40) == pytest.approx({"a": (360 + 240) / windows})
+    assert doubled.notes() == []
+    longer = module("a.jsonl", saved(parent, 30), seq_len=64, batch_size=12)
+    assert "new pass" in longer.notes()[0]
+    share = 360 / windows + 120 / longer.windows_per_epoch
+    assert longer.epochs_per_source(40) == pytest.approx({"a": share})
+    back = module("a.jsonl", saved(longer, 40), batch_size=12)
+    assert rows(back, [40]) == rows(parent, [30])
+
+
+def test_skipped_batches_are_those_that_would_have_come():
+    parent = module([write("a.jsonl", TEXTS), write("b.jsonl", NEW)])
+    child = module(["a.jsonl", "b.jsonl"], saved(parent, 5), skip_batches=3)
+    assert rows(child, range(5, 9)) == rows(parent, range(8, 12))

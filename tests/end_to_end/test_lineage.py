@@ -1,0 +1,250 @@
+"""What a checkpoint passes on to the runs that go on from it."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from lilm_lightning.config.user_code import source_hash
+from tests.processes import callback, lightning
+from tests.records import (
+    assert_identical,
+    checkpoints,
+    curve,
+    info,
+    load,
+    only_run,
+    runs,
+    saved_steps,
+)
+from tests.texts import tiny_experiment
+
+LAST = "--ckpt_path=last"
+WSD = "--model.schedule={class_path: WarmupStableDecay, decay_fraction: 0.5, warmup_steps: 1}"
+
+
+@pytest.fixture
+def fit():
+    config = tiny_experiment("checkpoint_every: 2\n")
+    return lambda *flags, **options: lightning("fit", config, *flags, **options)
+
+
+def stop(step, name="SIGTERM"):
+    return callback("Signal", step=step, name=name)
+
+
+def test_retention_keeps_what_was_started_from_the_end_of_the_plateau_and_multiples(fit):
+    same = [WSD, "--trainer.max_steps=22", "--keep_checkpoints=1", "--data.val_fraction=0"]
+    fit(*same, "--keep_every=9", stop(4), code=143)
+    fit(*same, "--ckpt_path=tiny", "--name=child", "--trainer.max_steps=5")
+    fit(*same, LAST, stop(6), code=143)
+    fit("--model.init_from=tiny", "--name=tuned", "--data.val_fraction=0")
+    assert "keep_every stays 9" in fit(*same, LAST).stderr
+    assert saved_steps(only_run("tiny")) == [4, 6, 9, 11, 18, 22]
+
+
+def test_a_resume_keeps_as_many_as_before_until_a_flag_or_an_edit_says_otherwise(fit):
+    Path("keep.yaml").write_text("keep_checkpoints: 2")
+    same = ["--config=keep.yaml", "--trainer.max_steps=16", "--data.val_fraction=0", LAST]
+    fit(*same, "--keep_checkpoints=100", stop(6), code=143)
+    fit(*same, stop(10), code=143)
+    assert saved_steps(only_run("tiny")) == [2, 4, 6, 8, 10]
+    Path("keep.yaml").write_text("keep_checkpoints: 3")
+    fit(*same, stop(12), code=143)
+    assert saved_steps(only_run("tiny")) == [8, 10, 12]
+    fit(*same, "--keep_checkpoints=1")
+    assert saved_steps(only_run("tiny")) == [16]
+
+
+def test_extending_names_the_jump_and_the_checkpoint_that_avoids_it(fit):
+    fit(WSD, "--trainer.max_steps=10", "--keep_checkpoints=1")
+    longer = [WSD, "--trainer.max_steps=30"]
+    said = fit(*longer, LAST).stderr
+    assert "The rate jumps from 0 to 0.01." in said
+    smooth = said.partition("--ckpt_path ")[2].split()[0]
+    assert smooth.endswith("step-0000005.ckpt")
+    assert "jumps" not in fit(*longer, "--ckpt_path", smooth).stderr
+    fit(*longer, "--name=whole")
+    branch, whole = runs("tiny")[-1], only_run("whole")
+    assert curve(branch)[30] == curve(whole)[30]
+    ids = [info(run)["tags"]["experiment.id"] for run in (whole, branch, runs("tiny")[1])]
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_a_child_may_have_a_longer_context(fit):
+    fit("--model.config.max_seq_len=16")
+    longer = ["--data.seq_len=64", "--model.config.max_seq_len=64", "--model.config.rope_theta=5e4"]
+    for flags in [LAST, "--trainer.max_steps=8"], ["--model.init_from=tiny"]:
+        assert "a new pass starts" in fit(*longer, *flags).stderr or "init_from" in flags[0]
+        config = load(checkpoints(runs("tiny")[-1])[-1])["hyper_parameters"]["config"]
+        assert (config["rope_theta"], config["max_seq_len"]) == (5e4, 64)
+
+
+def test_first_weights_are_pinned_when_a_run_starts(fit):
+    fit("--name=base", stop(2), code=143)
+    fit("--model.init_from=runs/base", "--name=whole")
+    fit("--model.init_from=runs/base", stop(1, "SIGKILL"), code=-9)
+    fit("--name=base", LAST)
+    fit("--model.init_from=runs/base", LAST)
+    lightning("fit", "--config", only_run("whole") / "config.yaml", "--name=again")
+    for run in runs("tiny")[-1], only_run("again"):
+        assert_identical(run, only_run("whole"))
+
+    torch.save(load(checkpoints(only_run("base"))[0])["state_dict"], "w.pt")
+    start = ["--model.init_from=w.pt", "--name=bare", LAST]
+    assert "does not say what" in fit(*start, stop(1, "SIGKILL"), code=-9).stderr
+    torch.save(load(checkpoints(only_run("base"))[-1])["state_dict"], "w.pt")
+    assert "has changed since the run began" in fit(*start, code=1).stderr
+
+
+def test_an_export_passes_on_where_its_model_stands(fit, command):
+    bpe = ["--data.tokenizer=bpe:280", "--data.train={path: a.jsonl, max_tokens: 1500}"]
+    fit(*bpe, callback("NoteRows"))
+    command("export", "--ckpt_path=tiny", "--out=out")
+    start = [*bpe[1:], "--model.init_from=out", "--data.tokenizer=out", "--trainer.max_steps=3"]
+    fit(*start, callback("NoteRows"))
+    rows = Path("rows").read_text().split()
+    assert len(set(rows)) == len(rows) == 9 * 8
+    assert len({info(run)["tags"]["data.val.fingerprint"] for run in runs("tiny")}) == 1
+
+
+def test_a_foreign_hugging_face_folder_is_refused(fit):
+    Path("gpt").mkdir()
+    Path("gpt/config.json").write_text('{"model_type": "gpt2", "n_layer": 12}')
+    Path("gpt/model.safetensors").touch()
+    assert "'gpt2', not a lilm model" in fit("--model.init_from=gpt", code=1).stderr
+
+
+def test_moved_text_is_the_same_run_and_edited_text_is_refused_by_every_command(fit):
+    fit(stop(2), code=143)
+    Path("a.jsonl").rename("moved.jsonl")
+    fit("--data.train=moved.jsonl", LAST)
+    assert info(only_run("tiny"))["status"] == "FINISHED"
+    Path("moved.jsonl").write_text(Path("moved.jsonl").read_text().replace("a", "b"))
+    mixed = "--data.train=[{path: moved.jsonl, weight: 1}, {path: b.jsonl, weight: 2}]"
+    for words in ["validate"], ["fit", mixed, "--trainer.max_steps=9"]:
+        assert "corpus has changed" in lightning(*words, "--ckpt_path=tiny", code=1).stderr
+
+
+def test_batches_are_skipped_once(fit):
+    fit(callback("NoteRows"), "--trainer.max_steps=12", "--keep_checkpoints=9")
+    expected = Path("rows").read_text().split()[5 * 8 :]
+    Path("rows").unlink()
+    skipping = ["--data.skip_batches=3", "--trainer.max_steps=9", callback("NoteRows")]
+    fit(*skipping, "--ckpt_path", checkpoints(only_run("tiny"))[0], stop(4), code=143)
+    fit(*skipping, LAST, stop(6), code=143)
+    fit(*skipping, LAST)
+    assert Path("rows").read_text().split() == expected and len(runs("tiny")) == 2
+    assert "needs a checkpoint" in fit("--data.skip_batches=1", code=1).stderr
+
+
+def test_a_warm_up_that_outlasts_the_run_is_pointed_out(fit):
+    assert "warm-up of 50 steps" in fit("--model.schedule.warmup_steps=50").stderr
+
+
+SCHEDULE = """\
+from lilm_lightning.optim import Cosine
+from helper import floor
+SCALE = 1.0
+class Other: pass
+class Mine(Cosine):
+    def height(self, *_):
+        return SCALE * floor()
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "counts"),
+    [
+        ("mine.py", "SCALE = 1.0", "SCALE = 0.5", True),
+        ("helper.py", "0.5", "0.4", True),
+        ("mine.py", "SCALE *", "SCALE +", True),
+        ("mine.py", "class Other: pass", "# A comment.\nclass Other: x = 1", False),
+    ],
+)
+def test_the_hash_of_a_class_follows_what_it_uses(monkeypatch, file, old, new, counts):
+    monkeypatch.syspath_prepend(Path.cwd())
+    for name in ("mine", "helper"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    Path("mine.py").write_text(SCHEDULE)
+    Path("helper.py").write_text("def floor(): return 0.5")
+    before = source_hash(["mine.Mine"])
+    Path(file).write_text(Path(file).read_text().replace(old, new))
+    assert (source_hash(["mine.Mine"]) != before) is counts
+    assert source_hash(["lilm_lightning.optim.Cosine", "torch.optim.SGD"]) is None
+
+
+MARKER = """\
+from pathlib import Path
+from lightning.pytorch import Callback
+from lilm_lightning.optim import Cosine
+Path("imported").touch()
+class Note(Callback): pass
+class Rate(Cosine): pass
+"""
+
+
+def imports(*words, code=0):
+    """Whether the command imported marker.py, and what it said."""
+    Path("imported").unlink(missing_ok=True)
+    done = lightning(*words, code=code, env={"PYTHONPATH": str(Path.cwd())})
+    return Path("imported").exists(), done.stderr
+
+
+def test_ones_own_classes_resume_unasked_and_their_edits_start_a_new_run(fit):
+    Path("marker.py").write_text(MARKER)
+    own = ["--model.schedule=marker.Rate", "--trainer.callbacks+=marker.Note"]
+    imports("fit", "--config=tiny.yaml", *own, stop(2), code=143)
+    shutil.move("runs", "moved")
+    was_imported, said = imports("fit", "--ckpt_path=moved/tiny", stop(4), code=143)
+    assert was_imported and "Continuing" in said
+    Path("marker.py").write_text(MARKER.replace("(Cosine): pass", "(Cosine): final = 1"))
+    assert "model.schedule: its source code" in imports("fit", "--ckpt_path=moved/tiny")[1]
+
+
+def test_someone_elses_run_imports_nothing_until_the_class_is_named(fit, monkeypatch):
+    Path("marker.py").write_text(MARKER)
+    with monkeypatch.context() as theirs:
+        theirs.setenv("XDG_STATE_HOME", str(Path("their-home").resolve()))
+        own = ["--model.schedule=marker.Rate", "--trainer.callbacks+=marker.Note", stop(2)]
+        imports("fit", "--config=tiny.yaml", *own, "--trainer.default_root_dir=theirs", code=143)
+    shutil.move("theirs", "runs")
+    quiet = ["--ckpt_path=tiny", "--trainer.logger=false"]
+    for words in ["validate", *quiet], ["inspect", "--step=1", quiet[0]], ["generate", quiet[0]]:
+        assert not imports(*words)[0]
+    was_imported, said = imports("fit", *quiet, code=1)
+    assert not was_imported and "--model.schedule marker.Rate" in said
+    was_imported, said = imports("fit", *quiet, "--model.schedule=Cosine")
+    assert not was_imported and "trainer.callbacks is left out" in said
+
+
+SPEC = {"class_path": "marker.Note"}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("trainer.callbacks", [SPEC]),
+        ("trainer.plugins", "marker.Note"),
+        ("data.val", SPEC),
+        ("data.val", yaml.safe_dump(SPEC)),
+        ("trainer.precision", SPEC),
+        ("stages", {"one": {"steps": 9, "model": {"schedule": "marker.Rate"}}}),
+    ],
+)
+def test_an_altered_checkpoint_imports_nothing_even_in_ones_own_folder(fit, key, value):
+    Path("marker.py").write_text(MARKER)
+    fit(stop(2), code=143)
+    content = load(path := checkpoints(only_run("tiny"))[-1])
+    *sections, name = key.split(".")
+    settings = content["experiment"]["settings"]
+    (settings[sections[0]] if sections else settings)[name] = value
+    torch.save(content, path)
+    for command in ("fit", "validate"):
+        was_imported, said = imports(
+            command, "--ckpt_path=tiny", "--trainer.logger=false", code=None
+        )
+        assert not was_imported and "Traceback" not in said

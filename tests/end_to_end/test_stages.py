@@ -1,0 +1,204 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.errors import UserError
+from tests.processes import callback, lightning, start_ranks
+from tests.records import (
+    assert_agree,
+    assert_identical,
+    checkpoints,
+    curve,
+    info,
+    load,
+    only_run,
+    runs,
+    saved_steps,
+)
+from tests.texts import random_documents, tiny_experiment, write_documents
+
+LAST = "--ckpt_path=last"
+STAGES = """\
+keep_checkpoints: 1
+model.config.max_seq_len: 16
+model.schedule: {class_path: WarmupStableDecay, warmup_steps: 2, decay_fraction: 0}
+stages:
+  main: {steps: 4}
+  long:
+    steps: 3
+    data: {seq_len: 32, batch_size: 6, micro_batch_size: 2}
+    model.config: {max_seq_len: 32, rope_theta: 5e4, resid_dropout_p: 0.2}
+  anneal:
+    steps: 5
+    data.train: [{path: b.jsonl, weight: 3}, {path: a.jsonl, weight: 1}]
+    data.micro_batch_size: 3
+    model.schedule: {class_path: WarmupStableDecay, decay_fraction: 1}
+"""
+
+
+@pytest.fixture
+def fit():
+    config = tiny_experiment(STAGES)
+    return lambda *flags, **options: lightning("fit", config, *flags, **options)
+
+
+def stop(step, name="SIGTERM", **options):
+    return callback("Signal", step=step, name=name, **options)
+
+
+def test_one_run_with_true_counts_and_a_validation_and_checkpoint_for_each_stage(fit):
+    fit(callback("NoteRows"))
+    run = only_run("tiny")
+    assert list(curve(run, "train/stage").values()) == [0] * 4 + [1] * 3 + [2] * 5
+    assert list(curve(run, "val/loss")) == saved_steps(run) == [4, 7, 12]
+    assert len(set(curve(run, "val/tokens").values())) == 1
+    rates = [0.005] + [0.01] * 7 + [0.0075, 0.005, 0.0025, 0]
+    assert list(curve(run, "train/lr").values()) == pytest.approx(rates)
+    lengths = [len(row) // 2 for row in Path("rows").read_text().split()]
+    assert lengths == [16] * 4 * 8 + [32] * 8 * 6
+    assert curve(run, "train/tokens")[12] == sum(lengths)
+    per_token = int(info(run)["tags"]["model.flops_per_token"])
+    assert curve(run, "train/flops")[12] == 512 * per_token + 1536 * (per_token + 12 * 8 * 16)
+    configs = [load(path)["hyper_parameters"]["config"] for path in checkpoints(run)]
+    assert [config["rope_theta"] for config in configs] == [1e4, 5e4, 5e4]
+    for path, loss in zip(checkpoints(run), curve(run, "val/loss").values(), strict=True):
+        lightning("validate", "--ckpt_path", path, "--trainer.logger=false")
+        assert [*curve(runs("tiny-validate")[-1], "val/loss").values()] == [pytest.approx(loss)]
+    lightning("fit", "--config", run / "config.yaml", "--name=again")
+    assert_identical(only_run("again"), run)
+
+
+def test_stops_and_kills_on_and_off_the_boundaries_change_nothing(fit):
+    fit("--name=whole")
+    fit(stop(4), code=143)
+    fit(LAST, stop(5, "SIGKILL"), code=-9)
+    fit(LAST, stop(6), code=143)
+    fit(LAST, stop(7, "SIGKILL", validating=True), code=-9)
+    lightning("fit", "--ckpt_path=tiny", "--trainer.callbacks=null")
+    assert_identical(only_run("tiny"), only_run("whole"))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_stages_move_between_layouts(fit, strategy):
+    exact = ["--model.config.attn_dropout_p=0", "--model.config.resid_dropout_p=0"]
+    exact.append("--stages.long.model.config.resid_dropout_p=0")
+    fit(*exact, "--name=whole")
+    fit(*exact, stop(2), code=143)
+    for rank in start_ranks("fit", strategy, 2, "--config=tiny.yaml", *exact, LAST, stop(9)):
+        rank.wait(143)
+    fit(*exact, LAST)
+    assert_agree(only_run("tiny"), only_run("whole"), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stopped", "edit", "said", "first"),
+    [
+        (6, "--stages.anneal.data.train=c.jsonl", "stages.anneal.data.train", 6),
+        (None, "--stages.more={steps: 2, model.schedule: Cosine}", "stages.more", 12),
+        (None, "--stages.long.data.batch_size=4", "Branching from step 4", 4),
+        (9, "--stages.anneal.data.train=c.jsonl", "Branching from step 7", 7),
+        (None, "--stages.main.model.optimizer.lr=0.02", "Branching from step 0", 0),
+    ],
+)
+def test_an_edit_goes_on_from_the_last_step_that_it_leaves_alone(fit, stopped, edit, said, first):
+    fit(*[stop(stopped)] if stopped else [], code=143 if stopped else 0)
+    assert said in fit(LAST, edit).stderr
+    fit(edit, "--name=alone")
+    edited, alone = runs("tiny")[-1], only_run("alone")
+    assert_identical(edited, alone)
+    assert info(edited)["tags"].get("parent.checkpoint", "0.ckpt").endswith(f"{first}.ckpt")
+    assert info(edited)["tags"]["experiment.id"] == info(alone)["tags"]["experiment.id"]
+
+
+def test_a_stage_that_stretches_the_schedule_goes_on_and_names_the_jump():
+    config = tiny_experiment("stages: {main: {steps: 4}}")
+    lightning("fit", config)
+    said = lightning("fit", config, LAST, "--stages.more.steps=8").stderr
+    assert "step-0000004.ckpt" in said and "The rate jumps from 0.001" in said
+
+
+def test_no_stage_trains_on_the_hold_out(fit):
+    write_documents("b.jsonl", random_documents(40, 0, words=10)[::-1] + random_documents(5, 9))
+    data = Experiment("fit", ["--config=tiny.yaml"]).datamodule
+    (held,) = data._split("val").values()
+    texts = data.tokenizer.decode(held.read(0, len(held))).splitlines()
+    for source in data._split("train").values():
+        trained = data.tokenizer.decode(source.read(0, len(source)))
+        assert texts and not any(text in trained for text in texts)
+
+
+def rates(stages, schedule="Cosine"):
+    tiny_experiment(f"model.schedule: {schedule}\nstages: {stages}")
+    experiment = Experiment("fit", ["--config=tiny.yaml"])
+    experiment.build_module()
+    course = experiment.course()
+    return [course.rate(step) for step in range(1, course.steps + 1)]
+
+
+def test_the_rate_jumps_only_where_the_yaml_says_so():
+    whole = rates("{a: {steps: 200}}")
+    assert rates("{a: {steps: 150}, b: {steps: 50, data.batch_size: 2}}") == whole
+    halved = rates("{a: {steps: 150}, b: {steps: 50, model.optimizer.lr: 0.005}}")
+    assert halved == pytest.approx(whole[:150] + [rate / 2 for rate in whole[150:]])
+    decayed = rates("{a: {steps: 200}, b: {steps: 100, model.schedule: WarmupStableDecay}}")
+    assert decayed[:281] == pytest.approx(whole + [0.1] * 81, abs=0.006) and decayed[-1] == 0
+    rewarmed = rates("{a: {steps: 200}, b: {steps: 40, model.schedule.warmup_steps: 9}}")
+    assert rewarmed[199:209] == pytest.approx([0.1 * n for n in range(1, 11)])
+    stages = "{a: {steps: 20}, b: {steps: 80, model.schedule: Cosine}}"
+    assert rates(stages, "WarmupStableDecay")[19:24] == pytest.approx([0, 0.25, 0.5, 0.75, 1])
+
+
+@pytest.mark.parametrize(
+    ("flag", "shown"),
+    [
+        (
+            "--stages.anneal.model.config.n_embd=16",
+            "stages.anneal cannot change model.config.n_embd",
+        ),
+        ("--stages.anneal.model.optimizer=Muon", "cannot change model.optimizer"),
+        ("--stages.anneal.data.tokenizer=bpe:300", "cannot change data.tokenizer"),
+        ("--stages.anneal.step=3", "Did you mean steps"),
+        ("--stages.anneal.steps=0", "stages.anneal.steps is 0"),
+        ("--stages.anneal.data.train=absent.txt", "absent.txt"),
+        ("--stages.anneal.data.batch_size=many", "In stages.anneal: data.batch_size"),
+        ("--stages.anneal.data.seq_len=64", "stages.anneal.data.seq_len is 64"),
+        ("--stages.anneal.model.config.attn_dropout_p=2", "In stages.anneal: attn_dropout_p"),
+        ("--stages.anneal.model.schedule.decay_fraction=3", "decay_fraction is 3"),
+        ("--trainer.max_steps=99", "The stages set the run's length"),
+        ("--stages=[1]", "stages is [1]"),
+    ],
+)
+def test_a_mistake_in_any_stage_is_refused_before_step_1(fit, flag, shown):
+    refused = fit(flag, code=1).stderr
+    assert shown in refused and "Traceback" not in refused
+    assert not Path("runs").exists()
+
+
+def test_a_batch_that_a_later_stage_cannot_divide_is_found_at_once(fit):
+    with pytest.raises(UserError, match=r"stages\.long\.data\.batch_size 6"):
+        Experiment("fit", ["--config=tiny.yaml"]).datamodule.accumulation(4)
+
+
+def test_inspect_shows_each_steps_rows_through_stages_and_branches(fit, command):
+    write_documents("c.jsonl", [f"\x1b[2J{text}\x07" for text in random_documents(40, 5, words=4)])
+    fit(callback("NoteRows"))
+    later = ["--stages.more={steps: 3, data.train: c.jsonl, model.schedule: Cosine}"]
+    fit(LAST, *later, "--data.skip_batches=2", callback("NoteRows"), stop(14), code=143)
+    lightning("fit", "--ckpt_path=tiny", "--name=rest")
+    rows = iter(Path("rows").read_text().split())
+    for step in range(1, 16):
+        shown = command("inspect", "--ckpt_path=tiny", f"--step={step}").out
+        assert "\x1b" not in shown and "\x07" not in shown
+        for printed in shown.split("\nRow ")[1:]:
+            read = bytes.fromhex(next(rows)).decode()
+            text = re.sub(r"\\x..", "", "".join(re.findall(r"^  \| (.*)", printed, re.MULTILINE)))
+            assert text.startswith(re.sub(r"[\x00-\x1f]", "", read))
+            name, position = re.match(r"\d+: (\w), from token ([\d,]+)", printed).groups()
+            lines = Path(f"{name}.jsonl").read_text().splitlines()
+            corpus = "".join(f"\0{json.loads(line)['text']}" for line in lines)
+            assert corpus[int(position.replace(",", ""))] == read[0]
+    assert next(rows, None) is None
+    assert "has 15 steps" in command("inspect", "--ckpt_path=tiny", "--step=16", code=1).err

@@ -1,0 +1,208 @@
+"""Any chain of fits, stops, resumes, branches, stages and edits keeps the promises of history."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.processes import callback, lightning
+from tests.records import checkpoints, curve, info, runs, saved_steps
+from tests.texts import random_documents, tiny_experiment, write_documents
+
+EOT = 256
+picks = st.integers(0, 1000)
+changes = st.fixed_dictionaries(
+    {},
+    optional={
+        "data.batch_size": st.sampled_from([5, 12, 40]),
+        "data.seq_len": st.sampled_from([16, 24]),
+        "data.val_fraction": st.sampled_from([0.1, 0.3]),
+        "seed_everything": st.integers(0, 2),
+        "keep_every": st.sampled_from([2, 3]),
+    },
+)
+mixtures = st.lists(st.tuples(picks, st.integers(1, 5)), min_size=1, max_size=3)
+stops = st.sampled_from([None, None, "SIGTERM", "SIGKILL"])
+
+
+def reading(run):
+    """The rows of each step, as it was last taken, and the text that was validated on."""
+    path, steps, scored = run / "reading.jsonl", {}, []
+    for entry in map(json.loads, path.read_text().splitlines() if path.exists() else []):
+        steps |= {entry["step"]: entry["rows"]} if "step" in entry else {}
+        scored += entry.get("scored", [])
+    return steps, "".join("\0" if token == EOT else chr(token) for token in scored)
+
+
+class Research(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.home, self.folder = Path.cwd(), tempfile.mkdtemp(dir=Path.cwd())
+        os.chdir(self.folder)
+        tiny_experiment("checkpoint_every: 2\nkeep_checkpoints: 1\nvalidate_every: 1\n")
+        self.texts = {name: random_documents(40, n, words=10) for n, name in enumerate("abc")}
+        #: For each run, the run and step that it began at, and whether it counts on from there.
+        self.parents = {}
+        self.kept = set()
+
+    def teardown(self):
+        os.chdir(self.home)
+        shutil.rmtree(self.folder)
+
+    def mixture(self, entries):
+        names = list(self.texts)
+        weights = {names[pick % len(names)]: weight for pick, weight in entries}
+        return json.dumps([{"path": f"{name}.jsonl", "weight": w} for name, w in weights.items()])
+
+    def fit(self, *flags, change=None, start=0, stop=None, parent=None):
+        flags += tuple(f"--{key}={value}" for key, value in (change or {}).items())
+        probes = [json.loads(callback("NoteReading").partition("=")[2])]
+        if stop:
+            signal = callback("Signal", step=start + 3, name=stop)
+            probes.append(json.loads(signal.partition("=")[2]))
+        before = set(runs("tiny"))
+        code = {None: 0, "SIGTERM": 143, "SIGKILL": -9}[stop]
+        lightning("fit", *flags, f"--trainer.callbacks={json.dumps(probes)}", code=code)
+        for run in set(runs("tiny")) - before:
+            self.parents[run] = parent
+            if parent:
+                self.kept.add(parent[0] / "checkpoints" / f"step-{parent[1]:07d}.ckpt")
+
+    def checkpoint(self, pick):
+        found = [(run, step) for run in runs("tiny") for step in saved_steps(run)]
+        run, step = found[-1 - pick % len(found)]
+        return run, step, run / "checkpoints" / f"step-{step:07d}.ckpt"
+
+    def unfinished(self):
+        return [r for r in runs("tiny") if info(r)["status"] != "FINISHED" and checkpoints(r)]
+
+    @initialize(entries=mixtures, stop=stops)
+    def begin(self, entries, stop):
+        self.fit("--config=tiny.yaml", f"--data.train={self.mixture(entries)}", stop=stop)
+
+    @precondition(lambda self: self.unfinished())
+    @rule(pick=picks)
+    def resume(self, pick):
+        run, count = self.unfinished()[pick % len(self.unfinished())], len(runs("tiny"))
+        self.fit(f"--ckpt_path={run}")
+        assert info(run)["status"] == "FINISHED" and len(runs("tiny")) == count
+
+    @rule(pick=picks, change=changes, entries=st.none() | mixtures, stop=stops)
+    def branch(self, pick, change, entries, stop):
+        run, step, path = self.checkpoint(pick)
+        flags = [f"--ckpt_path={path}", "--stages=null", f"--trainer.max_steps={step + 5}"]
+        flags += [f"--data.train={self.mixture(entries)}"] if entries else []
+        flags.append(f"--model.optimizer.lr={0.01 + 1e-4 * len(self.parents)}")
+        self.fit(*flags, change=change, start=step, stop=stop, parent=(run, step, True))
+
+    @rule(pick=picks, change=changes, entries=mixtures)
+    def start_from_weights(self, pick, change, entries):
+        run, step, path = self.checkpoint(pick)
+        flags = ["--config=tiny.yaml", f"--model.init_from={path}"]
+        flags.append(f"--data.train={self.mixture(entries)}")
+        self.fit(*flags, change=change, parent=(run, step, False))
+
+    @rule(first=mixtures, second=mixtures, batch=st.sampled_from([5, 30]), stop=stops)
+    def train_in_stages(self, first, second, batch, stop):
+        flags = ["--config=tiny.yaml", f"--data.train={self.mixture(first)}"]
+        flags += ["--stages.one.steps=3", "--stages.two.steps=3"]
+        flags += [f"--stages.two.data.train={self.mixture(second)}"]
+        self.fit(*flags, f"--stages.two.data.batch_size={batch}", stop=stop)
+
+    @rule(pick=picks)
+    def prune(self, pick):
+        """Whatever the rules let a run delete, it deletes when it saves with one to keep."""
+        run, step, path = self.checkpoint(pick)
+        flags = ["--stages=null", f"--trainer.max_steps={step + 7}", "--keep_checkpoints=1"]
+        flags.append(f"--model.optimizer.lr={0.01 + 1e-4 * len(self.parents)}")
+        self.fit(f"--ckpt_path={path}", *flags, parent=(run, step, True))
+        newest = runs("tiny")[-1]
+        every = json.loads(info(newest)["tags"]["retention"])["keep_every"][0]
+        multiples = {n for n in range(step + 1, step + 8) if every and n % every == 0}
+        assert multiples <= set(saved_steps(newest))
+        assert len(set(saved_steps(newest)) - multiples) <= 2
+
+    @rule(pick=picks, reverses=st.booleans())
+    def edit_the_corpus(self, pick, reverses):
+        run, step, path = self.checkpoint(pick)
+        name = next(iter(json.loads(info(run)["tags"]["data.train.fingerprint"])))
+        old = self.texts[name]
+        grown = (old[::-1] if reverses else old) + random_documents(30, len(self.texts), words=10)
+        write_documents(f"{name}.jsonl", grown)
+        refused = lightning("validate", f"--ckpt_path={path}", "--trainer.logger=false", code=1)
+        assert "corpus has changed" in refused.stderr
+        write_documents(f"{name}.jsonl", old)
+        self.texts[new := f"{name}{len(self.texts)}"] = grown
+        flags = ["--stages=null", f"--data.train={write_documents(f'{new}.jsonl', grown)}"]
+        flags += [f"--ckpt_path={path}", f"--trainer.max_steps={step + 4}"]
+        self.fit(*flags, parent=(run, step, True))
+
+    def lineage(self, run, until=None):
+        """Each run that led here, with its rows in order, and whether its steps count in ours."""
+        steps, scored = reading(run)
+        rows = [row for step in sorted(steps) if step <= (until or step) for row in steps[step]]
+        own = [(rows, scored, True)]
+        if not (parent := self.parents[run]):
+            return own
+        return [(r, s, counts and parent[2]) for r, s, counts in self.lineage(*parent[:2])] + own
+
+    @invariant()
+    def no_window_comes_twice_before_the_rest_and_none_is_skipped(self):
+        for run in self.parents:
+            read, windows, held = defaultdict(Counter), {}, ""
+            for rows, scored, _ in self.lineage(run):
+                held += scored
+                for name, row in rows:
+                    tokens = sum(len(t) + 1 for t in self.texts[name] if t not in held)
+                    tokens = windows.setdefault(name, tokens)
+                    counts = read[name, len(row)]
+                    counts[tuple(row)] += 1
+                    if (times := counts[tuple(row)]) > 1:
+                        assert len(counts) == (tokens - 1) // len(row)
+                        assert min(counts.values()) == times - 1 or len(set(counts.values())) == 1
+
+    @invariant()
+    def nothing_that_was_read_is_validated_on(self):
+        for run in self.parents:
+            *_, (_, scored, _) = lineage = self.lineage(run)
+            passages = {scored[at : at + 12] for at in range(len(scored) - 11)}
+            for rows, _, _ in lineage:
+                texts = ("".join(map(chr, row)) for _, row in rows)
+                assert not any(t[at : at + 12] in passages for t in texts for at in (0, 4))
+
+    @invariant()
+    def tokens_are_counted_truly_and_what_was_started_from_is_kept(self):
+        assert all(path.is_file() for path in self.kept)
+        for run in self.parents:
+            if counted := curve(run, "train/tokens"):
+                lineage = self.lineage(run, max(counted))
+                tokens = sum(len(row) for rows, _, counts in lineage if counts for _, row in rows)
+                assert counted[max(counted)] == tokens
+
+
+@pytest.mark.slow
+def test_any_chain_of_moves_keeps_the_promises():
+    seeded = settings(
+        max_examples=int(os.environ.get("LILM_TEST_CHAINS", 6)),
+        stateful_step_count=7,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(Research, settings=seeded)
