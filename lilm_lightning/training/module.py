@@ -1,15 +1,17 @@
 """The LightningModule."""
 
+import copy
 import hashlib
 import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
@@ -23,14 +25,26 @@ from lilm_lightning.data import IGNORE_INDEX, Batch, LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule, parameter_groups
+from lilm_lightning.optim import AdamW, Cosine, Muon, ParameterGroups, Schedule, parameter_groups
 from lilm_lightning.optim.shards import shard_like
 from lilm_lightning.training import hardware, lightning_private, step_counting
-from lilm_lightning.training.loss import summed_loss, token_losses
+from lilm_lightning.training.averaged_weights import AveragedWeights
+from lilm_lightning.training.compiling import compile_blocks
+from lilm_lightning.training.loss import token_losses
 from lilm_lightning.training.metrics import Scores
-from lilm_lightning.training.step_guard import StepGuard
-from lilm_lightning.training.step_metrics import StepMetrics, publish
+from lilm_lightning.training.rehearsal import rehearse
+from lilm_lightning.training.step_guard import StepGuard, local_grad_norms
+from lilm_lightning.training.step_metrics import StepMetrics, as_tensors, logs_next_step, publish
+from lilm_lightning.training.step_totals import StepTotals
+from lilm_lightning.training.stop_vote import StopVote
 from lilm_lightning.training.strategies import FSDP2Strategy, average_in_rank_order
+
+
+class _SetRate(Callback):
+    """Comes before all other callbacks, so that they read their own step's rate."""
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        pl_module.set_rate()
 
 
 class LilmModule(LightningModule):
@@ -63,7 +77,14 @@ class LilmModule(LightningModule):
         self.tokens_seen = self.flops_seen = 0
         self.step_loss = torch.zeros((), device="cpu")
         self.guard = StepGuard(torch.device("cpu"))
+        self.stop_vote = StopVote()
+        self.totals = StepTotals(1, logs=False)
+        #: Of the last step. A tensor may be on the device, and reading it then waits for that.
+        self.step_metrics: dict[str, Tensor | float] = {}
         self.scores: dict[str, float] = {}
+        self._rate: float | None = None
+        self._flops_by_length: dict[int, int] = {}
+        self._averaged = AveragedWeights()
         self._saved_optimizer: dict[str, Any] | None = None
         self._is_configured = False
         with torch.device("meta"):
@@ -71,6 +92,12 @@ class LilmModule(LightningModule):
         # Built on the meta device, the weights wait for configure_model, after any sharding.
         if torch.get_default_device().type != "meta":
             self._materialise(torch.get_default_device())
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **settings: Any) -> Self:  # type: ignore[override]
+        """As Lightning's, but nothing that the file names is imported or opened."""
+        safe = {"_instantiator": None, "init_from": None, "weights_only": True}
+        return super().load_from_checkpoint(*args, **safe | settings)  # type: ignore[arg-type]
 
     def forward(self, input_ids: Tensor) -> Tensor:
         logits: Tensor = self.model(input_ids)
@@ -97,10 +124,21 @@ class LilmModule(LightningModule):
                     f"{stage.key('data.seq_len')} is {length}, but model.config.max_seq_len is "
                     f"{limit}.\nLower the first or raise the second."
                 )
+        if data.timeline.ends:
+            self._check_stages_fit(data)
         if self.init_from:
             start = Weights.find(self.init_from)
             start.for_model(self.model)
             start.require_same_tokenizer(data.tokenizer.fingerprint)
+
+    def _check_stages_fit(self, data: LilmDataModule) -> None:
+        with torch.device("meta"):
+            model = LilmModel(self.config)
+        for stage in data.timeline.stages:
+            try:
+                model.reconfigure(replace(self.config, **stage.model))
+            except ValueError as error:
+                raise UserError(f"{stage.key('model.config')}: {error}") from error
 
     def setup(self, stage: str) -> None:
         self.check_fits(self.data)
@@ -110,6 +148,9 @@ class LilmModule(LightningModule):
         if self.init_from and self.data.inherited is None:
             lineage.start_from(self.data, Weights.find(self.init_from))
             self.data.prepare("fit")
+        callbacks = getattr(trainer, "callbacks", [])
+        if not any(isinstance(callback, _SetRate) for callback in callbacks):
+            callbacks.insert(0, _SetRate())
         self._given_steps = trainer.max_steps
         self._plan_steps()
         if not self.data.has_split("val"):
@@ -159,9 +200,7 @@ class LilmModule(LightningModule):
             return
         self._is_configured = True
         if self.compiles:
-            for layer in self.model.layers:
-                # In place, so that the keys of the state_dict stay as they are.
-                layer.compile(dynamic=False)
+            compile_blocks(self.model, len(self.data.timeline.stages) if self._trainer else 1)
         strategy = self._trainer.strategy if self._trainer else None
         if isinstance(strategy, FSDP2Strategy):
             strategy.shard(self.model)
@@ -176,63 +215,104 @@ class LilmModule(LightningModule):
             if self.init_from
             else self.model.initial_weights(torch.Generator().manual_seed(self._seed_for("init")))
         )
+        state = self.model.state_dict()
         for name, weight in initial:
-            parameter = self.model.get_parameter(name)
-            parameter.copy_(shard_like(weight.to(parameter.dtype), parameter))
+            state[name].copy_(shard_like(weight.to(state[name].dtype), state[name]))
 
     def _flops_per_token(self, seq_len: int) -> int:
-        return hardware.flops_per_token(self.model, seq_len)
+        if seq_len not in self._flops_by_length:
+            self._flops_by_length[seq_len] = self.model.flops_per_token(seq_len)
+        return self._flops_by_length[seq_len]
+
+    @property
+    def _fsdp(self) -> FSDP2Strategy | None:
+        strategy = self.trainer.strategy
+        return strategy if isinstance(strategy, FSDP2Strategy) else None
+
+    @property
+    def _shards(self) -> int:
+        return self._fsdp.shards if self._fsdp else 1
 
     def _seed_for(self, *purpose: object) -> int:
         digest = hashlib.blake2b(repr((self.seed, *purpose)).encode(), digest_size=8).digest()
         return int.from_bytes(digest)
 
     def configure_optimizers(self) -> Optimizer:
-        optimizer = self.make_optimizer(parameter_groups(self.model, self.model.head))
+        optimizer = self._build_optimizer()
         lightning_private.unscale_before_clipping(optimizer)
         self._built_groups = [dict(group) for group in optimizer.param_groups]
         saved, self._saved_optimizer = self._saved_optimizer, None
         if saved and saved["class"] == optimizer_state.class_name(optimizer):
             optimizer_state.restore(saved, optimizer, self.model)
+            if "trained_weights" in saved:
+                self.trainer.strategy.load_model_state_dict(
+                    {"state_dict": saved["trained_weights"]}
+                )
         elif saved:
             rank_zero_warn(f"The checkpoint's optimizer is {saved['class']}; this one starts anew.")
+        self._averaged = AveragedWeights(optimizer)
+        return optimizer
+
+    def _build_optimizer(self) -> Optimizer:
+        if getattr(self.make_optimizer, "func", self.make_optimizer) not in (AdamW, Muon):
+            device = self.trainer.strategy.root_device
+            rehearse(self.make_optimizer, parameter_groups(self.model), device, self._shards)
+        optimizer = self.make_optimizer(parameter_groups(self.model))
+        is_default = type(self.schedule) is Cosine and vars(self.schedule) == vars(Cosine())
+        has_schedule = not is_default or any(s.schedule for s in self.data.timeline.stages[1:])
+        if has_schedule and optimizer.param_groups[0].get("lr") is None:
+            raise UserError(
+                f"{type(optimizer).__name__} sets its own rate, so model.schedule would do nothing."
+                "\nRemove the schedule, or give model.optimizer.lr."
+            )
         return optimizer
 
     def on_fit_start(self) -> None:
-        self.guard = StepGuard(self.device, int(self.guard.skipped))
+        scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        self.guard = StepGuard(self.device, int(self.guard.skipped), scales_loss=scales_loss)
+        self.set_rate()
         wrapper = self.trainer.strategy.model
-        on_cpu = self.device.type == "cpu"
-        if isinstance(wrapper, DistributedDataParallel) and on_cpu and self.trainer.world_size > 2:
+        is_ring = self.trainer.world_size > 2 and dist.get_backend() == "gloo"
+        if isinstance(wrapper, DistributedDataParallel) and is_ring:
             wrapper.register_comm_hook(None, average_in_rank_order)
+
+    def set_rate(self) -> None:
+        """Give the optimizer the rate of the step under way."""
+        total = self.trainer.max_steps
+        factor = self.data.timeline.rate(min(self.global_step + 1, total), self.schedule, total)
+        groups = self.trainer.optimizers[0].param_groups
+        for group, built in zip(groups, self._built_groups, strict=True):
+            if built.get("lr") is not None:
+                group["lr"] = built["lr"] * factor
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         trainer = self.trainer
         accumulation = trainer.accumulate_grad_batches
         micro_step = batch_idx % accumulation
-        if isinstance(trainer.strategy, FSDP2Strategy):
-            self.model.set_requires_gradient_sync(micro_step == accumulation - 1)  # type: ignore[operator]
+        if not micro_step:
+            sources = len(self.data.source_names("train"))
+            self.totals = StepTotals(sources, logs=logs_next_step(trainer))
+        if self._fsdp:
+            self._fsdp.before_micro_batch(self.model, micro_step, accumulation)
         # Dropout follows from the position in the run, so there is no random state to save.
         seed = self._seed_for("dropout", self.global_step, self.global_rank, micro_step)
-        if self.device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.get_device_module(self.device).manual_seed(seed)
+        hardware.seed_device(self.device, seed)
 
-        loss_of = partial(summed_loss, targets=batch["targets"], compiled=self.compiles)
+        loss_of = partial(self.totals.score, batch=batch, compiled=self.compiles)
         share: Tensor = self.model(batch["inputs"], loss_of) / max(batch["step_targets"], 1)
         self.step_loss = share.detach() + (self.step_loss if micro_step else 0)
         # Lightning divides by the accumulation, and the gradients are averaged over the ranks.
-        return share * (accumulation * trainer.world_size)
+        scaled = share * (accumulation * trainer.world_size)
+        # That gives the gradient. The value, which callbacks get, is the step's loss so far.
+        return scaled - scaled.detach() + self.totals.mean_so_far() * accumulation
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        self.step_loss = self.trainer.strategy.reduce(self.step_loss, reduce_op="sum")
-        stage = self.stage
-        self.tokens_seen += stage.tokens_per_step
-        self.flops_seen += stage.tokens_per_step * self._flops_per_token(stage.seq_len)
-        timeline = self.data.timeline
-        factor = timeline.rate(self.global_step + 1, self.schedule, self.trainer.max_steps)
-        for group, built in zip(optimizer.param_groups, self._built_groups, strict=True):
-            group["lr"] = built["lr"] * factor
+        grad_norms = local_grad_norms(optimizer)
+        self.step_loss, self.guard.grad_norm = self.totals.reduce(
+            self.step_loss, grad_norms.values(), self._shards, self.stop_vote
+        )
+        if self.totals.diagnostics:
+            self.totals.diagnostics.before_update(optimizer, grad_norms)
 
     def configure_gradient_clipping(
         self,
@@ -246,11 +326,52 @@ class LilmModule(LightningModule):
         )
 
     def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, *args: Any, **kw: Any
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
     ) -> None:
-        super().optimizer_step(epoch, batch_idx, optimizer, *args, **kw)
+        outputs = []
+
+        def closure() -> Any:
+            outputs.append(optimizer_closure())
+            return outputs[-1]
+
+        super().optimizer_step(epoch, batch_idx, optimizer, closure)
         # Lightning would keep the gradients through the next forward pass, at the peak of memory.
         optimizer.zero_grad()
+        outputs[-1].copy_(self.step_loss)  # Callbacks get this tensor, now over all ranks.
+        self._note_step(optimizer.param_groups[0].get("lr"))
+
+    def _note_step(self, rate: float | None) -> None:
+        stage, stages = self.stage, self.data.timeline.stages
+        self.tokens_seen += stage.tokens_per_step
+        self.flops_seen += stage.tokens_per_step * self._flops_per_token(stage.seq_len)
+        self._rate = None if rate is None else float(rate)
+        diagnostics, shared = self.totals.diagnostics, self.trainer.callback_metrics
+        for key in self.step_metrics:
+            shared.pop(key, None)
+        losses = {"train/loss": self.step_loss, "train/perplexity": self.step_loss.exp()}
+        self.step_metrics = {
+            **(losses if self.totals.has_targets else {}),
+            **({} if self._rate is None else {"train/lr": self._rate}),
+            "train/grad_norm": self.guard.grad_norm,
+            "train/tokens": self.tokens_seen,
+            "train/flops": float(self.flops_seen),
+            **({"train/stage": float(stages.index(stage))} if stage.name else {}),
+            "train/skipped_steps": self.guard.skipped,
+            **(diagnostics.metrics(self.model, self._shards) if diagnostics else {}),
+        }
+        for key, value in self.step_metrics.items():
+            is_tensor = isinstance(value, Tensor)
+            shared[key] = value if is_tensor else torch.tensor(value, dtype=torch.float64)  # type: ignore[assignment]
+        if len(names := self.data.source_names("train")) > 1:
+            means = torch.div(*self.totals.by_source).unbind()
+            shared.update(zip((f"train/{name}/loss" for name in names), means, strict=True))
+
+    def on_train_end(self) -> None:
+        self._averaged.enter()
+
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._averaged.enter()
 
     def _start_scoring(self, split: str) -> None:
         self._total = Scores(self.device)
@@ -263,13 +384,19 @@ class LilmModule(LightningModule):
         for scores in (self._total, list(self._by_source.values())[batch["source"]]):
             scores.update(losses, tokens, batch["text_bytes"])
 
-    def _finish_scoring(self, split: str) -> None:
-        if isinstance(self.trainer.strategy, FSDP2Strategy):
-            self.model.reshard()  # type: ignore[operator]
+    def _compute_scores(self, split: str) -> None:
+        if self._fsdp:
+            self._fsdp.release_weights(self.model)
         self.scores = {f"{split}/{key}": value for key, value in self._total.compute().items()}
         if len(self._by_source) > 1:
             for name, scores in self._by_source.items():
                 self.scores |= {f"{split}/{name}/{k}": v for k, v in scores.compute().items()}
+        if not self.trainer.sanity_checking:
+            self.trainer.callback_metrics.update(as_tensors(self.scores))
+
+    def _finish_scoring(self) -> None:
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._averaged.leave()
         if self.trainer.sanity_checking:
             return
         if self.trainer.state.fn != TrainerFn.FITTING:
@@ -283,23 +410,31 @@ class LilmModule(LightningModule):
     def on_validation_epoch_start(self) -> None:
         self._start_scoring("val")
 
-    def validation_step(self, batch: Batch) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._score(batch)
+        # Not at the epoch's end, where callbacks come first and would read the last one's.
+        trainer = self.trainer
+        batches = (
+            trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        )
+        if batch_idx + 1 == sum(batches):
+            self._compute_scores("val")
 
     def on_validation_epoch_end(self) -> None:
-        self._finish_scoring("val")
+        self._finish_scoring()
 
     def on_test_epoch_start(self) -> None:
         self._start_scoring("test")
 
-    def test_step(self, batch: Batch) -> None:
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
         self._score(batch)
+        if batch_idx + 1 == sum(self.trainer.num_test_batches):
+            self._compute_scores("test")
 
     def on_test_epoch_end(self) -> None:
-        self._finish_scoring("test")
+        self._finish_scoring()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        optimizers = self.trainer.optimizers
         Checkpoint.complete(
             checkpoint,
             asdict(self.config),
@@ -307,18 +442,30 @@ class LilmModule(LightningModule):
             tokens_seen=self.tokens_seen,
             flops_seen=self.flops_seen,
             skipped_steps=int(self.guard.skipped),
-            lr=optimizers[0].param_groups[0]["lr"] if optimizers else None,
+            lr=self._rate,
         )
+        was_averaged, trained = self._averaged.in_place, {}
+        if self._averaged:
+            # Every command reads the average. Only a resume needs the weights that are trained.
+            self._averaged.enter()
+            checkpoint["state_dict"] = self._copy_of_weights()
+            self._averaged.leave()
+            trained = {"trained_weights": self._copy_of_weights()}
         if states := checkpoint.get("optimizer_states"):
             optimizer = self.trainer.optimizers[0]
-            states[0] = optimizer_state.by_name(
+            states[0] = trained | optimizer_state.by_name(
                 states[0], optimizer, self.model, self._built_groups
             )
+        if was_averaged:
+            self._averaged.enter()
+
+    def _copy_of_weights(self) -> dict[str, Any]:
+        return copy.deepcopy(self.trainer.strategy.lightning_module_state_dict())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Checkpoint.of(checkpoint)
         weights.require_same_architecture(saved.config, self.config, str(saved.path))
-        self.tokens_seen = saved.tokens_seen
+        self.tokens_seen, self._rate = saved.tokens_seen, saved.lr
         self.flops_seen = saved.flops_seen or saved.tokens_seen * self._flops_per_token(
             saved.seq_len
         )

@@ -12,9 +12,8 @@ from lilm_lightning.runs.run_folder import RunFolder
 SPIKE_LOSS, USUAL_LOSS = "spike/loss", "spike/usual_loss"
 _WINDOW = 200
 _FEWEST_STEPS = 12
-_LEVEL_STEPS = 20
 # The losses of small batches have long tails, so this is far more than normal noise would need.
-_DEVIATIONS = 8
+_DEVIATIONS = 7
 _LEAST_NATS, _LEAST_SHARE = 0.1, 0.05
 _LONGEST_SPIKE = 50
 # Steps of a spike that are no further apart than this count as one spike.
@@ -35,7 +34,7 @@ class SpikeDetector:
         if self.steps_in_spike == _LONGEST_SPIKE:  # It has not come back, so this is the new level.
             self.recent, self.steps_in_spike = [], 0
         if len(self.recent) >= _FEWEST_STEPS:
-            level = statistics.median(self.recent[-_LEVEL_STEPS:])
+            level = statistics.median(self.recent[-_FEWEST_STEPS:])
             is_near = loss <= level + max(_LEAST_NATS, _LEAST_SHARE * level)
             if not (is_near or loss <= level + self._margin()):
                 self.steps_in_spike += 1

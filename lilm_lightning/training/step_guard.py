@@ -6,29 +6,42 @@ from torch.optim import Optimizer
 
 from lilm_lightning.errors import Diverged
 from lilm_lightning.optim import AdamW
-from lilm_lightning.optim.shards import local, whole
+from lilm_lightning.optim.shards import local
 
 _WINDOW = 100
 _MOST_SKIPS_IN_WINDOW = 10
+# A loss scaler finds its scale by overflowing. So many halvings would have mended any gradient.
+_MOST_OVERFLOWS_IN_WINDOW = 40
+
+
+def _gradients(optimizer: Optimizer) -> dict[Tensor, Tensor]:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return {param: local(param.grad) for param in params if param.grad is not None}
+
+
+@torch.no_grad()
+def local_grad_norms(optimizer: Optimizer) -> dict[Tensor, Tensor]:
+    """For each parameter, the norm of this rank's part of its gradient."""
+    gradients = _gradients(optimizer)
+    return dict(zip(gradients, torch._foreach_norm(list(gradients.values())), strict=True))
 
 
 class StepGuard:
     """Its tallies stay on the device, and are read only at steps that log."""
 
-    def __init__(self, device: torch.device, skipped: int = 0) -> None:
+    def __init__(self, device: torch.device, skipped: int = 0, scales_loss: bool = False) -> None:
         self.grad_norm = torch.zeros((), device=device)
         self.skipped = torch.tensor(float(skipped), dtype=torch.float32, device=device)
-        self._recent_skips = torch.zeros(_WINDOW, dtype=torch.float32, device=device)
+        self._scales_loss = scales_loss
+        #: For each step, whether it was skipped, and whether its loss was the reason.
+        self._recent_skips = torch.zeros(_WINDOW, 2, dtype=torch.float32, device=device)
 
     @torch.no_grad()
     def before_update(
         self, optimizer: Optimizer, step: int, loss: Tensor, limit: float | None, by_value: bool
     ) -> None:
-        """`loss` and the gradients are the same on all ranks, so all decide alike."""
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        grads = [param.grad for param in params if param.grad is not None]
-        self.grad_norm = whole(torch.nn.utils.get_total_norm(grads))
-        shards = [local(grad) for grad in grads]
+        """`loss` and `grad_norm` are the same on all ranks, so all decide alike."""
+        shards = list(_gradients(optimizer).values())
         limit = max(limit or 0, 0)  # As in Lightning, a negative limit means none.
         if limit and by_value:
             for shard in shards:
@@ -36,19 +49,26 @@ class StepGuard:
         elif limit:
             torch._foreach_mul_(shards, (limit / (self.grad_norm + 1e-6)).clamp(max=1))
 
-        skip = (~(self.grad_norm.isfinite() & loss.isfinite())).float()
-        self.skipped += skip
-        self._recent_skips[step % _WINDOW] = skip
+        faults = (~torch.stack((self.grad_norm + loss, loss)).isfinite()).float()
+        self._recent_skips[step % _WINDOW] = faults
+        skip = faults[0]
+        self.skipped = self.skipped + skip
         if isinstance(optimizer, AdamW):
             optimizer.skip_if(skip)
         elif skip:
             optimizer.zero_grad(set_to_none=True)
 
     def check(self, step: int, last_step: int) -> None:
-        count = int(self._recent_skips.sum())
+        skips, bad_losses = map(int, self._recent_skips.sum(0).tolist())
+        count = bad_losses if self._scales_loss else skips
         # A short run can end before it reaches the limit.
-        if count >= _MOST_SKIPS_IN_WINDOW or (step == last_step and 2 * count > step):
+        is_mostly_skipped = step == last_step and 2 * count > step
+        if (
+            count >= _MOST_SKIPS_IN_WINDOW
+            or skips >= _MOST_OVERFLOWS_IN_WINDOW
+            or is_mostly_skipped
+        ):
             raise Diverged(
-                f"{count} of the last {min(step, _WINDOW)} steps, up to step {step}, "
+                f"{skips} of the last {min(step, _WINDOW)} steps, up to step {step}, "
                 "had a non-finite loss or gradient and were skipped"
             )

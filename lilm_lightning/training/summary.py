@@ -2,12 +2,17 @@
 
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 
 from lightning.pytorch import Trainer
 
+from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.training import LilmModule
+from lilm_lightning.training.spikes import Spike, checkpoint_before, spikes_of
+
+_MOST_SPIKES_LISTED = 10
 
 
 def opening(trainer: Trainer, module: LilmModule, data: LilmDataModule, steps: int) -> list[str]:
@@ -38,9 +43,39 @@ def results(metrics: Mapping[str, float]) -> list[str]:
     return [f"  {key:<{width}}  {text}" for key, text in shown.items()]
 
 
+def loss_spikes(run: RunFolder) -> list[str]:
+    found = spikes_of(run)
+    lines = ["Loss spikes, with commands to read each and to go on without it:"] if found else []
+    for spike in found[:_MOST_SPIKES_LISTED]:
+        steps = (
+            f"s {spike.first} to {spike.last}" if spike.last > spike.first else f" {spike.first}"
+        )
+        inspect = ["lightning", "inspect", "--ckpt_path", str(run.path), "--step", str(spike.peak)]
+        lines.append(f"  step{steps}: {spike.loss:.2f}, up from {spike.usual_loss:.2f}")
+        lines += [f"    {shlex.join(inspect)}", f"    {_skipping(spike, run)}"]
+    if unlisted := found[_MOST_SPIKES_LISTED:]:
+        lines.append(f"  and {len(unlisted)} more, which the metric spike/loss shows")
+    return lines
+
+
+def _skipping(spike: Spike, run: RunFolder) -> str:
+    if before := checkpoint_before(spike, run):
+        start, count = ["--ckpt_path", str(before[1])], spike.last - before[0]
+    elif (parent := Path((settings := run.settings()).get("ckpt_path") or "")).is_file():
+        # A branch that has not saved yet starts again, with its own settings and its own skip.
+        start = ["--config", str(run.config_path), "--ckpt_path", str(parent)]
+        count = spike.last - Checkpoint.read(parent).step + settings["data"].get("skip_batches", 0)
+    else:
+        return "No checkpoint comes before it. With a lower checkpoint_every, one would."
+    return shlex.join(["lightning", "fit", *start, "--data.skip_batches", str(count)])
+
+
 def whereabouts(run: RunFolder, link: str | None, use_mlflow: bool) -> list[str]:
     saved = run.checkpoints()
-    lines = [f"Checkpoint: {saved[max(saved)]}" if saved else f"Run folder: {run.path}"]
+    lines = [
+        *loss_spikes(run),
+        f"Checkpoint: {saved[max(saved)]}" if saved else f"Run folder: {run.path}",
+    ]
     if link:
         lines.append(f"MLflow: {link}")
     elif use_mlflow:

@@ -1,18 +1,41 @@
-"""These need a GPU, and skip without one. `make test-cuda` runs them with the benchmark."""
+"""These need a GPU, and skip without one. `make test-cuda` leaves their figures in one file."""
 
+import json
+import statistics
 from functools import partial
+from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from lilm_lightning.training.loss import summed_loss
+from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.training.loss import summed_loss, token_losses
 from tests import golden
-from tests.processes import EXACT, callback, fit, fit_on
+from tests.processes import EXACT, REPOSITORY, callback, fit, fit_on
 from tests.records import assert_agree, curve, only_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 CUDA = "--trainer.accelerator=cuda"
 ONE_GPU = [CUDA, "--trainer.devices=1"]
+GPUS = torch.cuda.device_count()
+HAS_BF16 = bool(GPUS) and torch.cuda.is_bf16_supported(including_emulation=False)
+LOW = "bf16-mixed" if HAS_BF16 else "16-mixed"
+FIGURES = REPOSITORY / "cuda-figures.txt"
+
+
+def probe(kind, **arguments):
+    spec = {"class_path": f"tests.training.step_probes.{kind}", "init_args": arguments}
+    return f"--trainer.callbacks+={json.dumps(spec)}"
+
+
+@pytest.fixture(scope="module")
+def note():
+    with FIGURES.open("w", buffering=1) as file:
+        device = f"{GPUS} x {torch.cuda.get_device_name()}"
+        print(f"{device}, torch {torch.__version__}, CUDA {torch.version.cuda}", file=file)
+        yield partial(print, file=file)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -25,13 +48,48 @@ def test_float32_gradients_match_the_reference(compiled):
     golden.assert_gradients_match(model.cpu())
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW", "Muon"])
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_a_compiled_mixed_precision_run_tracks_the_cpu(optimizer, precision):
+def test_a_padded_vocabulary_changes_no_loss_and_no_gradient():
+    torch.manual_seed(0)
+    hidden, head = torch.randn(300, 64).cuda(), torch.randn(50_257, 64).cuda() / 8
+    targets = torch.randint(50_257, (300,)).cuda()
+    exact = [tensor.double().requires_grad_() for tensor in (hidden, head)]
+    expected = F.cross_entropy(exact[0] @ exact[1].T, targets, reduction="none")
+    expected.sum().backward()
+    summed_loss(hidden.requires_grad_(), head.requires_grad_(), targets).backward()
+    assert golden.error(token_losses(hidden, head, targets), expected) < 1e-5
+    assert golden.error(hidden.grad, exact[0].grad) < 1e-5
+    assert golden.error(head.grad, exact[1].grad) < 1e-5
+
+
+def test_sampling_builds_no_cudnn_plan():
+    model = golden.model().cuda()
+    with torch.autocast("cuda", torch.float16), torch.profiler.profile() as profile:
+        list(islice(next_tokens(model, [[1, 2, 3]], Sampling(), model.config.vocab_size), 8))
+    attention = {event.name for event in profile.events() if "attention" in event.name}
+    assert attention and not any("cudnn" in name for name in attention)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "precision", "compiles"),
+    [("AdamW", LOW, HAS_BF16), ("Muon", LOW, False), ("AdamW", "16-mixed", False)],
+)
+def test_mixed_precision_tracks_the_cpu_and_never_waits(optimizer, precision, compiles):
     same = [*EXACT, "--trainer.max_steps=8", f"--model.optimizer={optimizer}"]
+    same += ["--trainer.log_every_n_steps=4", "--data.micro_batch_size=6"]
     fit(*same)
-    fit(*same, *ONE_GPU, f"--trainer.precision={precision}", "--model.compile=true", "--name=gpu")
+    fast = [f"--trainer.precision={precision}", f"--model.compile={str(compiles).lower()}"]
+    fit(*same, *ONE_GPU, *fast, probe("ForbidWaiting", steps=[3, 5, 6, 7]), "--name=gpu")
     assert_agree(only_run("gpu"), only_run(), 0.05)
+
+
+def test_float16_overflows_are_skipped_across_a_resume():
+    same = [*EXACT, *ONE_GPU, "--trainer.precision=16-mixed"]
+    same += [callback("Poison", steps=list(range(2, 14)))]
+    fit(*same, "--name=whole")
+    fit(*same, callback("Signal", step=8), code=143)
+    fit(*same, "--ckpt_path=last")
+    assert curve(only_run(), "train/skipped_steps")[30] >= 12
+    assert_agree(only_run(), only_run("whole"), 0.01)
 
 
 def test_a_run_moves_from_the_cpu_to_a_gpu_and_skips_a_bad_step_there():
@@ -43,9 +101,59 @@ def test_a_run_moves_from_the_cpu_to_a_gpu_and_skips_a_bad_step_there():
     assert_agree(only_run(), only_run("whole"), 1e-3)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_nccl_agrees_with_the_cpu(strategy):
+@pytest.mark.parametrize(
+    ("strategy", "optimizer", "precision", "tolerance"),
+    [
+        ("ddp", "AdamW", "32-true", 1e-3),
+        ("ddp", "Muon", LOW, 0.05),
+        ("fsdp", "AdamW", "32-true", 1e-3),
+        ("fsdp", "Muon", "bf16-mixed" if HAS_BF16 else "32-true", 0.05),
+    ],
+)
+def test_nccl_agrees_with_the_cpu_and_never_waits(strategy, optimizer, precision, tolerance):
     same = [*EXACT, "--trainer.max_steps=8", "--data.micro_batch_size=3"]
+    same += [f"--model.optimizer={optimizer}", "--trainer.log_every_n_steps=4"]
     fit(*same)
-    fit_on(strategy, min(2, torch.cuda.device_count()), *same, CUDA, "--name=gpu")
-    assert_agree(only_run("gpu"), only_run(), 1e-3)
+    own = [CUDA, f"--trainer.precision={precision}", probe("ForbidWaiting", steps=[5, 6, 7])]
+    fit_on(strategy, min(2, GPUS), *same, *own, "--name=gpu")
+    assert_agree(only_run("gpu"), only_run(), tolerance)
+    for key in ("grad_norm/layer_0", "weight_norm/head", "update_norm/layer_1", "train/max_logit"):
+        assert curve(only_run("gpu"), key) == pytest.approx(
+            curve(only_run(), key), rel=5 * tolerance
+        )
+
+
+FULL_SIZE = {
+    "vocab_size": 49152, "n_layer": 16, "n_conv_layers": 10, "n_embd": 1024, "n_head": 16,
+    "kv_heads": 4, "intermediate_size": 2752, "max_seq_len": 2048,
+}  # fmt: skip
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="needs bf16")
+@pytest.mark.parametrize("strategy", ["auto", *(["ddp", "fsdp"] if GPUS > 1 else [])])
+def test_the_full_size_model_learns(note, strategy):
+    ranks = 1 if strategy == "auto" else GPUS
+    settings = [f"--model.config.{key}={value}" for key, value in FULL_SIZE.items()]
+    settings += [
+        "--data.seq_len=2048",
+        f"--data.batch_size={32 * ranks}",
+        "--data.micro_batch_size=8",
+    ]
+    settings += ["--model.compile=true", "--model.optimizer.lr=0.0006", "--validate_every=100"]
+    settings += ["--trainer.precision=bf16-mixed", "--trainer.max_steps=31"]
+    settings += ["--trainer.log_every_n_steps=5", "--trainer.enable_checkpointing=false"]
+    fit_on(
+        strategy, ranks, *EXACT, *settings, *(ONE_GPU if ranks == 1 else [CUDA]), probe("TimeSteps")
+    )
+
+    run = only_run()
+    seconds = json.loads(Path("step-seconds.json").read_text())
+    logging = statistics.median(seconds[str(step)] for step in range(10, 31, 5))
+    usual = statistics.median(seconds[str(step)] for step in range(8, 31, 5))
+    note(f"\nlilm1-200m, {strategy} on {ranks}, 4 micro-batches of 8 x 2,048 tokens on each")
+    note(f"  the first step, which compiles: {seconds['1']:.1f} s")
+    note(f"  a step: {usual:.4f} s; one that logs: {logging:.4f} s")
+    for key in ("perf/tokens_per_second", "perf/mfu", "perf/peak_memory_gb"):
+        note(f"  {key}: {curve(run, key).get(30, 'unknown')}")
+    assert curve(run)[31] < curve(run)[1] - 3
+    assert curve(run, "train/skipped_steps")[31] == 0

@@ -1,5 +1,6 @@
 """What would stall a GPU shows on the CPU too: graph breaks, recompiles and scalar reads."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -44,6 +45,32 @@ def test_one_graph_for_each_kind_of_layer_and_no_recompiles(monkeypatch, dropout
     assert not any("_orig_mod" in key for key in module.state_dict())
 
 
+def test_many_stages_each_compile_once_and_none_falls_back_to_eager(monkeypatch):
+    compiled, ran = Counter(), Counter()
+    fitted = trainer(num_sanity_val_steps=0, limit_val_batches=0, max_steps=20)
+
+    def counting(graph, _):
+        compiled[fitted.global_step] += 1
+        return lambda *inputs: ran.update([fitted.global_step]) or graph(*inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
+    monkeypatch.setattr(loss, "_compiled_loss_and_gradient", lambda: loss._loss_and_gradient)
+    torch.compiler.reset()
+    texts = data()
+    (plain,) = texts.timeline.stages
+    stages = [
+        replace(plain, name=f"s{n}", start=2 * n, end=2 * n + 2, model={"resid_dropout_p": n / 20})
+        for n in range(10)
+    ]
+    texts.use_stages(stages)
+    module = LilmModule(replace(CONFIG, n_layer=1, n_conv_layers=1), compile=True)
+    with torch._dynamo.config.patch(recompile_limit=8, optimize_ddp=True):
+        fitted.fit(module, texts)
+        assert not torch._dynamo.config.optimize_ddp
+    assert compiled == dict.fromkeys(range(0, 20, 2), 1)
+    assert ran == dict.fromkeys(range(20), 1)
+
+
 class ScalarReads(TorchDispatchMode):
     def __init__(self, trainer):
         super().__init__()
@@ -61,4 +88,5 @@ def test_the_host_reads_no_scalar_between_logging_steps(optimizer):
     module, texts = LilmModule(CONFIG, optimizer), data(micro_batch_size=2)
     with ScalarReads(fitted) as reads:
         fitted.fit(module, texts)
-    assert reads.steps - {0} == {1, 4, 8, 9}
+    # The steps that log read whole lists, which only test_meta_device.py can see.
+    assert reads.steps - {0} == {9}

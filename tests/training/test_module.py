@@ -102,6 +102,24 @@ def test_a_plain_trainer_resumes_exactly_and_loads_from_a_checkpoint():
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
+def test_loading_from_a_checkpoint_imports_nothing_that_it_names(monkeypatch):
+    fitted, module = trainer(max_steps=1), LilmModule(CONFIG)
+    fitted.fit(module, data())
+    fitted.save_checkpoint("saved.ckpt")
+    Path("planted.py").write_text("open('imported', 'w').close()\nclass Planted: ...\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    content = torch.load("saved.ckpt")
+    content["hyper_parameters"] |= {
+        "_instantiator": "lightning.pytorch.cli.instantiate_module",
+        "optimizer": {"class_path": "planted.Planted"},
+        "init_from": "elsewhere",
+    }
+    torch.save(content, "saved.ckpt")
+    loaded = LilmModule.load_from_checkpoint("saved.ckpt")
+    assert not Path("imported").exists()
+    torch.testing.assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
 def test_the_seed_decides_the_initial_weights():
     def head(seed):
         seed_everything(seed)
@@ -140,7 +158,7 @@ def test_low_precision_with_fused_adamw_and_clipping_tracks_float32(kind):
 def test_flops_and_peaks():
     with torch.device("meta"):
         model = LilmModel(type(CONFIG)())
-    assert hardware.flops_per_token(model, 2048) == pytest.approx(1.422e9, rel=1e-3)
+    assert model.flops_per_token(2048) == pytest.approx(1.422e9, rel=1e-3)
     assert hardware.peak_flops("NVIDIA H100 80GB HBM3", "bf16-mixed") == 989.4e12
     assert hardware.peak_flops("NVIDIA H100 PCIe", "bf16-mixed") == 756e12
     for name in ("NVIDIA L40", "NVIDIA RTX A1000", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"):

@@ -1,6 +1,6 @@
 """Text that the model writes at each validation, to show what its loss means."""
 
-from itertools import islice, takewhile
+from itertools import islice
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,6 +8,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lilm_lightning.atomic import write_text
 from lilm_lightning.data import Tokenizer
+from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.training.callbacks.recorder import Recorder
@@ -62,9 +63,10 @@ class Samples(Callback):
             return
         sections = []
         for text, prompt, row in zip(self._prompts, prompts, rows, strict=True):
-            written = list(takewhile(lambda token: token != tokenizer.eot_id, row))
-            continuation = tokenizer.decode(prompt + written)[len(tokenizer.decode(prompt)) :]
-            sections.append(f"--- prompt ---\n{text}\n--- continuation ---\n{continuation}\n")
+            continuation = Continuation(tokenizer, prompt)
+            for token in row:
+                continuation.add(token)
+            sections.append(f"--- prompt ---\n{text}\n--- continuation ---\n{continuation.text}\n")
         path = run.artifacts / "samples" / f"step-{trainer.global_step:07d}.txt"
         write_text(path, "\n".join(sections))
 

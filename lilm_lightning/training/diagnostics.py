@@ -1,0 +1,84 @@
+"""The norms of each layer and the largest logit, for one step that logs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lilm_lightning.model import LilmModel
+from lilm_lightning.optim import AdamW
+from lilm_lightning.optim.shards import local
+
+_KINDS = ("grad_norm", "weight_norm", "update_norm")
+
+
+class Diagnostics:
+    """Nothing here waits for the device, or changes a weight or a gradient."""
+
+    def __init__(self) -> None:
+        #: Of this rank's part of each parameter.
+        self._norms: dict[str, dict[Tensor, Tensor]] = {kind: {} for kind in _KINDS}
+        self._before: dict[Tensor, Tensor] = {}
+        self.max_logits: list[Tensor] = []
+
+    def before_update(self, optimizer: Optimizer, grad_norms: dict[Tensor, Tensor]) -> None:
+        """The activations are gone by now, which leaves room for a copy of the weights."""
+        self._norms["grad_norm"] = grad_norms
+        # Ours can update a few weights at a time, so only those need a copy.
+        if isinstance(optimizer, AdamW):
+            optimizer.around_update = self._measuring
+        else:
+            self._copy(list(grad_norms))
+
+    @contextmanager
+    def _measuring(self, params: list[Tensor]) -> Iterator[None]:
+        self._copy(params)
+        yield
+        self._compare()
+
+    @torch.no_grad()
+    def _copy(self, params: list[Tensor]) -> None:
+        self._before = {param: local(param).clone() for param in params}
+
+    @torch.no_grad()
+    def _compare(self) -> None:
+        before, self._before = self._before, {}
+        if changes := list(before.values()):
+            torch._foreach_sub_(changes, [local(param) for param in before])
+            self._norms["update_norm"].update(zip(before, _norms(changes), strict=True))
+
+    @torch.no_grad()
+    def metrics(self, model: LilmModel, shards: int) -> dict[str, Tensor]:
+        """After the update, on every rank. The first `shards` ranks hold the model between them."""
+        self._compare()
+        parts = {name: list(part.parameters()) for name, part in model.parts().items()}
+        params = [param for held in parts.values() for param in held]
+        weights = _norms([local(param) for param in params])
+        self._norms["weight_norm"] = dict(zip(params, weights, strict=True))
+        max_logit = torch.stack(self.max_logits).amax()
+        zero, most = torch.zeros_like(max_logit), max(map(len, parts.values()))
+        table = [
+            self._norms[kind].get(param, zero) if param is not None else zero
+            for kind in _KINDS
+            for held in parts.values()
+            for param in (*held, *[None] * (most - len(held)))
+        ]
+        squares = torch.stack(table).float().view(-1, most).square().sum(1)
+        by_rank = torch.cat((squares, max_logit[None]))
+        if dist.is_initialized():
+            mine, by_rank = by_rank, by_rank.new_empty(dist.get_world_size() * len(by_rank))
+            dist.all_gather_into_tensor(by_rank, mine)
+        by_rank = by_rank.view(-1, len(squares) + 1)
+        names = [f"{kind}/{name}" for kind in _KINDS for name in parts]
+        norms = by_rank[:shards, :-1].sum(0).sqrt().unbind()
+        return {"train/max_logit": by_rank[:, -1].amax(), **dict(zip(names, norms, strict=True))}
+
+
+def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    if not tensors[0].is_cpu:
+        return torch._foreach_norm(tensors)
+    # The CPU's norm is slower than this, and its sum drifts over millions of numbers.
+    return [(flat := tensor.reshape(-1)).dot(flat).sqrt() for tensor in tensors]
