@@ -164,7 +164,8 @@ class Hub(BaseHTTPRequestHandler):
         if revision not in (None, "v1", COMMIT):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         if action in (None, "revision"):
-            return self.answer(200, json.dumps({"id": f"lab/{root.name}", "sha": COMMIT}).encode())
+            newest = getattr(self.server, "newest", COMMIT)
+            return self.answer(200, json.dumps({"id": f"lab/{root.name}", "sha": newest}).encode())
         if not (root / name).exists():
             return self.answer(404, X_Error_Code="EntryNotFound")
         if action == "resolve":
@@ -241,6 +242,12 @@ except UserError as error:
     assert output.startswith(f"{data.fingerprints()} False\n") and not errors
     assert "lab/gone: no such file or folder, and the Hub lookup failed" in output
     assert {path.split("lab/")[1][:4] for _, path in hub.requests if "lab/" in path} == {"gone"}
+    hub.newest = "d" * 40
+    for record in Path("cache").rglob("*.json"):
+        os.utime(record, (0, 0))
+    output, errors = finish(start_python(code, env=environment))
+    assert output.startswith(str(data.fingerprints()))
+    assert f"`revision: {hub.newest}`" in errors and f"lab/model@{hub.newest}" in errors
 
 
 def test_a_redacted_url_is_served_from_the_cache(site):
@@ -284,7 +291,8 @@ import time
 from lilm_lightning.data.read import outages
 time.sleep, outages.PATIENCE_SECONDS = lambda _: None, 1e6
 outages._LONGEST_PAUSE = 1e-3
-data = LilmDataModule(train={"path": "lab/set", "revision": "v1"}, tokenizer="lab/model", seq_len=8)
+source = {"path": "lab/set", "revision": "v1"}
+data = LilmDataModule(train=source, tokenizer="lab/model@v1", seq_len=8)
 data.prepare()
 print(data.fingerprints()["train"])
 """

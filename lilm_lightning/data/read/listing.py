@@ -124,7 +124,10 @@ def _layout(path: str, source: Source, role: str, stamps: object = None) -> list
     """Remembered, so that a later run needs neither `datasets` nor the network."""
     key = digest(path, source.subset, source.split or role, source.revision, stamps)
     record = cache_root() / "layouts" / f"{key}.json"
-    return list(cached(record, lambda: hub.split_files(path, source, role)))
+    files = list(cached(record, lambda: hub.split_files(path, source, role)))
+    if files and (commit := re.match(r"hf://datasets/[^@]+@(\w+)/", files[0])):
+        hub.warn_if_moved(record, path, "dataset", source.revision, commit[1])
+    return files
 
 
 def _outside_stdlib(name: str) -> bool:

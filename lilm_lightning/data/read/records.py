@@ -104,12 +104,16 @@ def _csv(file: DataFile, source: Source) -> Records:
         mark = next((m for m in usual if find_column(headers[m], source)), None)
         mark = mark or max(usual, key=lambda m: len(headers[m]))
         header, name = headers[mark], str(file)
-        columns = Columns(header, source, f"{name}, line {first}, read as the header")
-        index, line = header.index(columns.content), first + 1
         try:
-            for row, lines in _csv_rows(text, mark, len(header), file):
+            columns = Columns(header, source, f"{name}, line {first}, read as the header")
+        except UserError as error:
+            raise UserError(f"{error} The header must come first, with no title above.") from None
+        index, line = header.index(columns.content), first + 1
+        titles = [title.strip(" ") for title in header]
+        try:
+            for row, lines in _csv_rows(text, mark, header, file):
                 # Files joined with `cat` repeat the header, but a lone "text" may be a document.
-                is_header = len(row) > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header
+                is_header = len(row) > 1 and [cell.strip("\ufeff ") for cell in row] == titles
                 if not is_header and any(cell.strip() for cell in row):
                     if len(row) <= index or any(row[len(header) :]):
                         raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
@@ -128,21 +132,23 @@ def _csv(file: DataFile, source: Source) -> Records:
 
 
 def _csv_rows(
-    text: Iterable[str], mark: str, width: int, file: DataFile
+    text: Iterable[str], mark: str, header: list[str], file: DataFile
 ) -> Iterator[tuple[list[str], int]]:
     """Each row, and how many lines it takes. No file says whether its writer quoted fields."""
     if file.format == "tsv":
         yield from ((line.removesuffix("\n").split("\t"), 1) for line in text)
         return
     text, copy = tee(text)
-    rows, taken = csv.reader(text, delimiter=mark, strict=True), 0
+    # Where the header is typed as "id, text", that space is no part of the text below it.
+    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    rows, taken = csv.reader(text, delimiter=mark, skipinitialspace=is_spaced, strict=True), 0
     quotes_enclose: set[bool] = set()
     for row in rows:
         lines, taken = list(islice(copy, rows.line_num - taken)), rows.line_num
         if '"' in lines[0] and not file.is_format_named:
             unquoted = [line.removesuffix("\n").split(mark) for line in lines]
             are_rows = all(
-                len(cells) == width > 1 and (cells[0] if mark == "\t" else cells[0].isdigit())
+                len(cells) == len(header) > 1 and (cells[0] if mark == "\t" else cells[0].isdigit())
                 for cells in unquoted
             )
             if are_rows and len(lines) > 1:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.data.read.hub import ask_hub, is_hub_name
+from lilm_lightning.data.read.hub import ask_hub, is_hub_name, warn_if_moved
 from lilm_lightning.data.read.impostors import refuse_impostor
 from lilm_lightning.data.token_cache import cache_root, cached, digest
 from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer, Tokenizer
@@ -27,7 +27,10 @@ def load_pretrained(name: str) -> Tokenizer:
         raise UserError(f"data.tokenizer: no such file: {path}. {_CHOICES}")
     # The first download is kept, so later runs need no network and see no change on the Hub.
     record = cache_root() / "tokenizers" / f"{digest(name)}.json"
-    return Tokenizer.from_state(cached(record, lambda: _download(repo, revision or None)))
+    state = cached(record, lambda: _download(repo, revision or None))
+    if "commit" in state:
+        warn_if_moved(record, repo, "model", revision or None, state["commit"])
+    return Tokenizer.from_state(state)
 
 
 def _download(repo: str, revision: str | None) -> dict[str, Any]:
@@ -41,7 +44,8 @@ def _download(repo: str, revision: str | None) -> dict[str, Any]:
         return path
 
     what = f"data.tokenizer: cannot get the tokenizer.json of {repo}"
-    return _from_file(ask_hub(download, repo, what, _CHOICES)).state()
+    path = ask_hub(download, repo, what, _CHOICES)
+    return _from_file(path).state() | {"commit": path.parent.name}
 
 
 def _from_file(path: Path) -> Tokenizer:

@@ -18,9 +18,10 @@ Ids = NDArray[np.integer[Any]]
 
 #: The characters on either side of a place in a text that are taken to bear on its tokens.
 CONTEXT_CHARS = 128
-# Holds every byte that UTF-8 can, in characters that no vocabulary has all of.
+# Holds every byte that written language needs in UTF-8, in more characters than a vocabulary has.
+# SmolLM2's lacks only others: some control characters, and planes that Unicode has not filled.
 _EVERY_BYTE = "".join(
-    map(chr, [*range(0x801), *range(0x1000, 0x10000, 0x1000), *range(0x10000, 0x110000, 0x30000)])
+    map(chr, [*range(32, 127), *range(128, 0x801), *range(0x1000, 0x11000, 0x1000)])
 )
 
 
