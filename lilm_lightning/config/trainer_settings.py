@@ -8,12 +8,14 @@ from typing import Any
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
 from lightning.pytorch.plugins import CheckpointIO, Precision
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
 from lilm_lightning.config import lightning_parts, limits
 from lilm_lightning.errors import UserError
+from lilm_lightning.training import slurm_job
 from lilm_lightning.training.callbacks.progress_bar import StepProgress
 from lilm_lightning.training.hardware import default_precision
 from lilm_lightning.training.strategies import FSDP2Strategy
@@ -145,10 +147,6 @@ def _half_weights(trainer: dict[str, Any]) -> str | None:
     return "the HalfPrecision plug-in" if "16-true" in str(trainer.get("plugins")) else None
 
 
-def refuse_replaced(settings: dict[str, Any]) -> None:
-    _refuse_keys(settings, [])
-
-
 def silence_announcements() -> None:
     """Lightning prints its device list and its adverts unconditionally, at INFO level."""
     for name in (
@@ -194,6 +192,9 @@ def completed(given: dict[str, Any], callbacks: list[Any], loggers: list[Any]) -
     settings["enable_checkpointing"] = any(isinstance(c, Checkpoint) for c in own_callbacks)
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
+    has_cluster = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    if not has_cluster and (cluster := slurm_job.cluster_environment()):
+        plugins.append(cluster)
     settings["plugins"] = plugins
 
     device = device_type(given["accelerator"])
