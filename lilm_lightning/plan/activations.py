@@ -1,127 +1,101 @@
-"""The memory of a forward and backward pass, found by running the real code on fake tensors."""
+"""The memory of a forward and backward pass, counted from what each operation keeps."""
 
-import weakref
+import copy
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.training.loss import CPU_CHUNK_LOGITS, summed_loss
+from lilm_lightning.model.rope import rotation_at
+from lilm_lightning.training import loss
 
 
-class _Tally(TorchDispatchMode):
-    """Counts the bytes of the tensors that are made while it is on, for as long as they live."""
+def value_bytes(precision: str) -> tuple[int, int]:
+    """Of a weight or the residual stream, and of what a matrix product takes and gives."""
+    if "16" not in precision:
+        return (8, 8) if "64" in precision else (4, 4)
+    return (2, 2) if "true" in precision else (4, 2)
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = 0
-        self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [x.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        result = func(*args, **(kwargs or {}))
-        for made in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)):
-            if made not in self._counted and not any(made is storage for storage in given):
-                self._counted.add(made)
-                self._add(made.nbytes())
-                weakref.finalize(made, self._add, -made.nbytes())
-        return result
+def layer_bytes(config: LilmConfig, mixer: float, precision: str, *, compiles: bool) -> float:
+    """What a layer keeps of one token for the backward pass, given its mixer's part."""
+    wide, narrow = value_bytes(precision)
+    width, masks = config.n_embd, 2 * (config.resid_dropout_p > 0)
+    if compiles:  # It works the norms and the SiLU out again, and keeps a mask as bytes.
+        return mixer + narrow * (3 * config.intermediate_size + width) + (wide + masks) * width
+    feed_forward = narrow * (4 * config.intermediate_size + width)
+    return mixer + feed_forward + (4 * wide + narrow * masks) * width
 
-    def _add(self, size: int) -> None:
-        self.live += size
-        self.peak = max(self.peak, self.live)
+
+def mixer_bytes(
+    config: LilmConfig, kind: str, layer: nn.Module, length: int, precision: str, *, compiles: bool
+) -> float:
+    """What a mixer keeps of one token, its input included."""
+    wide, narrow = value_bytes(precision)
+    width = config.n_embd
+    if kind == "conv":
+        return narrow * width * (7 if config.conv_gating else 3)
+    if kind != "attention" and (traced := _kept_by_mix(config, layer, length)):
+        return narrow * traced / length
+    keys = config.kv_heads * config.head_dim
+    norms = (narrow if compiles else 2 * wide) * (width + keys) if config.qk_norm else 0
+    return norms + narrow * (
+        (3 + compiles) * width + 2 * (keys if config.use_native_gqa else width)
+    )
+
+
+def _kept_by_mix(config: LilmConfig, layer: nn.Module, length: int) -> int | None:
+    """The numbers that a user's mixer saves of a sequence, or None if it needs real values."""
+    layer, saved = copy.deepcopy(layer).to("meta"), list[Tensor]()
+    with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        x = torch.empty(1, length, config.n_embd, requires_grad=True)
+        try:
+            layer.mix(x, rotation_at(torch.arange(length), config.head_dim, config.rope_theta))  # type: ignore[operator]
+        except (RuntimeError, NotImplementedError):
+            return None
+    sizes = {(s := t.untyped_storage()): s.nbytes() // t.element_size() for t in saved}
+    weights = {weight.untyped_storage() for weight in layer.state_dict().values()}
+    return sum(size for storage, size in sizes.items() if storage not in weights)
 
 
 def pass_bytes(
-    config: LilmConfig, shape: tuple[int, int], precision: str, *, is_cpu: bool, compiles: bool
-) -> int:
-    """The peak, beyond weights and gradients, for a micro-batch of (rows, length).
-
-    One layer of each kind stands for the others, so depth costs no time.
-    """
-    counts = Counter(config.layer_kinds)
-    sample = replace(config, n_layer=len(counts), layer_types=list(counts))
-    if not is_cpu:
-        sample.attn_dropout_p = 0  # A GPU's attention kernel keeps no mask.
-    with torch.device("meta"):
-        model = LilmModel(sample)
-    tally, kept = _Tally(), dict[str, int]()
-    with FakeTensorMode():
-        _give_fake_weights(model, torch.float32 if weight_bytes(precision) == 4 else torch.bfloat16)
-        for index, kind in enumerate(counts):
-            if compiles:
-                model.layers[index] = _Partitioned(model.layers[index])
-            layer = model.layers[index]
-            layer.forward = partial(_noting_growth, layer.forward, tally, kept, kind)
-        tokens = torch.zeros(shape, dtype=torch.int64)
-
-        # The loss takes a chunk at a time, so two chunks stand for all.
-        scored = 2 * max(CPU_CHUNK_LOGITS // config.vocab_size, 1)
-
-        def loss_of(hidden: Tensor, head: Tensor) -> Tensor:
-            return summed_loss(hidden.flatten(0, 1)[:scored], head, tokens.flatten()[:scored])
-
-        def train() -> None:
-            with torch.autocast("cpu", torch.bfloat16, enabled="mixed" in precision):
-                loss = model(tokens, loss_of)
-            loss.backward()
-
-        if compiles:
-            train()  # Tracing makes tensors of its own.
-            kept.clear()
-        with tally:
-            train()
-    return tally.peak + sum(kept[kind] * (count - 1) for kind, count in counts.items())
-
-
-def weight_bytes(precision: str) -> int:
-    return 2 if "16" in precision and "true" in precision else 4
-
-
-def _give_fake_weights(model: nn.Module, dtype: torch.dtype) -> None:
-    for module in model.modules():
-        for name, old in module.named_parameters(recurse=False):
-            weight = nn.Parameter(torch.empty(old.shape, dtype=dtype))
-            weight.grad = torch.empty_like(weight)
-            setattr(module, name, weight)
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
-
-
-def _noting_growth(
-    forward: Callable[..., Tensor], tally: _Tally, kept: dict[str, int], kind: str, *inputs: Any
-) -> Tensor:
-    before = tally.live
-    output = forward(*inputs)
-    kept.setdefault(kind, tally.live - before)  # A recomputation comes later, and keeps nothing.
-    return output
-
-
-class _Partitioned(nn.Module):
-    """Keeps for the backward pass what torch.compile would keep, without making any kernel."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        from torch._dynamo.backends.debugging import boxed_nop
-        from torch._functorch.aot_autograd import aot_function
-        from torch._functorch.partitioners import min_cut_rematerialization_partition
-        from torch._inductor.decomposition import select_decomp_table
-
-        super().__init__()
-        self.layer = layer
-        self._traced = aot_function(
-            lambda weights, inputs: torch.func.functional_call(layer, weights, inputs),
-            fw_compiler=cast(Any, boxed_nop),
-            partition_fn=min_cut_rematerialization_partition,
-            decompositions=select_decomp_table(),
+    model: LilmModel,
+    config: LilmConfig,
+    shape: tuple[int, int],
+    precision: str,
+    *,
+    is_cpu: bool,
+    compiles: bool,
+    casts_weights: bool,
+) -> float:
+    """The peak, beyond weights and gradients, for a micro-batch of (rows, length)."""
+    wide, narrow = value_bytes(precision)
+    tokens, width, counts = shape[0] * shape[1], config.n_embd, Counter(config.layer_kinds)
+    layers = dict(zip(config.layer_kinds, model.layers, strict=True))
+    kept = {
+        kind: layer_bytes(
+            config,
+            mixer_bytes(config, kind, layer, shape[1], precision, compiles=compiles),
+            precision,
+            compiles=compiles,
         )
-
-    def forward(self, *inputs: Any) -> Any:
-        return self._traced(dict(self.layer.named_parameters()), inputs)
+        for kind, layer in layers.items()
+    }
+    head = config.vocab_size * width
+    logits = min(
+        tokens * config.vocab_size, loss.CPU_CHUNK_LOGITS if is_cpu else loss.GPU_CHUNK_LOGITS
+    )
+    # A chunk of logits, its widened copy and its gradient; the head's gradient; the final norm.
+    scoring = logits * (narrow + 8 if narrow < 4 else 2 * narrow) + head * max(wide, 4)
+    scoring += tokens * width * 2 * (wide + narrow)
+    going_back = tokens * 3 * narrow * config.intermediate_size
+    if config.activation_checkpointing:
+        held = tokens * config.n_layer * width * wide
+        going_back += round(tokens * max(kept.values()))
+    else:
+        held = round(tokens * sum(kept[kind] * count for kind, count in counts.items()))
+    if casts_weights and narrow < wide:  # Autocast keeps a copy of each matrix.
+        held += narrow * sum(weight.numel() for weight in model.parameter_roles()["hidden"])
+        scoring += narrow * head
+    return held + max(scoring, going_back)

@@ -1,38 +1,57 @@
 """What an experiment will cost, worked out without its devices and without allocating it."""
 
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-
-from lilm_lightning.config.checking import check_trainer_for_elsewhere, stated_devices
+from lilm_lightning.config.checking import check_trainer_for_elsewhere
 from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.config.trainer_settings import device_type
+from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.tokens.bpe import requested_size
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.plan import epochs
-from lilm_lightning.plan.activations import weight_bytes
-from lilm_lightning.plan.memory import Layout, memory_by_part, state_values
-from lilm_lightning.training import hardware
+from lilm_lightning.plan.communication import Communication, communication
+from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, speed_of
+from lilm_lightning.plan.memory import Memory
 from lilm_lightning.training.step_counting import planned_steps
+from lilm_lightning.training.traffic import step_traffic
 
-_USUAL_GPU = "H100"
+#: The share of a device's memory up to which the estimate's error cannot be fatal.
+COMFORTABLE = 0.85
+_RATE_POINTS = 600
 
 
-@dataclass(frozen=True)
-class Speed:
-    """What the time is worked out from."""
-
-    device: str
-    peak_flops: float
-    mfu: float
+@dataclass
+class StageCost:
+    #: Empty in a run without stages.
+    name: str
+    first_step: int
+    steps: int
+    batch_size: int
+    seq_len: int
+    micro_batch_size: int
+    accumulation: int
+    tokens: int
+    flops: int
+    mixture: dict[str, float | None]
+    epochs: dict[str, float | None]
+    memory_bytes: dict[str, int]
+    #: None where the device's memory is not known.
+    fits: bool | None
+    #: Where it does not fit, or barely does, a micro_batch_size that would.
+    advised_micro_batch_size: int | None
+    seconds: float
+    communication: Communication | None
 
 
 @dataclass
 class Cost:
+    """The batch is that of the first stage, and the memory that of the one that needs most."""
+
     name: str
     layout: Layout
     parameters: dict[str, int]
@@ -50,22 +69,25 @@ class Cost:
     epochs_are_exact: bool
     checkpoint_bytes: int
     checkpoints_kept: int
+    checkpoints_kept_for_good: int
     memory_bytes: dict[str, int]
     speed: Speed
+    #: Of the computation alone.
     seconds: float
+    seconds_with_network: float
+    stages: list[StageCost]
+    #: The learning rate at enough steps to draw it.
+    rates: dict[int, float]
 
 
-def estimate(
-    experiment: Experiment, *, gpu: str | None, tflops: float | None, mfu: float, prepare: bool
-) -> Cost:
+def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = False) -> Cost:
     config, data = experiment.config, experiment.datamodule
     check_trainer_for_elsewhere(experiment)
-    layout = _layout(experiment, wants_gpu=gpu is not None)
-    accumulation = data.accumulation(layout.world_size)
-    sources = experiment.settings()["data"]
-    counts_epochs = (config.trainer.max_epochs or 0) > 0
-    opens_data = prepare or epochs.is_quick_to_prepare(sources)
-    if counts_epochs and not opens_data:
+    layout = layout_of(config.trainer, assumed)
+    speed = speed_of(layout, assumed)
+    data.accumulation(layout.world_size)
+    opens_data = prepare or epochs.is_quick_to_prepare(data)
+    if (config.trainer.max_epochs or 0) > 0 and not opens_data:
         raise UserError("trainer.max_epochs needs the size of the data.\nAdd --prepare.")
     if not opens_data and not experiment.checkpoint:
         _spare_the_tokenizer(experiment)
@@ -73,57 +95,132 @@ def estimate(
     if opens_data:
         data.prepare("fit")
     steps = planned_steps(config.trainer.max_steps, config.trainer.max_epochs, data)
-    tokens = steps * data.batch_size * data.seq_len
-    parameters = parameters_by_part(module.model)
-    per_token = hardware.flops_per_token(module.model, data.seq_len)
-    rows = -(-data.batch_size // (layout.world_size * accumulation))
-    saved = weight_bytes(layout.precision) * (parameters["total"] + state_values(module))
-    saves = -(-steps // config.checkpoint_every)
-    speed = _speed(layout, gpu, tflops, mfu)
+    saves = config.trainer.enable_checkpointing is not False
+    memory = Memory(module, layout, saves=saves)
+    stages = [
+        _stage_cost(experiment, stage, stage.end or steps, memory, layout, speed, opens_data)
+        for stage in data.timeline.stages
+    ]
+    first, parameters = stages[0], parameters_by_part(module.model)
+    tokens, flops = sum(s.tokens for s in stages), sum(s.flops for s in stages)
+    records = data.tokenizer.state(), data.history_at(steps).state() if opens_data else None
+    milestones = data.timeline.milestones(module.schedule, steps)
+    kept, for_good = _checkpoints_kept(config, steps, milestones) if saves else (0, 0)
+    drawn = {*range(1, steps, -(-steps // _RATE_POINTS)), steps, *milestones}
+    drawn |= {stage.first_step for stage in stages}
+    peak = experiment.peak_rate() or 1.0
     return Cost(
         name=config.name,
         layout=layout,
         parameters=parameters,
         steps=steps,
-        batch_size=data.batch_size,
-        seq_len=data.seq_len,
-        micro_batch_size=rows,
-        accumulation=accumulation,
+        batch_size=first.batch_size,
+        seq_len=first.seq_len,
+        micro_batch_size=first.micro_batch_size,
+        accumulation=first.accumulation,
         tokens=tokens,
         tokens_per_parameter=tokens / parameters["total"],
-        flops_per_token=per_token,
-        flops=per_token * tokens,
-        epochs=dict(
-            data.epochs_per_source(steps)
-            if opens_data
-            else epochs.epochs_from_caps(sources, tokens)
-        ),
+        flops_per_token=flops // tokens,
+        flops=flops,
+        epochs=dict(data.epochs_per_source(steps)) if opens_data else _summed_epochs(stages),
         epochs_are_exact=opens_data,
-        checkpoint_bytes=saved + len(json.dumps(data.tokenizer.state(), default=str)),
-        checkpoints_kept=0
-        if config.trainer.enable_checkpointing is False
-        else min(saves, config.keep_checkpoints + 1),
-        memory_bytes=_with_total(
-            memory_by_part(module, layout, (rows, data.seq_len), accumulation)
-        ),
+        checkpoint_bytes=memory.saved_bytes + len(json.dumps(records, default=str)),
+        checkpoints_kept=kept,
+        checkpoints_kept_for_good=for_good,
+        memory_bytes=max((s.memory_bytes for s in stages), key=lambda parts: parts["total"]),
         speed=speed,
-        seconds=per_token * tokens / (speed.peak_flops * mfu * layout.world_size),
+        seconds=sum(stage.seconds for stage in stages),
+        seconds_with_network=sum(
+            s.seconds * (s.communication.slowdown if s.communication else 1) for s in stages
+        ),
+        stages=stages,
+        rates={n: peak * data.timeline.rate(n, module.schedule, steps) for n in sorted(drawn)},
     )
+
+
+def _stage_cost(
+    experiment: Experiment,
+    stage: Stage,
+    end: int,
+    memory: Memory,
+    layout: Layout,
+    speed: Speed,
+    opens_data: bool,
+) -> StageCost:
+    data, model = experiment.datamodule, experiment.module.model
+    rows, steps = stage.micro_batches(layout.world_size), end - stage.start
+    tokens = steps * stage.tokens_per_step
+    flops = tokens * model.flops_per_token(stage.seq_len)
+    seconds = flops / (speed.peak_flops * speed.mfu * layout.world_size)
+    read = epochs.epochs_from_caps(stage, tokens)
+    if opens_data:
+        exact = data.epochs_per_source(end, stage.start)
+        read = {name: exact[name] for name in stage.train}
+    parts, room, advised = memory.by_part(stage), speed.memory_bytes, None
+    if room and parts["total"] > COMFORTABLE * room:
+        advised = memory.largest_micro_batch(stage, COMFORTABLE * room)
+        if not advised and parts["total"] > room and memory.largest_micro_batch(stage, room):
+            advised = 1
+    traffic = step_traffic(
+        model,
+        strategy=layout.strategy,
+        devices=layout.devices,
+        nodes=layout.nodes,
+        accumulation=len(rows),
+        precision=layout.precision,
+        muon_bytes=memory.muon_bytes,
+        reshard_after_forward=layout.reshard_after_forward,
+    )
+    return StageCost(
+        name=stage.name,
+        first_step=stage.start + 1,
+        steps=steps,
+        batch_size=stage.batch_size,
+        seq_len=stage.seq_len,
+        micro_batch_size=rows[0],
+        accumulation=len(rows),
+        tokens=tokens,
+        flops=flops,
+        mixture=epochs.shares(stage, data if opens_data else None),
+        epochs=read,
+        memory_bytes=parts,
+        fits=parts["total"] <= room if room else None,
+        advised_micro_batch_size=advised,
+        seconds=seconds,
+        communication=communication(traffic, layout, speed, seconds / steps, len(rows))
+        if traffic
+        else None,
+    )
+
+
+def _summed_epochs(stages: list[StageCost]) -> dict[str, float | None]:
+    total: dict[str, float | None] = {}
+    for name, more in (entry for stage in stages for entry in stage.epochs.items()):
+        before = total.get(name, 0.0)
+        total[name] = None if before is None or more is None else before + more
+    return total
+
+
+def _checkpoints_kept(config: Any, steps: int, milestones: list[int]) -> tuple[int, int]:
+    """The most that are on the disk between saves, and those of them that stay for good."""
+    every, keep_every = config.checkpoint_every, config.keep_every or steps + 1
+    for_good = steps // keep_every + sum(step % keep_every > 0 for step in milestones)
+    others = steps // every - steps // math.lcm(every, keep_every)
+    others -= sum(step % every == 0 and step % keep_every > 0 for step in milestones)
+    ends_for_good = steps in milestones or steps % keep_every == 0
+    others += not ends_for_good and steps % every > 0
+    # The newest, and the best.
+    return for_good + min(others, config.keep_checkpoints + 1 - ends_for_good), for_good
 
 
 def parameters_by_part(model: LilmModel) -> dict[str, int]:
     outer = {"embed_tokens": "embedding", "lm_head": "head", "final_norm": "norms"}
     inner = {"mlp": "feed-forward", "norm1": "norms", "norm2": "norms"}
-    parts = Counter[str]()
+    parts, kinds = Counter[str](), model.config.layer_kinds
     for name, parameter in model.named_parameters():
         top, index, *rest = name.split(".")
-        part = outer.get(top) or inner.get(rest[0]) or model.config.layer_kinds[int(index)]
-        parts[part] += parameter.numel()
-    return _with_total(dict(parts.most_common()))
-
-
-def _with_total(parts: dict[str, int]) -> dict[str, int]:
-    return parts | {"total": sum(parts.values())}
+        parts[outer.get(top) or inner.get(rest[0]) or kinds[int(index)]] += parameter.numel()
+    return dict(parts.most_common()) | {"total": parts.total()}
 
 
 def _spare_the_tokenizer(experiment: Experiment) -> None:
@@ -132,45 +229,3 @@ def _spare_the_tokenizer(experiment: Experiment) -> None:
     model.config.vocab_size = model.config.vocab_size or requested_size(name)
     if model.config.vocab_size and not model.init_from:
         experiment.datamodule.use_tokenizer(ByteTokenizer())
-
-
-def _layout(experiment: Experiment, *, wants_gpu: bool) -> Layout:
-    trainer = experiment.config.trainer
-    if wants_gpu and trainer.accelerator == "cpu":
-        raise UserError("--gpu contradicts trainer.accelerator: cpu.\nDrop one.")
-    kind = "cuda" if wants_gpu or trainer.accelerator == "gpu" else device_type(trainer.accelerator)
-    is_here = kind != "cuda" or (torch.cuda.is_available() and not wants_gpu)
-    devices = stated_devices(trainer.devices)
-    if devices is None and kind == "cuda" and is_here:
-        devices = torch.cuda.device_count()
-    if devices is None and (trainer.num_nodes > 1 or trainer.strategy != "auto"):
-        raise UserError(
-            f"trainer.devices is {trainer.devices}, which depends on the machine.\n"
-            "Give the devices of one node, as in --trainer.devices 8."
-        )
-    strategy = trainer.strategy
-    if not isinstance(strategy, str):
-        is_hybrid = strategy.get("init_args.hybrid")
-        is_sharded = "FSDP" in strategy.class_path
-        strategy = ("fsdp_hybrid" if is_hybrid else "fsdp") if is_sharded else "ddp"
-    if strategy == "auto":
-        strategy = "ddp" if (devices or 1) * trainer.num_nodes > 1 else "single"
-    precision = trainer.precision or (hardware.default_precision(kind) if is_here else "bf16-mixed")
-    aliases = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
-    precision = aliases.get(str(precision), str(precision))
-    return Layout(kind, strategy, devices or 1, trainer.num_nodes, precision)
-
-
-def _speed(layout: Layout, gpu: str | None, tflops: float | None, mfu: float) -> Speed:
-    if tflops:
-        return Speed(gpu or "device", tflops * 1e12, mfu)
-    if layout.accelerator == "cuda" and "16" not in layout.precision:
-        raise UserError(f"No peak rate is known for {layout.precision}.\nGive it with --tflops.")
-    if gpu and (peak := hardware.peak_flops(gpu.upper().replace("PCIE", "PCIe"), "16")):
-        return Speed(gpu, peak, mfu)
-    if gpu:
-        raise UserError(f"The peak rate of the GPU {gpu} is not known.\nGive it with --tflops.")
-    has_gpu = layout.accelerator == "cuda" and torch.cuda.is_available()
-    name = hardware.device_name(torch.device("cuda")) if has_gpu else ""
-    name = name if hardware.peak_flops(name, "16") else _USUAL_GPU
-    return Speed(name, hardware.peak_flops(name, "16") or 0, mfu)

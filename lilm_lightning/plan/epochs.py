@@ -2,18 +2,18 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
-from lilm_lightning.data import Source
+from lilm_lightning.data import LilmDataModule, Source
+from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.read.listing import list_files
-from lilm_lightning.data.read.source import named_sources
 from lilm_lightning.errors import UserError
 
 _QUICK_BYTES = 100e6
 
 
-def is_quick_to_prepare(data: dict[str, Any]) -> bool:
-    sources = [s for split in ("train", "val") for s in named_sources(data[split], split).values()]
+def is_quick_to_prepare(data: LilmDataModule) -> bool:
+    train = {name: s for stage in data.timeline.stages for name, s in stage.train.items()}
+    sources = [*train.values(), *data.sources("val").values()]
     if not sources or not all(map(_is_here, sources)):
         return False
     try:
@@ -30,14 +30,20 @@ def _is_here(source: Source) -> bool:
     return "://" not in source.path and (len(rest) != 1 or Path(first).exists())
 
 
-def epochs_from_caps(data: dict[str, Any], tokens: int) -> dict[str, float | None]:
+def shares(stage: Stage, data: LilmDataModule | None) -> dict[str, float | None]:
+    """Each source's part of a stage. Without prepared data, if each reaches its max_tokens."""
+    sizes = {name: source.max_tokens for name, source in stage.train.items()}
+    if data:
+        sizes = {name: windows for name, (_, windows) in data.prepared.windows(stage).items()}
+    weights = {name: source.weight or sizes[name] or 0 for name, source in stage.train.items()}
+    if not all(weights.values()):
+        return dict.fromkeys(weights, 1.0 if len(weights) == 1 else None)
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+
+def epochs_from_caps(stage: Stage, tokens: int) -> dict[str, float | None]:
     """If each source reaches its max_tokens. None where a size that matters is unknown."""
-    sources = named_sources(data["train"], "train")
-    shares = [source.weight or source.max_tokens for source in sources.values()]
-    total = sum(share for share in shares if share) if all(shares) else None
     return {
-        name: tokens * share / total / source.max_tokens
-        if share and total and source.max_tokens
-        else None
-        for (name, source), share in zip(sources.items(), shares, strict=True)
+        name: tokens * share / cap if share and (cap := stage.train[name].max_tokens) else None
+        for name, share in shares(stage, None).items()
     }

@@ -1,14 +1,22 @@
 """The most memory that one device holds during training."""
 
+import math
+from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from lilm_lightning.optim import Muon, parameter_groups
-from lilm_lightning.plan.activations import pass_bytes, weight_bytes
-from lilm_lightning.training import LilmModule, loss
+from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.optim import AdamW, Muon, parameter_groups
+from lilm_lightning.plan.activations import pass_bytes, value_bytes
+from lilm_lightning.plan.devices import Layout
+from lilm_lightning.training import LilmModule
+from lilm_lightning.training.averaged_weights import AveragedWeights
+from lilm_lightning.training.rehearsal import rehearse
+from lilm_lightning.training.strategies import frees_weights
 
 # Python, the libraries and their buffers, as measured on Linux; and a guess at CUDA's context.
 _RUNTIME_BYTES = {"cpu": 0.45e9, "cuda": 1e9}
@@ -19,35 +27,93 @@ _FRAGMENTATION = {"cpu": 0.2, "cuda": 0.1}
 _COPIES_IN_MUON = 5
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Where an experiment runs."""
+class Memory:
+    def __init__(self, module: LilmModule, layout: Layout, *, saves: bool) -> None:
+        self._module, self._layout, self._saves = module, layout, saves
+        self._kind = "cpu" if layout.accelerator == "cpu" else "cuda"
+        self._width = value_bytes(layout.precision)[0]
+        self._weights = _count(module.parameters())
+        optimizer = module.make_optimizer(parameter_groups(module.model))
+        if not isinstance(optimizer, AdamW | Muon):
+            rehearse(module.make_optimizer, parameter_groups(module.model), torch.device("cpu"))
+        self._state = _state_values(module)
+        #: The size of a number in Muon's iteration, or 0 for another optimizer.
+        self.muon_bytes = (4 if self._kind == "cpu" else 2) if isinstance(optimizer, Muon) else 0
+        self.saved_bytes = self._width * (self._weights + self._state)
 
-    accelerator: str
-    strategy: str
-    devices: int
-    nodes: int
-    precision: str
+    def by_part(self, stage: Stage) -> dict[str, int]:
+        """Bytes at the moment of the peak, and their total."""
+        module, layout, is_cpu = self._module, self._layout, self._kind == "cpu"
+        rows = stage.micro_batches(layout.world_size)
+        share = self._width / layout.shards
+        parts = {
+            "weights": share * self._weights,
+            "gradients": share * self._weights,
+            "optimizer": share * self._state,
+        }
+        if layout.shards > 1:
+            parts["gathered layers"] = self._gathered_bytes(len(rows))
+        working = pass_bytes(
+            module.model,
+            replace(module.config, **stage.model),
+            (rows[0], stage.seq_len),
+            layout.precision,
+            is_cpu=is_cpu,
+            compiles=module.compiles,
+            casts_weights=layout.shards == 1,
+        )
+        if len(rows) == 1 and layout.strategy != "ddp":  # DDP keeps them in its buckets.
+            working -= parts["gradients"]  # They arrive only as the activations go.
+        parts["activations"] = max(working, self._update_bytes()) * (1 + _FRAGMENTATION[self._kind])
+        if is_cpu and self._saves:
+            parts["checkpoint copy"] = self.saved_bytes
+        parts["runtime"] = _RUNTIME_BYTES[self._kind]
+        if is_cpu and module.compiles:
+            parts["runtime"] += _COMPILER_BYTES_ON_CPU
+        sizes = {name: round(size) for name, size in parts.items()}
+        return sizes | {"total": sum(sizes.values())}
 
-    @property
-    def world_size(self) -> int:
-        return self.devices * self.nodes
+    def largest_micro_batch(self, stage: Stage, room: float) -> int | None:
+        """Of those smaller than the stage's own, in rows. None if not even one row fits."""
 
-    @property
-    def shards(self) -> int:
-        return {"fsdp": self.world_size, "fsdp_hybrid": self.devices}.get(self.strategy, 1)
+        def with_rows(rows: int) -> Stage:
+            return replace(stage, micro_batch_size=rows)
+
+        smaller = range(1, stage.micro_batches(self._layout.world_size)[0])
+        rows = bisect_right(smaller, room, key=lambda n: self.by_part(with_rows(n))["total"])
+        return with_rows(rows).micro_batches(self._layout.world_size)[0] if rows else None
+
+    def _gathered_bytes(self, accumulation: int) -> int:
+        """FSDP holds whole the embedding and the head, a layer and the next, and gradients."""
+        layers = [_count(block.parameters()) for block in self._module.model.blocks]
+        at_once = self._weights - sum(layers) + min(2 * max(layers), sum(layers))
+        frees = frees_weights(self._layout.reshard_after_forward, accumulation)
+        weights = (at_once if frees else self._weights) * value_bytes(self._layout.precision)[1]
+        # Gradients are reduced only after the last micro-batch, and are whole until then.
+        gradients = self._weights if accumulation > 1 else at_once
+        # Weights and gradients each pass through a buffer of their own size.
+        return weights + self._width * (gradients + 2 * at_once)
+
+    def _update_bytes(self) -> int:
+        """Muon works on all of a device's matrices of one shape at once."""
+        shapes = Counter(weight.shape for weight in self._module.model.parameter_roles()["hidden"])
+        shares = (shape.numel() * math.ceil(n / self._layout.shards) for shape, n in shapes.items())
+        return _COPIES_IN_MUON * max(shares) * self.muon_bytes
 
 
-def state_values(module: LilmModule) -> int:
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
+
+
+def _state_values(module: LilmModule) -> int:
     """The numbers that the optimizer keeps, found by having it step on tiny weights."""
-    groups = parameter_groups(module.model, module.model.head)
+    groups = parameter_groups(module.model)
     sizes = [_count(group["params"]) for group in groups]
-    for group in groups:
-        weight = nn.Parameter(torch.ones(8, 8))
-        weight.grad = torch.ones_like(weight)
-        group["params"] = [weight]
-    weights = [group["params"][0] for group in groups]
+    weights = [nn.Parameter(torch.ones(8, 8)) for _ in groups]
+    for group, weight in zip(groups, weights, strict=True):
+        weight.grad, group["params"] = torch.ones_like(weight), [weight]
     optimizer = module.make_optimizer(groups)
+    AveragedWeights(optimizer)  # A schedule-free one steps only in its training mode.
     optimizer.step(lambda: 0.0)
     return sum(
         size
@@ -55,60 +121,3 @@ def state_values(module: LilmModule) -> int:
         for state in optimizer.state[weight].values()
         if isinstance(state, torch.Tensor) and state.shape == weight.shape
     )
-
-
-def memory_by_part(
-    module: LilmModule, layout: Layout, micro_batch: tuple[int, int], accumulation: int
-) -> dict[str, int]:
-    """Bytes at the moment of the peak."""
-    width, kind = weight_bytes(layout.precision), "cpu" if layout.accelerator == "cpu" else "cuda"
-    weights = width * _count(list(module.parameters()))
-    parts = {
-        "weights": weights / layout.shards,
-        "gradients": weights / layout.shards,
-        "optimizer": width * state_values(module) / layout.shards,
-    }
-    if layout.shards > 1:
-        parts["gathered layers"] = width * _gathered_values(module, accumulation)
-    working = pass_bytes(
-        module.config, micro_batch, layout.precision, is_cpu=kind == "cpu", compiles=module.compiles
-    )
-    if kind == "cuda":
-        working += _larger_loss_chunk(micro_batch[0] * micro_batch[1] * module.config.vocab_size)
-    if accumulation == 1 and layout.strategy != "ddp":  # DDP keeps them in its buckets.
-        working -= round(parts["gradients"])  # They arrive only as the activations go.
-    parts["activations"] = max(working, _muon_bytes(module, kind)) * (1 + _FRAGMENTATION[kind])
-    parts["runtime"] = _RUNTIME_BYTES[kind]
-    if kind == "cpu" and module.compiles:
-        parts["runtime"] += _COMPILER_BYTES_ON_CPU
-    return {name: round(size) for name, size in parts.items()}
-
-
-def _count(parameters: list[nn.Parameter]) -> int:
-    return sum(parameter.numel() for parameter in parameters)
-
-
-def _gathered_values(module: LilmModule, accumulation: int) -> int:
-    """What FSDP holds whole: the embedding and the head, a layer and the next, and gradients."""
-    layers = [_count(list(layer.parameters())) for layer in module.model.layers]
-    total = _count(list(module.parameters()))
-    at_once = total - sum(layers) + 2 * max(layers)
-    # Gradients are reduced only after the last micro-batch, and are whole until then.
-    gradients = total if accumulation > 1 else at_once
-    # Weights and gradients each pass through a buffer of their own size.
-    return at_once + gradients + 2 * at_once
-
-
-def _larger_loss_chunk(logits: int) -> int:
-    """The pass is traced for a CPU. A logit takes two bytes, and four in each of two copies."""
-    return 10 * (min(logits, loss.GPU_CHUNK_LOGITS) - min(logits, loss.CPU_CHUNK_LOGITS))
-
-
-def _muon_bytes(module: LilmModule, kind: str) -> int:
-    """Muon works on all matrices of one shape at once, and on each device they are whole."""
-    groups = parameter_groups(module.model, module.model.head)
-    if not isinstance(module.make_optimizer(groups), Muon):
-        return 0
-    shapes = Counter(parameter.shape for parameter in groups[0]["params"])
-    largest = max(shape.numel() * count for shape, count in shapes.items())
-    return int(_COPIES_IN_MUON * largest * (4 if kind == "cpu" else 2))

@@ -1,0 +1,129 @@
+"""Where an experiment runs, and what those devices have to offer."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lilm_lightning.config.checking import stated_devices
+from lilm_lightning.config.trainer_settings import device_type
+from lilm_lightning.errors import UserError
+from lilm_lightning.training import hardware
+
+_USUAL_GPU = "H100"
+_PCIE_4, _PCIE_3 = 256, 128
+# From NVIDIA's data sheets: GB of memory, and Gbit/s one way to another GPU of the same machine.
+_GPUS = {
+    r"H100 PCIe": (80, 2 * _PCIE_4),
+    r"H100 NVL": (94, 2 * _PCIE_4),
+    r"H200 NVL": (141, 2 * _PCIE_4),
+    r"GH200": (96, 3600),
+    r"H100": (80, 3600),
+    r"H200": (141, 3600),
+    r"B200": (180, 7200),
+    r"A100.*PCIe": (80, _PCIE_4),
+    r"A100": (80, 2400),
+    r"L40S": (48, _PCIE_4),
+    r"L4|RTX 4090": (24, _PCIE_4),
+    r"V100": (16, 1200),
+    r"T4": (16, _PCIE_3),
+}
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What the user says of the machines. None leaves it to the GPU's data sheet."""
+
+    gpu: str | None = None
+    tflops: float | None = None
+    mfu: float = 0.4
+    memory_gb: float | None = None
+    network_gbps: float = 100
+    link_gbps: float | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    accelerator: str
+    strategy: str
+    devices: int
+    nodes: int
+    precision: str
+    reshard_after_forward: bool | None = None
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.nodes
+
+    @property
+    def shards(self) -> int:
+        return {"fsdp": self.world_size, "fsdp_hybrid": self.devices}.get(self.strategy, 1)
+
+
+@dataclass(frozen=True)
+class Speed:
+    """What the time and the room are worked out from."""
+
+    device: str
+    peak_flops: float
+    mfu: float
+    #: None where no device was named and none is here.
+    memory_bytes: float | None
+    network_gbps: float
+    link_gbps: float
+
+
+def layout_of(trainer: Any, assumed: Assumptions) -> Layout:
+    """`trainer` is that section of the parsed settings."""
+    wants_gpu = assumed.gpu is not None
+    if wants_gpu and trainer.accelerator == "cpu":
+        raise UserError("--gpu contradicts trainer.accelerator: cpu.\nDrop one.")
+    kind = "cuda" if wants_gpu or trainer.accelerator == "gpu" else device_type(trainer.accelerator)
+    is_here = kind != "cuda" or (torch.cuda.is_available() and not wants_gpu)
+    devices = stated_devices(trainer.devices)
+    if devices is None and kind == "cuda" and is_here:
+        devices = torch.cuda.device_count()
+    if devices is None and (trainer.num_nodes > 1 or trainer.strategy != "auto"):
+        raise UserError(
+            f"trainer.devices is {trainer.devices}, which depends on the machine.\n"
+            "Give the devices of one node, as in --trainer.devices 8."
+        )
+    strategy, reshards = trainer.strategy, None
+    if not isinstance(strategy, str):
+        is_hybrid = strategy.get("init_args.hybrid")
+        reshards = strategy.get("init_args.reshard_after_forward")
+        is_sharded = "FSDP" in strategy.class_path
+        strategy = ("fsdp_hybrid" if is_hybrid else "fsdp") if is_sharded else "ddp"
+    if strategy == "auto":
+        strategy = "ddp" if (devices or 1) * trainer.num_nodes > 1 else "single"
+    precision = trainer.precision or (hardware.default_precision(kind) if is_here else "bf16-mixed")
+    aliases = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+    precision = aliases.get(str(precision), str(precision))
+    return Layout(kind, strategy, devices or 1, trainer.num_nodes, precision, reshards)
+
+
+def speed_of(layout: Layout, assumed: Assumptions) -> Speed:
+    name, memory = assumed.gpu, None
+    if not name and layout.accelerator == "cuda" and torch.cuda.is_available():
+        name = hardware.device_name(torch.device("cuda"))
+        memory = torch.cuda.get_device_properties(0).total_memory / 1e9
+    spelt = (name or _USUAL_GPU).upper().replace("PCIE", "PCIe")
+    sheet = next((facts for gpu, facts in _GPUS.items() if re.search(rf"\b({gpu})\b", spelt)), None)
+    if assumed.gpu:
+        stated = re.search(r"[ -]?(\d+) ?GB\b", spelt)
+        memory = int(stated[1]) if stated else sheet[0] if sheet else None
+        spelt = spelt.replace(stated[0], "") if stated else spelt
+    if assumed.tflops:
+        name, peak = name or "device", assumed.tflops * 1e12
+    elif layout.accelerator == "cuda" and "16" not in layout.precision:
+        raise UserError(f"No peak rate is known for {layout.precision}.\nGive it with --tflops.")
+    elif known := hardware.peak_flops(spelt, "16"):
+        name, peak = name or _USUAL_GPU, known
+    elif assumed.gpu:
+        raise UserError(f"The peak rate of the GPU {name} is not known.\nGive it with --tflops.")
+    else:
+        name, peak, memory = _USUAL_GPU, hardware.peak_flops(_USUAL_GPU, "16") or 0, None
+    memory = assumed.memory_gb or memory
+    link = assumed.link_gbps or (sheet[1] if sheet else _PCIE_4)
+    return Speed(name, peak, assumed.mfu, memory and memory * 1e9, assumed.network_gbps, link)
