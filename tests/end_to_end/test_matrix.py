@@ -1,0 +1,149 @@
+"""Every command meets every kind of source, tokenizer and --ckpt_path, in pairs."""
+
+import base64
+import json
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import combinations, product
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from lilm_lightning import LilmDataModule
+from tests.processes import callback, lightning
+from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
+from tests.texts import random_documents, tiny_experiment, write_documents
+
+AXES = (
+    ("resume", "branch", "init_from", "validate", "test", "generate", "export", "inspect", "plan"),
+    ("file", "folder", "mixture", "password", "tokens", "stages"),
+    ("bytes", "bpe", "spaced", "wordpiece", "unigram"),
+    ("file", "run", "name folder", "name", "last", "mlflow"),
+)
+TEXTS = random_documents(40, words=10)
+
+
+def pairwise_cases():
+    """Greedily, the case that covers the most pairs that are still missing."""
+    # A BPE cannot be trained on tokens, and `last` is not a value of init_from's own.
+    possible = [
+        case
+        for case in product(*AXES)
+        if case[1:3] != ("tokens", "bpe") and (case[0], case[3]) != ("init_from", "last")
+    ]
+    pairs = {case: set(combinations(enumerate(case), 2)) for case in possible}
+    missing = set().union(*pairs.values())
+    while missing:
+        yield (best := max(possible, key=lambda case: len(pairs[case] & missing)))
+        missing -= pairs[best]
+
+
+def tokenizer_setting(kind):
+    if kind in ("bytes", "bpe"):
+        return {"bytes": "bytes", "bpe": "bpe:280"}[kind]
+    options = {"vocab_size": 90, "special_tokens": ["<unk>", "</s>"], "show_progress": False}
+    if kind == "wordpiece":
+        made, trainer = Tokenizer(models.WordPiece(unk_token="<unk>")), trainers.WordPieceTrainer
+        made.pre_tokenizer, made.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece()
+    else:
+        is_bpe = kind == "spaced"
+        made = Tokenizer(models.BPE(unk_token="<unk>") if is_bpe else models.Unigram())
+        trainer = (
+            trainers.BpeTrainer if is_bpe else partial(trainers.UnigramTrainer, unk_token="<unk>")
+        )
+        made.pre_tokenizer, made.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    made.train_from_iterator(TEXTS, trainer(**options))
+    made.save("tokenizer.json")
+    return "tokenizer.json"
+
+
+class Guarded(SimpleHTTPRequestHandler):
+    def send_head(self):
+        if self.headers["Authorization"] != f"Basic {base64.b64encode(b'ann:hunter2').decode()}":
+            return self.send_error(401)
+        return super().send_head()
+
+    def log_message(self, *_):
+        pass
+
+
+def source_flags(kind, tokenizer, request):
+    if kind == "folder":
+        Path("texts").mkdir()
+        for number, text in enumerate(TEXTS):
+            Path(f"texts/{number}.txt").write_text(text)
+    if kind == "tokens":
+        encoder = LilmDataModule(tokenizer=tokenizer).tokenizer
+        ids = [token for text in TEXTS for token in (encoder.eot_id, *encoder.encode(text))]
+        np.array(ids, "<u2").tofile("a.bin")
+    if kind == "password":
+        server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Guarded, directory=Path.cwd()))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        request.addfinalizer(server.shutdown)
+        return [f"--data.train=http://ann:hunter2@127.0.0.1:{server.server_port}/a.jsonl"]
+    mixture = "[{path: a.jsonl, weight: 2}, {path: b.jsonl, weight: 1}]"
+    return {
+        "file": [],
+        "folder": ["--data.train=texts"],
+        "tokens": ["--data.train=a.bin"],
+        "mixture": [f"--data.train={mixture}"],
+        "stages": [f"--stages={{one: {{steps: 2}}, two: {{steps: 4, data.train: {mixture}}}}}"],
+    }[kind]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("action", "source", "family", "path_kind"), list(pairwise_cases()))
+def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, store, request):
+    config, tokenizer = tiny_experiment("validate_every: 3\n"), tokenizer_setting(family)
+    flags = [config, f"--data.tokenizer={tokenizer}", *source_flags(source, tokenizer, request)]
+    lightning("fit", *flags, callback("NoteRows"), callback("Signal", step=3), code=143)
+    run, loss = only_run("tiny"), curve(only_run("tiny"), "val/loss")[3]
+    path = {"file": checkpoints(run)[-1], "run": run, "name folder": run.parent, "name": "tiny"}
+    if path_kind == "mlflow":
+        command("sync", run)
+        path["mlflow"] = f"runs:/{mlflow_runs()[1][0].info.run_id}"
+    path = path.get(path_kind, "last")
+    given, quiet = f"--ckpt_path={path}", "--trainer.logger=false"
+
+    if action in ("resume", "branch", "init_from"):
+        if action == "init_from":
+            lightning("fit", *flags, f"--model.init_from={path}", callback("NoteRows"))
+        else:
+            smaller = (
+                "--stages.two.data.batch_size=4" if source == "stages" else "--data.batch_size=4"
+            )
+            lightning("fit", given, *[smaller] * (action == "branch"))
+        assert len(runs("tiny")) == (1 if action == "resume" else 2)
+        newest = runs("tiny")[-1]
+        assert info(newest)["status"] == "FINISHED"
+        assert curve(newest, "val/tokens")[6] == curve(run, "val/tokens")[3]
+        if source != "stages" or action == "resume":  # An edited stage takes its steps again.
+            rows = Path("rows").read_text().split()
+            assert len(set(rows)) == len(rows) > 24
+    elif action == "validate":
+        command("validate", given, quiet)
+        assert curve(only_run("tiny-validate"), "val/loss") == {3: pytest.approx(loss, abs=1e-6)}
+    elif action == "test":
+        texts = random_documents(2, seed=9)
+        command("test", given, quiet, f"--data.test={write_documents('t.jsonl', texts)}")
+        encoder = LilmDataModule("a.jsonl", tokenizer=tokenizer).tokenizer
+        tokens = curve(only_run("tiny-test"), "test/tokens")[3]
+        assert family == "bpe" or tokens == sum(len(encoder.encode(t)) + 1 for t in texts) - 1
+        assert curve(only_run("tiny-test"), "test/loss")[3] == pytest.approx(loss, abs=0.5)
+    elif action == "generate":
+        words = ["--prompt=ab", "--max_new_tokens=8", "--seed=1"]
+        direct = command("generate", f"--ckpt_path={checkpoints(run)[-1]}", *words).out
+        assert direct and command("generate", given, *words).out == direct
+    elif action == "export":
+        command("export", given, "--out=out")
+        command("validate", *flags, "--model.init_from=out", "--data.tokenizer=out")
+        assert curve(only_run("tiny-validate"), "val/loss") == {0: pytest.approx(loss, abs=1e-6)}
+    elif action == "inspect":
+        assert command("inspect", given, "--step=3").out.count("\nRow ") == 8
+    else:
+        assert json.loads(command("plan", given, "--format=json").out)["tokens"] == 6 * 8 * 16
+    stored = (file for folder in ("runs", "out") for file in Path(folder).rglob("*"))
+    assert not any(file.is_file() and b"hunter2" in file.read_bytes() for file in stored)
