@@ -1,40 +1,59 @@
 import sys
 from pathlib import Path
 
+from lilm_lightning.cli.generate import load_and_announce
 from lilm_lightning.errors import UserError
+from lilm_lightning.escaping import printable
 from lilm_lightning.release import score_record
-from lilm_lightning.release.arguments import load_model, model_parser
-from lilm_lightning.release.evaluation import FINGERPRINT, Scores, evaluate, require_harness
+from lilm_lightning.release.evaluation import LABELS, Scores, evaluate, require_harness
 
 
-def run(arguments: list[str]) -> int:
-    description = "Run lm-evaluation-harness, and add the scores to the run that trained the model."
-    parser = model_parser("evaluate", description, computes=True)
-    add = parser.add_argument
-    add("--tasks", required=True, metavar="A,B", help="Tasks, groups, tags or patterns.")
-    add("--include_path", type=Path, metavar="DIR", help="A folder of your own task YAMLs.")
-    add("--num_fewshot", type=int, metavar="N", help="Examples in a prompt. Default: the task's.")
-    add("--limit", type=int, metavar="N", help="Score only the first N documents of each task.")
-    add("--batch_size", type=int, default=16, metavar="N", help="Sequences at once. Default: 16.")
-    options = parser.parse_args(arguments)
-    settings = {name: getattr(options, name) for name in ("num_fewshot", "limit", "batch_size")}
-    for name, value in settings.items():
-        if value is not None and value < (least := 0 if name == "num_fewshot" else 1):
-            raise UserError(f"--{name} is {value}, but must be at least {least}.")
-    if not (tasks := options.tasks.replace(",", " ").split()):
+def command(
+    *,
+    ckpt_path: str,
+    tasks: str,
+    include_path: Path | None = None,
+    num_fewshot: int | None = None,
+    limit: int | None = None,
+    batch_size: int = 16,
+    average: int = 1,
+    name: str | None = None,
+    device: str | None = None,
+) -> None:
+    """Run lm-evaluation-harness, and add the scores to the run that trained the model.
+
+    Args:
+        ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, or `last`.
+        tasks: Tasks, groups, tags or patterns, with commas between them.
+        include_path: A folder of your own task YAMLs.
+        num_fewshot: Examples in a prompt. By default, as many as the task says.
+        limit: Score only this many documents of each task.
+        batch_size: Sequences at once.
+        average: Use the mean of this many checkpoints, up to the one named.
+        name: With `last`, the name whose newest run is meant. By default, any name.
+        device: Such as cpu or cuda:1. By default CUDA, if it is there.
+    """
+    ranges = ("num_fewshot", num_fewshot, 0), ("limit", limit, 1), ("batch_size", batch_size, 1)
+    for flag, value, least in ranges:
+        if value is not None and value < least:
+            raise UserError(f"--{flag} is {value}, but must be at least {least}.")
+    if not (names := tasks.replace(",", " ").split()):
         raise UserError("--tasks is empty. Give names, such as --tasks hellaswag,arc_easy.")
 
     require_harness()
-    trained = load_model(options)
-    scores = evaluate(trained, tasks, options.include_path, **settings)
+    trained = load_and_announce(ckpt_path, name, device, average)
+    # Now, since a run that is still training may delete the checkpoint in the meantime.
+    run, step = trained.run(), trained.checkpoint.step
+    scores = evaluate(
+        trained, names, include_path, limit=limit, num_fewshot=num_fewshot, batch_size=batch_size
+    )
     print(_table(scores), flush=True)
-    if folder := trained.run():
-        notes = score_record.record(folder, trained.origin.step, scores)
-        notes.append(f"Recorded at step {trained.origin.step} in {folder.metrics.path}")
-        print(*notes, score_record.send(folder), sep="\n", file=sys.stderr)
+    if run:
+        notes = score_record.record(run, step, scores)
+        notes += [f"Recorded at step {step} in {run.metrics.path}", score_record.send(run)]
     else:
-        print("Not recorded: the checkpoint's run folder is not here.", file=sys.stderr)
-    return 0
+        notes = ["Not recorded: no run folder here holds this checkpoint."]
+    print(printable("\n".join(notes), keep_newlines=True), file=sys.stderr)
 
 
 def _table(scores: Scores) -> str:
@@ -42,8 +61,8 @@ def _table(scores: Scores) -> str:
     for task, metrics in scores.items():
         for metric, (value, stderr) in metrics.items():
             error = "-" if stderr is None else f"{stderr:.4f}"
-            if metric != FINGERPRINT:
-                rows.append((task, metric, f"{value:.4f}", error))
+            if metric not in LABELS:
+                rows.append((printable(task), printable(metric), f"{value:.4f}", error))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     layout = "{{:<{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}".format(*widths)
     return "\n".join(layout.format(*row) for row in rows)

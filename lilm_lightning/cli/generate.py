@@ -1,41 +1,60 @@
-import re
 import sys
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.release import Sampling, stream
-from lilm_lightning.release.arguments import load_model, model_parser
-from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
-
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from lilm_lightning.escaping import printable
+from lilm_lightning.release import Sampling, TrainedModel, stream
 
 
-def run(arguments: list[str]) -> int:
-    description = "Continue a prompt. Only the continuation goes to standard output."
-    parser = model_parser("generate", description, computes=True)
-    add = parser.add_argument
-    add("--prompt", default="", metavar="T", help="Default: none, which starts a new document.")
-    add(
-        "--max_new_tokens",
-        type=int,
-        metavar="N",
-        help=f"Default: {DEFAULT_NEW_TOKENS}, or as many as max_seq_len leaves room for.",
-    )
-    add("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy. Default: 1.")
-    add("--top_k", type=int, default=0, metavar="K", help="Draw from the K likeliest tokens.")
-    add("--top_p", type=float, default=1.0, metavar="X", help="Draw from the likeliest share X.")
-    add("--seed", type=int, metavar="N", help="Makes the text repeatable.")
-    options = parser.parse_args(arguments)
+def command(
+    *,
+    ckpt_path: str,
+    prompt: str = "",
+    max_new_tokens: int | None = None,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    average: int = 1,
+    name: str | None = None,
+    device: str | None = None,
+) -> None:
+    """Continue a prompt. Only the continuation goes to standard output.
+
+    Args:
+        ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, or `last`.
+        prompt: The text to continue. Without one, the model starts a new document.
+        max_new_tokens: By default 256, or as many as max_seq_len leaves room for.
+        temperature: Lower values favour the likelier tokens, and 0 is greedy.
+        top_k: Draw from this many of the likeliest tokens. 0 keeps all.
+        top_p: Draw from the likeliest tokens that together reach this probability.
+        seed: Makes the text repeatable.
+        average: Use the mean of this many checkpoints, up to the one named.
+        name: With `last`, the name whose newest run is meant. By default, any name.
+        device: Such as cpu or cuda:1. By default CUDA, if it is there.
+    """
     try:
-        sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
+        sampling = Sampling(temperature, top_k, top_p, seed)
     except ValueError as error:
         raise UserError(f"--{error}") from None
 
+    trained = load_and_announce(ckpt_path, name, device, average)
     is_terminal = sys.stdout.isatty()
-    for piece in stream(load_model(options), options.prompt, options.max_new_tokens, sampling):
+    for text in stream(trained, prompt, max_new_tokens, sampling):
         # A terminal would obey the escape sequences that a model can write.
-        shown = _TERMINAL_CONTROLS.sub("\ufffd", piece) if is_terminal else piece
+        shown = printable(text, keep_newlines=True) if is_terminal else text
         sys.stdout.buffer.write(shown.encode())
         sys.stdout.buffer.flush()
     if is_terminal:
         print()
-    return 0
+
+
+def load_and_announce(
+    ckpt_path: str, name: str | None, device: str | None, average: int
+) -> TrainedModel:
+    """Says which checkpoints it took, where the flags leave that open."""
+    trained = TrainedModel.load(ckpt_path, name, device, average)
+    if ckpt_path == "last":
+        print(printable(f"Using {trained.checkpoint.path}"), file=sys.stderr)
+    if average > 1:
+        print(f"Using {trained.average}", file=sys.stderr)
+    return trained

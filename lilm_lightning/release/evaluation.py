@@ -24,6 +24,9 @@ from lilm_lightning.escaping import printable
 from lilm_lightning.release.trained import TrainedModel
 
 FINGERPRINT = "fingerprint"
+AVERAGED_FROM = "averaged_from_step"
+#: Numbers that are recorded beside a task's scores, to say what was scored.
+LABELS = (FINGERPRINT, AVERAGED_FROM)
 _BOOTSTRAP_DRAWS = 1000
 _PER_UNIT_OF_TEXT = ("word_perplexity", "byte_perplexity", "bits_per_byte")
 
@@ -91,7 +94,11 @@ def evaluate(
             shots = min(results["n-shot"][part] for part in parts)
             name += f"-asked{shots}" if cut and shots else f"-{shots}shot"
         name += (f"-cut{trained.seq_len}" if cut else "") + (f"-limit{limit}" if limit else "")
-        scores[name] = metrics | {FINGERPRINT: Score(_fingerprint(task, results), None)}
+        metrics[FINGERPRINT] = Score(_fingerprint(task, results), None)
+        if trained.average.suffix:
+            name += trained.average.suffix
+            metrics[AVERAGED_FROM] = Score(trained.average.steps[0], None)
+        scores[name] = metrics
         if cut:
             total = sum(results["n-samples"][part]["effective"] for part in parts)
             _note(

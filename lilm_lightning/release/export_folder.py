@@ -20,7 +20,7 @@ from lilm_lightning.release.model_card import model_card
 from lilm_lightning.release.tokenizer_files import tokenizer_files
 from lilm_lightning.release.trained import TrainedModel
 
-FORMAT = 1
+FORMAT = 2
 TRANSFORMERS = "transformers>=5.27,<6"
 
 _PACKAGE = lilm_lightning.model.__name__
@@ -41,6 +41,9 @@ def export(trained: TrainedModel, out: Path) -> None:
         "generation_config.json": _json(special_ids | _generation_config(trained)),
         "config.json": _json(_config(trained) | special_ids),
     }
+    files = {name: text.encode() for name, text in texts.items()}
+    if history := trained.checkpoint.history_for_export():
+        files = {"history.json": history, **files}
     weights = {f"model.{key}": t.contiguous() for key, t in trained.model.state_dict().items()}
     with explain_write_errors(out):
         is_new, earlier = not out.exists(), _earlier_export(out)
@@ -48,11 +51,11 @@ def export(trained: TrainedModel, out: Path) -> None:
         try:
             # Inside, since `out` may be a mount point or the working folder.
             with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, _STAGE_PREFIX, out) as staged:
-                checksums = _write(Path(staged), weights, texts)
+                checksums = _write(Path(staged), weights, files)
                 if earlier and earlier.get(_WEIGHTS) != checksums[_WEIGHTS]:
                     raise _occupied(out, "another model")
                 # config.json goes last, as nothing loads the folder without it.
-                for name in (_CHECKSUMS, _WEIGHTS, *texts):
+                for name in (_CHECKSUMS, _WEIGHTS, *files):
                     Path(staged, name).replace(out / name)
             for name in earlier.keys() - checksums.keys():
                 (out / name).unlink(missing_ok=True)
@@ -62,16 +65,16 @@ def export(trained: TrainedModel, out: Path) -> None:
                     out.rmdir()
 
 
-def _write(folder: Path, weights: dict[str, Any], texts: dict[str, str]) -> dict[str, str]:
-    for name, text in texts.items():
-        (folder / name).write_bytes(text.encode())
+def _write(folder: Path, weights: dict[str, Any], files: dict[str, bytes]) -> dict[str, str]:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
     try:
         save_file(weights, folder / _WEIGHTS, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from error
     # safetensors leaves its file readable by the owner alone.
     shutil.copymode(folder / "config.json", folder / _WEIGHTS)
-    checksums = {name: _checksum(folder / name) for name in (_WEIGHTS, *texts)}
+    checksums = {name: _checksum(folder / name) for name in (_WEIGHTS, *files)}
     lines = (f"{checksum}  {name}\n" for name, checksum in checksums.items())
     (folder / _CHECKSUMS).write_bytes("".join(lines).encode())
     return checksums

@@ -14,7 +14,6 @@ from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.likelihood import log_likelihoods
 from lilm_lightning.release.trained import TrainedModel
-from lilm_lightning.release.unknown_text import unknown_byte_counter
 from lilm_lightning.training.callbacks.samples import document_start
 
 _BLIND_GUESS_OF_A_BYTE = math.log(1 / 256)
@@ -27,7 +26,6 @@ class HarnessModel(LM):  # type: ignore[misc]
         super().__init__()
         self._trained = trained
         self._batch_size = batch_size
-        self._count_unknown = unknown_byte_counter(trained.tokenizer)
         #: By task, the documents whose prompt the model did not see whole.
         self.cut_documents: defaultdict[Any, set[Any]] = defaultdict(set)
         #: By task, the scored bytes that the tokenizer has no token for.
@@ -49,9 +47,10 @@ class HarnessModel(LM):  # type: ignore[misc]
         pairs, unknown = {}, {}
         for (task, document, context), choices in questions.items():
             start, texts = self._encode_choices(context, [choice for _, choice in choices])
+            lost_before = self._lost_bytes(context)
             for (index, choice), tokens in zip(choices, texts, strict=True):
                 pairs[index] = tokens[:start], tokens[start:]
-                unknown[index] = self._count_unknown(context + choice, len(context))
+                unknown[index] = max(self._lost_bytes(context + choice) - lost_before, 0)
                 if choice and len(tokens) == start:
                     # White space, which some tokenizers drop.
                     unknown[index] = len(choice.encode())
@@ -65,6 +64,12 @@ class HarnessModel(LM):  # type: ignore[misc]
             (total + unknown[index] * _BLIND_GUESS_OF_A_BYTE, is_greedy and not unknown[index])
             for index, (total, is_greedy) in enumerate(scores)
         ]
+
+    def _lost_bytes(self, text: str) -> int:
+        tokenizer = self._trained.tokenizer
+        if tokenizer.covers_all_text:
+            return 0
+        return tokenizer.lost_bytes(text, tokenizer.encode_batch([text])[0])
 
     def _encode_choices(self, context: str, choices: list[str]) -> tuple[int, list[list[int]]]:
         """Where scoring starts, and the tokens of the whole text with each choice.

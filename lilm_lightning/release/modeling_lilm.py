@@ -71,6 +71,11 @@ class LilmForCausalLM(PreTrainedModel, GenerationMixin):
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
 
+    def initialize_weights(self) -> None:
+        super().initialize_weights()
+        # Loading leaves the buffers that the weights file lacks as empty memory.
+        self.model.rebuild_unsaved(self.model.config)
+
     def get_output_embeddings(self) -> nn.Linear | None:
         head: nn.Linear | None = self.model.lm_head
         return head

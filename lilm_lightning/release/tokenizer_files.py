@@ -9,7 +9,6 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.published import EOT_TOKEN
 from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer
-from lilm_lightning.release.unknown_text import unknown_id
 
 _PAD_TOKEN = "<|pad|>"
 _SPARE_TOKEN_NAMES = ("pad", "reserved", "unused", "empty", "mask")
@@ -22,7 +21,7 @@ class TokenizerFiles(NamedTuple):
 
 
 def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
-    backend, pad = _with_padding(_backend(tokenizer), tokenizer.eot_id)
+    backend, pad = _with_padding(tokenizer)
     eot = backend.id_to_token(tokenizer.eot_id)
     # A text starts after an end of text, as the documents did in training.
     backend.post_processor = processors.TemplateProcessing(
@@ -49,7 +48,7 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
 
 def _backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        return tokenizers.Tokenizer.from_str(tokenizer._full.to_str())
+        return tokenizers.Tokenizer.from_str(tokenizer.to_json())
     # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = map(chr, range(256, 512))
@@ -61,12 +60,13 @@ def _backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     return backend
 
 
-def _with_padding(backend: tokenizers.Tokenizer, eot_id: int) -> tuple[tokenizers.Tokenizer, str]:
+def _with_padding(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, str]:
     """The tokenizer with a pad token that no text needs, and that token. No id changes.
 
     transformers' collators keep the pad token out of the loss. If it were the end of text, a
     fine-tune would never learn to stop.
     """
+    backend, eot_id = _backend(tokenizer), tokenizer.eot_id
     added = sorted(backend.get_added_tokens_decoder().items())
     special = [token.content for index, token in added if token.special and index != eot_id]
     for name in _SPARE_TOKEN_NAMES:
@@ -86,7 +86,8 @@ def _with_padding(backend: tokenizers.Tokenizer, eot_id: int) -> tuple[tokenizer
             backend.add_special_tokens([_PAD_TOKEN])
             return backend, _PAD_TOKEN
 
-    if (unknown := unknown_id(backend)) is not None and backend.id_to_token(unknown) in special:
+    unknown = tokenizer.unknown_id if isinstance(tokenizer, HuggingFaceTokenizer) else None
+    if unknown is not None and backend.id_to_token(unknown) in special:
         return backend, backend.id_to_token(unknown)
     # Named in tokenizer_config.json alone, it gets the next id in transformers and none here.
     return backend, _PAD_TOKEN

@@ -1,13 +1,16 @@
 """A model and its tokenizer, from a checkpoint alone."""
 
+import filecmp
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 
+from lilm_lightning.checkpoints.averaging import Average, average_up_to
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
 from lilm_lightning.checkpoints.weights import Weights
+from lilm_lightning.config.limits import LIMITS
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
@@ -18,58 +21,92 @@ from lilm_lightning.runs.run_folder import RunFolder
 class TrainedModel:
     model: LilmModel
     tokenizer: Tokenizer
-    origin: Checkpoint
+    #: The checkpoints that the weights are from, which is mostly just one.
+    average: Average
 
     @classmethod
     def load(
-        cls, ckpt_path: str | Path, name: str | None = None, device: str | None = None
+        cls,
+        ckpt_path: str | Path,
+        name: str | None = None,
+        device: str | None = None,
+        average: int = 1,
     ) -> Self:
-        """In float32 and eval mode.
+        """In float32 and eval mode. Nothing that the checkpoint names is imported.
 
         Args:
-            ckpt_path: A checkpoint, a run folder, an MLflow run id, or `last`.
+            ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, or `last`.
             name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
             device: CUDA by default, where there is one.
+            average: Take the mean of this many checkpoints, up to the one named.
         """
         place = _usable_device(device)
         if name and ckpt_path != "last":
             raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
-        checkpoint = Checkpoint.find(ckpt_path, name=name, fetches=bool(name))
-        try:
-            with torch.device("meta"):
-                model = LilmModel(LilmConfig(**checkpoint.config))
-        except (TypeError, ValueError) as error:
-            raise UserError(
-                f"Cannot build the model of {checkpoint.path}: {error}\n"
-                "Upgrade lilm_lightning, or import the mixer that it was trained with."
-            ) from error
-        model.load_state_dict(Weights(checkpoint.path, checkpoint).for_model(model), assign=True)
+        newest = Checkpoint.find(ckpt_path, name=name, fetches=bool(name))
+        model = _empty_model(newest)
+        mean = average_up_to(newest, average)
+        model.load_state_dict(Weights(newest.path, mean.checkpoint).for_model(model), assign=True)
         model.to(place, torch.float32).eval()
-        return cls(model, checkpoint.tokenizer, checkpoint)
+        return cls(model, newest.tokenizer, mean)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.average.checkpoint
 
     @property
     def seq_len(self) -> int:
         """The length of its training sequences, beyond which it has learned nothing."""
-        return self.origin.seq_len
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.origin.settings
+        return self.checkpoint.seq_len
 
     def run(self) -> RunFolder | None:
-        """The run that trained it, also when the checkpoint has been copied out of its folder."""
-        if not (run_id := self.origin.run_id):
-            return None
-        root = Path(self.settings["trainer"].get("default_root_dir") or RUNS)
-        candidates = (self.origin.run, RunFolder.find(root / self.settings["name"] / run_id))
-        return next((run for run in candidates if run and run.info().id == run_id), None)
+        """The run that holds this very checkpoint, also if we were given a copy of the file.
+
+        A checkpoint's word is not enough, or an edited one would pass its scores off as the run's.
+        """
+        checkpoint, settings = self.checkpoint, self.checkpoint.settings
+        root = Path(str(settings.get("trainer", {}).get("default_root_dir") or RUNS))
+        named = RunFolder.find(root / str(settings.get("name")) / str(checkpoint.run_id))
+        for run in filter(None, (checkpoint.run, named)):
+            original = run.checkpoint_path(checkpoint.step)
+            is_held = original.is_file() and filecmp.cmp(original, checkpoint.path)
+            if is_held and run.info().id == checkpoint.run_id:
+                return run
+        return None
+
+
+def _empty_model(checkpoint: Checkpoint) -> LilmModel:
+    """The file may be anyone's, so its sizes are checked before any memory is spent on them."""
+    try:
+        for key, size in checkpoint.config.items():
+            if (most := LIMITS.get(f"model.config.{key}")) and size > most:
+                raise ValueError(f"{key} is {size:,}, and the limit is {most:,}.")
+        config = LilmConfig(**checkpoint.config)
+        if type(checkpoint.seq_len) is not int or not 0 < checkpoint.seq_len <= config.max_seq_len:
+            raise ValueError(f"seq_len is {checkpoint.seq_len}, which max_seq_len does not allow.")
+        if checkpoint.tokenizer.vocab_size > config.vocab_size:
+            raise ValueError("its tokenizer has more tokens than vocab_size.")
+        # A tensor can repeat one stored number to any shape.
+        claimed = sum(weight.numel() for weight in checkpoint.weights.values())
+        if claimed > checkpoint.path.stat().st_size:
+            raise ValueError(f"the file is too small for the {claimed:,} weights that it claims.")
+        with torch.device("meta"):
+            return LilmModel(config)
+    except Exception as error:  # `tokenizers` raises the base class.
+        raise UserError(
+            f"Cannot build the model of {checkpoint.path}: {error}\n"
+            "If the file is sound, upgrade lilm_lightning, or import the mixer that it was "
+            "trained with."
+        ) from error
 
 
 def _usable_device(name: str | None) -> torch.device:
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.ones(1, device=name).device
+        probe = torch.ones(1, device=name)
+        probe.item()  # The meta device holds no numbers.
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         problem = str(error).splitlines()[0][:200]
         raise UserError(f"Cannot use the device {name!r}: {problem}\nTry --device cpu.") from error

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from lilm_lightning.checkpoints.averaging import Average
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.model import LilmModel
@@ -24,4 +25,4 @@ def untrained(tokenizer=None, **options):
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     checkpoint = Checkpoint(Path("none.ckpt"), 0, asdict(config), config.max_seq_len, 1)
-    return TrainedModel(model, tokenizer, checkpoint)
+    return TrainedModel(model, tokenizer, Average(checkpoint, (0,)))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from lilm_lightning.checkpoints.weights import read_weights
+from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.layers import Block
 from lilm_lightning.release import TrainedModel
@@ -33,9 +33,9 @@ def test_the_folder_has_our_code_and_the_references_keys():
     assert not any("from lilm_lightning" in path.read_text() for path in OUT.glob("*.py"))
     assert len({path.stat().st_mode for path in OUT.iterdir()}) == 1
     config = json.loads((OUT / "config.json").read_text())
-    assert config["export_format"] == 1
+    assert config["export_format"] == 2
     assert config["tokenizer_fingerprint"] == trained.tokenizer.fingerprint
-    for name, weight in read_weights(OUT, trained.model, trained.tokenizer.fingerprint).items():
+    for name, weight in Weights.find(OUT).for_model(trained.model).items():
         assert weight.equal(trained.model.get_parameter(name))
 
 
@@ -55,12 +55,38 @@ def test_the_card_keeps_settings_as_text_and_secrets_out():
     sources = [{"path": "https://me:hunter2@host/a/b.txt?sig=hunter2", "separator": "</d>\n```"}]
     data = {"train": sources, "val": "C:\\Users\\me\\val.txt", "tokenizer": "~/me/tokens/"}
     trainer = {"logger": {"init_args": {"api_key": "hunter2"}}}
-    settings = {"name": "[x](y)", "data": data, "trainer": trainer}
-    trained.origin.settings = settings
+    schedule = {"class_path": "mine.Watched", "init_args": {"api_key": "hunter2"}}
+    late = [{"path": "https://hunter2@host/me/late.txt?auth=hunter2", "weight": 3}]
+    stages = {"main": {"steps": 9}, "anneal": {"data.train": late, "model.schedule": schedule}}
+    model = {"optimizer": {"class_path": "mine.Remote", "init_args": {"token": "hunter2"}}}
+    settings = {
+        "name": "[x](y)",
+        "data": data,
+        "trainer": trainer,
+        "stages": stages,
+        "model": model,
+    }
+    trained.checkpoint.settings = settings
     export(trained, OUT)
     card = (OUT / "README.md").read_text()
     assert not re.search(r"hunter2|host|\bme\b", card)
-    assert all(part in card for part in (r"# \[x\]\(y\)", "````yaml", "b.txt", "val.txt", "</d>"))
+    assert all(part in card for part in (r"# \[x\](y)", "````yaml", "b.txt", "val.txt", "</d>"))
+    assert "  anneal:\n    data.train:\n    - path: late.txt\n      weight: 3" in card
+
+
+def test_an_export_has_its_history_and_none_of_the_text(command):
+    words = [f"confidential{number}" for number in range(400)]
+    Path("secret.jsonl").write_text(
+        "".join(json.dumps({"text": f"{w} " * 5}) + "\n" for w in words)
+    )
+    fit("--data.train=secret.jsonl", "--trainer.max_steps=2", "--trainer.precision=32-true")
+    command("export", "--ckpt_path=last", "--out", OUT)
+    ours, exported = TrainedModel.load("last").checkpoint.history, Weights.find(OUT).history()
+    assert ours.hold_out
+    assert (exported.step, exported.hold_out) == (2, [])
+    assert "history.json" in (OUT / "SHA256SUMS").read_text()
+    assert not any(b"confidential" in content for content in contents().values())
+    assert b"secret" not in contents()["history.json"]
 
 
 def test_only_an_untouched_export_of_the_same_model_is_replaced(run, command):

@@ -46,6 +46,8 @@ def test_the_whole_of_max_seq_len_can_be_used():
         (["--prompt", "\udcff"], "not valid UTF-8"),
         (["--max_new_tokens=0"], "at least 1"),
         (["--top_p=2"], "--top_p is 2.0"),
+        (["--device=meta"], "Cannot use the device 'meta'"),
+        (["--average=3"], "keep_checkpoints: 3"),
         (["--device=gpu"], "Cannot use the device 'gpu'"),
         (["--ckpt_path=nowhere"], "no checkpoint or run folder at nowhere"),
         (["--ckpt_path=last", "--name=other"], "no run in runs/other"),
@@ -64,8 +66,8 @@ def test_every_way_to_name_a_model(run, store, command):
     copy = shutil.copy(checkpoints(run)[-1], "copied.ckpt")
     for arguments in ([run], [run.parent], [copy], ["last"], ["last", "smoke"], [run_id]):
         trained = TrainedModel.load(*arguments)
-        assert (trained.origin.step, trained.run().path.resolve()) == (60, run.resolve())
-    assert TrainedModel.load(checkpoints(run)[0]).origin.step == 30
+        assert (trained.checkpoint.step, trained.run().path.resolve()) == (60, run.resolve())
+    assert TrainedModel.load(checkpoints(run)[0]).checkpoint.step == 30
 
     assert "not found" in command("generate", "--ckpt_path", "0" * 32, code=1).err
     shutil.rmtree(run)

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
@@ -16,6 +17,7 @@ from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release import generate, stream
 from lilm_lightning.release.export_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
+from lilm_lightning.runs.served_model import Continuer
 from tests.release.families import FAMILIES, LOSSLESS, SENTENCES, tokenizer_of
 from tests.release.models import DOCUMENT, untrained
 
@@ -136,20 +138,13 @@ def test_text_without_a_token_costs_eight_bits_a_byte(family):
     unknown = 0 if family in LOSSLESS else len(greek.encode())
     expected = token_scores(trained, text).sum().item() - unknown * math.log(256)
     assert total == pytest.approx(expected, abs=1e-3)
-    if family != "characters":  # Its offsets do not say where it dropped something.
-        rest = (
-            token_scores(trained, text)[len(trained.tokenizer.encode(f"the {greek}")) :]
-            .sum()
-            .item()
-        )
-        assert scored(trained, f"the {greek}", " sea") == pytest.approx([rest], abs=1e-3)
+    rest = token_scores(trained, text)[len(trained.tokenizer.encode(f"the {greek}")) :].sum().item()
+    assert scored(trained, f"the {greek}", " sea") == pytest.approx([rest], abs=1e-3)
 
 
 def test_white_space_that_is_dropped_is_not_certain():
     trained = untrained(tokenizer_of("wordpiece"))
     assert scored(trained, "the cat", "\n") == pytest.approx([-math.log(256)])
-    (plain,), (indented,) = (scored(trained, "the", f"{gap}cat") for gap in (" ", "\n    "))
-    assert indented == pytest.approx(plain - 4 * math.log(256))
 
 
 def test_an_export_keeps_every_id_and_knows_its_end_of_text(tokenizer):
@@ -166,6 +161,16 @@ def test_an_export_keeps_every_id_and_knows_its_end_of_text(tokenizer):
         assert theirs.decode(ids, skip_special_tokens=True) == tokenizer.decode(ids)
         spelt = f"{text} {theirs.eos_token} {theirs.pad_token}"
         assert again.encode(spelt) == tokenizer.encode(spelt)
+
+
+def test_a_served_model_writes_what_generate_does(tokenizer):
+    trained, prompts = untrained(tokenizer), ["", "the ☕", "a </s>"]
+    export(trained, OUT)
+    served = Continuer(str(OUT))
+    for count in (1, 2, 3, 8):
+        params = {"max_new_tokens": count, "temperature": 0, "top_k": 0, "top_p": 1, "seed": -1}
+        expected = generate(trained, prompts, count, GREEDY)
+        assert served.predict(pd.DataFrame(prompts), params) == expected
 
 
 def test_a_fine_tune_by_the_usual_recipe_learns_to_stop(tokenizer):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
@@ -12,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lilm_lightning.checkpoints.weights import read_weights
+from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.export_folder import export
+from lilm_lightning.release.modeling_lilm import LilmForCausalLM, LilmPreTrainedConfig
+from tests import mixers  # noqa: F401 - registers their kinds
 from tests.release.models import DOCUMENT, untrained
 
 OUT = Path("out")
@@ -58,7 +61,7 @@ def test_a_left_padded_batch_matches_our_model(options):
     assert model.generate(**batch, temperature=5.0).max() < 257
 
     model.save_pretrained("saved")
-    assert read_weights(Path("saved"), trained.model, trained.tokenizer.fingerprint)
+    assert Weights.find("saved").for_model(trained.model)
 
 
 def test_labels_give_the_loss_and_gradients():
@@ -72,6 +75,16 @@ def test_labels_give_the_loss_and_gradients():
     (loss + expected).backward()
     for name, parameter in trained.model.named_parameters():
         torch.testing.assert_close(model.model.get_parameter(name).grad, parameter.grad)
+
+
+@torch.no_grad()
+def test_a_mixers_buffers_survive_loading():
+    ours, ids = untrained(layer_types=["decayed"]).model, torch.tensor([[1, 2, 3]])
+    wrapped = LilmForCausalLM(LilmPreTrainedConfig(**asdict(ours.config)))
+    wrapped.model.load_state_dict(ours.state_dict())
+    wrapped.save_pretrained("saved")
+    loaded = LilmForCausalLM.from_pretrained("saved")
+    torch.testing.assert_close(loaded(ids, use_cache=False).logits, ours(ids))
 
 
 def test_packed_sequences_are_refused():

@@ -1,0 +1,94 @@
+"""The mean of a run's last checkpoints."""
+
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+
+import torch
+
+from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.checkpoints.weights import require_same_architecture
+from lilm_lightning.errors import UserError
+from lilm_lightning.model import LilmConfig
+
+
+@dataclass(frozen=True)
+class Average:
+    #: The newest of the checkpoints, with the mean in place of its weights.
+    checkpoint: Checkpoint
+    #: Oldest first.
+    steps: tuple[int, ...]
+
+    @property
+    def suffix(self) -> str:
+        """For the name under which a result is recorded. One checkpoint has none."""
+        return f"-average{len(self.steps)}" if len(self.steps) > 1 else ""
+
+    def __str__(self) -> str:
+        if len(self.steps) == 1:
+            return f"step {self.steps[0]}"
+        return f"the average of steps {_listed(self.steps)}"
+
+
+def average_up_to(newest: Checkpoint, count: int) -> Average:
+    """The mean of `count` consecutive checkpoints. Memory holds it and one of them at a time."""
+    if count < 1:
+        raise UserError(f"--average is {count}, but must be at least 1.")
+    if count == 1:
+        return Average(newest, (newest.step,))
+    if not newest.run:
+        raise UserError(
+            f"--average needs the checkpoints before {newest.path}, which is not in a run's folder."
+            "\nGive --ckpt_path the run."
+        )
+    # What cannot be averaged, such as a mixer's counter, stays as the newest checkpoint has it.
+    mean = {
+        key: weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+        for key, weight in newest.weights.items()
+        if weight.is_floating_point() or weight.is_complex()
+    }
+    steps, intervals = [newest.step], [newest.settings.get("checkpoint_every") or 0]
+    for earlier in islice(newest.earlier(), min(count - 1, newest.step)):
+        _require_alike(earlier, newest, steps)
+        steps.insert(0, earlier.step)
+        intervals.append(earlier.settings.get("checkpoint_every") or 0)
+        for key, weight in mean.items():
+            weight.lerp_(earlier.weights[key].to(weight.dtype), 1 / len(steps))
+
+    keep_every = newest.settings.get("keep_every")
+    tails = (steps[start:] for start in range(len(steps)))
+    usable = next(tail for tail in tails if _are_consecutive(tail, max(intervals), keep_every))
+    if len(usable) < count:
+        older = steps[: -len(usable)]
+        raise UserError(
+            f"--average {count} needs {count} checkpoints in a row, and up to step {newest.step} "
+            f"the run has kept {len(usable)}: {_listed(usable)}."
+            + (f" Step {older[-1]} is too far back." if older else "")
+            + f"\nGive --average {len(usable)}, or train with keep_checkpoints: {count}."
+        )
+    return Average(replace(newest, weights=newest.weights | mean), tuple(steps))
+
+
+def _are_consecutive(steps: list[int], checkpoint_every: int, keep_every: int | None) -> bool:
+    """A run also keeps its best checkpoint and others, which can be far older than the rest."""
+    gaps = [later - earlier for earlier, later in pairwise(steps)]
+    is_even = len(set(gaps)) == 1 and (len(gaps) > 1 or gaps[0] == keep_every)
+    return is_even or all(gap <= checkpoint_every for gap in gaps)
+
+
+def _require_alike(earlier: Checkpoint, newest: Checkpoint, steps: list[int]) -> None:
+    config = LilmConfig(**newest.config)
+    fix = f"Give --average {len(steps)}, which takes only {_listed(steps)}."
+    if (theta := earlier.config["rope_theta"]) != config.rope_theta:
+        raise UserError(
+            f"Cannot average step {earlier.step} with step {newest.step}: rope_theta changed from "
+            f"{theta:g} to {config.rope_theta:g} between them.\n{fix}"
+        )
+    require_same_architecture(earlier.config, config, str(earlier.path))
+    shapes = [{key: w.shape for key, w in each.weights.items()} for each in (earlier, newest)]
+    if shapes[0] != shapes[1] or earlier.tokenizer_state != newest.tokenizer_state:
+        raise UserError(f"{earlier.path} holds another model than {newest.path}.\n{fix}")
+
+
+def _listed(steps: tuple[int, ...] | list[int]) -> str:
+    *others, last = map(str, steps)
+    return f"{', '.join(others)} and {last}" if others else last
