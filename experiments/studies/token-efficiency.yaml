@@ -1,4 +1,4 @@
-# Does the best recipe of optimizers.yaml match the best one with AdamW, on fewer tokens?
+# Does the best variant of optimizers.yaml match the best one with AdamW, on fewer tokens?
 base: base/linux-doc.yaml
 seeds: [1, 2, 3, 4]
 tune:

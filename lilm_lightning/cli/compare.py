@@ -43,32 +43,31 @@ def command(
     study = results.find_study(names[0]) if len(names) == 1 else None
     compared = comparison.compare(
         study.name if study else ", ".join(names),
-        results.study_arms(study) if study else results.loose_arms(names),
+        results.variants_of_study(study) if study else results.variants_of_runs(names),
         metric,
         baseline,
         better == "higher" if better else None,
     )
-    try:
-        print(tables.FORMATS[format](compared), end="", flush=True)
-    finally:  # The report is written even if nobody reads the output any more.
-        lines, path = [], report or results.RUNS / "comparison.html"
-        try:
-            if study and (parent := study.parent_run()):
-                # Another question gets a file of its own, beside the study's main report.
-                question = "-".join(filter(None, ["report", metric, baseline, better]))
-                path = parent.artifacts / f"{re.sub(r'[^A-Za-z0-9_-]+', '-', question)[:100]}.html"
-                if write_report(compared, path):
-                    lines = send_artifacts(study)
-            elif not report:
-                write_report(compared, path)
-            lines.insert(0, f"\nReport: {report or path}")
-        except UserError as error:  # Someone else's runs can still be read.
-            lines = [f"{error}\nUse --report FILE to write it elsewhere."]
-        if report:
-            write_report(compared, report)
+    print(tables.FORMATS[format](compared), end="", flush=True)
+
     if plot:
         if (image := draw(compared.rows, plotted_metric(compared), plot.suffix[1:])) is None:
             raise UserError("The runs have no curves to plot.\nLeave out --plot.")
         with replacing(plot) as file:
             file.write(image)
-    print(*lines, sep="\n", file=sys.stderr)
+    if report:
+        write_report(compared, report)
+    lines, path = [], report or results.RUNS / "comparison.html"
+    try:
+        if study and (parent := study.parent_run()):
+            # Another question gets a file of its own, beside the study's main report.
+            question = "-".join(filter(None, ["report", metric, baseline, better]))
+            path = parent.artifacts / f"{re.sub(r'[^A-Za-z0-9_-]+', '-', question)[:100]}.html"
+            if write_report(compared, path):
+                lines = send_artifacts(study)
+        elif not report:
+            write_report(compared, path)
+    except UserError as error:  # Someone else's runs can still be read.
+        print(f"{error}\nUse --report FILE to write it elsewhere.", file=sys.stderr)
+    else:
+        print(f"\nReport: {report or path}", *lines, sep="\n", file=sys.stderr)

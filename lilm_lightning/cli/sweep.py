@@ -42,6 +42,7 @@ def command(
     from lilm_lightning.studies.sweep.local import LocalRunner
     from lilm_lightning.studies.sweep.pool import Interrupted, Runner, tell
     from lilm_lightning.studies.sweep.sweeper import Sweep
+    from lilm_lightning.training.interruption import outliving_readers
 
     runner: Runner
     if slurm is None:
@@ -54,20 +55,22 @@ def command(
     if check:
         print(*map(printable, sweep.overview()), sep="\n")
         return 0
-    tell(*sweep.overview())
-    sweep.parent.open(yaml.safe_dump(description, sort_keys=False, allow_unicode=True))
-    status: Status = "FAILED"
-    try:
-        sweep.run()
-        status = "FAILED" if sweep.has_crashes() else "FINISHED"
-        compare.command([str(sweep.folder.path)])
-    except Interrupted as stop:
-        status = "KILLED"
-        again = redact(shlex.join(["lightning", "sweep", *command_line]))
-        tell(f"Stopped by {stop.signal.name}. Go on with: {again}")
-        return 128 + stop.signal
-    finally:
-        tell(*sweep.parent.close(status))
+    # The runs matter more than a terminal or a reader that has gone away.
+    with outliving_readers():
+        tell(*sweep.overview())
+        sweep.parent.open(yaml.safe_dump(description, sort_keys=False, allow_unicode=True))
+        status: Status = "FAILED"
+        try:
+            sweep.run()
+            status = "FAILED" if sweep.has_crashes() else "FINISHED"
+            compare.command([str(sweep.folder.path)])
+        except Interrupted as stop:
+            status = "KILLED"
+            again = redact(shlex.join(["lightning", "sweep", *command_line]))
+            tell(f"Stopped by {stop.signal.name}. Go on with: {again}")
+            return 128 + stop.signal
+        finally:
+            tell(*sweep.parent.close(status))
     if status == "FAILED":
         raise UserError(
             "Some runs failed; see the notes.\nThe same command tries crashed ones again."

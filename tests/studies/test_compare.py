@@ -11,7 +11,9 @@ from xml.etree import ElementTree
 import pytest
 
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
+from lilm_lightning.studies.compare.curves import whole_curves
 from tests.processes import fit, lightning
+from tests.records import curve, info, only_run
 
 BASE = [2.00, 2.10, 2.20]
 
@@ -114,7 +116,7 @@ def test_names_stay_text_in_every_format(command):
     (image,) = re.findall(r'<img [^>]*src="([^"]*)"', page)
     assert not re.search(r"<img src=x|<script|<link|https?:", page)
     drawn = list(ElementTree.fromstring(base64.b64decode(image.partition(",")[2])).itertext())
-    assert {"tokens", "FLOPs", names[1].replace("\x1b", "")} <= set(drawn)
+    assert {"tokens", "FLOPs", names[1].replace("\x1b", r"\x1b")} <= set(drawn)
 
 
 def test_scored_checkpoints_keep_their_variant_and_seed(compare):
@@ -127,3 +129,32 @@ def test_scored_checkpoints_keep_their_variant_and_seed(compare):
     slow, fast = compare("slow-test", "fast-test")
     assert list(slow["scores"]) == list(fast["scores"]) == ["1", "2"]
     assert fast["metric"] == "test/loss" and fast["difference"] < 0
+
+
+def test_a_child_has_its_parents_curve_and_budget(compare):
+    fit("--name=parent", "--trainer.max_steps=4", "--validate_every=2")
+    parent = only_run("parent")
+    flags = ["--ckpt_path", parent, "--name=child", "--trainer.max_steps=6", "--data.seq_len=32"]
+    lightning("fit", *flags)
+    child = only_run("child")
+    price, lower_price = (
+        int(info(run)["tags"]["model.flops_per_token"]) for run in (parent, child)
+    )
+    flops = 4 * 12 * 64 * price + 2 * 12 * 32 * lower_price
+    logged = whole_curves(RunFolder(child))
+    assert logged["train/loss"] == curve(parent) | curve(child)
+    assert sorted(logged["val/loss"]) == [2, 4, 6]
+
+    # As format 1 has them, without FLOPs, and somewhere else.
+    for log in Path("runs").rglob("metrics.jsonl"):
+        log.write_text(log.read_text().replace("train/flops", "own/flops"))
+    Path("runs").rename("moved")
+    (row,) = compare("moved/child")
+    assert (row["tokens"], row["flops"]) == (4 * 12 * 64 + 2 * 12 * 32, flops)
+    assert logged["train/flops"][6] == flops
+
+
+def test_the_text_fingerprint_of_format_1_is_a_prefix_of_todays(compare):
+    record("old", BASE, text="A")
+    record("new", BASE, tokenizer="bpe", text="A-more")
+    assert compare("old", "new")[1]["metric"] == "val/bits_per_byte"

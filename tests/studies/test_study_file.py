@@ -74,7 +74,7 @@ def test_equal_tokens_and_equal_flops():
     variants = "variants: {a: , b: {data.batch_size: 6, model.config.n_embd: 64}}"
     assert [variant.steps for variant in checked_variants(f"equal: tokens\n{variants}")] == [30, 60]
     narrow, wide = checked_variants(f"equal: flops\n{variants}")
-    budget, step = narrow.steps * narrow.cost_of_step("flops"), wide.cost_of_step("flops")
+    budget, step = narrow.cost("flops"), wide.cost("flops", 1)
     assert wide.steps < 30
     assert abs(wide.steps * step - budget) <= step / 2
 

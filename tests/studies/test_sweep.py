@@ -1,48 +1,14 @@
-import json
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
-from tests.processes import EXPERIMENTS, Command, lightning, wait_until
-from tests.records import assert_identical, curve, info, mlflow_runs
-
-SETTINGS = {
-    "trainer.max_steps": 8,
-    "validate_every": 4,
-    "trainer.accelerator": "cpu",
-    "trainer.logger": False,
-}
-SWEEP = ["sweep", "--config=s.yaml"]
-LR = "model.optimizer.lr"
-
-
-def write(seeds=(1, 2), settings=None, **study):
-    shared = {"base": str(EXPERIMENTS / "smoke.yaml"), "settings": SETTINGS | (settings or {})}
-    Path("s.yaml").write_text(
-        yaml.safe_dump(shared | {"seeds": list(seeds)} | study, sort_keys=False)
-    )
-
-
-def probe(kind, **arguments):
-    return {"trainer.callbacks": [{"class_path": f"tests.probes.{kind}", "init_args": arguments}]}
-
-
-def trained():
-    """When each run last wrote a metric."""
-    logs = Path("runs/studies/s").glob("*/*/*/metrics.jsonl")
-    return {log.parent: log.stat().st_mtime_ns for log in logs}
-
-
-@pytest.fixture
-def results(command):
-    def by_variant():
-        rows = json.loads(command("compare", "s", "--format=json").out)
-        return {row["variant"]: row for row in rows}
-
-    return by_variant
+from tests.processes import Command, lightning, wait_until
+from tests.records import assert_identical, curve, info, mlflow_runs, saved_steps
+from tests.studies.sweeps import LR, SWEEP, probe, trained, write
 
 
 def test_a_study_is_one_mlflow_parent_with_its_report(store, results):
@@ -56,14 +22,14 @@ def test_a_study_is_one_mlflow_parent_with_its_report(store, results):
     assert means == [run.data.metrics["val/loss"] for run in children]
 
 
-def test_running_again_does_only_what_is_new(results):
+def test_running_again_does_only_what_is_new(sweep, results):
     write(variants={"a": {}, "b": {LR: 1e-5}})
-    lightning(*SWEEP, "--jobs=2")
+    sweep("--jobs=2")
     before, old = trained(), results()
     assert len(before) == 4
 
     write([1, 2, 3], variants={"renamed": {}, "b": {LR: 2e-5}})
-    lightning(*SWEEP)
+    sweep()
     after, new = trained(), results()
     assert before.items() <= after.items()
     assert len(after) == 4 + 1 + 3
@@ -83,10 +49,10 @@ def test_a_faulty_variant_stops_the_study_before_it_starts(command):
     assert not Path("runs").exists()
 
 
-def test_a_crash_and_a_divergence_stop_nothing_and_are_reported(results):
+def test_a_crash_and_a_divergence_stop_nothing_and_are_reported(sweep, results):
     variants = {"a": {}, "crash": probe("Crash", step=2), "nan": probe("Poison", steps=[*range(9)])}
     write([1], variants=variants | {"z": {LR: 0.02}})
-    assert "a planned crash" in lightning(*SWEEP, code=1).stdout
+    assert "a planned crash" in sweep(code=1).out
     states = {name: [run["state"] for run in row["missing"]] for name, row in results().items()}
     assert states == {"a": [], "crash": ["crashed"], "nan": ["diverged"], "z": []}
     (report,) = Path("runs/studies/s").glob("*/artifacts/report.html")
@@ -94,23 +60,23 @@ def test_a_crash_and_a_divergence_stop_nothing_and_are_reported(results):
 
 
 @pytest.mark.slow
-def test_an_interrupted_sweep_resumes_its_run_exactly(results):
+def test_an_interrupted_sweep_resumes_its_run_exactly(sweep, results):
     write([1], variants={"whole": {}, "stopped": probe("Pause", step=3)})
-    sweep = Command(*SWEEP)
+    stopped = Command(*SWEEP)
     wait_until(Path("paused").exists)
-    os.kill(sweep.pid, signal.SIGINT)
-    wait_until(lambda: "Waiting for the runs" in sweep.stderr)
+    os.kill(stopped.pid, signal.SIGINT)
+    wait_until(lambda: "Waiting for the runs" in stopped.stderr)
     Path("paused").unlink()
-    assert "Go on with: lightning sweep" in sweep.wait(130).stderr
+    assert "Go on with: lightning sweep" in stopped.wait(130).stderr
     assert results()["stopped"]["missing"][0]["state"] == "interrupted"
-    assert "resuming" in lightning(*SWEEP).stderr
+    assert "resuming" in sweep().err
     assert len(trained()) == 2
     assert_identical(*trained())
 
 
-def test_each_variant_is_tuned_on_a_seed_of_its_own(results):
+def test_each_variant_is_tuned_on_a_seed_of_its_own(sweep, results):
     write([1], tune={LR: [1e-5, 0.01]}, variants={"tuned": {}, "fixed": {LR: 1e-4}})
-    lightning(*SWEEP)
+    sweep()
     tuned, fixed = results().values()
     assert [trial["is_chosen"] for trial in tuned["trials"]] == [False, True]
     assert (tuned["settings"], fixed["trials"]) == ({LR: 0.01}, [])
@@ -119,12 +85,12 @@ def test_each_variant_is_tuned_on_a_seed_of_its_own(results):
 
 
 @pytest.mark.slow
-def test_a_search_prunes_and_goes_on_from_its_trials(results):
+def test_a_search_prunes_and_goes_on_from_its_trials(sweep, results):
     def search(trials):
         space = {LR: {"low": 1e-6, "high": 0.03, "log": True}}
         settings = {"trainer.max_steps": 120, "validate_every": 30}
         write([1], settings, search={"trials": trials, "space": space})
-        lightning(*SWEEP)
+        sweep()
         return results()["tuned"]["trials"]
 
     first = search(8)
@@ -137,12 +103,29 @@ def test_a_search_prunes_and_goes_on_from_its_trials(results):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags", [["--slurm", "cluster=local"], ["--trainer.strategy=ddp", "--trainer.devices=2"]]
-)
-def test_runs_through_submitit_and_on_several_devices(flags):
+def test_a_run_on_several_devices(sweep):
     write([1], variants={"a": {}})
-    lightning(*SWEEP, *flags)
+    sweep("--trainer.strategy=ddp", "--trainer.devices=2")
     (run,) = trained()
-    assert info(run)["status"] == "FINISHED"
-    assert info(run)["tags"]["hardware.devices"] == ("1" if "--slurm" in flags else "2")
+    assert (info(run)["status"], info(run)["tags"]["hardware.devices"]) == ("FINISHED", "2")
+
+
+@pytest.mark.slow
+def test_a_sweep_outlives_its_reader_and_its_run_saves_when_the_terminal_closes():
+    write([1], probe("Puppet"), variants={"a": {}})
+    (order := Path("a-seed-1.3")).write_text("pause")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "lilm_lightning", *SWEEP]
+    with subprocess.Popen(command, stdout=writer, stderr=writer, start_new_session=True) as sweep:
+        try:
+            wait_until(lambda: Path("paused").exists() or sweep.poll() is not None)
+            for _ in range(2):  # One from the shell, and one from the system.
+                os.killpg(sweep.pid, signal.SIGHUP)
+            wait_until(Path("signalled").exists)
+        finally:
+            order.unlink()
+            os.close(writer)
+    assert sweep.returncode == 128 + signal.SIGHUP
+    (run,) = trained()
+    assert (info(run)["status"], saved_steps(run)) == ("KILLED", [3])

@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
+from lilm_lightning.config.identity import decides_result
 from lilm_lightning.config.merging import CLASS_KEYS
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
@@ -18,6 +20,7 @@ from lilm_lightning.studies.sweep.study_file import Settings
 Verdict = Literal["baseline", "better", "worse", "unclear"]
 
 _BOOKKEEPING = ("name", "seed_everything", "ckpt_path", "trainer.default_root_dir")
+_STAGE_STEPS = re.compile(r"stages\.[^.]+\.steps")
 # Budgets within this share of each other count as equal, as steps are whole.
 _EQUAL_BUDGET = 0.01
 
@@ -51,12 +54,9 @@ class Row:
         return None if tokens is None else round(tokens)
 
     @property
-    def flops_per_token(self) -> int | None:
-        return self.variant.runs[0].count("model.flops_per_token") if self.variant.runs else None
-
-    @property
     def flops(self) -> int | None:
-        return self.tokens * self.flops_per_token if self.tokens and self.flops_per_token else None
+        flops = self.average("train/flops")
+        return None if flops is None else round(flops)
 
     def average(self, metric: str) -> float | None:
         return _mean(run.final(metric) for run in self.variant.runs)
@@ -130,25 +130,34 @@ def _row(variant: VariantRuns, metric: str) -> Row:
 
 
 def _fill_settings(rows: Sequence[Row]) -> None:
-    def agreed(runs: Sequence[Run]) -> Settings:
-        """What differs between a variant's own seeds, such as the devices, is not the variant."""
-        return {k: v for k, v in runs[0].settings.items() if k not in unsteady + _BOOKKEEPING}
-
     rows = [row for row in rows if row.variant.runs]
-    unsteady = tuple(
+    # What differs between a variant's own seeds, such as the devices, is not the variant.
+    hidden = set(_BOOKKEEPING) | {
         key
         for row in rows
         for key, value in row.variant.runs[0].settings.items()
         if any(run.settings.get(key) != value for run in row.variant.runs)
-    )
-    settings = [agreed(row.variant.runs) for row in rows]
-    for key in dict.fromkeys(key for own in settings for key in own):
-        # That only one class has an argument follows from the class, which is shown.
-        is_argument = key.startswith(tuple(f"{owner}." for owner in CLASS_KEYS))
-        values = {json.dumps(own.get(key)) for own in settings if key in own or not is_argument}
-        for row, own in zip(rows, settings, strict=True):
-            if len(values) > 1 and key in own:
-                row.settings[key] = own[key]
+    }
+    settings = [_without_repeats(row.variant.runs[0].settings) for row in rows]
+    for key in dict.fromkeys(key for own in settings for key in own if key not in hidden):
+        values = [own[key] for own in settings if key in own]
+        # That only one class has an argument follows from the class, which is shown. And an
+        # option that is newer than a run, but off or without effect, is no difference.
+        is_argument = any(f"{owner}." in key for owner in CLASS_KEYS) and not key.endswith(".lr")
+        if len(values) < len(rows) and any(values) and decides_result(key) and not is_argument:
+            values.append(None)
+        if len(set(map(json.dumps, values))) > 1:
+            for row, own in zip(rows, settings, strict=True):
+                row.settings |= {key: own[key]} if key in own else {}
+
+
+def _without_repeats(settings: Settings) -> Settings:
+    """A record repeats the first stage's settings as the run's own, and the sum of the steps."""
+    stages = [key.removesuffix("steps") for key in settings if _STAGE_STEPS.fullmatch(key)]
+    if not stages:
+        return settings
+    repeats = [key for key in settings if key.startswith(stages[0]) and key != f"{stages[0]}steps"]
+    return {k: v for k, v in settings.items() if k not in (*repeats, "trainer.max_steps")}
 
 
 def _judge(row: Row, comparison: Comparison) -> None:

@@ -10,8 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
+from lilm_lightning.escaping import printable
 from lilm_lightning.studies.compare.comparison import Row
 from lilm_lightning.studies.compare.results import Run
+
+Array = NDArray[np.float64]
 
 _MOST_POINTS = 200
 _MARKERS = "osD^v"
@@ -19,9 +22,9 @@ _MARKERS = "osD^v"
 _START_OFF_THE_SCALE = 0.1
 
 
-def band(runs: Sequence[Run], metric: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The tokens of the steps that all runs have logged, and each run's values at them."""
-    curves = [run.curves.get(key, {}) for run in runs for key in ("train/tokens", metric)]
+def band(runs: Sequence[Run], metric: str, cost: str) -> tuple[Array, Array]:
+    """The cost so far at the steps that all runs have logged, and each run's values at them."""
+    curves = [run.curves.get(key, {}) for run in runs for key in (cost, metric)]
     steps = sorted(set.intersection(*map(set, curves))) if curves else []
     if not steps:
         return np.empty(0), np.empty((len(runs), 0))
@@ -35,20 +38,18 @@ def draw(rows: Sequence[Row], metric: str, image_format: str) -> bytes | None:
     """None if no run has the metric as a curve."""
     figure = Figure(figsize=(10, 4.2 + 0.2 * (len(rows) // 4)), layout="constrained")
     by_tokens, by_flops = figure.subplots(1, 2, sharey=True)
-    lines, names, in_view = [], [], []
+    lines, in_view = {}, []
     for number, row in enumerate(rows):
-        tokens, values = band(row.variant.runs, metric)
-        if not len(tokens):
-            continue
-        in_view.append(values[:, tokens >= _START_OFF_THE_SCALE * tokens[-1]].ravel())
-        marker = _MARKERS[(number + number // 10) % len(_MARKERS)] if len(tokens) < 20 else None
-        for axes, cost in ((by_tokens, 1), (by_flops, row.flops_per_token)):
-            if cost:
-                x, color = tokens * cost, f"C{number % 10}"
-                (line,) = axes.plot(x, values.mean(0), color=color, marker=marker, markersize=4)
-                axes.fill_between(x, values.min(0), values.max(0), color=color, alpha=0.2, lw=0)
-        lines.append(line)
-        names.append("".join(filter(str.isprintable, row.variant.name)))
+        for axes, cost in ((by_tokens, "train/tokens"), (by_flops, "train/flops")):
+            x, values = band(row.variant.runs, metric, cost)
+            if not len(x):
+                continue
+            in_view.append(values[:, x >= _START_OFF_THE_SCALE * x[-1]].ravel())
+            color = f"C{number % 10}"
+            marker = _MARKERS[(number + number // 10) % len(_MARKERS)] if len(x) < 20 else None
+            (line,) = axes.plot(x, values.mean(0), color=color, marker=marker, markersize=4)
+            axes.fill_between(x, values.min(0), values.max(0), color=color, alpha=0.2, lw=0)
+            lines[row.variant.name] = line
     finite = [value for values in in_view for value in values if np.isfinite(value)]
     if not finite:
         return None
@@ -59,7 +60,10 @@ def draw(rows: Sequence[Row], metric: str, image_format: str) -> bytes | None:
         axes.set_xlabel(unit)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-    legend = figure.legend(lines, names, loc="outside upper center", ncols=4, frameon=False)
+    names = [printable(name) for name in lines]
+    legend = figure.legend(
+        [*lines.values()], names, loc="outside upper center", ncols=4, frameon=False
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     return _encoded(figure, image_format)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lilm_lightning.config.identity import Identity
+from lilm_lightning.config.identity import SEED, Identity
 from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.studies.sweep.study_file import Settings, study_name
+from lilm_lightning.studies.compare.curves import whole_curves
+from lilm_lightning.studies.sweep.study_file import Settings, numbered, study_name
 from lilm_lightning.studies.sweep.study_folder import StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FAILED
 
@@ -27,11 +28,7 @@ class Run:
         self.tags = folder.info().tags
         self.settings = flatten(folder.settings())
         self.seed: int = self.settings["seed_everything"]
-        self.curves: dict[str, dict[int, float]] = defaultdict(dict)
-        for row in folder.metrics.rows():
-            for key, value in row.metrics.items():
-                self.curves[key][row.step] = value
-        self.curves = dict(self.curves)
+        self.curves = whole_curves(folder)
 
     def final(self, metric: str) -> float | None:
         """The value at the last step. The score of an earlier checkpoint is not the run's."""
@@ -86,47 +83,55 @@ def find_study(target: str) -> StudyFolder | None:
     return next((folder for folder in folders if folder.exists()), None)
 
 
-def study_arms(folder: StudyFolder) -> list[VariantRuns]:
-    return [_study_arm(folder, variant) for variant in folder.variants()]
+def variants_of_study(study: StudyFolder) -> list[VariantRuns]:
+    return [_study_variant(study, entries) for entries in study.index().variants]
 
 
-def _study_arm(folder: StudyFolder, variant: VariantEntries) -> VariantRuns:
-    arm = VariantRuns(variant.name, notes=list(variant.notes))
-    if not variant.runs and not variant.notes:
-        arm.notes.append("its tuning has not ended.")
-    for entry in variant.runs:
-        slot = folder.slot(entry)
-        if (state := slot.state()) == "finished" and (run := slot.run()):
-            arm.runs.append(Run(run))
+def _study_variant(study: StudyFolder, entries: VariantEntries) -> VariantRuns:
+    variant = VariantRuns(entries.name, notes=list(entries.notes))
+    if not entries.runs and not entries.notes:
+        variant.notes.append("its tuning has not ended.")
+    for entry in entries.runs:
+        trial_dir = study.trial_dir(entry)
+        if (state := trial_dir.state()) == "finished" and (run := trial_dir.run()):
+            variant.runs.append(Run(run))
         else:
-            arm.absences.append(Absence(entry.seed, state, slot.problem()))
-    for entry in variant.trials:
-        slot = folder.slot(entry)
-        curve = slot.curve(variant.tuning_metric) if slot.state() == "finished" else {}
-        is_chosen = any(run.choice == entry.choice for run in variant.runs)
-        score = curve[max(curve)] if curve else None
-        arm.trials.append(Trial(entry.choice, slot.state(), score, is_chosen))
-    return arm
+            variant.absences.append(Absence(entry.seed, state, trial_dir.problem()))
+    chosen = {Path(entry.path).parent for entry in entries.runs}
+    for entry in entries.trials:
+        trial_dir, is_chosen = study.trial_dir(entry), Path(entry.path).parent in chosen
+        score = trial_dir.score(entries.tuning_metric)
+        variant.trials.append(Trial(entry.choice, trial_dir.state(), score, is_chosen))
+    return variant
 
 
-def loose_arms(targets: Sequence[str]) -> list[VariantRuns]:
+def variants_of_runs(targets: Sequence[str]) -> list[VariantRuns]:
     """Runs that differ only in their seed make one variant. The first target's is the baseline."""
-    folders = {run.path.resolve(): run for target in targets for run in _runs_at(target)}
-    alike = defaultdict(list)
-    for folder in folders.values():
-        alike[_identity(folder)].append(folder)
-    arms = [_loose_arm(group) for runs in alike.values() for group in _split_by_name(runs)]
-    names = [arm.name for arm in arms]
-    for index, arm in enumerate(arms):
-        if names.count(arm.name) > 1:
-            arm.name += f" ({names[: index + 1].count(arm.name)})"
-    return arms
+    folders = {run.path.resolve(): run for target in targets for run in _runs_at(target)}.values()
+    identities = {run: Identity.of(run.settings(), run.info().tags) for run in folders}
+    # Those of a study may differ in nothing but a speed setting.
+    versions = {run: run.info().tags.get("study.version") for run in folders}
+
+    def is_alike(run: RunFolder, other: RunFolder) -> bool:
+        differences = identities[run].differences(identities[other], ignoring=SEED)
+        return versions[run] == versions[other] and not differences
+
+    groups: list[list[RunFolder]] = []
+    for run in folders:
+        if group := next((g for g in groups if all(is_alike(run, other) for other in g)), None):
+            group.append(run)
+        else:
+            groups.append([run])
+    variants = [_loose_variant(runs) for group in groups for runs in _split_by_name(group)]
+    for variant, name in zip(variants, numbered([v.name for v in variants]), strict=True):
+        variant.name = name
+    return variants
 
 
 def _runs_at(target: str) -> list[RunFolder]:
     if study := find_study(target):
-        slots = [study.slot(entry) for variant in study.variants() for entry in variant.runs]
-        return [run for slot in slots if (run := slot.run())]
+        entries = (entry for variant in study.index().variants for entry in variant.runs)
+        return [run for entry in entries if (run := study.trial_dir(entry).run())]
     for path in (Path(target), RUNS / target):
         runs = [RunFolder(info.parent) for info in path.rglob("run.json")]
         runs = [run for run in runs if run.info().tags.get("command") != "sweep"]
@@ -135,11 +140,6 @@ def _runs_at(target: str) -> list[RunFolder]:
     known = [path.name for folder in (RUNS, RUNS / "studies") for path in folder.glob("*/")]
     hint = suggestion(target, known) or "Give a name from runs/ or runs/studies/, or a folder."
     raise UserError(f"There is no study or run called {target}.\n{hint}")
-
-
-def _identity(folder: RunFolder) -> str:
-    tags = folder.info().tags
-    return Identity.of(folder.settings(), tags).id + tags.get("study.version", "")
 
 
 def _name(folder: RunFolder) -> str:
@@ -155,17 +155,17 @@ def _split_by_name(runs: list[RunFolder]) -> list[list[RunFolder]]:
     return [[run for run in runs if _name(run) == name] for name in dict.fromkeys(map(_name, runs))]
 
 
-def _loose_arm(folders: list[RunFolder]) -> VariantRuns:
-    arm = VariantRuns(" + ".join(dict.fromkeys(map(_name, folders))))
+def _loose_variant(folders: list[RunFolder]) -> VariantRuns:
+    variant = VariantRuns(" + ".join(dict.fromkeys(map(_name, folders))))
     by_seed = defaultdict(list)
     for folder in sorted(folders, key=lambda folder: folder.info().created):
         by_seed[folder.settings()["seed_everything"]].append(folder)
     for seed, repeats in sorted(by_seed.items()):
         if finished := [folder for folder in repeats if folder.status() == "FINISHED"]:
-            arm.runs.append(Run(finished[-1]))
+            variant.runs.append(Run(finished[-1]))
         else:
             state = _STATES[repeats[-1].status()]
-            arm.absences.append(Absence(seed, state, f"See {repeats[-1].path}"))
+            variant.absences.append(Absence(seed, state, f"See {repeats[-1].path}"))
         if len(finished) > 1:
-            arm.notes.append(f"seed {seed} ran {len(finished)} times. Only the newest counts.")
-    return arm
+            variant.notes.append(f"seed {seed} ran {len(finished)} times. Only the newest counts.")
+    return variant

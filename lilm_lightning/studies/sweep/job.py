@@ -13,11 +13,14 @@ from typing import Any
 from filelock import FileLock
 
 from lilm_lightning.config.checking import config_file
+from lilm_lightning.config.identity import Identity
 from lilm_lightning.config.launch import fit
+from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.studies.sweep.trial_dir import SETTLED, TrialDir
 from lilm_lightning.studies.sweep.trunks import Trunks
+from lilm_lightning.studies.sweep.variants import require_unchanged
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Job:
     title: str
     #: Complete, so that editing a base file does not change a sweep that is under way.
     settings: dict[str, Any]
+    #: As it was when the sweep began.
+    identity: Identity
     trial_dir: TrialDir
     steps: int
     trunks: Trunks
@@ -56,10 +61,12 @@ class Job:
 
     def train(self, *, starts_ranks: bool = False) -> int:
         try:
-            with config_file(self.settings) as path:
+            require_unchanged(self.settings, self.identity)
+            _, ckpt_path = self.starting_point()
+            # A checkpoint knows where its weights came from, though they may have moved since.
+            start = {"ckpt_path": str(ckpt_path), "model.init_from": None} if ckpt_path else {}
+            with config_file(merge([self.settings, start])) as path:
                 arguments = ["--config", str(path)]
-                if ckpt_path := self.starting_point()[1]:
-                    arguments += ["--ckpt_path", str(ckpt_path)]
                 return _fit_in_a_new_process(arguments) if starts_ranks else fit(arguments)
         except Exception as error:
             text = f"error: {error}" if isinstance(error, UserError) else traceback.format_exc()

@@ -58,9 +58,6 @@ class LocalRunner:
         self.jobs = jobs
         self._gpus = visible_gpus()
         self._runs: list[LocalRun] = []
-        # Runs are forked from a server that has done their imports, which saves seconds each.
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__, "torch._dynamo"])
 
     def devices_for(self, experiment: Experiment) -> int:
         trainer = experiment.config.trainer
@@ -83,7 +80,9 @@ class LocalRunner:
             if gpus := least_busy(self._gpus, [run.gpus for run in self._runs], job.devices):
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         _start_servers()
-        process = self._context.Process(target=_work, args=(job, Path.cwd(), environment))
+        process = multiprocessing.get_context("forkserver").Process(
+            target=_work, args=(job, Path.cwd(), environment)
+        )
         process.start()
         self._runs.append(LocalRun(process, gpus))
         return self._runs[-1]
@@ -93,7 +92,9 @@ class LocalRunner:
 
 
 def _start_servers() -> None:
-    """Deaf to signals for the whole group: without them, the sweep could not stop its runs."""
+    """Runs are forked from a server that has done their imports, which saves seconds each."""
+    multiprocessing.forkserver.set_forkserver_preload([__name__, "torch._dynamo"])
+    # Deaf to signals for the whole group, since without them the sweep loses track of its runs.
     for server in (multiprocessing.resource_tracker, multiprocessing.forkserver):
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:

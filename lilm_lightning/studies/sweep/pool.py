@@ -1,6 +1,5 @@
 """Keeping so many jobs going, wherever they run."""
 
-import os
 import signal
 import sys
 import time
@@ -11,6 +10,7 @@ from typing import Protocol
 from lilm_lightning.escaping import printable
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.trial_dir import SETTLED
+from lilm_lightning.studies.sweep.trunks import is_ready
 from lilm_lightning.studies.sweep.variants import Placement
 
 _SECONDS_BETWEEN_REPORTS = 60
@@ -55,11 +55,8 @@ class Interrupted(BaseException):
 
 
 def tell(*lines: str) -> None:
-    try:
-        for line in lines:
-            print(printable(line), file=sys.stderr, flush=True)
-    except OSError:  # The runs matter more than a terminal or a reader that has gone away.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    for line in lines:
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 class Pool:
@@ -101,7 +98,7 @@ class Pool:
         job, leader = task.job, task.leader
         if leader and leader in self._unfinished:
             run = leader.job.trial_dir.run()
-            if not (run and job.trunks.shared_with(leader.job.trunks) in run.checkpoints()):
+            if not (run and is_ready(run, job.trunks.shared_with(leader.job.trunks))):
                 return
         if job.trial_dir.state() in SETTLED:
             self._unfinished.remove(task)

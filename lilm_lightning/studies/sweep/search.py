@@ -10,6 +10,7 @@ from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.pool import Task, tell
 from lilm_lightning.studies.sweep.study_file import Range, Search, Settings, Space
 from lilm_lightning.studies.sweep.tuning import Tuner
+from lilm_lightning.studies.sweep.variants import ChangedDuringSweep
 
 try:
     import optuna
@@ -84,6 +85,8 @@ class Searcher(Tuner):
     def _job_if_possible(self, choice: Settings) -> Job | None:
         try:
             return self._enter(choice)
+        except ChangedDuringSweep:
+            raise
         except UserError as problem:
             tell(f"Skipping an impossible trial. {str(problem).splitlines()[0]}")
             return None

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -198,8 +197,6 @@ def _work(job: Job, folder: Path) -> None:
             )
             sys.exit(1)
         job.settings = json.loads(os.environ.pop(_SETTINGS_VARIABLE))
-    # submitit would leave at once at its warning signal. The run saves first, then requeues.
-    signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGUSR1))
     if submitit.JobEnvironment().global_rank == 0:
         sys.exit(job.lead())
     sys.exit(0 if job.trial_dir.state() in SETTLED else job.train())

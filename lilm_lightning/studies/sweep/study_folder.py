@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,8 @@ from lilm_lightning.studies.sweep.trial_dir import TrialDir
 
 FORMAT = 2
 _LONGEST_NAME = 60
+# Without its index, a folder may be of either format.
+_NO_INDEX = {"format": 1, "variants": []}
 
 
 @dataclass
@@ -40,6 +41,15 @@ class VariantEntries:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Index:
+    """The content of study.json."""
+
+    variants: list[VariantEntries]
+    #: For each folder from format 1, today's version that it has been found to hold, if any.
+    format_1_versions: dict[str, str | None]
+
+
 class StudyFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -53,29 +63,28 @@ class StudyFolder:
         runs = RunFolder.named(self.path.parent, self.path.name)
         return next((run for run in runs[::-1] if run.info().tags.get("command") == "sweep"), None)
 
-    def variants(self) -> list[VariantEntries]:
+    def index(self) -> Index:
         try:
-            index = json.loads(self._index.read_bytes())
-            if index["format"] > FORMAT:
+            fields = json.loads(self._index.read_bytes()) if self.exists() else _NO_INDEX
+            if fields["format"] > FORMAT:
                 raise UserError(f"{self.path} is from a newer lilm_lightning. Upgrade to open it.")
-            if index["format"] == 1:
-                format_1.upgrade_entries(index["variants"])
-                with suppress(UserError):  # Someone else's study can still be read.
-                    format_1.record_failures(self.path)
-            for variant in index["variants"]:
-                for kind in ("runs", "trials"):
-                    variant[kind] = [Entry(**entry) for entry in variant[kind]]
-            return [VariantEntries(**variant) for variant in index["variants"]]
+            if fields["format"] == 1:
+                fields = format_1.upgraded(fields, self.path)
+            variants = [
+                VariantEntries(**v | {k: [Entry(**e) for e in v[k]] for k in ("runs", "trials")})
+                for v in fields["variants"]
+            ]
+            return Index(variants, fields["format_1_versions"])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(
                 f"{self._index} is damaged ({error}).\nDelete it, and run `lightning sweep` again."
             ) from error
 
-    def save(self, variants: list[VariantEntries]) -> None:
-        index = {"format": FORMAT, "variants": [asdict(variant) for variant in variants]}
-        write_text(self._index, json.dumps(redact(index), indent=1) + "\n")
+    def save(self, index: Index) -> None:
+        fields = {"format": FORMAT, **redact(asdict(index))}
+        write_text(self._index, json.dumps(fields, indent=1) + "\n")
 
-    def slot(self, entry: Entry) -> TrialDir:
+    def trial_dir(self, entry: Entry) -> TrialDir:
         return TrialDir(self.path / entry.path, entry.tags)
 
     def place(self, version: str, title: str, seed: int) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,10 @@ from types import FrameType
 from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
+from lilm_lightning.studies.sweep.adoption import adoptable
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.local import STOP_SIGNALS
+from lilm_lightning.studies.sweep.overview import overview
 from lilm_lightning.studies.sweep.parent_run import ParentRun
 from lilm_lightning.studies.sweep.pool import Interrupted, Pool, Runner, Task, tell
 from lilm_lightning.studies.sweep.study_file import (
@@ -24,11 +26,11 @@ from lilm_lightning.studies.sweep.study_file import (
     dotted_keys,
     label,
 )
-from lilm_lightning.studies.sweep.study_folder import Entry, StudyFolder, VariantEntries
+from lilm_lightning.studies.sweep.study_folder import Entry, Index, StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import SETTLED
-from lilm_lightning.studies.sweep.trunks import TRUNKS_TAG, Trunks
+from lilm_lightning.studies.sweep.trunks import TRUNKS_TAG, stored_trunks
 from lilm_lightning.studies.sweep.tuning import Tuner
-from lilm_lightning.studies.sweep.variants import CheckedVariant, VariantChecker
+from lilm_lightning.studies.sweep.variants import CheckedVariant, VariantChecker, require_unchanged
 
 
 class Sweep:
@@ -40,20 +42,26 @@ class Sweep:
         self._entries = {variant.name: VariantEntries(variant.name) for variant in study.variants}
         self._owners: dict[str, list[str]] = {}
         self._tuners = {v.name: self._tuner(v) for v in study.variants if v.space}
-        checks = [
-            (variant, choice)
-            for variant in study.variants
-            for choice in (self._tuners[variant.name].choices_to_check() if variant.space else [{}])
-        ]
+        self._choices = {
+            v.name: self._tuners[v.name].choices_to_check() if v.space else [{}]
+            for v in study.variants
+        }
         # All are parsed first, so that no typo waits for a corpus to be tokenized.
-        first, *_ = [self._checker.parse(*check) for check in checks]
+        first, *_ = [
+            self._checker.parse(v, choice)
+            for v in study.variants
+            for choice in self._choices[v.name]
+        ]
         self.folder = StudyFolder(first.root / "studies" / study.name)
         self.parent = ParentRun(self.folder, use_mlflow=first.config.trainer.logger is not False)
-        checked_variants = [
-            (variant.name, self._checker.get(variant, choice)) for variant, choice in checks
-        ]
-        self._first_checked = dict(reversed(checked_variants))
-        self._earlier = self.folder.variants() if self.folder.exists() else []
+        self._checked = {
+            v.name: [self._checker.get(v, choice) for choice in self._choices[v.name]]
+            for v in study.variants
+        }
+        self._earlier = self.folder.index()
+        self._stage_ends = {step for _, kept in stored_trunks(self.folder.path) for step in kept}
+        for checked in (checked for choices in self._checked.values() for checked in choices):
+            self._stage_ends.update(checked.course.timeline.ends)
 
     def _tuner(self, variant: Variant) -> Tuner:
         job_for = partial(self._trial_job, variant)
@@ -73,21 +81,7 @@ class Sweep:
         return Searcher(space, job_for, self._study.search)
 
     def overview(self) -> list[str]:
-        lines = []
-        width = max(len(name) for name in self._entries)
-        for variant in self._study.variants:
-            checked, search = self._first_checked[variant.name], self._study.search
-            tokens = checked.steps * checked.tokens_per_step
-            line = (
-                f"  {variant.name:<{width}}  {checked.parameters:,} parameters, {checked.steps:,} "
-                f"steps, {tokens:,} tokens, {tokens * checked.flops_per_token:.3g} FLOPs"
-            )
-            if tuner := self._tuners.get(variant.name):
-                line += f", after {search.trials if search else len(tuner.choices_to_check())}"
-                line += " trials"
-            lines.append(line)
-        seeds = ", ".join(map(str, self._study.seeds))
-        return [f"{self._study.name}: {len(lines)} variants, seeds {seeds}", *lines]
+        return overview(self._study, self._checked)
 
     def run(self) -> None:
         """The parent run must be open."""
@@ -99,26 +93,28 @@ class Sweep:
                 self._recall_trials(variant)
         self._save()
         with _stopping_on_signals():
-            pool.run(task for tuner in self._tuners.values() for task in tuner.tasks())
+            trials = (task for tuner in self._tuners.values() for task in tuner.tasks())
+            pool.run(trials if self._study.search else _in_order(trials))
             jobs |= {v.name: self._tuned_jobs(v) for v in variants if v.space}
             self._save()
             # Seed by seed, so that a study that is cut short can still be compared.
             columns = [jobs[variant.name] for variant in variants if jobs[variant.name]]
-            queue = [job for row in zip(*columns, strict=True) for job in row]
-            settled = sum(job.trial_dir.state() in SETTLED for job in queue)
+            queue = [t for row in zip(*columns, strict=True) for t in _in_order(map(Task, row))]
+            settled = sum(task.job.trial_dir.state() in SETTLED for task in queue)
             tell(f"{len(queue)} runs, of which {settled} are done already.")
-            pool.run(map(Task, queue))
+            pool.run(queue)
 
     def has_crashes(self) -> bool:
         """A divergence is a result. A crash, or a variant that cannot be tuned, is not."""
         return any(
-            not entries.runs
-            or any(self.folder.slot(e).state() == "crashed" for e in entries.runs + entries.trials)
-            for entries in self._entries.values()
+            not variant.runs
+            or "crashed"
+            in (self.folder.trial_dir(e).state() for e in variant.runs + variant.trials)
+            for variant in self._entries.values()
         )
 
     def _save(self) -> None:
-        self.folder.save(list(self._entries.values()))
+        self.folder.save(Index(list(self._entries.values()), self._earlier.format_1_versions))
 
     def _tuned_jobs(self, variant: Variant) -> list[Job]:
         tuner, entries = self._tuners[variant.name], self._entries[variant.name]
@@ -130,43 +126,59 @@ class Sweep:
         return self._seed_jobs(variant, best)
 
     def _seed_jobs(self, variant: Variant, choice: Settings) -> list[Job]:
-        checked = self._checker.get(variant, choice)
         runs = [self._entry(variant, choice, seed) for seed in self._study.seeds]
         self._entries[variant.name].runs = runs
-        return [self._job(variant, checked, entry) for entry in runs]
+        return [self._job(variant, entry) for entry in runs]
 
     def _trial_job(self, variant: Variant, choice: Settings) -> Job:
         entries, entry = self._entries[variant.name], self._entry(variant, choice, TUNING_SEED)
         if entry.path not in [trial.path for trial in entries.trials]:
+            if choice not in (at_start := self._choices[variant.name]):
+                # A search has only now drawn it, and would take an edited file for granted.
+                for other, checked in zip(at_start, self._checked[variant.name], strict=True):
+                    if all(value in (at_start[0][k], choice[k]) for k, value in other.items()):
+                        require_unchanged(checked.settings, checked.identity)
             entries.trials.append(entry)
             self._save()
-        return self._job(variant, self._checker.get(variant, choice), entry)
+        return self._job(variant, entry)
 
     def _recall_trials(self, variant: Variant) -> None:
         """A search goes on from the trials that were made on the variant as it is now."""
         tuner = self._tuners[variant.name]
         self._entries[variant.name].tuning_metric = tuner.metric
-        earlier = [old for other in self._earlier for old in other.trials]
+        earlier = [old for other in self._earlier.variants for old in other.trials]
         for old in {old.path: old for old in earlier if tuner.can_recall(old.choice)}.values():
             with suppress(UserError):  # The edited variant may not take that choice.
-                if self._entry(variant, old.choice, TUNING_SEED).path == old.path:
-                    self._entries[variant.name].trials.append(old)
+                if (entry := self._entry(variant, old.choice, TUNING_SEED)).path == old.path:
+                    self._entries[variant.name].trials.append(entry)
                     tuner.recalled.append(old.choice)
 
     def _entry(self, variant: Variant, choice: Settings, seed: int) -> Entry:
         checked = self._checker.get(variant, choice)
+        title = f"{variant.name} {label(choice)}" if seed == TUNING_SEED else variant.name
+        path = self.folder.place(self._version_folder(variant, checked), title, seed)
+        return Entry(seed, path, {"experiment.id": checked.identity.id}, choice)
+
+    def _version_folder(self, variant: Variant, checked: CheckedVariant) -> str:
         # Variants with equal settings still get runs of their own.
         owners = self._owners.setdefault(checked.version, [])
-        if variant.name not in owners:
-            owners.append(variant.name)
+        is_new = variant.name not in owners
+        owners += [variant.name] * is_new
         copy = owners.index(variant.name)
         version = f"{checked.version}-{copy + 1}" if copy else checked.version
-        title = f"{variant.name} {label(choice)}" if seed == TUNING_SEED else variant.name
-        tags = {f"data.{split}.fingerprint": json.dumps(d) for split, d in checked.data.items()}
-        return Entry(seed, self.folder.place(version, title, seed), tags, choice)
+        old, path = self._earlier.format_1_versions, self.folder.path
+        if is_new and version not in old.values() and not (path / version).exists():
+            free = [path / folder for folder, owner in old.items() if owner is None]
+            keys = {key for first, *_ in self._checked.values() for key in first.own_keys}
+            if found := adoptable(free, variant.name, checked, keys):
+                old[found.name] = version
+        return next((folder for folder, owner in old.items() if owner == version), version)
 
-    def _job(self, variant: Variant, checked: CheckedVariant, entry: Entry) -> Job:
-        trial_dir, is_trial = self.folder.slot(entry), entry.seed == TUNING_SEED
+    def _job(self, variant: Variant, entry: Entry) -> Job:
+        checked = self._checker.get(variant, entry.choice)
+        self._stage_ends.update(checked.course.timeline.ends)
+        trunks = checked.trunks(entry.seed, self._stage_ends)
+        trial_dir, is_tuning = self.folder.trial_dir(entry), entry.seed == TUNING_SEED
         own = {
             "name": trial_dir.path.name,
             "seed_everything": entry.seed,
@@ -176,23 +188,29 @@ class Sweep:
                 "study.run": self.parent.id,
                 "study.variant": variant.name,
                 "study.version": Path(entry.path).parent.name,
-                TRUNKS_TAG: "{}",
-                "study.stage": "tuning" if is_trial else "comparison",
+                "study.stage": "tuning" if is_tuning else "comparison",
+                TRUNKS_TAG: json.dumps(trunks.kept),
             },
         }
-        if checked.devices > 1 or self._runner.jobs > 1 or self._runner.is_detached:
-            stated = checked.settings.get("trainer", {}).get("devices", "auto")
-            own["trainer.devices"] = checked.devices if str(stated) in ("auto", "-1") else stated
-        title = f"{variant.name}, " + (label(entry.choice) if is_trial else f"seed {entry.seed}")
+        # A job sees only the devices that it is given, numbered from 0.
+        takes_all = str(checked.resolved["trainer.devices"]) in ("auto", "-1")
+        shares_out = checked.devices > 1 or self._runner.jobs > 1
+        if self._runner.is_detached or (takes_all and shares_out):
+            own["trainer.devices"] = checked.devices
         return Job(
-            title,
+            f"{variant.name}, " + (label(entry.choice) if is_tuning else f"seed {entry.seed}"),
             merge([checked.settings, own]),
+            checked.identity,
             trial_dir,
             checked.steps,
-            Trunks(),
+            trunks,
             checked.devices,
             checked.nodes,
         )
+
+
+def _in_order(tasks: Iterable[Task]) -> list[Task]:
+    return sorted(tasks, key=lambda task: task.job.trunks.turn)
 
 
 @contextmanager

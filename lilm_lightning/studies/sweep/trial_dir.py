@@ -15,7 +15,7 @@ State = Literal["pending", "running", "interrupted", "finished", "pruned", "dive
 #: Another attempt would end the same way.
 SETTLED = ("finished", "pruned", "diverged")
 FAILED = ("diverged", "crashed")
-_SELF_EXPLAINING = ("UserError", "SharedFailure", "Diverged")
+_SELF_EXPLAINING = ("UserError", "SharedFailure", "Diverged", "ChangedDuringSweep")
 
 
 @dataclass

@@ -1,0 +1,43 @@
+"""What a study will cost, as `sweep --check` prints it."""
+
+from collections.abc import Sequence
+
+from lilm_lightning.studies.sweep.study_file import Study
+from lilm_lightning.studies.sweep.variants import CheckedVariant
+
+
+def overview(study: Study, checked: dict[str, list[CheckedVariant]]) -> list[str]:
+    """`checked` has each variant under every choice of its tuned settings that was checked."""
+    seeds = ", ".join(map(str, study.seeds))
+    lines = [f"{study.name}: {len(checked)} variants, seeds {seeds}"]
+    width = max(map(len, checked))
+    for variant in study.variants:
+        first, *_ = choices = checked[variant.name]
+        line = (
+            f"  {variant.name:<{width}}  {first.parameters:,} parameters, {first.steps:,} steps, "
+            f"{first.cost('tokens'):,} tokens, {first.cost('flops'):.3g} FLOPs"
+        )
+        if (devices := first.devices * first.nodes) > 1:
+            line += f", on {devices} devices"
+        if variant.space:
+            line += f", after {study.search.trials if study.search else len(choices)} trials"
+        lines.append(line)
+    trials = [trial for v in study.variants if v.space for trial in checked[v.name]]
+    if not study.search and (saving := _saving(trials)):
+        lines.append(f"With shared trunks, tuning costs {saving}.")
+    if saving := _saving([first for first, *_ in checked.values()]):
+        condition = ", if tuning chooses alike for them" if trials else ""
+        lines.append(f"With shared trunks, each seed costs {saving}{condition}.")
+    return lines
+
+
+def _saving(runs: Sequence[CheckedVariant]) -> str | None:
+    """Each run counts by the share of its FLOPs that it trains itself."""
+    ends = {end for run in runs for end in run.course.timeline.ends}
+    cost, kept = 0.0, set[tuple[int, str]]()
+    pairs = [(run, run.trunks(0, ends)) for run in runs]
+    for run, trunks in sorted(pairs, key=lambda pair: pair[1].turn):
+        start, _ = max(trunks.usable.items() & kept, default=(0, ""))
+        kept.update((step, key) for step, key in trunks.kept.items() if step > start)
+        cost += 1 - run.cost("flops", start) / run.cost("flops")
+    return f"{round(cost, 2):g} runs, not {len(runs)}" if cost < len(runs) else None
