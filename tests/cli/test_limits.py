@@ -1,0 +1,106 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from lilm_lightning.config import capacity
+from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.plan import cost
+from lilm_lightning.plan.devices import Assumptions
+from tests.processes import EXPERIMENTS, QUICK
+
+WIDE = ["--model.config.n_embd=16384", "--model.config.intermediate_size=65536"]
+HUGE = [*WIDE, "--model.config.n_layer=128", "--model.config.n_head=128"]
+
+
+def written():
+    return [path for path in Path().rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("name", ["fit", "plan", "prepare"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--model.config.n_embd=10000000",
+        "--model.config.n_layer=10000000",
+        "--model.config.vocab_size=10000000000",
+        "--model.config.kernel_size=100000000",
+        "--data.batch_size=1000000000",
+        "--data.seq_len=1000000000000",
+        "--data.tokenizer=bpe:1000000000000",
+        "--trainer.devices=100000",
+        f"--trainer.max_steps={10**30}",
+    ],
+)
+def test_a_size_past_its_limit_is_refused_before_any_work(command, name, flag):
+    shown = command(name, *QUICK, flag, code=1).err
+    assert flag[2:].partition("=")[0] in shown and "the limit is" in shown
+    assert not written()
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (HUGE, "trainer.strategy fsdp"),
+        (["--data.batch_size=1000000"], "Lower data.micro_batch_size"),
+        (
+            [
+                "--data.seq_len=16000000",
+                "--model.config.max_seq_len=16000000",
+                "--data.batch_size=1",
+            ],
+            "Lower data.seq_len",
+        ),
+        (["--trainer.devices=1000", "--data.batch_size=1000"], "trainer.devices is 1000"),
+        (["--stages={a: {steps: 1}, b: {steps: 1, data.batch_size: 1000000}}"], "stages.b.data."),
+    ],
+)
+def test_what_this_machine_cannot_hold_is_refused_before_any_work(
+    command, monkeypatch, flags, advice
+):
+    monkeypatch.setattr(capacity, "_host_bytes", lambda: 16e9)
+    assert advice in command("fit", *QUICK, *flags, code=1).err
+    assert not written()
+
+
+def test_plan_still_plans_what_only_a_cluster_can_hold(command):
+    cluster = ["--gpu=H100", "--trainer.strategy=fsdp", "--trainer.devices=8"]
+    settings = ["--config", EXPERIMENTS / "lilm1-200m.yaml", *HUGE, *cluster, "--format=json"]
+    planned = json.loads(command("plan", *settings, "--trainer.num_nodes=32").out)
+    assert planned["parameters"]["total"] > 4e11
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--model.compile=true",
+        "--model.optimizer=SGD",
+        "--model.config.activation_checkpointing=true",
+        "--model.config.tie_embeddings=true",
+    ],
+)
+def test_a_run_that_fits_by_the_plan_is_never_refused(monkeypatch, flag):
+    settings = ["--config", str(EXPERIMENTS / "lilm1-200m.yaml"), "--trainer.accelerator=cpu", flag]
+    experiment = Experiment("plan", settings)
+    memory = cost.estimate(experiment, Assumptions()).memory_bytes
+    monkeypatch.setattr(capacity, "_host_bytes", lambda: memory["total"] - memory["runtime"])
+    trainer = experiment.build_trainer([], [])
+    capacity.require_room(experiment.settings(), experiment.datamodule, trainer, trains=True)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/runs", "memory://x", "simplecache::gs://b/runs"])
+def test_a_url_is_no_folder(command, monkeypatch, url):
+    assert "is the URL" in command("fit", *QUICK, f"--trainer.default_root_dir={url}", code=1).err
+    saver = {"class_path": "ModelCheckpoint", "init_args": {"dirpath": url}}
+    shown = command("fit", *QUICK, f"--trainer.callbacks={json.dumps(saver)}", code=1).err
+    assert "dirpath is the URL" in shown
+    monkeypatch.setenv("LILM_CACHE", url)
+    assert "LILM_CACHE is the URL" in command("prepare", *QUICK, code=1).err
+    assert not list(Path().iterdir())
+
+
+def test_running_out_of_memory_gets_a_short_message(command, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(Experiment, "build_module", lambda _: torch.empty(2**50))
+    assert "micro_batch_size" in command("fit", *QUICK, code=1).err
