@@ -199,9 +199,10 @@ class LilmModule(LightningModule):
         if self._is_configured:
             return
         self._is_configured = True
+        trainer = lightning_private.trainer_of(self)
         if self.compiles:
-            compile_blocks(self.model, len(self.data.timeline.stages) if self._trainer else 1)
-        strategy = self._trainer.strategy if self._trainer else None
+            compile_blocks(self.model, len(self.data.timeline.stages) if trainer else 1)
+        strategy = trainer.strategy if trainer else None
         if isinstance(strategy, FSDP2Strategy):
             strategy.shard(self.model)
         if self.model.head.weight.is_meta:
@@ -470,7 +471,7 @@ class LilmModule(LightningModule):
             saved.seq_len
         )
         self.guard = StepGuard(torch.device("cpu"), saved.skipped_steps)
-        if self._trainer is None:
+        if lightning_private.trainer_of(self) is None:
             return
         data = self.data
         fingerprints = saved.tokenizer.fingerprint, data.tokenizer.fingerprint

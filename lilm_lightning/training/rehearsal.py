@@ -100,6 +100,8 @@ def _movement(
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise ValueError(_WANTS_CLOSURE)
+    if not {param for group in built for param in group["params"]} <= set(model):
+        return start  # A function that picks the model's own weights, which must not be touched.
     for step in range(_STEPS):
         if resumes and step == _STEPS // 2:
             state = apply_to_collection(optimizer.state_dict(), Tensor, whole)

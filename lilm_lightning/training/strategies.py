@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.optim.shards import shard_like, whole
+from lilm_lightning.training import lightning_private
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -43,7 +44,7 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def setup_environment(self) -> None:
         # Lightning's default is the number of nodes, which on one node shards nothing.
-        self._data_parallel_size = self.num_nodes * self.num_processes
+        lightning_private.shard_over(self, self.num_nodes * self.num_processes)
         super().setup_environment()
 
     @property
