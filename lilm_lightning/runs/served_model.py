@@ -1,9 +1,11 @@
 """What an MLflow model runs. It is copied into the model, and needs only torch and transformers."""
 
+import json
 import threading
 from functools import partial
 from typing import Any
 
+import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -11,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 class Continuer:
     def __init__(self, folder: str) -> None:
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+        self._encoder = _without_control_tokens(self._tokenizer.backend_tokenizer)
         self._has_byte_fallback = "<0x80>" in self._tokenizer.get_vocab()
         model: Any = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
         self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
@@ -31,8 +34,8 @@ class Continuer:
         top_p: float,
         seed: int,
     ) -> str:
-        inputs = self._tokenizer(prompt, return_tensors="pt", split_special_tokens=True)
-        inputs = inputs.to(self._model.device)
+        tokens = torch.tensor([self._encoder.encode(prompt).ids], device=self._model.device)
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         length, limit = inputs["input_ids"].size(1) - 1, self._model.config.max_seq_len
         count = max_new_tokens or min(256, limit - length)
         if not 1 <= count <= limit - length:
@@ -60,6 +63,19 @@ class Continuer:
         before, after = decode(prompt), decode(prompt + new)
         text = after[len(before) :] if after.startswith(before) else decode(new)
         return str(text.rstrip("\ufffd"))
+
+
+def _without_control_tokens(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A copy for prompts, in which the spelling of a special token stays text."""
+    spec = json.loads(backend.to_str())
+    if (model := spec["model"])["type"] == "Unigram":  # It would find them in its vocabulary.
+        hidden = {t["content"]: f"\0{t['id']}\0" for t in spec["added_tokens"] if t["special"]}
+        model["vocab"] = [[hidden.get(text, text), score] for text, score in model["vocab"]]
+        for token in spec["added_tokens"]:
+            token["content"] = hidden.get(token["content"], token["content"])
+    encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    encoder.encode_special_tokens = True
+    return encoder
 
 
 def _load_pyfunc(folder: str) -> Continuer:
