@@ -69,10 +69,7 @@ def _run(name: str = "--help", *words: str) -> int:
         raise UserError(f"There is no command {name}.\n{hint}")
     from lilm_lightning.cli import flags
 
-    module = _load(name)
-    if not hasattr(module, "command"):
-        return int(module.run(list(words)))
-    return flags.call(name, module.command, list(words))
+    return flags.call(name, _load(name).command, list(words))
 
 
 def main(arguments: list[str] | None = None) -> int:

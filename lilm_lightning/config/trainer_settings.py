@@ -159,6 +159,8 @@ def silence_announcements() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     # Said on any machine that has Slurm installed, about a run that does not use it.
     warnings.filterwarnings("ignore", message="The `srun` command is available")
+    # It is refused under FSDP, and the rest shard nothing.
+    warnings.filterwarnings("ignore", message="You're using the WeightAveraging callback with a")
 
 
 def device_type(accelerator: Any) -> str:
@@ -209,6 +211,8 @@ def completed(given: dict[str, Any], callbacks: list[Any], loggers: list[Any]) -
             "FSDP cannot scale float16 gradients.\n"
             "Use trainer.strategy ddp, or trainer.precision bf16-mixed or 32-true."
         )
+    # Given min_steps, Lightning would also wait for the end of an epoch, which never comes.
+    settings["min_epochs"] = 0
     if steps := int(given["fast_dev_run"]):
         # Lightning's own version counts micro-batches.
         settings |= {"fast_dev_run": False, "max_steps": steps, "limit_val_batches": steps}
