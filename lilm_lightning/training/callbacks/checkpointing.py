@@ -46,8 +46,7 @@ class Checkpointing(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._trainer, self._module = trainer, cast(LilmModule, pl_module)
-        if hasattr(self._module, "stop_vote"):
-            self._module.stop_vote.wants_to_stop = self._wants_to_stop
+        self._module.stop_vote.wants_to_stop = self._wants_to_stop
         # Such as EarlyStopping's patience, which a validation changes.
         self._callbacks_keep_state = any(map(_keeps_state, _callbacks(trainer)))
         for timer in _timers(trainer):
@@ -134,8 +133,6 @@ class Checkpointing(Callback):
         return bool(self._signals.received or self.writer.failure or is_new_wish)
 
     def _is_stop_voted(self) -> bool:
-        if not hasattr(self._module, "stop_vote"):
-            return True
         is_alone = self._trainer.world_size == 1
         return self._wants_to_stop() if is_alone else self._module.stop_vote.carried()
 
