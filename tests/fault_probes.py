@@ -7,20 +7,17 @@ import signal
 import time
 from pathlib import Path
 
+import torch
 from lightning.pytorch import Callback
 
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
 
 
 class Misbehave(Callback):
-    """`how` is raise, sleep, hold_lock or a signal's name. At step 0 it acts during the set-up."""
+    """`how` is raise, sleep, compile, hold_lock or a signal's name."""
 
     def __init__(self, how: str, step: int, rank: int = 1):
         self.how, self.step, self.rank = how, step, rank
-
-    def setup(self, trainer, module, stage):
-        if self.step == 0:
-            self.act(trainer)
 
     def on_train_batch_end(self, trainer, *_, **__):
         if trainer.global_step == self.step:
@@ -29,11 +26,14 @@ class Misbehave(Callback):
     def act(self, trainer):
         if trainer.global_rank != self.rank:
             return
-        Path("misbehaving").write_text(str(os.getpid()))
         if self.how == "raise":
             raise RuntimeError("a planned crash")
         if self.how == "sleep":
             time.sleep(1000)
+        elif self.how == "compile":
+            torch.compile(torch.sin, backend=lambda graph, _: time.sleep(12) or graph)(
+                torch.ones(1)
+            )
         elif self.how == "hold_lock":
             ctypes.PyDLL(None).sleep(1000)
         else:

@@ -19,6 +19,10 @@ class StopVote:
         self.wants_to_stop: Callable[[], bool] = bool
         self._totals: deque[tuple[Tensor, torch.Event | None]] = deque(maxlen=2)
 
+    def __reduce__(self) -> tuple[type["StopVote"], tuple[()]]:
+        """A copy of the module, as WeightAveraging makes, takes no part in the run."""
+        return StopVote, ()
+
     def cast(self, device: torch.device) -> Tensor:
         return torch.full((1,), float(self.wants_to_stop()), dtype=torch.float32, device=device)
 

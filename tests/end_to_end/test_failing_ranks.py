@@ -74,6 +74,12 @@ def test_a_slow_save_is_no_hang():
     ended(ranks, code=0)
 
 
+@pytest.mark.slow
+def test_a_long_compilation_on_another_rank_is_no_hang():
+    slow = [probe("Misbehave", how="compile", step=2), "--trainer.max_steps=3"]
+    ended(start_fit("ddp", 2, *slow, "--hang_timeout=2"), code=0)
+
+
 def test_a_second_ctrl_c_ends_a_run_with_a_frozen_rank():
     first, _ = start_fit("ddp", 2, probe("Misbehave", how="SIGSTOP", step=3), DEAF)
     wait_until(Path("deaf").exists)
