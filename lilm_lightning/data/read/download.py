@@ -55,7 +55,7 @@ class _Download(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = self._call("seek", offset, whence)
+        self._position = int(self._call("seek", offset, whence))
         return self._position
 
     def readinto(self, buffer: Any) -> int:

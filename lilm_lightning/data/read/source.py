@@ -75,15 +75,6 @@ def without_query(path: str) -> str:
     return re.sub(r"^(https?://[^?#]*|\w+://[^?]*(?=\?.*=))[?#].*", r"\1", path)
 
 
-def without_credentials(text: str) -> str:
-    """Remove the user, the password and the query (a signature, often) of every URL in `text`."""
-    if "://" not in text:
-        return text
-    # The second form is a password with a slash in it, as cloud keys have.
-    text = re.sub(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)\S*)@", "", text)
-    return re.sub(r"(https?://[^\s?]*|://[^\s?]*(?=\?\S*=))\?[^\s'\"]*", r"\1", text)
-
-
 def named_sources(setting: Any, split: str) -> dict[str, Source]:
     """Check the value of `data.<split>`, and key its sources by unique names."""
     if setting is None:
