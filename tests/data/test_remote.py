@@ -157,7 +157,9 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, path))
-        found = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/lab/(\w+)(?:/([\w-]+)/(\w+)/?(.*))?", path)
+        found = re.fullmatch(
+            r"(?:/api)?(?:/datasets|/models)?/lab/(\w+)(?:/([\w-]+)/(\w+)/?(.*))?", path
+        )
         if not found or not (root := Path("hub", found[1])).is_dir():
             return self.answer(404, X_Error_Code="RepoNotFound")
         _, action, revision, name = found.groups()
