@@ -57,6 +57,8 @@ def _flags(options: Namespace) -> list[str]:
         "trainer.max_steps": options.warmup + options.steps,
         "trainer.enable_checkpointing": "false",
     }
+    if options.seq_len:
+        settings["data.seq_len"] = options.seq_len
     if not options.dropout:
         settings |= {"model.config.attn_dropout_p": 0, "model.config.resid_dropout_p": 0}
     return [f"--{key}={value}" for key, value in settings.items()]
@@ -114,10 +116,51 @@ def _transformers(kind: str, config: LilmConfig) -> tuple[nn.Module, LossOf]:
     return model, lambda x, y: F.cross_entropy(model(x).logits.flatten(0, 1), y.flatten())
 
 
+def _nanochat(options: Namespace, config: LilmConfig, flops: int) -> tuple[nn.Module, LossOf, int]:
+    """At our width and with full attention, as deep as brings its FLOPs nearest to ours."""
+    os.environ["NANOCHAT_DTYPE"] = "bfloat16" if "bf16" in options.precision else "float32"
+    sys.path.insert(0, options.nanochat)
+    from nanochat.gpt import GPT, GPTConfig
+
+    def build(depth: int) -> Any:
+        heads = max(1, config.n_embd // 128)
+        shape = options.seq_len, config.vocab_size, depth, heads, heads, config.n_embd, "L"
+        with torch.device("meta"):
+            return GPT(GPTConfig(*shape))
+
+    models = map(build, range(1, 2 * config.n_layer))
+    model = min(models, key=lambda model: abs(model.estimate_flops() - flops))
+    model.to_empty(device=options.device).init_weights()
+    return model, torch.compile(model, dynamic=False), model.estimate_flops()
+
+
+def _litgpt(options: Namespace, config: LilmConfig) -> tuple[nn.Module, LossOf]:
+    """A Llama of our width and depth, compiled and scored as its pretraining does."""
+    sys.path.insert(0, options.litgpt)
+    from litgpt import GPT, Config
+    from litgpt.utils import chunked_cross_entropy
+
+    llama = {"rotary_percentage": 1.0, "parallel_residual": False, "bias": False}
+    llama |= {"norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP"}
+    shape = {name: getattr(config, name) for name in ("n_layer", "n_embd", "n_head")}
+    shape |= {"n_query_groups": config.kv_heads, "intermediate_size": config.intermediate_size}
+    shape |= {"block_size": options.seq_len, "padded_vocab_size": config.vocab_size}
+    model = GPT(Config(**llama, **shape))
+    compiled = torch.compile(model)
+    return model, lambda inputs, targets: chunked_cross_entropy(compiled(inputs), targets)
+
+
+def _print_profile(step: Callable[[], object]) -> None:
+    with torch.profiler.profile() as profile:
+        step()
+    order = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+    print(profile.key_averages().table(sort_by=order, row_limit=15))
+
+
 def _muon_alone(module: LilmModule, options: Namespace, device: torch.device) -> None:
     module.configure_model()
     model = module.model.to(device)
-    optimizer = Muon(parameter_groups(model, model.head))
+    optimizer = Muon(parameter_groups(model))
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     # On a CPU one step takes long, and it has nothing to compile.
@@ -138,7 +181,8 @@ def measure(name: str, options: Namespace) -> dict[str, float]:
         hardware.keep_freed_memory()
     experiment = Experiment("fit", _flags(options))
     module, length = experiment.build_module(), experiment.datamodule.seq_len
-    config, flops = module.config, hardware.flops_per_token(module.model, length)
+    options.seq_len = length
+    config, flops = module.config, module.model.flops_per_token(length)
     with redirect_stdout(sys.stderr):
         if name == "fit":
             _fit(options)
@@ -149,21 +193,28 @@ def measure(name: str, options: Namespace) -> dict[str, float]:
                 model, loss_of = _ours(module)
             elif name.startswith("reference"):
                 model, loss_of = _reference(options.reference, config, name != "reference")
+            elif name == "nanochat":
+                model, loss_of, flops = _nanochat(options, config, flops)
             else:
-                model, loss_of = _transformers(name, config)
+                is_litgpt = name == "litgpt"
+                model, loss_of = (
+                    _litgpt(options, config) if is_litgpt else _transformers(name, config)
+                )
                 weights = sum(m.weight.numel() for m in model.modules() if type(m) is nn.Linear)
-                attending = config.n_layer if name == "llama" else config.n_attn_layers
+                attending = config.n_attn_layers if name == "lfm2" else config.n_layer
                 flops = 6 * weights + 12 * attending * config.n_embd * length
             model.to(device).train()
             optimizer = (
-                module.make_optimizer(parameter_groups(model, model.head))
+                module.make_optimizer(parameter_groups(model))
                 if name == "bare-loop"
                 else torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
             )
             ids = torch.randint(config.vocab_size, (2, options.batch_size, length), device=device)
 
             def step() -> None:
-                with torch.autocast(device.type, torch.bfloat16, "bf16" in options.precision):
+                # nanochat casts for itself.
+                casts = "bf16" in options.precision and name != "nanochat"
+                with torch.autocast(device.type, torch.bfloat16, casts):
                     loss = loss_of(*ids)
                 loss.backward()
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -171,6 +222,8 @@ def measure(name: str, options: Namespace) -> dict[str, float]:
                 optimizer.zero_grad()
 
             _time(step, options.warmup, options.steps, device)
+            if options.profile:
+                _print_profile(step)
     tokens = options.batch_size * length
     return {
         "seconds": (_ticks[1] - _ticks[0]) / options.steps,

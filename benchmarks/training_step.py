@@ -1,4 +1,4 @@
-"""Times whole optimizer steps of `lightning fit`, the reference model and transformers' models.
+"""Times whole optimizer steps of `lightning fit`, the reference model and other trainers' models.
 
 The contenders take turns, each in a fresh process with the same allocator settings.
 """
@@ -10,12 +10,25 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import lilm_lightning  # noqa: F401 - sets OpenMP's waiting for every contender, ahead of torch
+
+# isort: split
 import torch
 from contenders import measure
 
 from lilm_lightning.training import hardware
 
-CONTENDERS = ["fit", "bare-loop", "reference", "reference-compiled", "lfm2", "llama", "muon-alone"]
+CONTENDERS = [
+    "fit",
+    "bare-loop",
+    "reference",
+    "reference-compiled",
+    "lfm2",
+    "llama",
+    "nanochat",
+    "litgpt",
+    "muon-alone",
+]
 LARGE_BATCH_TOKENS = 2**19
 
 
@@ -24,6 +37,10 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, default=full_size, help="Gives the model's shape.")
     parser.add_argument("--reference", help="The path of lilm_reference.py.")
+    parser.add_argument("--nanochat", help="The folder of a clone of nanochat.")
+    parser.add_argument("--litgpt", help="The folder of a clone of litgpt.")
+    parser.add_argument("--profile", action="store_true", help="Also profile a whole step.")
+    parser.add_argument("--seq-len", type=int, help="Default: the config's.")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], help="Default: as fit.")
@@ -37,8 +54,8 @@ def parse() -> argparse.Namespace:
         parser.error("--warmup, --steps and --rounds must be at least 1")
     options.config = options.config.resolve()
     options.precision = options.precision or hardware.default_precision(options.device)
-    if not options.reference:
-        options.only = [name for name in options.only if not name.startswith("reference")]
+    absent = tuple(name for name in ("reference", "nanochat", "litgpt") if not vars(options)[name])
+    options.only = [name for name in options.only if not name.startswith(absent)]
     return options
 
 
@@ -71,20 +88,25 @@ def main() -> None:
     peak = hardware.peak_flops(name_of_device, options.precision)
     print(f"\n{name_of_device}, torch {torch.__version__}, {options.precision}")
     print(f"Measured matmul rate: {rate / 1e9:,.0f} GFLOP/s\n")
-    print("| contender | tokens/s | slowest and fastest round | peak GB | MFU | of matmul rate |")
-    print("| --- " * 6 + "|")
-    muon, speeds = results.pop("muon-alone", None), {}
+    print(
+        "| contender | tokens/s | slowest and fastest round | peak GB | GFLOP/s | MFU | of matmul rate |"
+    )
+    print("| --- " * 7 + "|")
+    muon, speeds, work = results.pop("muon-alone", None), {}, {}
     for name, rounds in results.items():
         each = [one["tokens"] / one["seconds"] for one in rounds]
         speeds[name] = statistics.median(each)
-        flops = speeds[name] * rounds[0]["flops"] / rounds[0]["tokens"]
+        flops = work[name] = speeds[name] * rounds[0]["flops"] / rounds[0]["tokens"]
         print(
             f"| {name} | {speeds[name]:,.1f} | {min(each):,.1f}, {max(each):,.1f} "
-            f"| {max(one['peak_gb'] for one in rounds):.1f} "
+            f"| {max(one['peak_gb'] for one in rounds):.1f} | {flops / 1e9:,.0f} "
             f"| {f'{flops / peak:.1%}' if peak else 'unknown'} | {flops / rate:.0%} |"
         )
     if ours := speeds.pop("fit", None):
-        print(*(f"\nfit is {ours / speed:.3f} times {name}" for name, speed in speeds.items()))
+        print()
+        for name, speed in speeds.items():
+            ratio = work["fit"] / work[name]
+            print(f"fit is {ours / speed:.3f} times {name} in tokens, and {ratio:.3f} in FLOPs")
     if ours and muon:
         seconds = statistics.median(one["seconds"] for one in muon)
         share = seconds / (seconds + LARGE_BATCH_TOKENS / ours)

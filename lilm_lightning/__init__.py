@@ -1,5 +1,6 @@
 """Pretrain small hybrid language models from one YAML file."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,10 @@ if TYPE_CHECKING:
     from lilm_lightning.training import LilmModule
 
 __all__ = ["LilmConfig", "LilmDataModule", "LilmModel", "LilmModule"]
+
+# OpenMP reads this as torch is imported. Threads that spin while they wait would starve the one
+# that they are waiting for, whenever another process wants a core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _HOMES = {
     "LilmConfig": "model",

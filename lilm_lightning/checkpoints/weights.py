@@ -13,7 +13,7 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
-from lilm_lightning.checkpoints.checkpoint_file import read_torch_file
+from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO, read_torch_file
 from lilm_lightning.data import History
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
@@ -138,6 +138,17 @@ class Weights:
             raise UserError(f"{where} holds no state_dict.")
         inner = (content.get(key) for key in ("state_dict", "model_state_dict", "model"))
         return next((found for found in inner if isinstance(found, dict)), content)
+
+
+class ReplacingWeights(AtomicCheckpointIO):
+    """Has a Trainer load a checkpoint with other weights in it."""
+
+    def __init__(self, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
+        return super().load_checkpoint(path) | {"state_dict": self._weights}
 
 
 def _safetensors_at(path: Path) -> list[Path]:

@@ -42,7 +42,9 @@ def decides_result(key: str) -> bool:
     section, _, rest = key.partition(".")
     if section == "trainer":
         return is_under(rest, _DECIDING_TRAINER_KEYS)
-    return section in ("model", "data", "stages", *SEED) and not is_under(key, _SPEED_KEYS)
+    return section in ("model", "data", "stages", "average", *SEED) and not is_under(
+        key, _SPEED_KEYS
+    )
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """From a command's arguments to something that can be trained or scored."""
 
+import json
 from functools import partial
 
 from lightning.pytorch import Trainer
 
 from lilm_lightning.checkpoints import retention
+from lilm_lightning.checkpoints.averaging import average_up_to
+from lilm_lightning.checkpoints.weights import ReplacingWeights
 from lilm_lightning.config import capacity, run_choice
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
@@ -76,8 +79,17 @@ def evaluate(command: str, arguments: list[str]) -> int:
     capacity.require_room(experiment.settings(), data, trainer, trains=False)
     module = experiment.build_module()
     data.prepare(command)
+    notes, count = data.notes(), experiment.config.average
+    if count > 1 and not checkpoint:
+        raise UserError("--average needs a run.\nGive it with --ckpt_path.")
     plan = run_choice.new_run(experiment, str(trainer.precision))
     plan.name += f"-{command}"
+    if checkpoint and count > 1:
+        average = average_up_to(checkpoint, count)
+        trainer.strategy.checkpoint_io = ReplacingWeights(average.checkpoint.weights)
+        plan.name += average.suffix
+        plan.tags["average.steps"] = json.dumps(average.steps)
+        notes.append(f"Scoring {average}.")
     path = checkpoint.path if checkpoint else None
-    score(command, trainer, recorder, Launch(module, data, plan, path, data.notes(), str))
+    score(command, trainer, recorder, Launch(module, data, plan, path, notes, str))
     return 0

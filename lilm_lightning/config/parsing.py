@@ -188,6 +188,8 @@ class ParsedSettings(LightningCLI):
         settings = self._dump(self.config)
         settings.pop("ckpt_path")
         settings.pop("tags")
+        if settings.get("average") == 1:
+            del settings["average"]
         if not self.stages:
             del settings["stages"]
         first = ("name", "seed_everything", "model", "data")

@@ -1,9 +1,9 @@
 """Causal attention for training on the CPU, with dropout or in bfloat16.
 
 torch's fast CPU kernel has no dropout, and its fallback keeps several (T, T) matrices for each
-head. In bfloat16 it is also slower than plain products are. This takes a block of queries at a
-time, skips the keys that lie after the block, and in the backward pass works out the weights and
-draws the masks again instead of keeping them.
+head. Without AMX, the fast one is also slower in bfloat16 than plain products. This takes a
+block of queries at a time, skips the keys that lie after the block, and in the backward pass works
+out the weights and draws the masks again instead of keeping them.
 """
 
 import re
@@ -18,10 +18,12 @@ _BLOCK = 128
 _LEVELS = 2**16
 # An export carries a copy of this file, which can be loaded beside the original.
 _NAMESPACE = re.sub(r"[\W_]+", "_", __name__)
+# The choice follows the kind of CPU and never a timing, so that a run can be repeated.
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 
 def is_faster_in_blocks(q: Tensor, p: float) -> bool:
-    return q.is_cpu and (p > 0 or q.dtype == torch.bfloat16)
+    return q.is_cpu and (p > 0 or (q.dtype == torch.bfloat16 and not _HAS_AMX))
 
 
 def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:

@@ -248,3 +248,16 @@ def test_an_altered_checkpoint_imports_nothing_even_in_ones_own_folder(fit, key,
             command, "--ckpt_path=tiny", "--trainer.logger=false", code=None
         )
         assert not was_imported and "Traceback" not in said
+
+
+def test_test_scores_the_mean_of_the_last_checkpoints(fit):
+    fit()
+    saved = [load(path)["state_dict"] for path in checkpoints(only_run("tiny"))[-2:]]
+    torch.save({key: (saved[0][key] + saved[1][key]) / 2 for key in saved[0]}, "mean.pt")
+    same = ["test", "--config=tiny.yaml", "--data.test=b.jsonl"]
+    assert "steps 4 and 6" in lightning(*same, "--ckpt_path=tiny", "--average=2").stderr
+    lightning(*same, "--model.init_from=mean.pt")
+    lightning(*same, "--ckpt_path=tiny")
+    by_hand, newest = ([*curve(run, "test/loss").values()] for run in runs("tiny-test"))
+    averaged = [*curve(only_run("tiny-test-average2"), "test/loss").values()]
+    assert averaged == pytest.approx(by_hand, abs=1e-6) and averaged != pytest.approx(newest)
