@@ -88,9 +88,7 @@ def main() -> None:
     peak = hardware.peak_flops(name_of_device, options.precision)
     print(f"\n{name_of_device}, torch {torch.__version__}, {options.precision}")
     print(f"Measured matmul rate: {rate / 1e9:,.0f} GFLOP/s\n")
-    print(
-        "| contender | tokens/s | slowest and fastest round | peak GB | GFLOP/s | MFU | of matmul rate |"
-    )
+    print("| contender | tokens/s | slowest, fastest | peak GB | GFLOP/s | MFU | of matmul |")
     print("| --- " * 7 + "|")
     muon, speeds, work = results.pop("muon-alone", None), {}, {}
     for name, rounds in results.items():

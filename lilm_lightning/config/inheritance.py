@@ -17,6 +17,7 @@ from typing import Any
 import platformdirs
 import yaml
 
+from lilm_lightning.config.stages import STAGE_KEYS
 from lilm_lightning.config.user_code import class_paths
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.token_cache import digest
@@ -62,7 +63,9 @@ def to_inspect(saved: dict[str, Any]) -> dict[str, Any]:
     """What decides the batches."""
     plain = _plain(saved)
     stages = {
-        name: _checked({key: v for key, v in stage.items() if not key.startswith("model")})
+        name: _checked(
+            {key: v for key, v in stage.items() if key == "steps" or key.startswith("data.")}
+        )
         for name, stage in (saved.get("stages") or {}).items()
     }
     return plain | {"stages": stages}
@@ -77,6 +80,7 @@ def to_train(
     for key in _PLACEMENT:
         trainer.pop(key, None)
     if is_own:
+        _checked({"trainer.precision": trainer.get("precision")})
         return saved, []
     plain = _plain(saved) | {"stages": saved.get("stages") or {}}
     if trainer.get("logger") is False:
@@ -84,6 +88,8 @@ def to_train(
     classes = {f"model.{key}": model.get(key) for key in ("optimizer", "schedule")}
     for name, stage in plain["stages"].items():
         classes[f"stages.{name}.model.schedule"] = stage.pop("model.schedule", None)
+        if extra := stage.keys() - {"steps", *STAGE_KEYS}:
+            raise UserError(f"The checkpoint's stage {name} sets {min(extra)}, so it was altered.")
         _checked(stage)
     for key, spec in classes.items():
         if spec is None:
@@ -135,10 +141,11 @@ def _names_class(value: Any) -> bool:
 
 def ownership_tags(settings: dict[str, Any], root: Path) -> dict[str, str]:
     """By which a later command knows that the user chose these classes."""
-    has_own_classes = not all(map(_SHIPPED_CLASS.fullmatch, class_paths(settings)))
-    key = _signing_key(creates=has_own_classes)
-    tags = {"owner.user": digest(_user()), "owner.folder": digest(_user(), str(root.resolve()))}
-    return tags | ({"owner.signature": _signature(settings, key)} if key else {})
+    return {
+        "owner.user": digest(_user()),
+        "owner.folder": digest(_user(), str(root.resolve())),
+        "owner.signature": _signature(settings, _signing_key()),
+    }
 
 
 def is_own(
@@ -151,12 +158,11 @@ def is_own(
         # Format 1 has no marks, so the user's own runs folder must vouch for it.
         record = run.config_path.read_text(encoding="utf-8") + json.dumps(run.info().tags)
         is_named = all(str(path) in record for path in class_paths(settings))
+        _plain(settings)  # Refuses a class where none belongs.
         return is_named and run.path.resolve().is_relative_to(root.resolve())
-    signed, key = tags.get("owner.signature", ""), _signing_key(creates=False)
-    if key and signed.partition(":")[0] == digest(key.hex()):
-        return hmac.compare_digest(signed, _signature(settings, key))
-    if not signed and not all(map(_SHIPPED_CLASS.fullmatch, map(str, class_paths(settings)))):
-        return False
+    signed, key = tags.get("owner.signature", ""), _signing_key()
+    if not signed or signed.partition(":")[0] == digest(key.hex()):
+        return hmac.compare_digest(signed.encode(), _signature(settings, key).encode())
     # A new machine or container lacks the key, but has the same user and folder, or store.
     is_in_place = tags.get("owner.folder") == digest(_user(), str(run.path.resolve().parents[1]))
     is_from_mlflow = run.info().mlflow_run_id is not None
@@ -165,22 +171,21 @@ def is_own(
 
 def _signature(settings: dict[str, Any], key: bytes) -> str:
     shown = redact(settings)
-    classes = [shown.get("trainer", {}).get(name) for name in _TRAINER_CLASSES]
-    text = json.dumps([classes, list(class_paths(shown))], sort_keys=True)
+    shown["trainer"].pop("precision", None)  # config.yaml has the one that the machine chose.
+    text = json.dumps(shown, sort_keys=True, default=str)
     return f"{digest(key.hex())}:{hmac.new(key, text.encode(), 'sha256').hexdigest()[:32]}"
 
 
-def _signing_key(*, creates: bool) -> bytes | None:
-    path = platformdirs.user_state_path("lilm") / "signing-key"
-    with suppress(OSError):  # Another rank has made it, or the home folder is read-only.
-        if creates:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(secrets.token_bytes(32))
+def _signing_key() -> bytes:
+    """Where the home folder cannot keep one, a key that nobody will have again."""
+    path, key = platformdirs.user_state_path("lilm") / "signing-key", secrets.token_bytes(32)
     with suppress(OSError):
-        return path.read_bytes()
-    # Marks the run as signed, by a key that nobody has.
-    return secrets.token_bytes(32) if creates else None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(key)
+    with suppress(OSError):
+        return path.read_bytes() or key
+    return key
 
 
 def _user() -> str:

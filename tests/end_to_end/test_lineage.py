@@ -78,7 +78,8 @@ def test_a_child_may_have_a_longer_context(fit):
     fit("--model.config.max_seq_len=16")
     longer = ["--data.seq_len=64", "--model.config.max_seq_len=64", "--model.config.rope_theta=5e4"]
     for flags in [LAST, "--trainer.max_steps=8"], ["--model.init_from=tiny"]:
-        assert "a new pass starts" in fit(*longer, *flags).stderr or "init_from" in flags[0]
+        said = fit(*longer, *flags).stderr
+        assert ("a new pass starts" in said) is (flags[0] == LAST)  # The second reads on.
         config = load(checkpoints(runs("tiny")[-1])[-1])["hyper_parameters"]["config"]
         assert (config["rope_theta"], config["max_seq_len"]) == (5e4, 64)
 
