@@ -56,7 +56,8 @@ def rehearse(
         attempt("resume from a checkpoint", advice, plain, 1e-4, resumes=True)
         if is_fsdp:
             advice = "Use trainer.strategy ddp."
-            attempt("run under FSDP", advice, plain, 0.02, sharded=True, resumes=True)
+            failure = "run under FSDP, which gives it each weight in shards"
+            attempt(failure, advice, plain, 0.02, sharded=True, resumes=True)
 
 
 def _movement(

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.model import LilmModel
+from lilm_lightning.model.network import RECONFIGURABLE
 from lilm_lightning.training import hardware
 from lilm_lightning.training.loss_history import LossHistory, StepLosses
 from lilm_lightning.training.step_counting import ValidateEvery, ends_step
@@ -121,7 +122,8 @@ class StepMetrics(Callback):
             return
         self._noted_step, segment = step, data.plan.segment(step - 1)
         stage, names = data.timeline.after(step - 1), data.source_names("train")
-        shape = stage.start, stage.batch_size, stage.seq_len, module.model.config
+        settings = [getattr(module.model.config, key) for key in RECONFIGURABLE]
+        shape = stage.start, stage.batch_size, stage.seq_len, settings
         conditions = repr((segment.contents, segment.weights, shape))
         totals = torch.cat((module.step_loss[None], module.totals.by_source.flatten()))
         logs, sources = module.totals.diagnostics is not None, names if len(names) > 1 else []

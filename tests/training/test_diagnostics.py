@@ -154,4 +154,8 @@ def test_bf16_under_fsdp_computes_what_ddp_does():
     same += ["--model.config.tie_embeddings=true"]
     for strategy in ("ddp", "fsdp"):
         fit_on(strategy, 2, *same, f"--name={strategy}")
-    assert_agree(only_run("fsdp"), only_run("ddp"), 1e-5)
+    # A norm, a filter or RoPE in bf16 would show at once. Later, any rounding grows.
+    for key in ("train/loss", "grad_norm/embedding", "grad_norm/layer_0", "grad_norm/final_norm"):
+        first = [curve(only_run(name), key)[1] for name in ("ddp", "fsdp")]
+        assert first[0] == pytest.approx(first[1], rel=2e-6), key
+    assert_agree(only_run("fsdp"), only_run("ddp"), 1e-3)

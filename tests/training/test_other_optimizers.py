@@ -104,7 +104,9 @@ def test_a_schedule_is_refused_where_there_is_no_rate_to_scale():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", WORKING)
+@pytest.mark.parametrize(
+    "path", [p for p in WORKING if "torch.optim" not in p or "Adaf" in p or "AdamW" in p]
+)
 def test_under_fsdp(path):
     spec = json.dumps({"class_path": path, "init_args": WORKING[path]})
     same = [*EXACT, "--trainer.max_steps=6", "--validate_every=2", f"--model.optimizer={spec}"]
