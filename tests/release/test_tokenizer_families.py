@@ -163,14 +163,21 @@ def test_an_export_keeps_every_id_and_knows_its_end_of_text(tokenizer):
         assert again.encode(spelt) == tokenizer.encode(spelt)
 
 
-def test_a_served_model_writes_what_generate_does(tokenizer):
-    trained, prompts = untrained(tokenizer), ["", "the ☕", "a </s>"]
-    export(trained, OUT)
-    served = Continuer(str(OUT))
-    for count in (1, 2, 3, 8):
+def test_a_served_model_reads_and_writes_text_as_generate_does(tokenizer, monkeypatch):
+    export(untrained(tokenizer, max_seq_len=64), OUT)
+    served, prompt = Continuer(str(OUT)), "the </s> [SEP] <|endoftext|> ☕"
+    start = [tokenizer.eot_id, *tokenizer.encode(prompt)]
+    reply = tokenizer.encode(f"{prompt}☕🙂 the sea")[len(start) - 1 :]
+
+    def write(input_ids, max_new_tokens, **_):
+        assert input_ids.tolist() == [start]
+        return torch.tensor([start + reply[:max_new_tokens]])
+
+    monkeypatch.setattr(served._model, "generate", write)
+    for count in range(1, len(reply) + 1):
         params = {"max_new_tokens": count, "temperature": 0, "top_k": 0, "top_p": 1, "seed": -1}
-        expected = generate(trained, prompts, count, GREEDY)
-        assert served.predict(pd.DataFrame(prompts), params) == expected
+        expected = continued(tokenizer, start, reply[:count])
+        assert served.predict(pd.DataFrame([prompt]), params) == [expected]
 
 
 def test_a_fine_tune_by_the_usual_recipe_learns_to_stop(tokenizer):
