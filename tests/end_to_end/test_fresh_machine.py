@@ -46,8 +46,9 @@ def machine(name):
     """A working folder of its own. The machine before is gone, and its disk with it."""
     for earlier in Path().glob("machine-*"):
         shutil.rmtree(earlier)
-    Path(f"machine-{name}").mkdir()
-    return chdir(f"machine-{name}")
+    (disk := Path(f"machine-{name}").resolve()).mkdir()
+    os.environ["XDG_STATE_HOME"] = str(disk / "state")
+    return chdir(disk)
 
 
 def tracked(server):
