@@ -12,7 +12,7 @@ class HasRoles(Protocol):
     def parameter_roles(self) -> dict[str, list[nn.Parameter]]: ...
 
 
-def parameter_groups(model: HasRoles, head: object = None) -> list[dict[str, Any]]:
+def parameter_groups(model: HasRoles) -> list[dict[str, Any]]:
     """A group for each of the model's roles, with its `name`. Any torch optimizer accepts them."""
     return [
         {"name": role, "params": params, **({"weight_decay": 0.0} if role == "no_decay" else {})}

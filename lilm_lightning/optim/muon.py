@@ -114,8 +114,8 @@ def _orthogonalise_over_ranks(held: Tensor, like: Tensor) -> Tensor:
     if group:
         return my_bands[:, : held.size(1)]
     # Gathering the shares themselves would send padding from every rank that has no matrix.
-    all_bands = held.new_empty(ranks * count, band, columns)
-    dist.all_gather_into_tensor(all_bands, my_bands)
+    all_bands = held.new_empty(ranks, count, band, columns)
+    dist.all_gather(list(all_bands), my_bands)
     return joined(all_bands)
 
 

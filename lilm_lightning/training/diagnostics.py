@@ -67,11 +67,11 @@ class Diagnostics:
             for param in (*held, *[None] * (most - len(held)))
         ]
         squares = torch.stack(table).float().view(-1, most).square().sum(1)
-        by_rank = torch.cat((squares, max_logit[None]))
+        mine = torch.cat((squares, max_logit[None]))
+        by_rank = mine[None]
         if dist.is_initialized():
-            mine, by_rank = by_rank, by_rank.new_empty(dist.get_world_size() * len(by_rank))
-            dist.all_gather_into_tensor(by_rank, mine)
-        by_rank = by_rank.view(-1, len(squares) + 1)
+            by_rank = mine.new_empty(dist.get_world_size(), len(mine))
+            dist.all_gather(list(by_rank), mine)
         names = [f"{kind}/{name}" for kind in _KINDS for name in parts]
         norms = by_rank[:shards, :-1].sum(0).sqrt().unbind()
         return {"train/max_logit": by_rank[:, -1].amax(), **dict(zip(names, norms, strict=True))}

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import torch
 
-from lilm_lightning.model import LilmModel
-
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first pattern that matches counts.
 _PEAK_TERAFLOPS = {
     r"H100 PCIe": 756.0,
@@ -74,10 +72,6 @@ def peak_flops(name: str, precision: str) -> float | None:
         if re.search(rf"\b(?:{pattern})\b", name):
             return teraflops * 1e12
     return None
-
-
-def flops_per_token(model: LilmModel, seq_len: int) -> int:
-    return model.flops_per_token(seq_len)
 
 
 def peak_memory_gb(device: torch.device) -> float | None:

@@ -56,10 +56,11 @@ class Collectives(TorchDispatchMode, Callback):
         if "c10d" in function.namespace and self.step == 3:
             name = function.name()
             kind = next((kind for part, kind in KINDS.items() if part in name), name)
-            whole = max(filter(torch.is_tensor, tree_leaves(args)), key=torch.numel)
+            lists = [list(filter(torch.is_tensor, tree_leaves(argument))) for argument in args]
+            size = max(sum(tensor.nbytes for tensor in tensors) for tensors in lists)
             group = next(a for a in args if isinstance(a, torch.ScriptObject))
             ranks = dist.ProcessGroup.unbox(group).size()
-            self.seen.append((kind, whole.nbytes, whole.dtype, ranks))
+            self.seen.append((kind, size, lists[0][0].dtype, ranks))
         return function(*args, **(kwargs or {}))
 
 
