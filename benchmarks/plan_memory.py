@@ -1,6 +1,6 @@
 """Sets the memory that `lightning plan` estimates beside the peak of a real run.
 
-python benchmarks/plan_memory.py [settings of `lightning fit` for every case]
+python benchmarks/plan_memory.py [a word that the cases' names have] [--SETTING=VALUE ...]
 """
 
 import json
@@ -37,14 +37,18 @@ CASES = {
 def main() -> None:
     print("| case | estimate GB | measured GB | error |\n| --- | --- | --- | --- |")
     lightning = [sys.executable, "-m", "lilm_lightning"]
+    word = "" if len(sys.argv) < 2 or sys.argv[1].startswith("--") else sys.argv.pop(1)
     for name, flags in CASES.items():
+        if word not in name:
+            continue
         settings = [*COMMON, *flags.split(), *sys.argv[1:]]
         plan = json.loads(subprocess.check_output([*lightning, "plan", *settings, "--format=json"]))
         with tempfile.TemporaryDirectory() as folder:
             fit = [*lightning, "fit", *settings]
             subprocess.run(fit, cwd=folder, check=True, stdout=sys.stderr)
             (log,) = Path(folder).rglob("metrics.jsonl")
-            measured = json.loads(log.read_text().splitlines()[-1])["perf/peak_memory_gb"]
+            rows = map(json.loads, log.read_text().splitlines())
+            measured = max(row.get("perf/peak_memory_gb", 0) for row in rows)
         estimate = plan["memory_bytes"]["total"] / 1e9
         error = estimate / measured - 1
         print(f"| {name} | {estimate:.2f} | {measured:.2f} | {error:+.0%} |", flush=True)

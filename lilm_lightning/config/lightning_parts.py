@@ -9,11 +9,16 @@ from lightning.pytorch import accelerators, callbacks, loggers, plugins, profile
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.plugins.environments import XLAEnvironment
 from lightning.pytorch.serve import ServableModuleValidator
+from lightning.pytorch.utilities import LightningEnum
+from yaml.representer import SafeRepresenter
 
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
 from lilm_lightning.config.limits import local_path
 from lilm_lightning.errors import UserError
 from lilm_lightning.training.strategies import FSDP2Strategy
+
+# Timer's default interval is one of these, and settings that hold it could not be written down.
+SafeRepresenter.add_multi_representer(LightningEnum, lambda to, it: to.represent_str(it.value))
 
 _ONE_EPOCH = "goes by epochs, and to Lightning a whole run is one epoch"
 _USE_FSDP = "Use trainer.strategy fsdp, which shards with FSDP2."
