@@ -24,10 +24,11 @@ test: lint
 test-slow: $(VENV)/.installed
 	$(BIN)/pytest -n 2 -m slow
 
-# Pass BENCHMARK="--reference FILE" to time the reference model too.
+# Leaves its figures in cuda-figures.txt. Pass BENCHMARK="--reference FILE" to time other models too.
 test-cuda: $(VENV)/.installed
-	$(BIN)/pytest tests/training/test_cuda.py
-	$(BIN)/python benchmarks/training_step.py --device cuda --batch-size 8 --steps 20 $(BENCHMARK)
+	$(BIN)/pytest tests/training/test_cuda.py tests/training/test_saving.py -k cuda --durations=5
+	$(if $(BENCHMARK),$(BIN)/python benchmarks/training_step.py --device cuda --batch-size 8 --steps 20 --rounds 1 $(BENCHMARK) >> cuda-figures.txt)
+	@test ! -f cuda-figures.txt || cat cuda-figures.txt
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
