@@ -155,12 +155,8 @@ class Checkpoint:
 
     @cached_property
     def history(self) -> History | None:
-        """None in format 1. `lineage.history_of` works that out from the data."""
+        """None in format 1. `lineage` works that out from the data."""
         return History.from_state(self.history_state) if self.history_state else None
-
-    def history_for_export(self) -> bytes | None:
-        """Hashes and counts, without the held-out text and without any path."""
-        return json.dumps(self.history.without_text().state()).encode() if self.history else None
 
     @cached_property
     def run(self) -> RunFolder | None:

@@ -1,8 +1,11 @@
 """Telling a data module what a model has read, also where format 1 did not record it."""
 
-import copy
 import json
 import sys
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +13,10 @@ from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.data import History, LilmDataModule
 from lilm_lightning.data.batches.prepared import CorpusChanged
-from lilm_lightning.data.read.source import named_sources
+from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.errors import UserError
+
+Sources = dict[str, list[Source]]
 
 _UNKNOWN = (
     "warning: {} does not say what it was trained on, so the hold-out may be text that it has "
@@ -42,40 +47,55 @@ def start_from(data: LilmDataModule, weights: Weights, *, scores_only: bool = Fa
     data.go_on_from((history or History()).for_new_run())
 
 
+def for_export(checkpoint: Checkpoint) -> bytes | None:
+    """Hashes and counts, without the held-out text and without any path."""
+    history = checkpoint.history
+    if not history and checkpoint.run_id:
+        history = _from_files(checkpoint, _saved_sources(checkpoint), at_hand=())
+    return json.dumps(history.without_text().state()).encode() if history else None
+
+
 def _worked_out(checkpoint: Checkpoint, data: LilmDataModule) -> History:
     """Format 1 read `step * batch_size` windows of the data that its settings name."""
-    if not data.has_split("train"):
-        return History(checkpoint.step)
-    saved = checkpoint.settings["data"]
-    then = {split: named_sources(saved.get(split), split) for split in ("train", "val")}
+    unknown, then = History(checkpoint.step), _saved_sources(checkpoint)
     now = {split: list(data.sources(split).values()) for split in then}
+    if not now["train"]:
+        return unknown
     if not checkpoint.run_id:  # A plain Trainer saved no settings.
-        return _history(checkpoint, saved | now | data.hold_out_settings) or History(
-            checkpoint.step
-        )
+        return _history(checkpoint, now | data.hold_out_settings) or unknown
 
-    # The same text may have moved, or come with the password that was not saved.
-    moved = copy.deepcopy(then)
-    for split, sources in moved.items():
-        for source, current in zip(sources.values(), now[split], strict=False):
-            source.path = current.path
-    for sources_by_split in moved, then:
-        given = {split: list(sources.values()) for split, sources in sources_by_split.items()}
-        paths = {source.path for sources in now.values() for source in sources}
-        # A corpus that this run does not need is not worth a download.
-        is_at_hand = all(s.path in paths or _is_local(s.path) for v in given.values() for s in v)
-        try:
-            if is_at_hand and (history := _history(checkpoint, saved | given)):
-                return history
-        except UserError:
-            continue
+    def as_it_is_now(source: Source, current: Source | None) -> Source:
+        """The same text may have moved, or come with the password that was not saved."""
+        alike = current and replace(current, name=source.name, weight=source.weight)
+        return alike if alike and replace(alike, path=source.path) == source else source
+
+    moved = {s: list(map(as_it_is_now, then[s], chain(now[s], repeat(None)))) for s in then}
+    paths = {source.path for sources in now.values() for source in sources}
+    if history := _from_files(checkpoint, moved, paths) or _from_files(checkpoint, then, paths):
+        return history
     # Source's own equality would take a starred password for a difference.
-    if list(map(repr, then["train"].values())) == list(map(repr, now["train"])):
+    if list(map(repr, then["train"])) == list(map(repr, now["train"])):
         data.prepared.corpus("train", data.source_names("train")[0])  # Its own error is better.
         raise CorpusChanged("train", now["train"][0])
     if data.holds_out:
         print(_UNKNOWN.format(checkpoint.path), file=sys.stderr)
-    return History(checkpoint.step)
+    return unknown
+
+
+def _saved_sources(checkpoint: Checkpoint) -> Sources:
+    saved = checkpoint.settings["data"]
+    return {s: list(named_sources(saved.get(s), s).values()) for s in ("train", "val")}
+
+
+def _from_files(
+    checkpoint: Checkpoint, sources: Sources, at_hand: Collection[str]
+) -> History | None:
+    """A corpus that is neither local nor needed anyway is not worth a download."""
+    paths = (source.path for split in sources.values() for source in split)
+    with suppress(UserError):
+        if all(path in at_hand or _is_local(path) for path in paths):
+            return _history(checkpoint, sources)
+    return None
 
 
 def _is_local(path: str) -> bool:
@@ -83,8 +103,9 @@ def _is_local(path: str) -> bool:
     return "://" not in path and (len(Path(path).parts) != 2 or Path(*first).exists())
 
 
-def _history(checkpoint: Checkpoint, settings: dict[str, Any]) -> History | None:
+def _history(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> History | None:
     """None if these settings no longer give the tokens that they gave."""
+    settings = {**checkpoint.settings["data"], **changes}
     old = LilmDataModule(**{key: value for key, value in settings.items() if key != "test"})
     old.use_tokenizer(checkpoint.tokenizer)
     old.seed = checkpoint.settings.get("seed_everything")

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import lilm_lightning.model
 from lilm_lightning.atomic import PARTIAL_SUFFIX, explain_write_errors
+from lilm_lightning.checkpoints import lineage
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
 from lilm_lightning.release.model_card import model_card
@@ -42,7 +43,7 @@ def export(trained: TrainedModel, out: Path) -> None:
         "config.json": _json(_config(trained) | special_ids),
     }
     files = {name: text.encode() for name, text in texts.items()}
-    if history := trained.checkpoint.history_for_export():
+    if history := lineage.for_export(trained.checkpoint):
         files = {"history.json": history, **files}
     weights = {f"model.{key}": t.contiguous() for key, t in trained.model.state_dict().items()}
     with explain_write_errors(out):

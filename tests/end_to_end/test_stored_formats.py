@@ -89,3 +89,18 @@ def test_a_stored_export_loads_in_transformers_and_starts_a_run():
     start = ["--model.init_from=full-export", "--data.tokenizer=full-export"]
     lightning("fit", "--config=tiny.yaml", *start)
     assert curve(only_run("tiny"))[1] < curve(only_run("adamw"))[1]
+
+
+@pytest.mark.parametrize("start", ["--ckpt_path=mixture", "--model.init_from=mixture", "export"])
+def test_a_stored_checkpoints_history_is_worked_out_for_its_children(start, command):
+    if start == "export":
+        command("export", "--ckpt_path=mixture", "--out=out")
+        start = "--model.init_from=out"
+    steps = "--trainer.max_steps=" + ("11" if "ckpt_path" in start else "4")
+    changes = ["--data.train=[b.jsonl, a.jsonl]", "--data.batch_size=3", "--data.val_fraction=0.3"]
+    lightning(
+        "fit", "--config=mixture.yaml", "--name=child", start, steps, *changes, callback("NoteRows")
+    )
+    rows, read = Path("rows").read_text().split(), EXPECTED["batches"][:7]
+    assert len(rows) == 12 and not set(rows) & {row for batch in read for row in batch}
+    assert [*curve(only_run("child"), "val/tokens").values()][-1] == EXPECTED["val/tokens"]["20"]
