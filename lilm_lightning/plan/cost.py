@@ -20,8 +20,8 @@ from lilm_lightning.plan.memory import Memory
 from lilm_lightning.training.step_counting import planned_steps
 from lilm_lightning.training.traffic import step_traffic
 
-#: The share of a device's memory up to which the estimate's error cannot be fatal.
-COMFORTABLE = 0.85
+#: The share of a device's memory that leaves room for the error of the estimate.
+COMFORTABLE = 0.8
 _RATE_POINTS = 600
 
 
