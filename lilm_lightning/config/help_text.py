@@ -72,7 +72,7 @@ def _rows(command: str, *, of_lightning: bool) -> dict[str, tuple[Any, str]]:
     rows = {}
     for action in actions:
         key = action.dest
-        if key in _NOT_SETTINGS or key not in parsed or key in parser.groups:
+        if key in _NOT_SETTINGS or key not in parsed or key in (parser.groups or ()):
             continue
         section, _, name = key.partition(".")
         if (section == "trainer" and name not in _TRAINER_KEYS) != of_lightning:
@@ -82,7 +82,10 @@ def _rows(command: str, *, of_lightning: bool) -> dict[str, tuple[Any, str]]:
     for key in rows.keys() & CLASS_KEYS:
         arguments = {k: v for k, v in defaults.items() if k.startswith(f"{key}.")}
         listed = ", ".join(f".{k.rpartition('.')[2]}={_shown(v)}" for k, v in arguments.items())
-        rows[key] = rows[key][0].rpartition(".")[2], f"{_first_sentence(rows[key][1])} {listed}"
+        rows[key] = (
+            str(rows[key][0]).rpartition(".")[2],
+            f"{_first_sentence(rows[key][1])} {listed}",
+        )
     return rows
 
 

@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from lightning.fabric.plugins.environments.xla import XLAEnvironment
 from lightning.pytorch import accelerators, callbacks, loggers, plugins, profilers, strategies
 from lightning.pytorch.cli import SaveConfigCallback
-from lightning.pytorch.plugins.environments import XLAEnvironment
 from lightning.pytorch.serve import ServableModuleValidator
+from lightning.pytorch.strategies.single_xla import SingleDeviceXLAStrategy
+from lightning.pytorch.strategies.xla import XLAStrategy
 from lightning.pytorch.utilities import LightningEnum
 from yaml.representer import SafeRepresenter
 
@@ -89,8 +91,8 @@ REFUSED: dict[type, tuple[str, str] | None] = {
         "ignores trainer.accelerator and trainer.devices",
         "Set trainer.devices to 1, or to a list such as [2].",
     ),
-    strategies.SingleDeviceXLAStrategy: _NO_XLA,
-    strategies.XLAStrategy: _NO_XLA,
+    SingleDeviceXLAStrategy: _NO_XLA,
+    XLAStrategy: _NO_XLA,
     accelerators.XLAAccelerator: _NO_XLA,
     plugins.XLAPrecision: _NO_XLA,
     XLAEnvironment: _NO_XLA,
