@@ -32,7 +32,7 @@ class LilmModel(nn.Module):
         device = torch.get_default_device()
         # Built without storage, so that torch's own initialisation costs nothing.
         with torch.device("meta"):
-            self.embed_tokens = nn.Embedding.from_pretrained(
+            self.embed_tokens: nn.Embedding = nn.Embedding.from_pretrained(
                 torch.empty(config.vocab_size, config.n_embd), freeze=False
             )
             self.layers = nn.ModuleList(build_layer(config, i) for i in range(config.n_layer))

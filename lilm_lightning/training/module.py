@@ -94,7 +94,7 @@ class LilmModule(LightningModule):
             self._materialise(torch.get_default_device())
 
     @classmethod
-    def load_from_checkpoint(cls, *args: Any, **settings: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, *args: Any, **settings: Any) -> Self:
         """As Lightning's, but nothing that the file names is imported or opened."""
         safe = {"_instantiator": None, "init_from": None, "weights_only": True}
         return super().load_from_checkpoint(*args, **safe | settings)  # type: ignore[arg-type]

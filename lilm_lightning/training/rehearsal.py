@@ -90,14 +90,16 @@ def _movement(
         optimizer = make([{**g, "params": list(w)} for g, w in zip(groups, small, strict=True)])
         return optimizer, [dict(group) for group in optimizer.param_groups]
 
-    def backward() -> Tensor:
+    passes = 0
+
+    def backward() -> Any:
         nonlocal passes
         passes += 1
         for weight in model:
             weight.grad = drawn(weight)
         return torch.ones((), device=device)
 
-    start, passes, (optimizer, built) = flat(), 0, build()
+    start, (optimizer, built) = flat(), build()
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise ValueError(_WANTS_CLOSURE)
@@ -111,7 +113,7 @@ def _movement(
             optimizer_state.restore(saved, optimizer, model)
         seed_device(device, step)
         AveragedWeights(optimizer)
-        optimizer.step(closure=backward)  # type: ignore[call-overload]
+        optimizer.step(closure=backward)
     if passes != _STEPS:
         raise ValueError(_WANTS_CLOSURE if passes else "its step never calls the closure")
     return flat() - start

@@ -40,7 +40,7 @@ class StepTotals:
         return loss
 
     def mean_so_far(self) -> Tensor:
-        nats, tokens = self.by_source.sum(1)
+        nats, tokens = self.by_source.sum(1).unbind()
         return nats / tokens.clamp(min=1)
 
     def reduce(
