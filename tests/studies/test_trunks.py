@@ -60,6 +60,7 @@ def test_a_tree_of_variants_trains_each_part_once_and_later_ones_reuse_it(sweep,
     assert_as_if_alone(run_of(results()["e"]))
 
 
+@pytest.mark.slow
 def test_a_longer_run_branches_from_a_shorter_one_at_a_constant_rate(sweep, results):
     flat = {"class_path": "WarmupStableDecay", "warmup_steps": 1, "decay_fraction": 0}
     stages = {"main": {"steps": 3}, "decay": {"steps": 2, "model.schedule": "Cosine"}}
@@ -72,6 +73,7 @@ def test_a_longer_run_branches_from_a_shorter_one_at_a_constant_rate(sweep, resu
     assert_as_if_alone(run_of(results()["long"]))
 
 
+@pytest.mark.slow
 def test_another_variant_takes_over_from_a_leader_that_fails(sweep, results):
     staged(variants={"a": {}, "b": WORDS, "c": DIGITS})
     Path("a-seed-1.2").write_text("crash")
@@ -82,6 +84,7 @@ def test_another_variant_takes_over_from_a_leader_that_fails(sweep, results):
     assert [row["seeds"] for row in results().values()] == [1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tune", "search"])
 def test_trials_share_a_trunk(sweep, results, kind):
     key = "stages.anneal.model.optimizer.lr"
@@ -108,7 +111,7 @@ def test_equal_budgets_keep_the_shares_of_the_stages(sweep):
     lines = sweep("--check").out.splitlines()[1:]
     assert "8 steps, 6,144 tokens" in lines[0]
     assert "16 steps, 6,144 tokens" in lines[1]
-    assert "9 steps, 6,144 tokens" in lines[2]
+    assert "11 steps, 6,144 tokens" in lines[2]  # 5 whole batches, then 3 and 3 halves.
 
 
 def test_a_setting_that_the_stages_would_go_over_is_refused(sweep):
