@@ -43,7 +43,7 @@ class GpuRequest:
         if accelerator in (None, "auto"):
             given = self._given(1)
             return (self._on_a_node if given is None else given) != 0
-        return accelerator != "cpu"
+        return str(accelerator) != "cpu"
 
     def _given(self, nodes: int) -> int | None:
         for flag, spread_over in (("gpus-per-node", 1), ("gpus", nodes)):

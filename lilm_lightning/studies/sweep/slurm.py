@@ -101,7 +101,7 @@ class SlurmRunner:
             return SubmittedRun(submitit.SlurmJob(folder, job_id), self._queue)
         if job.trial_dir.state() != "running":
             job.trial_dir.begin_attempt()
-        options = {
+        options: dict[str, Any] = {
             "name": job.trial_dir.path.name,
             "nodes": job.nodes,
             "tasks_per_node": job.devices,

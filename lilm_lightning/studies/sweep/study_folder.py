@@ -16,7 +16,7 @@ from lilm_lightning.studies.sweep.trial_dir import TrialDir
 FORMAT = 2
 _LONGEST_NAME = 60
 # Without its index, a folder may be of either format.
-_NO_INDEX = {"format": 1, "variants": []}
+_NO_INDEX: dict[str, Any] = {"format": 1, "variants": []}
 
 
 @dataclass

@@ -42,7 +42,7 @@ class Sweep:
         self._entries = {variant.name: VariantEntries(variant.name) for variant in study.variants}
         self._owners: dict[str, list[str]] = {}
         self._tuners = {v.name: self._tuner(v) for v in study.variants if v.space}
-        self._choices = {
+        self._choices: dict[str, list[Settings]] = {
             v.name: self._tuners[v.name].choices_to_check() if v.space else [{}]
             for v in study.variants
         }
