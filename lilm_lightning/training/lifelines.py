@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
 Message = dict[str, Any]
 
@@ -54,9 +54,9 @@ class Lifelines:
     def connected(self) -> set[int]:
         return {line.rank for line in self._lines.values() if line.rank is not None}
 
-    def _open_store(self, serve: bool) -> dist.TCPStore:
+    def _open_store(self, serve: bool) -> TCPStore:
         # multi_tenant lets the process group share this server.
-        return dist.TCPStore(
+        return TCPStore(
             self._host,
             self._port,
             is_master=serve,
@@ -66,7 +66,7 @@ class Lifelines:
         )
 
     def _connect(self) -> None:
-        with suppress(OSError, dist.DistError):
+        with suppress(OSError, DistError):
             # torch would wait for an absent server, and fill the log meanwhile.
             socket.create_connection((self._host, self._port), _SECONDS_TO_CONNECT).close()
             store = self._open_store(serve=False)

@@ -5,13 +5,11 @@ import re
 import shutil
 import subprocess
 
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
 
 from lilm_lightning.errors import UserError
 
@@ -22,7 +20,7 @@ def _started_by_srun() -> tuple[int, int]:
     step = int(os.environ.get("SLURM_STEP_ID", -1))
     if not 0 <= step < 2**31 or "SLURM_PTY_PORT" in os.environ:
         return 1, 1
-    nodes = os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES", 1)
+    nodes = os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES", "1")
     return int(os.environ["SLURM_NTASKS"]), int(nodes)
 
 

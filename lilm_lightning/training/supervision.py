@@ -11,12 +11,10 @@ from functools import partial
 from typing import NoReturn
 
 import torch.distributed as dist
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    TorchElasticEnvironment,
-)
 
 from lilm_lightning.checkpoints.background_writer import BackgroundWriter
 from lilm_lightning.errors import SharedFailure

@@ -16,18 +16,19 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
 
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from lilm_lightning.errors import SharedFailure, UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.training.lifelines import Lifelines
 
 HANG_TIMEOUT = 600
-#: How long starting up, a compilation or a checkpoint may take, if hang_timeout is less.
+#: If hang_timeout is less: the time until a first batch ends, and for an import, compile or save.
 SECONDS_TO_START, SECONDS_FOR_SLOW_WORK = 600, 3600
 _SLOW_WORK = (
+    "<frozen importlib._bootstrap>",
     "_dynamo/convert_frame.py",
     "_inductor/compile_fx.py",
     "_inductor/runtime/triton_heuristics.py",
@@ -75,7 +76,6 @@ class Watchdog(Callback):
     def _note_progress(self, *_: Any, **__: Any) -> None:
         self._moved = self._has_started = True
 
-    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _note_progress
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _note_progress
 
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
