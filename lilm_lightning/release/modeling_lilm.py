@@ -72,7 +72,7 @@ class LilmForCausalLM(PreTrainedModel, GenerationMixin):
         return False
 
     def initialize_weights(self) -> None:
-        super().initialize_weights()
+        super().initialize_weights()  # type: ignore[no-untyped-call]
         # Loading leaves the buffers that the weights file lacks as empty memory.
         self.model.rebuild_unsaved(self.model.config)
 

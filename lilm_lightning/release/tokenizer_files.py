@@ -88,6 +88,6 @@ def _with_padding(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, str]:
 
     unknown = tokenizer.unknown_id if isinstance(tokenizer, HuggingFaceTokenizer) else None
     if unknown is not None and backend.id_to_token(unknown) in special:
-        return backend, backend.id_to_token(unknown)
+        return backend, str(backend.id_to_token(unknown))
     # Named in tokenizer_config.json alone, it gets the next id in transformers and none here.
     return backend, _PAD_TOKEN
