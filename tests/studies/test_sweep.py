@@ -117,7 +117,9 @@ def test_a_sweep_outlives_its_reader_and_its_run_saves_when_the_terminal_closes(
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, "-m", "lilm_lightning", *SWEEP]
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
     with subprocess.Popen(command, stdout=writer, stderr=writer, start_new_session=True) as sweep:
+        signal.signal(signal.SIGHUP, inherited)
         try:
             wait_until(lambda: Path("paused").exists() or sweep.poll() is not None)
             for _ in range(2):  # One from the shell, and one from the system.
