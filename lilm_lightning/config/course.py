@@ -18,7 +18,11 @@ _NOT_THROUGHOUT = (
     *("stages", "data.train", "data.val", "data.test", "model.schedule", "parent.experiment"),
     *("trainer.max_steps", "trainer.max_epochs", "trainer.limit_val_batches", "code.stages"),
 )
-_LABELS = ("name", "trainer.default_root_dir", "trainer.logger", "trainer.max_steps", "stages")
+# These leave no trace in a checkpoint's weights or in the curves.
+_LABELS = (
+    *("name", "stages", "trainer.default_root_dir", "trainer.logger", "trainer.max_steps"),
+    *("checkpoint_every", "keep_checkpoints", "keep_every", "upload_checkpoints", "hang_timeout"),
+)
 
 
 class Course:

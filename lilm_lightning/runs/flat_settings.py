@@ -9,7 +9,7 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in settings.items():
         if key == "class_path":
             flat[prefix.removesuffix(".")] = value
-        elif key == "init_args":
+        elif key == "init_args" and isinstance(value, dict):
             flat |= flatten(value, prefix)
         elif isinstance(value, dict):
             flat |= flatten(value, f"{prefix}{key}.")

@@ -1,9 +1,11 @@
 """The README's commands and the manual's Python, at smoke size."""
 
+import inspect
 import re
 import shlex
 import shutil
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,21 +13,27 @@ import torch
 import yaml
 
 from lilm_lightning import LilmConfig, LilmModel
+from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.model.layers import Block
+from lilm_lightning.runs.flat_settings import flatten
 from tests.processes import EXPERIMENTS, REPOSITORY, SMOKE, lightning
 from tests.records import curve, info, only_run
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
 def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
 
 
+def commands_of(page, program):
+    lines = "".join(examples(page, "bash")).replace("\\\n", " ").splitlines()
+    own = [line.partition(" |")[0] for line in lines if line.startswith(f"{program} ")]
+    return [shlex.split(line, comments=True)[1:] for line in own]
+
+
 def readme_commands(program):
-    lines = "".join(examples("README.md", "bash")).splitlines()
-    commands = [shlex.split(line, comments=True) for line in lines]
-    return [words[1:] for words in commands if words[0] == program]
+    return commands_of("README.md", program)
 
 
 @pytest.fixture
@@ -58,8 +66,47 @@ def test_the_readmes_commands(own_text, store):
     assert curve(only_run("mine-test"), "test/tokens") == {30: 17}
     assert info(only_run("lilm1-200m"))["status"] == "FINISHED"
     assert Path("my-model/model.safetensors").is_file()
+    assert printed["inspect"].startswith("Step 7: 12 rows")
     assert printed["generate"] and "Parameters" in printed["plan"]
     assert re.search(r"^narrow +3 .* baseline\nwide +3 ", printed["compare"], re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_the_tutorial(own_text, store):
+    first, question = examples("docs/tutorial.md", "yaml")
+    Path("first.yaml").write_text(first.replace("max_steps: 200", "max_steps: 4"))
+    Path("question.yaml").write_text(question)
+    commands = commands_of("docs/tutorial.md", "lightning")
+    printed = {words[0]: lightning(*words).stdout for words in commands}
+    prepared, trained, _, compared = examples("docs/tutorial.md", "text")
+
+    def first_words(text):
+        return [line.split()[0] for line in text.splitlines() if line]
+
+    assert first_words(printed["prepare"]) == first_words(prepared)
+    assert first_words(printed["fit"]) == first_words(trained)
+    assert first_words(printed["compare"]) == first_words(compared)[:-1]
+    assert re.search(r"^adamw +3 .* baseline\nmuon +3 ", printed["sweep"], re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_names_real_flags_and_shipped_files(page):
+    settings = flatten(Experiment("test", []).settings())
+    # What stands below a source, a class or a stage is the user's to name.
+    known = {*settings, "config", "ckpt_path", "average", "print_config", "help", "trainer.help"}
+    open_ended = ("stages.", "data.train.", "model.optimizer.", "model.schedule.", "tags")
+    for name, *words in commands_of(page, "lightning"):
+        parameters = inspect.signature(
+            import_module(f"lilm_lightning.cli.{name}").command
+        ).parameters
+        for word in words:
+            if word.startswith("experiments/"):
+                assert (REPOSITORY / word).exists()
+            if (
+                word.startswith("--")
+                and (flag := word[2:].partition("=")[0].rstrip("+")) not in parameters
+            ):
+                assert "settings" in parameters and (flag in known or flag.startswith(open_ended))
 
 
 def test_the_readmes_make_targets_exist():
