@@ -177,7 +177,7 @@ def test_a_hundred_billion_tokens_open_unread_and_every_read_is_checked():
     assert (train.tokens, val.tokens) == (10**11 - 10**6, 10**6 + 1)
     step = 10**12
     assert data.train_batch(step)["inputs"].shape == (2, 2048)
-    position = data._windows().order[2 * step][1] * 2048 + 5
+    position = data.plan.segment(step).place(step, 0)[1] * 2048 + 5
     with Path("huge.bin").open("r+b") as file:
         file.seek(2 * position)
         file.write(struct.pack("<H", 999))

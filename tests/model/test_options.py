@@ -57,11 +57,19 @@ def test_a_tied_model_reads_out_with_its_embedding():
     assert torch.equal(tied(golden.INPUTS), untied(golden.INPUTS))
 
 
-def test_the_gated_convolution():
+def test_the_gated_convolution_is_lfm2s():
+    from transformers import Lfm2Config
+    from transformers.models.lfm2.modeling_lfm2 import Lfm2ShortConv
+
     block, x = build(conv_gating=True).layers[0], torch.randn(2, 9, 32)
-    first, second, value = block.in_proj(x).chunk(3, dim=-1)
-    filtered = block.conv1d.conv(F.pad((first * value).mT, (3, 0))).mT
-    assert golden.error(block.mix(x, None), block.conv_proj(second * filtered)) < 1e-5
+    theirs = Lfm2ShortConv(Lfm2Config(hidden_size=32, conv_L_cache=4, conv_bias=True), 0)
+    parts = {"in_proj": block.in_proj, "conv": block.conv1d.conv, "out_proj": block.conv_proj}
+    with torch.no_grad():
+        for name, ours in parts.items():
+            # Large, and with a bias, so that a swapped gate or a stray activation shows.
+            theirs.get_submodule(name).weight.copy_(ours.weight.normal_())
+            theirs.get_submodule(name).bias.copy_(0 if ours.bias is None else ours.bias.normal_())
+    assert golden.error(block.mix(x, None), theirs(x)) < 1e-5
 
 
 def test_a_new_mixer_is_one_class(monkeypatch):

@@ -28,21 +28,17 @@ class LilmDataModule(LightningDataModule):
     """Tokenizes corpora once, and computes each step's batch from the seed and the history.
 
     Args:
-        train: A file, folder, glob, URL, Hub data set or `python-stdlib`; or a list of such
-            sources, each a string or a mapping with `path` and options.
-        val: Validation sources. Without them, part of `train` is held out.
+        train: A file, folder, glob, URL, Hub data set or `python-stdlib`, or a list of them.
+        val: Validation sources. By default, part of `train`.
         test: Test sources.
         val_fraction: The part of `train` to hold out when there is no `val`. 0 holds out nothing.
         val_max_bytes: The most text to hold out, over all sources. `null` sets no limit.
-        tokenizer: `bytes`, a Hub model, the path of a `tokenizer.json`, or `bpe:SIZE` to train
-            a byte-level BPE on the training text.
+        tokenizer: `bytes`, a Hub model, a `tokenizer.json`, or `bpe:SIZE` to train a BPE.
         seq_len: Tokens per sequence.
         batch_size: Sequences per optimizer step, over all devices.
-        micro_batch_size: The most sequences that one device takes at once. Gradient
-            accumulation follows from it. By default a device takes its whole share.
-        test_stride: Tokens from one test window to the next. Below `seq_len` the windows overlap,
-            so each token, still scored once, has more context.
-        skip_batches: On going on from a checkpoint, pass over this many batches.
+        micro_batch_size: The most sequences on a device at once. By default, its whole share.
+        test_stride: Tokens between test windows. Fewer than `seq_len` give more context.
+        skip_batches: Batches to pass over after a checkpoint.
     """
 
     def __init__(
