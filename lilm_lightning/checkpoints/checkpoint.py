@@ -171,13 +171,10 @@ class Checkpoint:
             for saved, path in reversed(run.checkpoints().items()):
                 with suppress(DamagedCheckpoint):
                     yield from [Checkpoint.read(path)] if saved <= step else []
-            parent = Path(run.info().tags.get("parent.checkpoint", ""))
-            if not (start := re.fullmatch(r"step-(\d+)\.ckpt", parent.name)):
+            parent = parent_checkpoint(run)
+            if not (parent and (start := re.fullmatch(r"step-(\d+)\.ckpt", parent.name))):
                 return
-            # The runs folder may have moved since.
-            beside = run.path.resolve().parents[1].joinpath(*parent.parts[-4:])
-            run = RunFolder.owning(parent) or RunFolder.owning(beside)
-            step = min(step, int(start[1]))
+            run, step = RunFolder.owning(parent), min(step, int(start[1]))
 
     def last_rate(self) -> float | None:
         """Format 1 has it only in the metrics."""
@@ -195,10 +192,35 @@ class Checkpoint:
         return is_saved and all(_is_damaged(p) for step, p in saved.items() if step > self.step)
 
 
+def parent_checkpoint(run: RunFolder) -> Path | None:
+    """Where the run that it started from is now, as the runs folder may have moved."""
+    if not (recorded := run.info().tags.get("parent.checkpoint")):
+        return None
+    beside = run.path.resolve().parents[1].joinpath(*Path(recorded).parts[-4:])
+    return (
+        beside
+        if not RunFolder.owning(Path(recorded)) and RunFolder.owning(beside)
+        else Path(recorded)
+    )
+
+
+def _newest_of_name(path: Path) -> RunFolder | None:
+    """A run that died before its first save gives way to one that has been trained on since."""
+    run = RunFolder.find(path)
+    if run is None or run.path == path or run.checkpoints():
+        return run
+
+    def last_trained(other: RunFolder) -> float:
+        times = (row.time for row in other.metrics.rows() if "train/tokens" in row.metrics)
+        return max([other.info().created, *times])
+
+    return max(RunFolder.named(path.parent, path.name), key=last_trained)
+
+
 def _find_run(ckpt_path: str, root: Path, name: str | None, fetches: bool) -> RunFolder:
     path = Path(ckpt_path).expanduser()
     if ckpt_path == "last":
-        if run := RunFolder.find(root / name) if name else _newest_trained_run(root):
+        if run := _newest_of_name(root / name) if name else _newest_trained_run(root):
             return run
         if (
             name
@@ -223,7 +245,7 @@ def _find_run(ckpt_path: str, root: Path, name: str | None, fetches: bool) -> Ru
             raise UserError(
                 f"{folder} is a study.\nGive one of its runs, which `compare --format json` lists."
             )
-        if run := RunFolder.find(folder.parent if folder.name == "checkpoints" else folder):
+        if run := _newest_of_name(folder.parent if folder.name == "checkpoints" else folder):
             return run
     if any(path.glob("*.safetensors")):
         raise UserError(

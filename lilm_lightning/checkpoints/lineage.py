@@ -109,7 +109,7 @@ def _history(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> History | No
     old = LilmDataModule(**{key: value for key, value in settings.items() if key != "test"})
     old.use_tokenizer(checkpoint.tokenizer)
     old.seed = checkpoint.settings.get("seed_everything")
-    old.prepared.refuses_copies = False
+    old.prepared.is_format_1 = True
     old.prepare("fit")
     saved = json.loads(checkpoint.tags.get("data.train.fingerprint", "{}"))
     if saved and list(saved.values()) != list(old.fingerprints()["train"].values()):

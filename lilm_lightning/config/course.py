@@ -17,6 +17,7 @@ from lilm_lightning.runs.flat_settings import flatten
 _NOT_THROUGHOUT = (
     *("stages", "data.train", "data.val", "data.test", "model.schedule", "parent.experiment"),
     *("trainer.max_steps", "trainer.max_epochs", "trainer.limit_val_batches", "code.stages"),
+    *("trainer.max_time", "trainer.min_steps"),
 )
 # These leave no trace in a checkpoint's weights or in the curves.
 _LABELS = (

@@ -165,8 +165,19 @@ def is_own(
         return hmac.compare_digest(signed.encode(), _signature(settings, key).encode())
     # A new machine or container lacks the key, but has the same user and folder, or store.
     is_in_place = tags.get("owner.folder") == digest(_user(), str(run.path.resolve().parents[1]))
-    is_from_mlflow = run.info().mlflow_run_id is not None
+    is_from_mlflow = _fetch_mark(run).exists()
     return is_in_place or (is_from_mlflow and tags.get("owner.user") == digest(_user()))
+
+
+def note_fetched(run: RunFolder) -> None:
+    """Outside the run's folder, where someone else could not have put it."""
+    with suppress(OSError):
+        _fetch_mark(run).parent.mkdir(parents=True, exist_ok=True)
+        _fetch_mark(run).touch()
+
+
+def _fetch_mark(run: RunFolder) -> Path:
+    return platformdirs.user_state_path("lilm") / "fetched" / digest(str(run.path.resolve()))
 
 
 def _signature(settings: dict[str, Any], key: bytes) -> str:

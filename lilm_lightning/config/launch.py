@@ -35,12 +35,12 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
         retention.pin(weights.path)
     experiment.build_module()
     notes = run_choice.go_back_if_stages_changed(experiment)
-    module, checkpoint = experiment.module, experiment.checkpoint
+    module, checkpoint, data = experiment.module, experiment.checkpoint, experiment.datamodule
     data.prepare("fit")
     experiment.require_same_weights()
     plan, reasons = run_choice.training_run(experiment, str(trainer.precision))
-    if checkpoint and not plan.continues:
-        retention.pin(checkpoint.path)
+    if (start := checkpoint or experiment.weights) and not plan.continues:
+        retention.pin(start.path)
     if checkpoint and plan.continues and trainer.is_global_zero:
         plan.continues.claim()
         if not checkpoint.is_newest():

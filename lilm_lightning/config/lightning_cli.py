@@ -41,18 +41,21 @@ class Experiment(ParsedSettings):
     module: LilmModule
 
     def instantiate_classes(self) -> None:
+        self._start_tags, self._init_from = (
+            self.resumption.start_tags(),
+            self.config.model.init_from,
+        )
+        self.go_on_from(self.resumption.checkpoint)
+
+    def go_on_from(self, checkpoint: Checkpoint | None) -> None:
+        """Or, with None, from the start. It makes a new data module."""
+        self.checkpoint, self.weights = checkpoint, None
+        self._pin_first_weights()
         data = self.datamodule = LilmDataModule(**self.settings()["data"])
         data.seed, data.has_fixed_start = self.config.seed_everything, True
         if self.stages:
             data.use_stages(timeline_stages(self.stages, self._stage_settings))
-        self._start_tags = self.resumption.start_tags()
-        self.go_on_from(self.resumption.checkpoint)
-
-    def go_on_from(self, checkpoint: Checkpoint | None) -> None:
-        """Or, with None, from the start."""
-        self.checkpoint, self.weights = checkpoint, None
-        self._pin_first_weights()
-        data, scores_only = self.datamodule, self.command == "test"
+        scores_only = self.command == "test" or (self.command == "validate" and not data.holds_out)
         if source := checkpoint or (self.weights and self.weights.checkpoint):
             # The saved one spares a download or a training. A file may have been edited, though.
             named = source.settings["data"].get("tokenizer", "bytes")
@@ -73,6 +76,7 @@ class Experiment(ParsedSettings):
     def _pin_first_weights(self) -> None:
         """Whatever `init_from` was typed as, it becomes one file with a known content."""
         model, checkpoint = self.config.model, self.checkpoint
+        model.init_from = self._init_from
         if checkpoint:
             began_with = checkpoint.settings["model"].get("init_from")
             if model.init_from not in (None, began_with, checkpoint.tags.get("init_from.given")):

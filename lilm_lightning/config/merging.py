@@ -56,7 +56,8 @@ def _merge_stages(below: dict[str, Any], above: Any) -> dict[str, Any]:
         model = _section({f"stages.{name}": stage}, f"stages.{name}").get("model")
         if isinstance(model, dict) and isinstance(choice := model.get("schedule"), str | dict):
             spec: dict[str, Any] = {"class_path": choice} if isinstance(choice, str) else choice
-            model["schedule"] = {**(spec.pop("init_args", None) or {}), **spec}
+            arguments = _section({"init_args": spec.pop("init_args", None) or {}}, "init_args")
+            model["schedule"] = arguments | spec
         merged[name] = _overlay(merged.get(name, {}), stage)
     return (
         {name: merged[name] for name in above if name in merged}

@@ -8,7 +8,12 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from lilm_lightning.checkpoints.checkpoint import Checkpoint, NoCheckpoint
+from lilm_lightning.checkpoints.checkpoint import (
+    MLFLOW_RUN_ID,
+    Checkpoint,
+    NoCheckpoint,
+    parent_checkpoint,
+)
 from lilm_lightning.config import inheritance
 from lilm_lightning.config.command_line import CommandLine
 from lilm_lightning.config.merging import given_keys
@@ -38,6 +43,7 @@ class Resumption:
             return
         self.is_one_checkpoint = Path(config.ckpt_path).expanduser().is_file()
         fetches = config.upload_checkpoints or not self.command_line.files
+        was_here = bool(name and RunFolder.find(root / name))
         try:
             found = Checkpoint.find(config.ckpt_path, root, name, fetches, command == "fit")
         except NoCheckpoint as missing:
@@ -48,10 +54,13 @@ class Resumption:
                 self.run, self.settings, self.tags = run, run.settings(), run.info().tags
                 self.restarts = self.is_one_checkpoint = True
                 if parent := self.settings.pop("ckpt_path", None):
-                    self.checkpoint = Checkpoint.read(Path(parent))
+                    self.checkpoint = Checkpoint.read(parent_checkpoint(run) or Path(parent))
         else:
             self.checkpoint, self.run = found, found.run
             self.settings, self.tags = found.settings, found.tags
+            is_id = MLFLOW_RUN_ID.fullmatch(config.ckpt_path)
+            if found.run and (is_id or (config.ckpt_path == "last" and name and not was_here)):
+                inheritance.note_fetched(found.run)
 
     def inherited(self, command: str, root: Path) -> list[dict[str, Any]]:
         """The layers that go under the user's."""
@@ -75,10 +84,10 @@ class Resumption:
         if skip := config.data.skip_batches:
             if not self.checkpoint:
                 raise UserError("data.skip_batches needs a checkpoint.\nGive --ckpt_path.")
-            # They are passed over once, at the start of the run that asks for it.
-            began_so = self.run and self.run.settings()["data"].get("skip_batches") == skip
+            # They are passed over once, though the flag or the YAML stays for later resumes.
+            is_done = self.tags.get("data.skipped_batches") == str(skip)
             is_asked = self.restarts or "data.skip_batches" in self._given()
-            if not is_asked or (began_so and not self.is_one_checkpoint):
+            if not is_asked or (is_done and not self.is_one_checkpoint):
                 config.data.skip_batches = 0
         if command == "fit" and self.run:
             self._keep_retention(self.run, config)
@@ -96,9 +105,10 @@ class Resumption:
                 self.notes.append(f"{key} stays {before}, as the run had it. --{key} changes it.")
 
     def retention_record(self, config: Namespace) -> str:
-        """Each setting, and what the files said of it."""
-        in_files = self._in_files()
-        return json.dumps({key: [config[key], in_files.get(key)] for key in _RETENTION_KEYS})
+        """Each setting, and what the files last said of it."""
+        earlier = json.loads(self.run.info().tags.get("retention", "{}")) if self.run else {}
+        said = {key: in_files for key, (_, in_files) in earlier.items()} | self._in_files()
+        return json.dumps({key: [config[key], said.get(key)] for key in _RETENTION_KEYS})
 
     def start_tags(self) -> dict[str, str]:
         return {key: value for key, value in self.tags.items() if key.startswith("init_from.")}

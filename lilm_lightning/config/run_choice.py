@@ -41,6 +41,8 @@ def new_run(experiment: Experiment, precision: str, *, is_same_course: bool = Fa
             unnamed = None if checkpoint.run_id else tags["parent.checkpoint"]
             skipped = given["data"]["skip_batches"]
             tags["parent.experiment"] = digest(parent, checkpoint.step, skipped, unnamed)[:16]
+        if skipped := given["data"]["skip_batches"] or checkpoint.tags.get("data.skipped_batches"):
+            tags["data.skipped_batches"] = str(skipped)
     tags["experiment.id"] = Identity.of(given, tags).id
     tags |= inheritance.ownership_tags(given, experiment.root)
     return RunPlan(
@@ -59,16 +61,33 @@ def go_back_if_stages_changed(experiment: Experiment) -> list[str]:
     checkpoint = experiment.checkpoint
     if not (checkpoint and checkpoint.settings.get("stages") and experiment.stages):
         return []
-    if experiment.resumption.is_one_checkpoint or experiment.datamodule.skip_batches:
+    resumption, now = experiment.resumption, redact(experiment.settings())
+    is_edited = any(
+        now[key] != resumption.settings.get(key) for key in ("stages", "seed_everything")
+    )
+    is_chosen = resumption.is_one_checkpoint and not (resumption.restarts and is_edited)
+    if is_chosen or experiment.datamodule.skip_batches:
         return []
     course = experiment.course()
-    # A change of length alone stretches the schedule, as it does when a plain run is extended.
-    if set(course.at(checkpoint.step)) & set(checkpoint.course):
+    settings, with_rates = course.at(checkpoint.step)
+    if with_rates in checkpoint.course or (
+        settings in checkpoint.course and _only_stretched(checkpoint, course)
+    ):
         return []
     earlier = (old for old in checkpoint.earlier() if old.course[1:] == course.at(old.step)[1:])
     experiment.go_on_from(found := next(earlier, None))
     where = f"step {found.step}, its last checkpoint that they do not affect" if found else "step 0"
     return [f"The settings of steps that the run has taken have changed. Branching from {where}."]
+
+
+def _only_stretched(checkpoint: Checkpoint, course: Course) -> bool:
+    """Whether another length is taken up where the run stands, as when a plain run is extended.
+
+    That is so if it comes from stages to come, or if the run has had one schedule throughout.
+    """
+    begun = [stage for stage in course.timeline.stages if stage.start < checkpoint.step]
+    then = [stage["steps"] for stage in checkpoint.settings["stages"].values()]
+    return begun[-1].end == sum(then[: len(begun)]) or not any(stage.schedule for stage in begun)
 
 
 def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[str]]:
@@ -113,6 +132,7 @@ def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[
 
     if checkpoint.step >= course.steps:
         fix = "Add a stage" if experiment.stages else "Raise trainer.max_steps"
+        fix = "Raise trainer.max_epochs" if (config.trainer.max_epochs or 0) > 0 else fix
         raise UserError(
             f"{checkpoint.path} is at step {checkpoint.step}, and this run would end at "
             + "\n".join(
@@ -183,8 +203,10 @@ def _continue(plan: RunPlan, run: RunFolder, root: Path) -> None:
 
 def _copy_curves(parent: RunFolder, step: int, child: RunFolder) -> None:
     """A staged run is one curve, whichever run took its first steps."""
+    scored_on = {run.info().tags.get("data.val.fingerprint") for run in (parent, child)}
+    left_out = ("eval/",) if len(scored_on) == 1 else ("eval/", "val/")
     for row in parent.metrics.rows():
-        if row.step <= step and not any(key.startswith("eval/") for key in row.metrics):
+        if row.step <= step and not any(key.startswith(left_out) for key in row.metrics):
             child.metrics.append(row.step, row.metrics)
 
 

@@ -69,7 +69,9 @@ def _checked_keys(name: str, steps: Any, changes: Settings) -> list[str]:
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise UserError(f"A stage is named {name!r}.\nUse only A-Z, a-z, 0-9, '_' and '-'.")
     given = flatten(changes)
-    for key in given:
+    for key, value in given.items():
+        if value is None and key in STAGE_KEYS and key != "data.micro_batch_size":
+            raise UserError(f"stages.{name}.{key} is empty.\nGive a value, or leave the key out.")
         if not is_under(key, STAGE_KEYS):
             keys = ("steps", *STAGE_KEYS)
             hint = suggestion(key, keys) if "." not in key or len(key) < 16 else ""

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from lilm_lightning.checkpoints import lineage, optimizer_state, weights
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.weights import Weights
-from lilm_lightning.data import IGNORE_INDEX, Batch, LilmDataModule
+from lilm_lightning.data import IGNORE_INDEX, Batch, History, LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
@@ -87,6 +87,7 @@ class LilmModule(LightningModule):
         self._averaged = AveragedWeights()
         self._saved_optimizer: dict[str, Any] | None = None
         self._is_configured = False
+        self._history: History | None = None
         with torch.device("meta"):
             self.model = LilmModel(self.config)
         # Built on the meta device, the weights wait for configure_model, after any sharding.
@@ -142,12 +143,17 @@ class LilmModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         self.check_fits(self.data)
+        trainer, data = self.trainer, self.data
+        # The command line has told the data what the weights have read. A plain Trainer has not.
+        if not (data.has_fixed_start or trainer.global_step) and (self._history or self.init_from):
+            if self._history:
+                data.go_on_from(self._history.for_new_run())
+            elif self.init_from:
+                is_apart = not data.has_split("train")
+                lineage.start_from(data, Weights.find(self.init_from), scores_only=is_apart)
+            data.prepare(stage)
         if stage != TrainerFn.FITTING:
             return
-        trainer = self.trainer
-        if self.init_from and self.data.inherited is None:
-            lineage.start_from(self.data, Weights.find(self.init_from))
-            self.data.prepare("fit")
         callbacks = getattr(trainer, "callbacks", [])
         if not any(isinstance(callback, _SetRate) for callback in callbacks):
             callbacks.insert(0, _SetRate())
@@ -368,6 +374,7 @@ class LilmModule(LightningModule):
             shared.update(zip((f"train/{name}/loss" for name in names), means, strict=True))
 
     def on_train_end(self) -> None:
+        self._history = self.data.history_at(self.global_step)
         self._averaged.enter()
 
     def on_validation_start(self) -> None:
@@ -471,6 +478,7 @@ class LilmModule(LightningModule):
             saved.seq_len
         )
         self.guard = StepGuard(torch.device("cpu"), saved.skipped_steps)
+        self._history = saved.history
         if lightning_private.trainer_of(self) is None:
             return
         data = self.data

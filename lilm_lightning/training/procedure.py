@@ -50,7 +50,7 @@ class AlreadyComplete(Exception):
             "It ended early. To go on, raise trainer.max_time, or change the callback that "
             "ended it and trainer.max_steps."
             if ended_early
-            else "To go on, raise trainer.max_steps."
+            else "To go on, raise trainer.max_steps or max_epochs, or add a stage."
         )
 
 

@@ -175,3 +175,17 @@ def test_skipped_batches_are_those_that_would_have_come():
     parent = module([write("a.jsonl", TEXTS), write("b.jsonl", NEW)])
     child = module(["a.jsonl", "b.jsonl"], saved(parent, 5), skip_batches=3)
     assert rows(child, range(5, 9)) == rows(parent, range(8, 12))
+
+
+def test_short_old_lines_among_new_ones_are_not_held_out():
+    old, new = random_documents(600, words=8), random_documents(600, seed=1, words=8)
+    parent = module(write("a.jsonl", old))
+    trained = as_documents(training_tokens(parent))
+    mixed = [line for pair in zip(trained[::-1], new, strict=False) for line in pair]
+    pairs = ["".join(mixed[at : at + 2]) for at in range(0, len(mixed), 2)]
+    for path in write("b.txt", mixed), write("b.jsonl", pairs):
+        assert_unread(module(path, saved(parent)), parent)
+
+
+def test_one_text_in_two_forms_in_a_mixture_is_not_validated_on():
+    assert_unread(module([write("a.jsonl", TEXTS), write("all.txt", TEXTS + NEW)]))

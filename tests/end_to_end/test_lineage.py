@@ -262,3 +262,28 @@ def test_test_scores_the_mean_of_the_last_checkpoints(fit):
     by_hand, newest = ([*curve(run, "test/loss").values()] for run in runs("tiny-test"))
     averaged = [*curve(only_run("tiny-test-average2"), "test/loss").values()]
     assert averaged == pytest.approx(by_hand, abs=1e-6) and averaged != pytest.approx(newest)
+
+
+def test_a_resume_without_the_yaml_does_not_make_it_look_edited(fit):
+    Path("keep.yaml").write_text("keep_checkpoints: 1")
+    same = ["--config=keep.yaml", "--data.val_fraction=0", "--trainer.max_steps=8"]
+    fit(*same, "--keep_checkpoints=9", stop(2), code=143)
+    lightning("fit", "--ckpt_path=tiny", stop(4), code=143)
+    fit(*same, LAST)
+    assert saved_steps(only_run("tiny")) == [2, 4, 6, 8]
+
+
+def test_last_passes_over_a_dead_child_once_its_parent_has_gone_on(fit):
+    fit(stop(2), code=143)
+    parent = only_run("tiny")
+    fit(LAST, "--data.batch_size=4", stop(3, "SIGKILL"), code=-9)
+    fit("--ckpt_path", parent, stop(4), code=143)
+    assert f"Continuing {parent} from step 4" in fit(LAST).stderr
+
+
+def test_a_skip_that_stays_in_the_command_is_not_repeated_by_later_branches(fit):
+    fit(stop(2), code=143)
+    skip = [LAST, "--data.skip_batches=3"]
+    fit(*skip, stop(4), code=143)
+    fit(*skip, "--trainer.max_steps=9", stop(6), code=143)
+    assert "Continuing" in fit(*skip, "--trainer.max_steps=9").stderr

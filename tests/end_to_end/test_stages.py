@@ -99,6 +99,8 @@ def test_stages_move_between_layouts(fit, strategy):
         (6, "--stages.anneal.data.train=c.jsonl", "stages.anneal.data.train", 6),
         (None, "--stages.more={steps: 2, model.schedule: Cosine}", "stages.more", 12),
         (None, "--stages.long.data.batch_size=4", "Branching from step 4", 4),
+        (None, "--stages.anneal.steps=9", "Branching from step 7", 7),
+        (6, "--trainer.max_time=00:01:00:00", "trainer.max_time", 6),
         (9, "--stages.anneal.data.train=c.jsonl", "Branching from step 7", 7),
         (None, "--stages.main.model.optimizer.lr=0.02", "Branching from step 0", 0),
     ],
@@ -111,6 +113,14 @@ def test_an_edit_goes_on_from_the_last_step_that_it_leaves_alone(fit, stopped, e
     assert_identical(edited, alone)
     assert info(edited)["tags"].get("parent.checkpoint", "0.ckpt").endswith(f"{first}.ckpt")
     assert info(edited)["tags"]["experiment.id"] == info(alone)["tags"]["experiment.id"]
+
+
+def test_a_branch_from_step_0_keeps_nothing_of_the_old_run(fit):
+    fit("--data.tokenizer=bpe:280")
+    edit = ["--data.tokenizer=bpe:280", "--data.train=c.jsonl"]
+    fit(LAST, *edit)
+    fit(*edit, "--name=alone")
+    assert_identical(runs("tiny")[-1], only_run("alone"))
 
 
 def test_a_stage_that_stretches_the_schedule_goes_on_and_names_the_jump():
@@ -168,6 +178,8 @@ def test_the_rate_jumps_only_where_the_yaml_says_so():
         ("--stages.anneal.model.config.attn_dropout_p=2", "In stages.anneal: attn_dropout_p"),
         ("--stages.anneal.model.schedule.decay_fraction=3", "decay_fraction is 3"),
         ("--trainer.max_steps=99", "The stages set the run's length"),
+        ("--stages.anneal.model.optimizer.lr=null", "lr is empty"),
+        ("--data.val=b.jsonl", "part of both data.train and data.val"),
         ("--stages=[1]", "stages is [1]"),
     ],
 )

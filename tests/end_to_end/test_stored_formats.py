@@ -35,6 +35,13 @@ def test_a_stored_run_scores_and_continues(name):
     assert curve(run, "val/loss")[4] == pytest.approx(RUNS[name], abs=1e-5)
 
 
+def test_a_stored_run_scores_other_text_without_its_own():
+    Path("text.txt").rename("other.txt")
+    lightning("validate", "--ckpt_path=adamw", "--data.val=other.txt", "--trainer.logger=false")
+    expected = curve(only_run("adamw"), "val/loss")
+    assert curve(only_run("adamw-validate"), "val/loss") == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_stored_run_reaches_mlflow(store):
     lightning("sync", only_run("adamw"))
     client, (tracked,) = mlflow_runs()

@@ -19,6 +19,8 @@ from lilm_lightning.optim import Cosine
 from lilm_lightning.training import hardware
 from lilm_lightning.training.step_counting import ValidateEvery
 from tests import golden
+from tests.probes import NoteRows
+from tests.texts import random_documents, write_documents
 
 CONFIG = replace(golden.CONFIG, vocab_size=257, attn_dropout_p=0.0, resid_dropout_p=0.0)
 TEXT = "Größe " + " ".join(str(number**2) for number in range(200)) + "\n"
@@ -164,3 +166,27 @@ def test_flops_and_peaks():
     for name in ("NVIDIA L40", "NVIDIA RTX A1000", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"):
         assert hardware.peak_flops(name, "bf16-mixed") is None
     assert hardware.peak_flops("NVIDIA H100 80GB HBM3", "32-true") is None
+
+
+def test_weights_keep_their_history_under_plain_trainers():
+    def texts(**settings):
+        path = write_documents("a.jsonl", random_documents(40))
+        return LilmDataModule(path, seq_len=16, **{"val_fraction": 0.1} | settings)
+
+    def fit(module, **settings):
+        fitted = trainer(max_steps=3, callbacks=NoteRows())
+        fitted.fit(module, texts(**settings))
+        fitted.save_checkpoint("saved.ckpt")
+        return module.scores["val/tokens"]
+
+    module = LilmModule(CONFIG)
+    held = fit(module)
+    assert fit(module, val_fraction=0.5) == held
+    assert fit(LilmModule.load_from_checkpoint("saved.ckpt"), val_fraction=0.5) == held
+    assert fit(LilmModule(CONFIG, init_from="saved.ckpt"), batch_size=3) == held
+    rows = Path("rows").read_text().split()
+    assert len(set(rows)) == len(rows) == 3 * (8 + 8 + 8 + 3)
+    (scores,) = trainer().validate(
+        LilmModule(CONFIG, init_from="saved.ckpt"), texts(val_fraction=0.5)
+    )
+    assert scores["val/tokens"] == held

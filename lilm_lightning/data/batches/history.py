@@ -60,7 +60,7 @@ class Division:
     #: The arguments of each side's Selection.
     train: dict[str, Any]
     val: dict[str, Any] | None
-    #: The same for corpora that were divided together, and so were kept clear of one another.
+    #: Its hold-out is checked against the corpora of other numbers. In format 1 all have 0.
     number: int
     sketch: Sketch
 

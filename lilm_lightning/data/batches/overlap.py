@@ -21,10 +21,8 @@ _MANY_PASSAGES = 0.2
 def check_overlap(
     what: str, text: Selection, train: Iterable[Corpus], trained: TrainedText, *, refuses: bool
 ) -> str | None:
-    """Refuses a copy, and gives a warning for less. Naming a source twice is deliberate."""
+    """Refuses a copy, and gives a warning for less."""
     corpus, train = text.corpus, list(train)
-    if any(corpus.inputs == other.inputs for other in train):
-        return None
     inputs = {name for other in train for name in other.inputs}
     shared, total, share = _shared_documents(corpus, train)
     copy = _copied_file(corpus.inputs, inputs)

@@ -49,8 +49,8 @@ class PreparedData:
         #: Those that have been asked for.
         self.splits: dict[str, dict[str, EvalText]] = {}
         self.notes: list[str] = []
-        #: A format-1 run may have been validated on a copy of its training text.
-        self.refuses_copies = True
+        #: Such a run goes on with the validation text that it had, whatever is found in it now.
+        self.is_format_1 = False
 
     def corpus(self, split: str, name: str) -> Corpus:
         if (split, name) not in self._corpora:
@@ -77,7 +77,10 @@ class PreparedData:
         corpora = {name: self.corpus("train", name) for name in sources}
         first = [(corpora[n], sources[n].max_tokens if is_trained else None) for n in self._first]
         with writing_cache():
-            return splits.with_divisions(self._inherited, first, corpora.values(), self._hold_out)
+            later = corpora.values()
+            return splits.with_divisions(
+                self._inherited, first, later, self._hold_out, self.is_format_1
+            )
 
     @cached_property
     def train(self) -> dict[str, Selection]:
@@ -126,6 +129,9 @@ class PreparedData:
             raise UserError(f"{what} gives no tokens to predict.")
         trains = "train" in self.splits
         train = [source.corpus for source in self.train.values()] if trains else []
+        # Naming one source twice is deliberate, though not across stages.
+        if trains and any(corpus.inputs == self.train[n].corpus.inputs for n in self._first):
+            return text
         divisions = (self.history if trains else self._inherited).divisions
         trained = TrainedText((d.sketch for d in divisions.values()), self._tokenizer)
         # A pair that an earlier run has used was allowed then.
@@ -134,7 +140,7 @@ class PreparedData:
             other.fingerprint not in self._inherited.divisions for other in train
         )
         if note := check_overlap(
-            what, text, train, trained, refuses=self.refuses_copies and is_new
+            what, text, train, trained, refuses=is_new and not self.is_format_1
         ):
             self.notes.append(note)
         return text

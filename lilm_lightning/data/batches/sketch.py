@@ -26,8 +26,8 @@ Hashes = NDArray[np.uint64]
 _TOKENS_A_PASSAGE, _FEWEST_PASSAGES, _MOST_PASSAGES = 32, 1 << 13, 1 << 18
 _MOST_DOCUMENTS = 1 << 23
 _BLOCK_TOKENS, _PROBE_TOKENS, _PROBES = 1 << 18, 4096, 256
-#: Unrelated texts share about this much at most: licences, headings and quotations.
-_BOILERPLATE = 0.05
+#: Even unrelated texts share a little: headings, addresses and quotations.
+_BOILERPLATE = 0.02
 _MOST_REJECTIONS = 5000
 
 
@@ -64,19 +64,22 @@ class TrainedText:
 
     def share(self, blocks: Iterable[Ids], fewest: int = 1) -> float | None:
         """The part of a text that was trained on. None if it has too few sampled passages."""
-        counts = np.zeros((len(self._sketches), 2, 2))
+        counts, sizes = np.zeros((len(self._sketches), 3, 2)), np.zeros(3)
         for ids in blocks:
             kinds = _passages(ids, self._tokenizer)
+            sizes += [len(hashes) for hashes in kinds]
             for number, sketch in enumerate(self._sketches):
                 for kind, hashes in enumerate(kinds):
                     sampled = hashes[hashes <= sketch.limit]
-                    counts[number, kind] += (
-                        _among(sampled, sketch.passage_hashes).sum(),
-                        len(sampled),
-                    )
+                    found = _among(sampled, sketch.passage_hashes).sum()
+                    counts[number, kind] += found, len(sampled)
         shares = counts[..., 0] / counts[..., 1].clip(1)
-        # Any text shares some short lines with any other, so they count only if nearly all match.
-        shares[:, 1] *= shares[:, 1] > 0.8
+        # Lines count for the part of the text that they make up.
+        shares[:, 1:] *= (sizes[1:] * _run(self._tokenizer) * [1, 0.5] / max(sizes[0], 1)).clip(
+            max=1
+        )
+        # Any text shares some very short lines with any other, so most of them must match.
+        shares[:, 2] *= shares[:, 2] > 0.3
         is_known = counts[..., 1] >= fewest
         return float(shares[is_known].max()) if is_known.any() else None
 
@@ -168,10 +171,10 @@ def _among(values: NDArray[Any], ordered: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray(ordered.take(ordered.searchsorted(values), mode="clip") == values)
 
 
-def _passages(ids: Ids, tokenizer: Tokenizer) -> tuple[Hashes, Hashes]:
-    """The hashes of every run of tokens, and of the lines that are shorter than a run."""
+def _passages(ids: Ids, tokenizer: Tokenizer) -> tuple[Hashes, Hashes, Hashes]:
+    """The hashes of every run of tokens, of lines of over half a run, and of shorter lines."""
     hashes, is_blank, ends_line = _token_tables(tokenizer)
-    run = 48 if tokenizer.vocab_size <= 1024 else 24 if tokenizer.vocab_size <= 8192 else 13
+    run = _run(tokenizer)
     # White space and the ends of documents are what changes from one form to another.
     kept = np.flatnonzero(~is_blank[ids])
     tokens = hashes[ids[kept]]
@@ -181,7 +184,13 @@ def _passages(ids: Ids, tokenizer: Tokenizer) -> tuple[Hashes, Hashes]:
     edges = np.r_[0, kept.searchsorted(np.flatnonzero(ends_line[ids])), len(kept)]
     is_short = (np.diff(edges) >= run // 4) & (np.diff(edges) < run)
     lines = sums[edges[1:][is_short] - 1] - sums[edges[:-1][is_short]]
-    return sums[run - 1 :] - sums[: max(0, len(sums) - run + 1)], lines
+    is_long = np.diff(edges)[is_short] >= run // 2
+    return sums[run - 1 :] - sums[: max(0, len(sums) - run + 1)], lines[is_long], lines[~is_long]
+
+
+def _run(tokenizer: Tokenizer) -> int:
+    """The tokens of about fifty characters."""
+    return 48 if tokenizer.vocab_size <= 1024 else 24 if tokenizer.vocab_size <= 8192 else 13
 
 
 @cache

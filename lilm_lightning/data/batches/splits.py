@@ -46,6 +46,7 @@ def with_divisions(
     first: Iterable[tuple[Corpus, int | None]],
     later: Iterable[Corpus],
     hold_out: HoldOut | None,
+    is_format_1: bool,
 ) -> History:
     """Divide the corpora that are new to a history.
 
@@ -58,13 +59,15 @@ def with_divisions(
     held = merged([before, chosen])
     # The tail of a document is the same text only in the same corpus.
     scored = merged([{key: span for key, span in before.items() if not span[0]}, chosen])
-    divisions, number = dict(history.divisions), len(history.divisions)
+    divisions = dict(history.divisions)
     for corpus, is_first in [*((corpus, True) for corpus, _ in new), *((c, False) for c in later)]:
         if corpus.fingerprint not in divisions:
             train = _sides(corpus, held)["train"]
             val = _sides(corpus, scored)["val"] if is_first and hold_out else None
             sketch = Sketch.of(Selection(corpus, **train), held)
-            divisions[corpus.fingerprint] = Division(train, val, number if is_first else -1, sketch)
+            divisions[corpus.fingerprint] = Division(
+                train, val, 0 if is_format_1 else len(divisions), sketch
+            )
     return replace(history, divisions=divisions, held=[[key, *span] for key, span in held.items()])
 
 
@@ -133,9 +136,12 @@ def _untrained(
     """Without the documents that another source has brought in, in another form."""
     clean = {}
     for name, (text, number) in texts.items():
-        sketches = [d.sketch for d in history.divisions.values() if d.number != number]
-        trained, tokenizer = TrainedText(sketches, text.tokenizer), text.tokenizer
-        if not (sketches and (overall := trained.share(blocks(text)))):
+        divisions, tokenizer = history.divisions.values(), text.tokenizer
+        trained = TrainedText((d.sketch for d in divisions if d.number != number), tokenizer)
+        own = TrainedText((d.sketch for d in divisions if d.number == number), tokenizer)
+        overall = trained.share(blocks(text)) if any(d.number != number for d in divisions) else 0
+        # Where a source repeats itself throughout, no hold-out could be unlike its training text.
+        if not overall or (own.share(blocks(text)) or 0) > 0.5:
             clean[name] = text, number
             continue
         ids = text.read(0, len(text))
