@@ -44,8 +44,14 @@ class CommandLine:
                 self.files.append(Path(value))
             else:
                 self.layer_flags.append({key: flag_value(key, value)})
-        # A class or a source is chosen before its options are set.
-        self.layer_flags.sort(key=lambda flag: _outside_stage(next(iter(flag))) not in wholes)
+        stages = ["", *(_stage_of(next(iter(flag))) for flag in self.layer_flags)]
+
+        def place(flag: dict[str, Any]) -> tuple[int, bool]:
+            """New stages keep their order. A class or a source is chosen before its options."""
+            (key,) = flag
+            return stages.index(_stage_of(key)), _outside_stage(key) not in wholes
+
+        self.layer_flags.sort(key=place)
 
     def layers(self) -> list[dict[str, Any]]:
         if self._contents is None:
@@ -74,6 +80,10 @@ class CommandLine:
             if key != "ckpt_path" and (is_source or redact(text) == text):
                 kept.append(shlex.join(redact(flag)) if is_source else text)
         return " ".join(["lightning fit", *kept, shlex.join(["--ckpt_path", str(run)])])
+
+
+def _stage_of(key: str) -> str:
+    return key.split(".")[1] if key.startswith("stages.") else ""
 
 
 def _outside_stage(key: str) -> str:

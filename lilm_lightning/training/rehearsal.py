@@ -41,7 +41,10 @@ def rehearse(
     ) -> Tensor:
         try:
             moved = _movement(make, groups, device, shards, **how)
-            if like is not None and not (moved - like).norm() <= within * like.norm():
+            # A rate that overflows leaves nothing to compare, and the run says that it diverged.
+            if like is None or not like.norm().isfinite():
+                return moved
+            if not (moved - like).norm() <= within * like.norm():
                 raise ValueError("in a trial on small weights, it took other steps than it should")
         except Exception as error:  # It is someone else's code, and may raise anything.
             reason = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
@@ -214,3 +215,9 @@ def test_inspect_shows_each_steps_rows_through_stages_and_branches(fit, command)
             assert corpus[int(position.replace(",", ""))] == read[0]
     assert next(rows, None) is None
     assert "has 15 steps" in command("inspect", "--ckpt_path=tiny", "--step=16", code=1).err
+
+
+def test_stages_from_flags_keep_their_order(command):
+    flags = ["--stages.one.steps=3", "--stages.two.steps=3", "--stages.two.data.train=b.jsonl"]
+    shown = command("fit", tiny_experiment(), *flags, "--print_config").out
+    assert list(yaml.safe_load(shown)["stages"]) == ["one", "two"]

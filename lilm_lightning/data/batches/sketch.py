@@ -28,7 +28,7 @@ _MOST_DOCUMENTS = 1 << 23
 _BLOCK_TOKENS, _PROBE_TOKENS, _PROBES = 1 << 18, 4096, 256
 #: Even unrelated texts share a little: headings, addresses and quotations.
 _BOILERPLATE = 0.02
-_MOST_REJECTIONS = 5000
+_MOST_REJECTIONS, _LINES_THAT_VOUCH = 5000, 16
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,12 @@ class TrainedText:
 
     def share(self, blocks: Iterable[Ids], fewest: int = 1) -> float | None:
         """The part of a text that was trained on. None if it has too few sampled passages."""
+        shares, sampled, _ = self._matches(blocks)
+        is_known = sampled >= fewest
+        return float(shares[is_known].max()) if is_known.any() else None
+
+    def _matches(self, blocks: Iterable[Ids]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """By sketch and kind of passage: the share found, the number sampled, and all there are."""
         counts, sizes = np.zeros((len(self._sketches), 3, 2)), np.zeros(3)
         for ids in blocks:
             kinds = _passages(ids, self._tokenizer)
@@ -80,8 +86,7 @@ class TrainedText:
         )
         # Any text shares some very short lines with any other, so most of them must match.
         shares[:, 2] *= shares[:, 2] > 0.3
-        is_known = counts[..., 1] >= fewest
-        return float(shares[is_known].max()) if is_known.any() else None
+        return shares, counts[..., 1], sizes
 
     def unseen(self, corpus: Corpus, held_before: Held, candidates: Held, enough: float) -> Held:
         """Those of the candidates, in their order, that were not trained on."""
@@ -90,7 +95,10 @@ class TrainedText:
         if partial.share(probes):
             return {}
         # Where the corpus has old text, a document with no sampled passage may be some of it.
-        is_related = (self.share(probes) or 0) > _BOILERPLATE
+        shares, _, _ = self._matches(probes)
+        is_related = shares.max(initial=0) > _BOILERPLATE
+        # Old short lines with new neighbours leave no run of tokens as it was.
+        has_moved_lines = shares[:, 1:].sum(1) > shares[:, 0] + _BOILERPLATE
         prefixes = (np.array(list(candidates), np.int64) >> 31).astype(np.uint32)
         is_old = np.zeros(len(prefixes), np.bool_)
         for sketch in self._sketches:
@@ -105,8 +113,11 @@ class TrainedText:
         for document, (start, stop) in candidates.items():
             if start:
                 ranges[document] = divide(corpus, {document: (start, stop)})["val"]["ranges"]
-            share = self.share(blocks(Selection(corpus, ranges[document], None, None)))
-            is_new = not is_related if share is None else share <= _BOILERPLATE
+            text = Selection(corpus, ranges[document], None, None)
+            shares, sampled, sizes = self._matches(blocks(text))
+            is_new = shares.max() <= _BOILERPLATE if sampled.any() else not is_related
+            lines_checked = sampled[has_moved_lines, 1:].sum(1)
+            is_new &= (lines_checked >= min(sizes[1:].sum(), _LINES_THAT_VOUCH)).all()
             if is_new or held_before.get(document) == (0, stop) == (start, stop):
                 chosen[document], enough = (start, stop), enough - (stop - start)
             else:
