@@ -112,10 +112,10 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         if action == "init_from":
             lightning("fit", *flags, f"--model.init_from={path}", callback("NoteRows"))
         else:
-            smaller = (
-                "--stages.two.data.batch_size=4" if source == "stages" else "--data.batch_size=4"
-            )
-            lightning("fit", given, *[smaller] * (action == "branch"))
+            smaller = ["--data.batch_size=4"]
+            if source == "stages":  # Step 3 comes again, and must not be stopped at.
+                smaller = ["--stages.two.data.batch_size=4", "--trainer.callbacks=[]"]
+            lightning("fit", given, *smaller * (action == "branch"))
         assert len(runs("tiny")) == (1 if action == "resume" else 2)
         newest = runs("tiny")[-1]
         assert info(newest)["status"] == "FINISHED"

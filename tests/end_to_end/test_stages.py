@@ -217,7 +217,7 @@ def test_inspect_shows_each_steps_rows_through_stages_and_branches(fit, command)
     assert "has 15 steps" in command("inspect", "--ckpt_path=tiny", "--step=16", code=1).err
 
 
-def test_stages_from_flags_keep_their_order(command):
+def test_stages_from_flags_keep_their_order():
     flags = ["--stages.one.steps=3", "--stages.two.steps=3", "--stages.two.data.train=b.jsonl"]
-    shown = command("fit", tiny_experiment(), *flags, "--print_config").out
+    shown = lightning("fit", tiny_experiment(), *flags, "--print_config").stdout
     assert list(yaml.safe_load(shown)["stages"]) == ["one", "two"]
