@@ -58,12 +58,14 @@ def average_up_to(newest: Checkpoint, count: int) -> Average:
     tails = (steps[start:] for start in range(len(steps)))
     usable = next(tail for tail in tails if _are_consecutive(tail, max(intervals), keep_every))
     if len(usable) < count:
-        older = steps[: -len(usable)]
+        older, fix = steps[: -len(usable)], f"train with keep_checkpoints: {count}"
+        if newest.has_earlier_in_mlflow():
+            fix = f"download the earlier ones from MLflow into {newest.path.parent}"
         raise UserError(
             f"--average {count} needs {count} checkpoints in a row, and up to step {newest.step} "
             f"the run has kept {len(usable)}: {_listed(usable)}."
             + (f" Step {older[-1]} is too far back." if older else "")
-            + f"\nGive --average {len(usable)}, or train with keep_checkpoints: {count}."
+            + f"\nGive --average {len(usable)}, or {fix}."
         )
     return Average(replace(newest, weights=newest.weights | mean), tuple(steps))
 

@@ -176,6 +176,14 @@ class Checkpoint:
                 return
             run, step = RunFolder.owning(parent), min(step, int(start[1]))
 
+    def has_earlier_in_mlflow(self) -> bool:
+        """A run that was fetched comes without its earlier checkpoints, and without its parent."""
+        if not (run := self.run):
+            return False
+        parent = parent_checkpoint(run)
+        lacks_parent = bool(parent and run.info().uploads_checkpoints and not parent.exists())
+        return lacks_parent or bool(run.upload_marks().keys() - run.checkpoints().keys())
+
     def last_rate(self) -> float | None:
         """Format 1 has it only in the metrics."""
         rows = self.run.metrics.rows() if self.run and self.lr is None else ()
@@ -252,7 +260,10 @@ def _find_run(ckpt_path: str, root: Path, name: str | None, fetches: bool) -> Ru
             f"{path} is a Hugging Face folder, not a checkpoint.\nGive --ckpt_path the run that it "
             "came from, or give the folder as model.init_from."
         )
-    raise UserError(f"There is no checkpoint or run folder at {ckpt_path}. Check the path.")
+    raise UserError(
+        f"There is no checkpoint or run folder at {ckpt_path}.\n"
+        "Check the path. To fetch a run that uploaded its checkpoints, give `last` or runs:/ID."
+    )
 
 
 def _newest_trained_run(root: Path) -> RunFolder | None:

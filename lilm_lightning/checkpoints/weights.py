@@ -31,6 +31,14 @@ _NOT_ARCHITECTURE = {
 _FIRST_KEY = "embed_tokens.weight"
 
 
+def learnt_with(saved: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a run takes over from its first weights, unless it gives others."""
+    default = asdict(LilmConfig())
+    kept = (default.keys() - _NOT_ARCHITECTURE | {"rope_theta"}) & saved.keys()
+    longest = max(default["max_seq_len"], saved.get("max_seq_len", 0))
+    return {key: saved[key] for key in sorted(kept)} | {"max_seq_len": longest}
+
+
 def require_same_architecture(saved: dict[str, Any], config: LilmConfig, where: str) -> None:
     # A field that is newer than the saved config had its default then.
     there = asdict(LilmConfig()) | saved
@@ -85,6 +93,10 @@ class Weights:
         hashes = (_hash(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats)
         return xxh3_128("".join(hashes).encode()).hexdigest()
 
+    def config(self) -> dict[str, Any]:
+        """Empty for a state_dict."""
+        return self.checkpoint.config if self.checkpoint else self.export
+
     def history(self) -> History | None:
         if self.checkpoint:
             return self.checkpoint.history
@@ -106,7 +118,7 @@ class Weights:
 
     def for_model(self, model: LilmModel) -> dict[str, Tensor]:
         where = f"model.init_from ({self.path})"
-        if saved := self.checkpoint.config if self.checkpoint else self.export:
+        if saved := self.config():
             require_same_architecture(saved, model.config, where)
         # Wrappers such as DDP and torch.compile leave their names in the keys.
         weights = {str(key).replace("_orig_mod.", ""): v for key, v in self._read(where).items()}

@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lilm_lightning.checkpoints.checkpoint import RUNS
+from lilm_lightning.checkpoints.weights import Weights, learnt_with
 from lilm_lightning.config import parse_errors, trainer_settings
 from lilm_lightning.config.command_line import CommandLine
 from lilm_lightning.config.limits import local_path
@@ -107,6 +108,8 @@ class ParsedSettings(LightningCLI):
             self.resumption.find(self.command, self.config, self.root, self.config.name or name)
             layers = [*self.resumption.inherited(self.command, self.root), *layers]
         self.config = self._parse(merge(layers), flags)
+        if saved := self._config_of_first_weights():
+            self.config = self._parse(merge([{"model.config": learnt_with(saved)}, *layers]), flags)
         self.resumption.adjust(self.command, self.config)
         self._apply_stages(layers)
         self.config.name = self.config.name or name or "lilm"
@@ -115,6 +118,15 @@ class ParsedSettings(LightningCLI):
             shown = redact(self._dump(self.config))
             print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
             raise SystemExit(0)
+
+    def _config_of_first_weights(self) -> dict[str, Any]:
+        model = self.resumption.settings.get("model", {})
+        if self.resumption.checkpoint:  # The run has outlived the file that it began with.
+            return model["config"] if model.get("init_from") else {}
+        if init_from := self.config.model.init_from:
+            with suppress(UserError):  # It is raised again where the weights are needed.
+                return Weights.find(init_from, self.root).config()
+        return {}
 
     def _check(self) -> None:
         name, seed, trainer = self.config.name, self.config.seed_everything, self.config.trainer
@@ -127,7 +139,7 @@ class ParsedSettings(LightningCLI):
         if self.config.upload_checkpoints and self.command == "fit" and not can_upload:
             raise UserError(
                 "upload_checkpoints needs MLflow and checkpoints.\n"
-                "Drop it, or leave trainer.logger and trainer.enable_checkpointing on."
+                "Set it to false, or leave trainer.logger and trainer.enable_checkpointing on."
             )
 
     def _apply_stages(self, layers: list[dict[str, Any]]) -> None:

@@ -75,7 +75,13 @@ def go_back_if_stages_changed(experiment: Experiment) -> list[str]:
     ):
         return []
     earlier = (old for old in checkpoint.earlier() if old.course[1:] == course.at(old.step)[1:])
-    experiment.go_on_from(found := next(earlier, None))
+    if not (found := next(earlier, None)) and checkpoint.has_earlier_in_mlflow():
+        raise UserError(
+            "The settings of steps that the run has taken have changed, and its earlier "
+            "checkpoints are only in MLflow.\nDownload one from before the change and give it as "
+            "--ckpt_path, or drop --ckpt_path to train from step 0."
+        )
+    experiment.go_on_from(found)
     where = f"step {found.step}, its last checkpoint that they do not affect" if found else "step 0"
     return [f"The settings of steps that the run has taken have changed. Branching from {where}."]
 

@@ -15,7 +15,9 @@ from lilm_lightning.training.spikes import Spike, checkpoint_before, spikes_of
 _MOST_SPIKES_LISTED = 10
 
 
-def opening(trainer: Trainer, module: LilmModule, data: LilmDataModule, steps: int) -> list[str]:
+def opening(
+    trainer: Trainer, module: LilmModule, data: LilmDataModule, steps: int, taken: int
+) -> list[str]:
     parameters = sum(parameter.numel() for parameter in module.parameters())
     epochs = ", ".join(f"{n:.3g} of {name}" for name, n in data.epochs_per_source(steps).items())
     stages = data.timeline.stages
@@ -24,6 +26,8 @@ def opening(trainer: Trainer, module: LilmModule, data: LilmDataModule, steps: i
         f"tokens{f' ({stage.name})' if stage.name else ''}"
         for stage in stages
     ]
+    if taken and not (only := stages[0]).name:  # The earlier steps may have had another size.
+        lengths = [f"{steps - taken:,} more steps of {only.batch_size:,} x {only.seq_len:,} tokens"]
     return [
         f"{parameters:,} parameters, vocabulary {module.config.vocab_size:,}, "
         f"on {trainer.world_size} x {trainer.strategy.root_device.type} in {trainer.precision}",

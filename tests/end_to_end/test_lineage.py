@@ -287,3 +287,20 @@ def test_a_skip_that_stays_in_the_command_is_not_repeated_by_later_branches(fit)
     fit(*skip, stop(4), code=143)
     fit(*skip, "--trainer.max_steps=9", stop(6), code=143)
     assert "Continuing" in fit(*skip, "--trainer.max_steps=9").stderr
+
+
+def test_the_architecture_and_rope_theta_come_with_the_weights():
+    config = tiny_experiment()
+    lightning("fit", config, "--model.config.rope_theta=500")
+    parent = only_run("tiny")
+    shape = load(checkpoints(parent)[-1])["hyper_parameters"]["config"]
+    Path("more.yaml").write_text(
+        "model: {config: {resid_dropout_p: 0.2}, init_from: tiny}\n"
+        "data: {train: b.jsonl, tokenizer: bytes, seq_len: 16, batch_size: 4}\n"
+        "trainer: {max_steps: 4, logger: false}\n"
+    )
+    lightning("fit", "--config=more.yaml", callback("Signal", step=2), code=143)
+    lightning("fit", "--config=more.yaml", "--ckpt_path=last")
+    tuned = load(checkpoints(only_run("more"))[-1])["hyper_parameters"]["config"]
+    assert (tuned["rope_theta"], tuned["resid_dropout_p"]) == (500, 0.2)
+    assert tuned["n_embd"] == shape["n_embd"]

@@ -7,6 +7,7 @@ import yaml
 
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs.run_folder import RunFolder
 from tests.processes import callback, lightning, start_ranks
 from tests.records import (
     assert_agree,
@@ -221,3 +222,13 @@ def test_stages_from_flags_keep_their_order():
     flags = ["--stages.one.steps=3", "--stages.two.steps=3", "--stages.two.data.train=b.jsonl"]
     shown = lightning("fit", tiny_experiment(), *flags, "--print_config").stdout
     assert list(yaml.safe_load(shown)["stages"]) == ["one", "two"]
+
+
+def test_an_edit_does_not_start_again_while_the_checkpoint_for_it_is_only_in_mlflow():
+    flags = [tiny_experiment(), "--stages={one: {steps: 2}, two: {steps: 2}}"]
+    lightning("fit", *flags)
+    folder = RunFolder(only_run("tiny"))
+    folder.mark_uploaded(2, "0" * 64, folder.checkpoint_version(2))
+    folder.checkpoint_path(2).unlink()
+    refused = lightning("fit", *flags, LAST, "--stages.two.data.batch_size=4", code=1)
+    assert "only in MLflow" in refused.stderr and len(runs("tiny")) == 1

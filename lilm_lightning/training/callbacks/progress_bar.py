@@ -67,7 +67,7 @@ class StepProgress(ProgressBar):
             parts.append(f"stage {stage}")
         for key, form in (
             ("train/loss", "loss {:.3f}"),
-            ("val/loss", "val {:.3f}"),
+            ("val/loss", "last val {:.3f}"),
             ("perf/tokens_per_second", "{:,.0f} tokens/s"),
         ):
             if key in metrics:
