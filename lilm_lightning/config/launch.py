@@ -57,10 +57,7 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
         data,
         None if experiment.config.trainer.fast_dev_run else plan,
         checkpoint.path if checkpoint else None,
-        notes
-        + summary.opening(
-            trainer, module, data, course.steps, checkpoint.step if checkpoint else 0
-        ),
+        notes + summary.opening(trainer, module, data, course.steps, plan.first_step),
         experiment.command_line.resuming,
     )
 

@@ -184,8 +184,11 @@ class LilmModule(LightningModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # Not before now, as a stage's last step is validated and saved with its own config.
         if any(getattr(self.config, key) != value for key, value in self.stage.model.items()):
-            self.config = replace(self.config, **self.stage.model)
-            self.model.reconfigure(self.config)
+            self._reconfigure_for(self.stage)
+
+    def _reconfigure_for(self, stage: Stage) -> None:
+        self.config = replace(self.config, **stage.model)
+        self.model.reconfigure(self.config)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         if step_counting.ends_step(self.trainer, batch_idx):
@@ -487,8 +490,7 @@ class LilmModule(LightningModule):
         lightning_private.set_step(self.trainer, saved.step)
         if data.timeline.ends:
             # A validation that the run still owes belongs to the checkpoint's stage.
-            self.config = replace(self.config, **data.timeline.after(saved.step - 1).model)
-            self.model.reconfigure(self.config)
+            self._reconfigure_for(data.timeline.after(saved.step - 1))
         # The command line has told the data already, but a plain Trainer has not.
         if not data.inherited or data.inherited.step != saved.step:
             lineage.go_on_from(data, saved)
