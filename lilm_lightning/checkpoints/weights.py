@@ -42,6 +42,8 @@ def learnt_with(saved: dict[str, Any]) -> dict[str, Any]:
 def require_same_architecture(saved: dict[str, Any], config: LilmConfig, where: str) -> None:
     # A field that is newer than the saved config had its default then.
     there = asdict(LilmConfig()) | saved
+    if (there["head_width"] or there["n_embd"] / (there["n_head"] or 1)) == config.head_dim:
+        there["head_width"] = config.head_width  # Stated or worked out, it is the same width.
     differences = [
         f"  model.config.{key}: {there[key]} there, {value} here"
         for key, value in asdict(config).items()

@@ -12,6 +12,7 @@ LIMITS = {
     "model.config.n_layer": 2**10,
     "model.config.n_embd": 2**17,
     "model.config.n_head": 2**12,
+    "model.config.head_width": 2**17,
     "model.config.intermediate_size": 2**20,
     "model.config.kernel_size": 2**12,
     "model.config.vocab_size": 2**24,

@@ -20,12 +20,12 @@ class GroupedQueryAttention(nn.Module):
         self.dropout_p = config.attn_dropout_p
         self.native_gqa = config.use_native_gqa
         kv_width = config.kv_heads * config.head_dim
-        self.q_proj = Projection(config.n_embd, config.n_embd)
+        self.q_proj = Projection(config.n_embd, config.attention_width)
         self.k_proj = Projection(config.n_embd, kv_width)
         self.v_proj = Projection(config.n_embd, kv_width)
-        self.o_proj = BranchOutput(config.n_embd, config.n_embd)
-        self.q_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
+        self.o_proj = BranchOutput(config.attention_width, config.n_embd)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
 
     def _heads(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         heads = (-1, self.head_dim)
@@ -73,8 +73,7 @@ class GroupedQueryAttention(nn.Module):
             dropout_p=self.dropout_p if self.training else 0.0,
             is_causal=is_causal,
         )
-        out: Tensor = self.o_proj((mixed if new == 1 else mixed.transpose(1, 2)).reshape(x.shape))
-        return out
+        return self._out(mixed.flatten(1)[:, None] if new == 1 else mixed.transpose(1, 2))
 
 
 def _visible(new: int, total: int, real: Tensor | None, device: torch.device) -> Tensor | None:

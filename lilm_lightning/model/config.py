@@ -39,6 +39,9 @@ class LilmConfig:
         qk_norm: Normalise each head's queries and keys.
         tie_embeddings: Use the embedding as the output head.
         conv_gating: Gate the convolution's input and output, as LFM2 does, in place of its SiLU.
+        conv_bias: Give the convolution's filter a bias.
+        head_width: Channels in each attention head. By default, n_embd / n_head.
+        norm_eps: What each RMSNorm adds to the mean square.
     """
 
     vocab_size: int = 49152
@@ -59,6 +62,9 @@ class LilmConfig:
     qk_norm: bool = False
     tie_embeddings: bool = False
     conv_gating: bool = False
+    conv_bias: bool = True
+    head_width: int | None = None
+    norm_eps: float = 1e-6
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -66,7 +72,11 @@ class LilmConfig:
             self._require(name, type(size) is int and size >= 1, "a whole number of at least 1")
         for name in ("attn_dropout_p", "resid_dropout_p"):
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
-        self._require("rope_theta", 0 < self.rope_theta < math.inf, "a positive number")
+        for name in ("rope_theta", "norm_eps"):
+            self._require(name, 0 < getattr(self, name) < math.inf, "a positive number")
+        if (width := self.head_width) is not None:
+            is_even = type(width) is int and width >= 2 and width % 2 == 0
+            self._require("head_width", is_even, "even and positive, as RoPE turns pairs")
         if self.layer_types is not None:
             fills_layers = bool(self.layer_types) and self.n_layer % len(self.layer_types) == 0
             rule = f"a list whose length divides n_layer ({self.n_layer})"
@@ -80,7 +90,7 @@ class LilmConfig:
         if self.n_attn_layers:
             self._require(
                 "n_embd",
-                self.n_embd % (2 * self.n_head) == 0,
+                bool(self.head_width) or self.n_embd % (2 * self.n_head) == 0,
                 f"a multiple of twice n_head ({self.n_head}), as RoPE turns pairs of channels",
             )
             self._require(
@@ -93,7 +103,12 @@ class LilmConfig:
 
     @property
     def head_dim(self) -> int:
-        return self.n_embd // self.n_head
+        return self.head_width or self.n_embd // self.n_head
+
+    @property
+    def attention_width(self) -> int:
+        """Of all the query heads together."""
+        return self.n_head * self.head_dim
 
     @property
     def layer_kinds(self) -> list[str]:

@@ -17,22 +17,21 @@ from .rope import Rotation
 class CausalConv(nn.Module):
     """A filter for each channel, over the current token and those just before it."""
 
-    def __init__(self, width: int, kernel_size: int) -> None:
+    def __init__(self, width: int, kernel_size: int, bias: bool = True) -> None:
         super().__init__()
         # Holds the weights under the names and shapes that checkpoints use.
-        self.conv = nn.Conv1d(width, width, kernel_size, groups=width)
+        self.conv = nn.Conv1d(width, width, kernel_size, groups=width, bias=bias)
         if not self.conv.weight.is_meta:  # In a user's mixer, which initialises itself.
-            assert self.conv.bias is not None
             nn.init.normal_(self.conv.weight, std=INIT_STD)
-            nn.init.zeros_(self.conv.bias)
+            if self.conv.bias is not None:
+                nn.init.zeros_(self.conv.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         # Shifted multiply-adds keep the (B, T, C) layout, and compile to a single kernel.
         taps = self.conv.weight.squeeze(1).T.contiguous()  # (kernel_size, C)
         length = x.size(1)
         padded = F.pad(x, (0, 0, len(taps) - 1, 0))
-        out = self.conv.bias
-        assert out is not None
+        out = taps.new_zeros(()) if self.conv.bias is None else self.conv.bias
         for shift, tap in enumerate(taps.unbind()):
             out = out + padded[:, shift : shift + length] * tap
         return out.type_as(x)
@@ -55,9 +54,8 @@ class CausalConv(nn.Module):
         if length > 1:
             return filtered(inputs)[:, reach:]
         cache.keep("inputs", inputs[:, 1:])
-        assert self.conv.bias is not None
-        weighted = inputs * self.conv.weight.squeeze(1).T
-        return (weighted.sum(1, keepdim=True) + self.conv.bias).type_as(x)
+        out = (inputs * self.conv.weight.squeeze(1).T).sum(1, keepdim=True)
+        return (out if self.conv.bias is None else out + self.conv.bias).type_as(x)
 
 
 class ConvBlock(Block, kind="conv"):
@@ -65,7 +63,7 @@ class ConvBlock(Block, kind="conv"):
         super().__init__(config)
         width = config.n_embd
         self.in_proj = Projection(width, 3 * width) if config.conv_gating else None
-        self.conv1d = CausalConv(width, config.kernel_size)
+        self.conv1d = CausalConv(width, config.kernel_size, config.conv_bias)
         self.conv_proj = BranchOutput(width, width)
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:

@@ -15,8 +15,8 @@ INIT_STD = 0.02
 
 
 class RMSNorm(nn.RMSNorm):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, eps=1e-6)
+    def __init__(self, width: int, eps: float = LilmConfig.norm_eps) -> None:
+        super().__init__(width, eps=eps)
 
     def forward(self, x: Tensor) -> Tensor:
         x = super().forward(x.to(self.weight.dtype))
@@ -54,8 +54,8 @@ class Block(nn.Module):
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
-        self.norm1 = RMSNorm(config.n_embd)
-        self.norm2 = RMSNorm(config.n_embd)
+        self.norm1 = RMSNorm(config.n_embd, config.norm_eps)
+        self.norm2 = RMSNorm(config.n_embd, config.norm_eps)
         self.mlp = SwiGLU(config)
         self.dropout = nn.Dropout(config.resid_dropout_p)
         self._rope = (config.head_dim, config.rope_theta)

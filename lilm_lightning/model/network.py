@@ -36,7 +36,7 @@ class LilmModel(nn.Module):
                 torch.empty(config.vocab_size, config.n_embd), freeze=False
             )
             self.layers = nn.ModuleList(build_layer(config, i) for i in range(config.n_layer))
-            self.final_norm = RMSNorm(config.n_embd)
+            self.final_norm = RMSNorm(config.n_embd, config.norm_eps)
             # Tied, there is no second parameter that sharding or saving could separate.
             self.lm_head = (
                 None
@@ -87,7 +87,7 @@ class LilmModel(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward: 6 for each matmul weight, plus the attention scores."""
         weights = sum(w.numel() for w in (*self.parameter_roles()["hidden"], self.head.weight))
-        return 6 * weights + 12 * self.config.n_attn_layers * self.config.n_embd * seq_len
+        return 6 * weights + 12 * self.config.n_attn_layers * self.config.attention_width * seq_len
 
     def initial_weights(
         self, generator: torch.Generator | None = None

@@ -38,10 +38,10 @@ def mixer_bytes(
         return narrow * width * (7 if config.conv_gating else 3)
     if kind != "attention" and (traced := _kept_by_mix(config, layer, length)):
         return narrow * traced / length
-    keys = config.kv_heads * config.head_dim
-    norms = (narrow if compiles else 2 * wide) * (width + keys) if config.qk_norm else 0
+    queries, keys = config.attention_width, config.kv_heads * config.head_dim
+    norms = (narrow if compiles else 2 * wide) * (queries + keys) if config.qk_norm else 0
     return norms + narrow * (
-        (3 + compiles) * width + 2 * (keys if config.use_native_gqa else width)
+        width + (2 + compiles) * queries + 2 * (keys if config.use_native_gqa else queries)
     )
 
 

@@ -79,7 +79,7 @@ def _empty_model(checkpoint: Checkpoint) -> LilmModel:
     """The file may be anyone's, so its sizes are checked before any memory is spent on them."""
     try:
         for key, size in checkpoint.config.items():
-            if (most := LIMITS.get(f"model.config.{key}")) and size > most:
+            if (most := LIMITS.get(f"model.config.{key}")) and (size or 0) > most:
                 raise ValueError(f"{key} is {size:,}, and the limit is {most:,}.")
         config = LilmConfig(**checkpoint.config)
         if type(checkpoint.seq_len) is not int or not 0 < checkpoint.seq_len <= config.max_seq_len:

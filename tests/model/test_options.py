@@ -1,10 +1,13 @@
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from lilm_lightning import LilmModel
+from lilm_lightning.checkpoints.weights import require_same_architecture
+from lilm_lightning.errors import UserError
+from lilm_lightning.model import Cache
 from lilm_lightning.model.layers import Block, BranchOutput
 from tests import golden
 
@@ -13,6 +16,8 @@ EVERY_OPTION = {
     "qk_norm": True,
     "tie_embeddings": True,
     "conv_gating": True,
+    "conv_bias": False,
+    "head_width": 6,
 }
 
 
@@ -48,6 +53,26 @@ def test_qk_norm_makes_the_size_of_queries_and_keys_irrelevant():
     model.layers[2].attn.q_proj.weight.data *= 30
     model.layers[3].attn.k_proj.weight.data *= 30
     assert golden.error(model(golden.INPUTS), before) < 1e-4
+
+
+def test_heads_of_their_own_width_decode_and_count_their_flops():
+    model, cache = build(head_width=6, n_head=6, conv_bias=False), Cache()
+    steps = [model(part, cache=cache) for part in golden.INPUTS.tensor_split([4, 5, 6], dim=1)]
+    torch.testing.assert_close(torch.cat(steps, dim=1), model(golden.INPUTS))
+    assert model.flops_per_token(1) - model.flops_per_token(0) == 12 * 2 * 36
+    assert not any("bias" in key for key in model.state_dict())
+
+
+def test_a_head_width_is_the_same_whether_stated_or_worked_out():
+    stated = replace(golden.CONFIG, head_width=golden.CONFIG.head_dim)
+    require_same_architecture(asdict(golden.CONFIG), stated, "there")
+    with pytest.raises(UserError, match="head_width"):
+        require_same_architecture(asdict(golden.CONFIG), replace(stated, head_width=2), "there")
+
+
+def test_every_norm_takes_norm_eps():
+    modules = build(norm_eps=1e-3, qk_norm=True).modules()
+    assert {norm.eps for norm in modules if isinstance(norm, torch.nn.RMSNorm)} == {1e-3}
 
 
 def test_a_tied_model_reads_out_with_its_embedding():
