@@ -1,0 +1,72 @@
+"""Where transformers keeps each weight of a Llama, Qwen3 or LFM2, in both directions."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+
+from lilm_lightning.model import LilmConfig
+
+#: By `model_type`, the class that transformers loads.
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "lfm2": "Lfm2ForCausalLM",
+}
+
+# Each module of a layer here, in Llama and Qwen3, and in LFM2.
+_IN_LAYER = (
+    ("norm1", "input_layernorm", "operator_norm"),
+    ("norm2", "post_attention_layernorm", "ffn_norm"),
+    ("mlp.w_gate", "mlp.gate_proj", "feed_forward.w1"),
+    ("mlp.w_up", "mlp.up_proj", "feed_forward.w3"),
+    ("mlp.w_down", "mlp.down_proj", "feed_forward.w2"),
+    ("attn.q_proj", "self_attn.q_proj", "self_attn.q_proj"),
+    ("attn.k_proj", "self_attn.k_proj", "self_attn.k_proj"),
+    ("attn.v_proj", "self_attn.v_proj", "self_attn.v_proj"),
+    ("attn.o_proj", "self_attn.o_proj", "self_attn.out_proj"),
+    ("attn.q_norm", "self_attn.q_norm", "self_attn.q_layernorm"),
+    ("attn.k_norm", "self_attn.k_norm", "self_attn.k_layernorm"),
+    ("in_proj", None, "conv.in_proj"),
+    ("conv1d.conv", None, "conv.conv"),
+    ("conv_proj", None, "conv.out_proj"),
+)
+_OUTSIDE_LAYERS = (
+    ("embed_tokens", "model.embed_tokens", "model.embed_tokens"),
+    ("final_norm", "model.norm", "model.embedding_norm"),
+    ("lm_head", "lm_head", "lm_head"),
+)
+_ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")
+
+
+def transformers_name(name: str, model_type: str) -> str:
+    """Of a key of LilmModel's state_dict. A KeyError means that the architecture lacks it."""
+    module, _, leaf = name.rpartition(".")
+    prefix, rows = "", _OUTSIDE_LAYERS if module[:7] != "layers." else _IN_LAYER
+    if rows is _IN_LAYER:
+        _, index, module = module.split(".", 2)
+        prefix = f"model.layers.{index}."
+    for ours, llama, lfm2 in rows:
+        if ours == module and (theirs := lfm2 if model_type == "lfm2" else llama):
+            return f"{prefix}{theirs}.{leaf}"
+    raise KeyError(name)
+
+
+def to_transformers(
+    weights: Iterable[tuple[str, Tensor]], config: LilmConfig, model_type: str
+) -> Iterator[tuple[str, Tensor]]:
+    """The items of a LilmModel's state_dict as transformers has them, one at a time."""
+    for name, weight in weights:
+        yield transformers_name(name, model_type), _reordered(name, weight, config, (-1, 2))
+
+
+def from_transformers(name: str, weight: Tensor, config: LilmConfig) -> Tensor:
+    """The weight that LilmModel calls `name`, from the one under `transformers_name`."""
+    return _reordered(name, weight, config, (2, -1))
+
+
+def _reordered(name: str, weight: Tensor, config: LilmConfig, grid: tuple[int, int]) -> Tensor:
+    """RoPE pairs a head's adjacent channels here, and its two halves in transformers."""
+    if not name.endswith(_ROTATED):
+        return weight
+    heads = weight.unflatten(0, (-1, config.head_dim))
+    return heads.unflatten(1, grid).transpose(1, 2).reshape(weight.shape).contiguous()
