@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from lilm_lightning.cli import compare
+from lilm_lightning.config import sizing
 from lilm_lightning.config.command_line import flag_value
 from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
@@ -79,7 +80,10 @@ def command(
 
 
 def _flag_layers(flags: Iterable[str]) -> list[dict[str, Any]]:
-    layers, words = [], iter(flags)
+    # In one layer, as for `fit`, so that their order decides nothing.
+    together = (sizing.SIZE, sizing.TOKENS, *(f"trainer.{key}" for key in sizing.LENGTHS))
+    together += tuple(f"model.config.{key}" for key in sizing.SHAPE)
+    layers, words, sizes = [], iter(flags), {}
     for word in words:
         key, has_value, text = word.partition("=")
         if not key.startswith("--") or not (has_value or (text := next(words, ""))):
@@ -87,5 +91,8 @@ def _flag_layers(flags: Iterable[str]) -> list[dict[str, Any]]:
         if key in ("--name", "--seed_everything"):
             raise UserError(f"{key} does not apply to a sweep.\nEdit the study's name or seeds.")
         key = key.removeprefix("--")
-        layers.append({key: flag_value(key, text)})
-    return layers
+        if key in together:
+            sizes[key] = flag_value(key, text)
+        else:
+            layers.append({key: flag_value(key, text)})
+    return [sizes, *layers]

@@ -10,6 +10,7 @@ import yaml
 
 from lilm_lightning.config.identity import is_under
 from lilm_lightning.config.merging import CLASS_KEYS, SOURCE_KEYS, given_keys
+from lilm_lightning.config.sizing import SIZE, TOKENS
 from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -23,14 +24,14 @@ class CommandLine:
 
     arguments: list[str]
     files: list[Path] = field(default_factory=list)
-    #: Those for classes and sources, which jsonargparse would not merge as we do.
+    #: Those for classes, sources and sizes, which jsonargparse would not merge as we do.
     layer_flags: list[dict[str, Any]] = field(default_factory=list)
     other_flags: list[str] = field(default_factory=list)
     #: Read once, as a file may be a pipe, or be edited while the data is prepared.
     _contents: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
-        words, wholes = iter(self.arguments), (*CLASS_KEYS, *SOURCE_KEYS, "stages")
+        words, wholes = iter(self.arguments), (*CLASS_KEYS, *SOURCE_KEYS, "stages", SIZE, TOKENS)
         for word in words:
             flag, has_value, value = word.partition("=")
             key = flag.removeprefix("--")
@@ -59,7 +60,7 @@ class CommandLine:
         return [*self._contents, *self.layer_flags]
 
     def flags(self) -> dict[str, Any]:
-        """The keys that flags set, flat. Only classes, sources and stages have their values."""
+        """The keys that flags set, flat. Only those of `layer_flags` have their values."""
         names = (
             word[2:].partition("=")[0].rstrip("+") for word in self.other_flags if word[:2] == "--"
         )

@@ -7,6 +7,7 @@ from argparse import SUPPRESS, Action
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import yaml
 from jsonargparse import ArgumentParser
 
 from lilm_lightning.config import trainer_settings
@@ -16,7 +17,7 @@ from lilm_lightning.runs.flat_settings import flatten
 
 # Lightning's keys that an experiment commonly sets, with what they mean here.
 _TRAINER_KEYS = {
-    "max_steps": "The run's length in optimizer steps. Give it, max_epochs or stages.",
+    "max_steps": "The run's length in optimizer steps. Give it, or another length.",
     "max_epochs": "The run's length in passes over the training text.",
     "max_time": "Stop after this long, as DD:HH:MM:SS.",
     "accelerator": f"One of {', '.join(trainer_settings.ACCELERATORS)}.",
@@ -90,6 +91,8 @@ def _rows(command: str, *, of_lightning: bool) -> dict[str, tuple[Any, str]]:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, float):  # As YAML wants it: 1e-06 would be text.
+        return yaml.safe_dump(value).split()[0]
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 

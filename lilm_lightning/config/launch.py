@@ -19,6 +19,7 @@ from lilm_lightning.training.procedure import Fit, Launch, score
 def fit(arguments: list[str]) -> int:
     with Fit() as procedure:
         experiment = Experiment("fit", arguments)
+        experiment.settle_length()
         callbacks = procedure.callbacks(experiment.config)
         trainer = experiment.build_trainer(callbacks, [procedure.logger])
         return procedure.run(trainer, partial(_prepare_fit, experiment, trainer))

@@ -1,6 +1,7 @@
 """From parsed settings to the data module, the LightningModule and the Trainer."""
 
 import json
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from lilm_lightning.checkpoints.weights import (
     require_same_architecture,
     require_same_tokenizer,
 )
-from lilm_lightning.config import trainer_settings
+from lilm_lightning.config import sizing, trainer_settings
 from lilm_lightning.config.course import Course
 from lilm_lightning.config.identity import Identity
 from lilm_lightning.config.parsing import ParsedSettings, blame
@@ -105,6 +106,37 @@ class Experiment(ParsedSettings):
 
     def build_module(self) -> LilmModule:
         """On the meta device, and checked against the data and the checkpoint."""
+        self._build_module()
+        if self.config.tokens_per_parameter and self.command not in ("validate", "test"):
+            self._set_length(self.config.tokens_per_parameter)
+            self.config.tokens_per_parameter = None
+        return self.module
+
+    def settle_length(self) -> None:
+        """Turn `tokens_per_parameter` into steps, which takes the tokenizer and the model."""
+        if self.config.tokens_per_parameter:
+            self.build_module()
+
+    def _set_length(self, tokens_per_parameter: float) -> None:
+        data, checkpoint = self.datamodule, self.checkpoint
+        parameters = sum(parameter.numel() for parameter in self.module.model.parameters())
+        tokens = Fraction(tokens_per_parameter) * parameters
+        shares = [
+            (s.name, s.end - s.start if s.end else 1, s.tokens_per_step)
+            for s in data.timeline.stages
+        ]
+        lengths = sizing.steps_for(tokens, shares)
+        if self.stages:
+            for stage, steps in zip(self.stages.values(), lengths, strict=True):
+                stage["steps"] = steps
+            self.config.stages = self.stages
+            data.use_stages(timeline_stages(self.stages, self._stage_settings))
+        elif checkpoint:  # Its steps may have been of another size.
+            left = sizing.nearest_steps(tokens - checkpoint.tokens_seen, shares[0][2])
+            lengths = [max(checkpoint.step + left, 1)]
+        self.config.trainer.max_steps = sum(lengths)
+
+    def _build_module(self) -> None:
         config, checkpoint = self.config.model.config, self.checkpoint
         if config.vocab_size is None:
             config.vocab_size = self.datamodule.tokenizer.vocab_size
@@ -119,7 +151,6 @@ class Experiment(ParsedSettings):
         module.check_fits(self.datamodule)
         with blame("model.optimizer"):
             self.peak_rate()
-        return module
 
     def peak_rate(self) -> float | None:
         optimizer = self.module.make_optimizer(parameter_groups(self.module.model))
@@ -135,6 +166,7 @@ class Experiment(ParsedSettings):
             "model.flops_per_token": str(model.flops_per_token(data.seq_len)),
             "data.tokenizer.fingerprint": data.tokenizer.fingerprint,
         }
+        tags |= {key: f"{value:g}" for key, value in self.sizing.items()}
         for kind, splits in (
             ("fingerprint", data.fingerprints()),
             ("text_fingerprint", data.text_fingerprints()),

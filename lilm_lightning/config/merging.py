@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lilm_lightning import optim
+from lilm_lightning.config import sizing
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
@@ -33,6 +34,7 @@ def merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
         for name in ("data", "trainer"):
             _section(nested, name)
         _section(model, "config")
+        sizing.make_way(merged, nested)
         for key in choices.keys() & model.keys():
             choices[key].update(model.pop(key))
         for split in _SPLITS:

@@ -17,7 +17,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lilm_lightning.checkpoints.checkpoint import RUNS
 from lilm_lightning.checkpoints.weights import Weights, learnt_with
-from lilm_lightning.config import parse_errors, trainer_settings
+from lilm_lightning.config import parse_errors, sizing, trainer_settings
 from lilm_lightning.config.command_line import CommandLine
 from lilm_lightning.config.limits import local_path
 from lilm_lightning.config.merging import given_keys, merge
@@ -49,6 +49,8 @@ class ParsedSettings(LightningCLI):
         #: As a record keeps them, and the whole settings of each.
         self.stages: dict[str, Any] = {}
         self._stage_settings: list[dict[str, Any]] = []
+        #: `size` and `tokens_per_parameter`, where given. The settings have what they come to.
+        self.sizing: dict[str, float] = {}
         trainer_settings.silence_announcements()
         super().__init__(
             LilmModule,
@@ -79,6 +81,13 @@ class ParsedSettings(LightningCLI):
         for flag, kind, default, text in (
             ("name", str | None, None, "Names the run. By default, the first config file's stem."),
             ("ckpt_path", str | None, None, "A checkpoint, a run, runs:/ID, or `last`."),
+            (
+                "size",
+                int | None,
+                None,
+                "Layers. Width, heads and the rest follow; 16 is lilm1-200m.",
+            ),
+            ("tokens_per_parameter", float | None, None, "The run's length, by the model's size."),
             ("stages", dict[str, Any], {}, "By name, each stage's `steps` and what changes there."),
             ("tags", dict[str, str], {}, "Tags for the MLflow run."),
             ("validate_every", PositiveInt, 500, "Optimizer steps between validations."),
@@ -107,17 +116,46 @@ class ParsedSettings(LightningCLI):
             self.config = self._parse(merge([finding]), flags)
             self.resumption.find(self.command, self.config, self.root, self.config.name or name)
             layers = [*self.resumption.inherited(self.command, self.root), *layers]
-        self.config = self._parse(merge(layers), flags)
+        self.config = self._parse_sized(merge(layers), flags)
         if saved := self._config_of_first_weights():
-            self.config = self._parse(merge([{"model.config": learnt_with(saved)}, *layers]), flags)
+            below = {"model.config": learnt_with(saved)}
+            self.config = self._parse_sized(merge([below, *layers]), flags)
         self.resumption.adjust(self.command, self.config)
         self._apply_stages(layers)
+        self.config.tokens_per_parameter = self.sizing.get(sizing.TOKENS)
         self.config.name = self.config.name or name or "lilm"
         self._check()
         if flags != self.command_line.other_flags:
             shown = redact(self._dump(self.config))
+            if self.config.tokens_per_parameter:  # The length has yet to follow from it.
+                shown["trainer"]["max_steps"] = -1
             print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
             raise SystemExit(0)
+
+    def _parse_sized(self, settings: dict[str, Any], flags: Sequence[str]) -> Namespace:
+        """With the shape that `size` stands for."""
+        if settings.get(sizing.SIZE) is not None:
+            model = settings["model"]
+            model["config"] = dict.fromkeys(sizing.SHAPE) | model.get("config", {})
+        config, named = self._parse(settings, flags), self.command_line.flags()
+        shape, trainer = vars(config.model.config), vars(config.trainer)
+        sizing.refuse_contradiction(
+            named.get(sizing.SIZE),
+            {key: value for key, value in shape.items() if f"model.config.{key}" in named},
+            named.get(sizing.TOKENS),
+            trainer,
+        )
+        self.sizing = {}
+        if config.size is not None:
+            self.sizing[sizing.SIZE] = config.size
+            for key, value in sizing.shape(config.size, shape).items():
+                config.model.config[key] = value
+        # A length that is still there is a flag's, which goes over the files.
+        if config.tokens_per_parameter is not None and not sizing.length_key(trainer):
+            sizing.check_tokens(config.tokens_per_parameter)
+            self.sizing[sizing.TOKENS] = config.tokens_per_parameter
+        config.size = config.tokens_per_parameter = None
+        return config
 
     def _config_of_first_weights(self) -> dict[str, Any]:
         model = self.resumption.settings.get("model", {})
@@ -200,6 +238,7 @@ class ParsedSettings(LightningCLI):
         settings = self._dump(self.config)
         settings.pop("ckpt_path")
         settings.pop("tags")
+        del settings[sizing.SIZE], settings[sizing.TOKENS]
         if settings.get("average") == 1:
             del settings["average"]
         if not self.stages:

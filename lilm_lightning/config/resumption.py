@@ -70,7 +70,7 @@ class Resumption:
             return [inheritance.to_inspect(self.settings)]
         # A complete experiment stands for itself, so that a deleted line means the default.
         keys = "\n".join(self._in_files())
-        needed = (r"model\.config\.", r"data\.", r"(stages\.[^.]+\.)?data\.train\b")
+        needed = (r"(model\.config\.|size$)", r"data\.", r"(stages\.[^.]+\.)?data\.train\b")
         if not self.settings or all(re.search(f"^{key}", keys, re.MULTILINE) for key in needed):
             return []
         is_own = inheritance.is_own(self.run, self.settings, self.tags, root)

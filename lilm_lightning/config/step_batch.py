@@ -17,6 +17,7 @@ from lilm_lightning.training.step_counting import planned_steps
 
 def describe_batch(experiment: Experiment, step: int) -> Iterator[str]:
     """Steps count from 1, as in the metrics."""
+    experiment.settle_length()
     data, history = experiment.datamodule, _history(experiment, step)
     segment = history.segment(step - 1)
     places = [segment.place(step - 1, row) for row in range(segment.batch_size)]

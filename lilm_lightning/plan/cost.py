@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from lilm_lightning.config import sizing
 from lilm_lightning.config.checking import check_trainer_for_elsewhere
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.data.batches.timeline import Stage
@@ -54,6 +55,12 @@ class Cost:
 
     name: str
     layout: Layout
+    #: The setting, if it was given.
+    size: int | None
+    #: The fields of model.config that a size stands for.
+    shape: dict[str, int]
+    layers: dict[str, int]
+    head_width: int
     parameters: dict[str, int]
     steps: int
     batch_size: int
@@ -112,6 +119,10 @@ def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = Fa
     return Cost(
         name=config.name,
         layout=layout,
+        size=int(experiment.sizing.get(sizing.SIZE, 0)) or None,
+        shape={key: getattr(module.config, key) for key in sizing.SHAPE},
+        layers=dict(Counter(module.config.layer_kinds)),
+        head_width=module.config.head_dim,
         parameters=parameters,
         steps=steps,
         batch_size=first.batch_size,

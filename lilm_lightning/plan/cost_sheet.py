@@ -29,6 +29,16 @@ def _column(values: dict[str, str]) -> Rows:
     return [(key, value.rjust(width)) for key, value in values.items()]
 
 
+def _shape(cost: Cost) -> Rows:
+    shape, kinds = cost.shape, ", ".join(f"{n} {kind}" for kind, n in cost.layers.items())
+    heads = f"{shape['n_head']} of width {cost.head_width}, and {shape['kv_heads']} for keys"
+    return [
+        ("layers", f"{shape['n_layer']}: {kinds}"),
+        ("width", f"{shape['n_embd']:,}, and {shape['intermediate_size']:,} in the feed-forward"),
+        *([("heads", f"{heads} and values")] if "attention" in cost.layers else []),
+    ]
+
+
 def _batches(stage: StageCost) -> Rows:
     return [
         ("steps", f"{stage.steps:,} of {stage.batch_size:,} x {stage.seq_len:,} tokens"),
@@ -119,6 +129,7 @@ def cost_sheet(cost: Cost) -> str:
     if speed.memory_bytes:
         memory.append(("available", _size(speed.memory_bytes).rjust(len(memory[0][1]))))
     sections = {
+        f"Model of size {cost.size}" if cost.size else "Model": _shape(cost),
         "Parameters": _column({part: f"{count:,}" for part, count in cost.parameters.items()}),
         "Training": _training(cost),
         "Epochs": [(name, _epochs(cost, epochs)) for name, epochs in cost.epochs.items()],

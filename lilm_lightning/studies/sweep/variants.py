@@ -12,6 +12,7 @@ from lilm_lightning.config.course import Course
 from lilm_lightning.config.identity import SEED, Identity, decides_result, is_under
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.merging import merge
+from lilm_lightning.config.sizing import TOKENS
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -133,7 +134,7 @@ class VariantChecker:
             checked = self._check(variant, choice, {})
             with _blaming(variant, choice):
                 lengths = _lengths(checked, unit, self._budget or checked.cost(unit))
-            if any(checked.resolved[name] != length for name, length in lengths.items()):
+            if any(checked.resolved.get(name) != length for name, length in lengths.items()):
                 checked = self._check(variant, choice, lengths)
             self._checked[key] = checked
             del self._parsed[key]
@@ -153,7 +154,7 @@ class VariantChecker:
             if key in _SET_BY_THE_STUDY:
                 raise UserError(f"the study sets {key} for each run.\nRemove it.")
             sets_budget = variant is self._study.variants[0] and key not in choice
-            if key in _LENGTHS and self._study.equal and not sets_budget:
+            if key in (*_LENGTHS, TOKENS) and self._study.equal and not sets_budget:
                 raise UserError(f"`equal` decides its length.\nRemove {key}, or `equal`.")
 
     def _eval_set(self, variant: Variant, experiment: Experiment) -> EvalSet:
@@ -211,7 +212,7 @@ class VariantChecker:
 
 def _lengths(checked: CheckedVariant, unit: str, budget: int) -> Settings:
     """The settings that spend the budget, to the nearest step. Stages keep their shares of it."""
-    lengths: Settings = {"trainer.max_epochs": None}
+    lengths: Settings = {"trainer.max_epochs": None, TOKENS: None}
     scale, spent = budget / checked.cost(unit), 0
     for stage, costs in zip(checked.course.timeline.stages, checked.step_costs, strict=True):
         steps = round((scale * checked.cost(unit, stage.end) - spent) / costs[unit])
