@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +20,7 @@ from lilm_lightning.checkpoints.checkpoint_file import (
     owes_validation,
     read_checkpoint,
 )
+from lilm_lightning.checkpoints.imported import IMPORTED_TAG, ImportedModel
 from lilm_lightning.data import History, LilmDataModule, Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.run_folder import RunFolder
@@ -61,6 +62,8 @@ class Checkpoint:
     tags: dict[str, str] = field(default_factory=dict, repr=False)
     #: Hashes of what decided the steps so far: the settings, and the settings with the rates.
     course: list[str] = field(default_factory=list, repr=False)
+    #: The Hugging Face model that it stands for. `path` is then a folder.
+    imported: ImportedModel | None = None
 
     @classmethod
     def find(
@@ -74,12 +77,15 @@ class Checkpoint:
         """What the user means by --ckpt_path. It is the same for every command.
 
         Args:
-            ckpt_path: A file, a run's folder or name, an MLflow run id, or `last`.
+            ckpt_path: A file, a run's folder or name, an MLflow run id, `last`, or a Hugging Face
+                model's name or folder.
             root: The folder of the runs.
             name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
             fetches: Whether `last` asks MLflow for a run that is not here.
             newest_anywhere: Whether to ask MLflow if the run has gone on, on another machine.
         """
+        if model := ImportedModel.find(ckpt_path, root):
+            return replace(cls.of_imported(model), weights=model.weights())
         if Path(ckpt_path).expanduser().is_file():
             return cls.read(Path(ckpt_path).expanduser())
         run = _find_run(str(ckpt_path), root, name, fetches)
@@ -130,6 +136,26 @@ class Checkpoint:
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is damaged: it lacks {error}.") from error
+
+    @classmethod
+    def of_imported(cls, model: ImportedModel) -> Self:
+        """At step 0, and without the weights, which may take a download."""
+        config = asdict(model.config)
+        return cls(
+            model.folder,
+            0,
+            config,
+            seq_len=model.config.max_seq_len,
+            batch_size=1,
+            tokenizer_state=model.tokenizer.state(),
+            settings={
+                "name": model.short_name,
+                "model": {"config": config, "init_from": model.pinned},
+                "data": {"tokenizer": model.pinned},
+            },
+            tags={IMPORTED_TAG: model.published["model_type"]},
+            imported=model,
+        )
 
     @staticmethod
     def complete(

@@ -33,7 +33,7 @@ def go_on_from(data: LilmDataModule, checkpoint: Checkpoint, *, scores_only: boo
 def start_from(data: LilmDataModule, weights: Weights, *, scores_only: bool = False) -> None:
     """For `init_from`, which counts steps anew but reads on."""
     history = weights.history() or (History() if scores_only else None)
-    if weights.checkpoint and not history:
+    if weights.checkpoint and not (history or weights.imported):
         try:
             history = _worked_out(weights.checkpoint, data)
         except CorpusChanged as error:
@@ -43,7 +43,7 @@ def start_from(data: LilmDataModule, weights: Weights, *, scores_only: bool = Fa
                     "sure to be new to it.\nGive data.val, or restore the files."
                 ) from error
     elif not history and data.holds_out:
-        print(_UNKNOWN.format(weights.path), file=sys.stderr)
+        print(_UNKNOWN.format(weights), file=sys.stderr)
     data.go_on_from((history or History()).for_new_run())
 
 

@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO, read_torch_file
+from lilm_lightning.checkpoints.imported import ImportedModel
 from lilm_lightning.data import History
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
@@ -68,7 +69,7 @@ def require_same_tokenizer(saved: str | None, current: str | None, where: str) -
 
 @dataclass
 class Weights:
-    """What `model.init_from` names: a checkpoint or a run, an export, or a state_dict."""
+    """What `model.init_from` names: a checkpoint, an export, an imported model or a state_dict."""
 
     #: One file or export, whatever else appears in a run's folder later.
     path: Path
@@ -79,6 +80,8 @@ class Weights:
     @classmethod
     def find(cls, init_from: str | Path, root: Path = RUNS) -> Self:
         path = Path(init_from).expanduser()
+        if model := ImportedModel.find(init_from, root, runs_first=not _safetensors_at(path)):
+            return cls.of_imported(model)
         if _safetensors_at(path):
             return cls(path, export=_export_config(path))
         if path.is_file():
@@ -88,9 +91,26 @@ class Weights:
         checkpoint = Checkpoint.find(init_from, root)
         return cls(checkpoint.path, checkpoint)
 
+    @classmethod
+    def of_imported(cls, model: ImportedModel) -> Self:
+        return cls(model.folder, Checkpoint.of_imported(model))
+
+    @property
+    def imported(self) -> ImportedModel | None:
+        return self.checkpoint.imported if self.checkpoint else None
+
+    @property
+    def pinned(self) -> str:
+        """What `find` takes to give these again."""
+        return self.imported.pinned if self.imported else str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.imported or self.path)
+
     def fingerprint(self) -> str:
         """Of the files as they are now."""
-        files = _safetensors_at(self.path) or [self.path]
+        model = self.imported
+        files = model.weight_files if model else _safetensors_at(self.path) or [self.path]
         stats = [(file, file.stat()) for file in files]
         hashes = (_hash(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats)
         return xxh3_128("".join(hashes).encode()).hexdigest()
@@ -100,9 +120,11 @@ class Weights:
         return self.checkpoint.config if self.checkpoint else self.export
 
     def history(self) -> History | None:
-        if self.checkpoint:
+        if self.imported:
+            self.imported.file("history.json")  # One of our exports may have come back.
+        elif self.checkpoint:
             return self.checkpoint.history
-        if not (self.export and (file := self.path / "history.json").is_file()):
+        if not (self.config() and (file := self.path / "history.json").is_file()):
             return None
         try:
             return History.from_state(json.loads(file.read_bytes()))
@@ -116,10 +138,10 @@ class Weights:
         if self.export and file.is_file() and load_pretrained(str(file)).fingerprint == fingerprint:
             return
         saved = self.checkpoint.tokenizer.fingerprint if self.checkpoint else saved
-        require_same_tokenizer(saved, fingerprint, f"model.init_from ({self.path})")
+        require_same_tokenizer(saved, fingerprint, f"model.init_from ({self})")
 
     def for_model(self, model: LilmModel) -> dict[str, Tensor]:
-        where = f"model.init_from ({self.path})"
+        where = f"model.init_from ({self})"
         if saved := self.config():
             require_same_architecture(saved, model.config, where)
         # Wrappers such as DDP and torch.compile leave their names in the keys.
@@ -142,7 +164,8 @@ class Weights:
 
     def _read(self, where: str) -> dict[str, Any]:
         if self.checkpoint:
-            return self.checkpoint.weights
+            model, weights = self.checkpoint.imported, self.checkpoint.weights
+            return model.weights() if model and not weights else weights
         if files := _safetensors_at(self.path):
             try:
                 return {key: value for file in files for key, value in load_file(file).items()}
@@ -177,13 +200,6 @@ def _export_config(folder: Path) -> dict[str, Any]:
         config = dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"Cannot read {file}: {error}.") from error
-    # A config of the reference model has our fields, and no model_type.
-    kind = config.get("model_type", "lilm" if "n_conv_layers" in config else "unknown")
-    if kind != "lilm":
-        raise UserError(
-            f"model.init_from ({folder}) holds a model of the type {kind!r}, not a lilm model.\n"
-            "Give a checkpoint, a run, or a folder from `lightning export`."
-        )
     return config
 
 

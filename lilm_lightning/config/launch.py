@@ -38,7 +38,8 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
     notes = run_choice.go_back_if_stages_changed(experiment)
     module, checkpoint, data = experiment.module, experiment.checkpoint, experiment.datamodule
     data.prepare("fit")
-    experiment.require_same_weights()
+    if experiment.weights:
+        experiment.first_weights.require_unchanged()
     plan, reasons = run_choice.training_run(experiment, str(trainer.precision))
     if (start := checkpoint or experiment.weights) and not plan.continues:
         retention.pin(start.path)

@@ -11,6 +11,8 @@ from lightning.pytorch.loggers import Logger
 
 from lilm_lightning.checkpoints import lineage
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.checkpoints.imported import IMPORTED_TAG
+from lilm_lightning.checkpoints.imported_tokenizer import has_same_tokens
 from lilm_lightning.checkpoints.weights import (
     Weights,
     require_same_architecture,
@@ -23,7 +25,6 @@ from lilm_lightning.config.parsing import ParsedSettings, blame
 from lilm_lightning.config.stages import timeline_stages
 from lilm_lightning.config.user_code import class_paths, source_hash
 from lilm_lightning.data import LilmDataModule
-from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.model.layers import Block
 from lilm_lightning.optim import parameter_groups
@@ -42,10 +43,6 @@ class Experiment(ParsedSettings):
     module: LilmModule
 
     def instantiate_classes(self) -> None:
-        self._start_tags, self._init_from = (
-            self.resumption.start_tags(),
-            self.config.model.init_from,
-        )
         self.go_on_from(self.resumption.checkpoint)
 
     def go_on_from(self, checkpoint: Checkpoint | None) -> None:
@@ -60,9 +57,15 @@ class Experiment(ParsedSettings):
         if source := checkpoint or (self.weights and self.weights.checkpoint):
             # The saved one spares a download or a training. A file may have been edited, though.
             named = source.settings["data"].get("tokenizer", "bytes")
-            if named == self.config.data.tokenizer and not Path(named).exists():
+            is_named = named == self.config.data.tokenizer
+            if is_named and not Path(named).exists():
                 data.use_tokenizer(source.tokenizer)
-            where = f"{source.path}, which has {named}"
+            elif IMPORTED_TAG in source.tags and (
+                is_named or has_same_tokens(data.tokenizer, source.tokenizer)
+            ):
+                # Its files alone do not say how the model's texts start and stop.
+                data.use_tokenizer(source.tokenizer)
+            where = f"{source.imported or source.path}, which has {named}"
             require_same_tokenizer(source.tokenizer.fingerprint, data.tokenizer.fingerprint, where)
         if checkpoint:
             lineage.go_on_from(data, checkpoint, scores_only=scores_only)
@@ -75,34 +78,20 @@ class Experiment(ParsedSettings):
             self.build_module()
 
     def _pin_first_weights(self) -> None:
-        """Whatever `init_from` was typed as, it becomes one file with a known content."""
-        model, checkpoint = self.config.model, self.checkpoint
-        model.init_from = self._init_from
+        model, checkpoint, first = self.config.model, self.checkpoint, self.first_weights
         if checkpoint:
             began_with = checkpoint.settings["model"].get("init_from")
-            if model.init_from not in (None, began_with, checkpoint.tags.get("init_from.given")):
-                raise UserError("model.init_from and --ckpt_path both give weights. Drop one.")
+            first.require_none_but(began_with, checkpoint.tags)
             model.init_from = began_with if self.command == "fit" else None
-        elif model.init_from:
-            typed = model.init_from
-            # A run that starts again takes the file that it took, not its parent's newest.
-            is_same = typed == self._start_tags.get("init_from.given")
-            began_with = self.resumption.settings["model"]["init_from"] if is_same else typed
-            if began_with != self.resumption.settings.get("model", {}).get("init_from"):
-                self._start_tags = {}
-            self.weights = Weights.find(began_with, self.root)
-            self._start_tags.setdefault("init_from.given", typed)
-            self._start_tags.setdefault("init_from.fingerprint", self.weights.fingerprint())
-            model.init_from = str(self.weights.path)
+            self._start_tags = self.resumption.start_tags()
         else:
-            self._start_tags = {}
+            self.weights = first.weights()
+            model.init_from = self.weights and self.weights.pinned
+            self._start_tags = {} if self._needs_no_weights() else first.tags()
 
-    def require_same_weights(self) -> None:
-        if self.weights and self.weights.fingerprint() != self._start_tags["init_from.fingerprint"]:
-            raise UserError(
-                f"model.init_from ({self.weights.path}) has changed since the run began.\n"
-                "Restore it, or start a new run without --ckpt_path."
-            )
+    def _needs_no_weights(self) -> bool:
+        """A plan is not worth the download of a model."""
+        return self.command == "plan" and bool(self.weights and self.weights.imported)
 
     def build_module(self) -> LilmModule:
         """On the meta device, and checked against the data and the checkpoint."""
@@ -148,6 +137,11 @@ class Experiment(ParsedSettings):
         if checkpoint:
             require_same_architecture(checkpoint.config, module.config, str(checkpoint.path))
             module.init_from = None
+        elif self.weights and self._needs_no_weights():
+            require_same_architecture(self.weights.config(), module.config, str(self.weights))
+            module.init_from = None
+        elif self.weights:
+            module.first_weights = self.weights
         module.check_fits(self.datamodule)
         with blame("model.optimizer"):
             self.peak_rate()

@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lilm_lightning.checkpoints.checkpoint import RUNS
-from lilm_lightning.checkpoints.weights import Weights, learnt_with
 from lilm_lightning.config import parse_errors, sizing, trainer_settings
 from lilm_lightning.config.command_line import CommandLine
+from lilm_lightning.config.first_weights import FirstWeights
 from lilm_lightning.config.limits import local_path
 from lilm_lightning.config.merging import given_keys, merge
 from lilm_lightning.config.resumption import Resumption
@@ -80,7 +80,7 @@ class ParsedSettings(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for flag, kind, default, text in (
             ("name", str | None, None, "Names the run. By default, the first config file's stem."),
-            ("ckpt_path", str | None, None, "A checkpoint, a run, runs:/ID, or `last`."),
+            ("ckpt_path", str | None, None, "A checkpoint, a run, runs:/ID, `last` or OWNER/NAME."),
             (
                 "size",
                 int | None,
@@ -117,12 +117,14 @@ class ParsedSettings(LightningCLI):
             self.resumption.find(self.command, self.config, self.root, self.config.name or name)
             layers = [*self.resumption.inherited(self.command, self.root), *layers]
         self.config = self._parse_sized(merge(layers), flags)
-        if saved := self._config_of_first_weights():
-            below = {"model.config": learnt_with(saved)}
+        self.first_weights = FirstWeights.of(self.config, self.resumption, self.root)
+        if below := self.first_weights.defaults():
             self.config = self._parse_sized(merge([below, *layers]), flags)
         self.resumption.adjust(self.command, self.config)
         self._apply_stages(layers)
         self.config.tokens_per_parameter = self.sizing.get(sizing.TOKENS)
+        if self.command in ("validate", "test"):
+            name = self.first_weights.imported_name() or name
         self.config.name = self.config.name or name or "lilm"
         self._check()
         if flags != self.command_line.other_flags:
@@ -156,15 +158,6 @@ class ParsedSettings(LightningCLI):
             self.sizing[sizing.TOKENS] = config.tokens_per_parameter
         config.size = config.tokens_per_parameter = None
         return config
-
-    def _config_of_first_weights(self) -> dict[str, Any]:
-        model = self.resumption.settings.get("model", {})
-        if self.resumption.checkpoint:  # The run has outlived the file that it began with.
-            return model["config"] if model.get("init_from") else {}
-        if init_from := self.config.model.init_from:
-            with suppress(UserError):  # It is raised again where the weights are needed.
-                return Weights.find(init_from, self.root).config()
-        return {}
 
     def _check(self) -> None:
         name, seed, trainer = self.config.name, self.config.seed_everything, self.config.trainer

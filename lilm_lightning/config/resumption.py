@@ -14,6 +14,7 @@ from lilm_lightning.checkpoints.checkpoint import (
     NoCheckpoint,
     parent_checkpoint,
 )
+from lilm_lightning.checkpoints.imported import ImportedModel
 from lilm_lightning.config import inheritance
 from lilm_lightning.config.command_line import CommandLine
 from lilm_lightning.config.merging import given_keys
@@ -37,9 +38,16 @@ class Resumption:
     #: Whether the run ended before its first save, and so starts again from where it began.
     restarts: bool = False
     notes: list[str] = field(default_factory=list)
+    #: A Hugging Face model has no run to go on with, so it counts as `model.init_from`.
+    imported: ImportedModel | None = None
 
     def find(self, command: str, config: Namespace, root: Path, name: str | None) -> None:
         if not config.ckpt_path:
+            return
+        if imported := ImportedModel.find(config.ckpt_path, root):
+            if command == "inspect":
+                raise UserError(f"{imported} was not trained here, so it has no steps to inspect.")
+            self.imported = imported
             return
         self.is_one_checkpoint = Path(config.ckpt_path).expanduser().is_file()
         fetches = config.upload_checkpoints or not self.command_line.files

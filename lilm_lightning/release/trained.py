@@ -35,7 +35,8 @@ class TrainedModel:
         """In float32 and eval mode. Nothing that the checkpoint names is imported.
 
         Args:
-            ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, or `last`.
+            ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, `last`, or a
+                Hugging Face model's name or folder.
             name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
             device: CUDA by default, where there is one.
             average: Take the mean of this many checkpoints, up to the one named.
@@ -88,13 +89,13 @@ def _empty_model(checkpoint: Checkpoint) -> LilmModel:
             raise ValueError("its tokenizer has more tokens than vocab_size.")
         # A tensor can repeat one stored number to any shape.
         claimed = sum(weight.numel() for weight in checkpoint.weights.values())
-        if claimed > checkpoint.path.stat().st_size:
+        if not checkpoint.imported and claimed > checkpoint.path.stat().st_size:
             raise ValueError(f"the file is too small for the {claimed:,} weights that it claims.")
         with torch.device("meta"):
             return LilmModel(config)
     except Exception as error:  # `tokenizers` raises the base class.
         raise UserError(
-            f"Cannot build the model of {checkpoint.path}: {error}\n"
+            f"Cannot build the model of {checkpoint.imported or checkpoint.path}: {error}\n"
             "If the file is sound, upgrade lilm_lightning, or import the mixer that it was "
             "trained with."
         ) from error

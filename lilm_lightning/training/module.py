@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -54,7 +54,8 @@ class LilmModule(LightningModule):
         config: The shape of the model.
         optimizer: AdamW, Muon, or the class path of any torch optimizer.
         schedule: Cosine (the default), WarmupStableDecay, or the class path of a Schedule.
-        init_from: Weights to start from: a checkpoint, a run folder, an export or a state_dict.
+        init_from: Weights to start from: a checkpoint, a run folder, an export, a state_dict, or
+            a Hugging Face model's name or folder.
         compile: Compile each layer and the loss with torch.compile.
     """
 
@@ -111,6 +112,11 @@ class LilmModule(LightningModule):
             raise UserError("LilmModule takes its batches from a LilmDataModule. Pass one.")
         return data
 
+    @cached_property
+    def first_weights(self) -> Weights:
+        """What `init_from` names. The command line has looked it up already, and sets this."""
+        return Weights.find(str(self.init_from))
+
     def check_fits(self, data: LilmDataModule) -> None:
         if (needed := data.tokenizer.vocab_size) > self.config.vocab_size:
             raise UserError(
@@ -128,9 +134,8 @@ class LilmModule(LightningModule):
         if data.timeline.ends:
             self._check_stages_fit(data)
         if self.init_from:
-            start = Weights.find(self.init_from)
-            start.for_model(self.model)
-            start.require_same_tokenizer(data.tokenizer.fingerprint)
+            self.first_weights.for_model(self.model)
+            self.first_weights.require_same_tokenizer(data.tokenizer.fingerprint)
 
     def _check_stages_fit(self, data: LilmDataModule) -> None:
         with torch.device("meta"):
@@ -150,7 +155,7 @@ class LilmModule(LightningModule):
                 data.go_on_from(self._history.for_new_run())
             elif self.init_from:
                 is_apart = not data.has_split("train")
-                lineage.start_from(data, Weights.find(self.init_from), scores_only=is_apart)
+                lineage.start_from(data, self.first_weights, scores_only=is_apart)
             data.prepare(stage)
         if stage != TrainerFn.FITTING:
             return
@@ -221,7 +226,7 @@ class LilmModule(LightningModule):
     def _materialise(self, device: torch.device) -> None:
         self.model.to_empty(device=device)
         initial = (
-            Weights.find(self.init_from).for_model(self.model).items()
+            self.first_weights.for_model(self.model).items()
             if self.init_from
             else self.model.initial_weights(torch.Generator().manual_seed(self._seed_for("init")))
         )

@@ -116,7 +116,7 @@ def test_a_foreign_hugging_face_folder_is_refused(fit):
     Path("gpt").mkdir()
     Path("gpt/config.json").write_text('{"model_type": "gpt2", "n_layer": 12}')
     Path("gpt/model.safetensors").touch()
-    assert "'gpt2', not a lilm model" in fit("--model.init_from=gpt", code=1).stderr
+    assert "its model_type is 'gpt2'" in fit("--model.init_from=gpt", code=1).stderr
 
 
 def test_moved_text_is_the_same_run_and_edited_text_is_refused_by_every_command(fit):

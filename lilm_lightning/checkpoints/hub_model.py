@@ -1,0 +1,103 @@
+"""A model on the Hub: telling its name from a local one, and fetching the files of one commit."""
+
+import re
+import sys
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Self
+
+from lilm_lightning.data.read.hub import ask_hub, is_hub_name, warn_if_moved
+from lilm_lightning.data.read.hub_files import download_if_there, http_status
+from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
+from lilm_lightning.errors import UserError
+
+_FILE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".gguf", ".json", ".yaml")
+_RUN_FOLDER = re.compile(r"\d{8}-\d{6}.*|checkpoints")
+_FIX = "Check the name and the network. A private or gated model needs `hf auth login`."
+
+
+def is_hub_model(name: str, root: Path) -> bool:
+    """Whether it reads OWNER/NAME, and is neither something local nor a slip in such a path."""
+    repo, has_revision, _ = name.partition("@")
+    owner, _, rest = repo.partition("/")
+    if Path(name).exists() or not (rest and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII)):
+        return False
+    if has_revision:
+        return True
+    is_among_runs = any((folder / owner).is_dir() for folder in (root, root / "studies"))
+    # Such as run/mine for runs/mine.
+    is_slip = get_close_matches(owner, [root.name]) and (root / rest).is_dir()
+    is_path = rest.lower().endswith(_FILE_SUFFIXES) or _RUN_FOLDER.fullmatch(rest)
+    return is_hub_name(repo) and not (
+        owner in ("runs", root.name) or is_among_runs or is_slip or is_path
+    )
+
+
+@dataclass
+class HubModel:
+    repo: str
+    commit: str
+    #: The files that the commit is known not to have.
+    absent: list[str]
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        """The commit of the first use is kept, so later commands need no network."""
+        repo, _, revision = name.partition("@")
+
+        def first_look() -> dict[str, Any]:
+            config = _download(repo, "config.json", revision or None)
+            if config is None:
+                raise UserError(
+                    f"There is no checkpoint or run at {name}, and no such model with a "
+                    "config.json on the Hugging Face Hub.\nCheck the path or the name."
+                )
+            return {"commit": config.parent.name}
+
+        commit = revision
+        if not re.fullmatch(r"[0-9a-f]{40}", revision):
+            commit = cached(record := _record(name), first_look)["commit"]
+            warn_if_moved(record, repo, "model", revision or None, commit)
+        return cls(repo, commit, cached(_record(repo, commit), lambda: {"absent": []})["absent"])
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.commit}"
+
+    def file(self, name: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        if name in self.absent:
+            return None
+        if isinstance(kept := try_to_load_from_cache(self.repo, name, revision=self.commit), str):
+            return Path(kept)
+        if name.endswith(".safetensors"):
+            print(f"Fetching {name} of {self.repo}.", file=sys.stderr)
+        # Without config.json the name or the commit is wrong, which may yet change.
+        if not (path := _download(self.repo, name, self.commit)) and name != "config.json":
+            self.absent.append(name)
+            write_record(_record(self.repo, self.commit), {"absent": self.absent})
+        return path
+
+
+def _record(*key: str) -> Path:
+    return cache_root() / "models" / f"{digest(*key)}.json"
+
+
+def _download(repo: str, name: str, revision: str | None) -> Path | None:
+    def download() -> Path | int | None:
+        try:
+            return download_if_there(repo, name, revision)
+        except Exception as error:  # The client's errors share no base class.
+            if (status := http_status(error)) in (401, 403, 404):
+                return status
+            raise
+
+    what = f"There is nothing at {repo} here, and its {name} cannot be had from the Hub"
+    if isinstance(found := ask_hub(download, repo, what, _FIX), int):
+        raise UserError(
+            f"There is no checkpoint or run at {repo}, and the Hugging Face Hub shows no such "
+            f"model{f' at {revision}' if revision else ''} (HTTP {found}).\n"
+            "Check the path or the name. A private or gated model needs `hf auth login`."
+        )
+    return found

@@ -1,0 +1,136 @@
+"""The LilmConfig that computes what transformers computes from a config.json, if there is one."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from lilm_lightning.checkpoints.transformers_layout import ARCHITECTURES
+from lilm_lightning.model import LilmConfig
+
+# What transformers takes for a key that the file leaves out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "qwen3": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "head_dim": 128,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    },
+    "lfm2": {
+        "max_position_embeddings": 128_000,
+        "num_key_value_heads": 8,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+        "conv_L_cache": 3,
+        "block_auto_adjust_ff_dim": True,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_multiple_of": 256,
+    },
+}
+_MOST_LAYERS = 2**10
+
+
+class Unsupported(ValueError):
+    """The config is sound, but lilm cannot compute what it describes."""
+
+
+def lilm_config(published: dict[str, Any]) -> LilmConfig:
+    """Without dropout. It raises Unsupported, or another ValueError for a faulty config."""
+    if not isinstance(kind := published.get("model_type"), str) or kind not in ARCHITECTURES:
+        raise Unsupported(f"its model_type is {kind!r}" if kind else "it names no model_type")
+    given = _DEFAULTS[kind] | published
+    try:
+        if options := list(_unsupported(given)):
+            raise Unsupported(f"it has {', and '.join(options)}")
+        width, heads = given["hidden_size"], given["num_attention_heads"]
+        shape = {
+            "vocab_size": given["vocab_size"],
+            "n_layer": given["num_hidden_layers"],
+            "n_embd": width,
+            "n_head": heads,
+            "kv_heads": given.get("num_key_value_heads") or heads,
+            "head_width": given.get("head_dim") or width // heads,
+            "max_seq_len": given["max_position_embeddings"],
+            "rope_theta": float(_rope(given)["rope_theta"]),
+            "qk_norm": kind != "llama",
+            "tie_embeddings": bool(given.get("tie_word_embeddings")),
+            "n_conv_layers": 0,
+        }
+        if shape["head_width"] * heads == width:
+            shape["head_width"] = None
+        if kind == "lfm2":
+            shape |= _lfm2(given)
+        else:
+            shape["intermediate_size"] = given["intermediate_size"]
+            shape["norm_eps"] = float(given.get("rms_norm_eps", 1e-6))
+        return LilmConfig(**shape, attn_dropout_p=0.0, resid_dropout_p=0.0)
+    except KeyError as error:
+        raise ValueError(f"it lacks {error}.") from error
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"a value is not of the kind that its key takes ({error}).") from error
+
+
+def _unsupported(given: dict[str, Any]) -> Iterator[str]:
+    def shown(key: str, value: Any) -> str:
+        return f"{key}: {json.dumps(value)[:80]}"
+
+    kind, rope = given["model_type"], _rope(given)
+    if given["num_hidden_layers"] > _MOST_LAYERS:
+        yield f"more than {_MOST_LAYERS:,} layers"
+        return
+    if (classes := given.get("architectures")) and ARCHITECTURES[kind] not in classes:
+        yield shown("architectures", classes)
+    if (given.get("auto_map") or {}).keys() & {"AutoConfig", "AutoModelForCausalLM"}:
+        yield "code of its own (auto_map), which is never run"
+    if quantisation := given.get("quantization_config") or given.get("quantization"):
+        yield f"quantised weights (quantization_config: {quantisation.get('quant_method', 'set')})"
+    if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        yield f"RoPE scaling ({shown('rope_type', scaling)})"
+    if (part := rope.get("partial_rotary_factor", given.get("partial_rotary_factor"))) not in (
+        None,
+        1,
+    ):
+        yield shown("partial_rotary_factor", part)
+    for key in ("attention_bias", "mlp_bias", "conv_bias"):
+        if given.get(key):
+            yield shown(key, given[key])
+    if (activation := given.get("hidden_act", "silu")) not in ("silu", "swish"):
+        yield shown("hidden_act", activation)
+    kinds = set(given.get("layer_types") or ())
+    is_sliding = given.get("use_sliding_window") and given.get("sliding_window")
+    if is_sliding and not kinds and given.get("max_window_layers", 0) < given["num_hidden_layers"]:
+        yield f"a sliding window ({shown('use_sliding_window', True)})"
+    if others := kinds - {"full_attention", *(["conv"] if kind == "lfm2" else [])}:
+        yield shown("layer_types", sorted(others))
+
+
+def _rope(given: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 has the base in rope_parameters, and earlier versions beside rope_scaling."""
+    inner = given.get("rope_scaling") or given.get("rope_parameters") or {}
+    return {"rope_theta": given.get("rope_theta", 10_000.0), **inner}
+
+
+def _lfm2(given: dict[str, Any]) -> dict[str, Any]:
+    layers = range(given["num_hidden_layers"])
+    attends = given.get("full_attn_idxs")
+    kinds = given.get("layer_types") or [
+        "full_attention" if attends is None or index in attends else "conv" for index in layers
+    ]
+    if len(kinds) != len(layers):
+        raise ValueError(f"layer_types has {len(kinds)} entries for {len(layers)} layers.")
+    hidden = given.get("block_ff_dim") or given["intermediate_size"]
+    if given["block_auto_adjust_ff_dim"]:
+        hidden = int(2 * hidden / 3)
+        if (factor := given["block_ffn_dim_multiplier"]) is not None:
+            unit = given["block_multiple_of"]
+            hidden = -(-int(factor * hidden) // unit) * unit
+    return {
+        "layer_types": ["conv" if kind == "conv" else "attention" for kind in kinds],
+        "intermediate_size": hidden,
+        "kernel_size": given["conv_L_cache"],
+        "conv_gating": True,
+        "conv_bias": False,
+        "norm_eps": float(given.get("norm_eps", 1e-5)),
+        "tie_embeddings": bool(given.get("tie_embedding", given["tie_word_embeddings"])),
+    }

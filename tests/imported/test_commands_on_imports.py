@@ -1,0 +1,167 @@
+"""Every command that takes a model takes an imported one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+import yaml
+
+from tests.processes import callback, lightning, start_ranks
+from tests.published_models import BOS, END_OF_TEXT, save_model, their_model
+from tests.records import assert_agree, assert_identical, curve, info, only_run, runs
+from tests.texts import random_documents, write_documents
+
+TUNE = """\
+data: {train: a.jsonl, batch_size: 4, val_fraction: 0.1}
+trainer: {max_steps: 4, log_every_n_steps: 1, precision: 32-true, accelerator: cpu, logger: false}
+"""
+SCORE = ["--data.test=text.txt", "--trainer.logger=false", "--trainer.precision=32-true"]
+TEXT = "the heron stood beside the lighthouse"
+STARTS = {
+    "adds none": ({}, END_OF_TEXT),
+    "adds a start": ({"adds_start": True, "eos": "</s>"}, BOS),
+    "ends turns": ({"eos": "<|im_end|>"}, END_OF_TEXT),
+}
+
+
+@pytest.fixture(autouse=True)
+def texts(isolated):
+    write_documents("a.jsonl", random_documents(40, words=10))
+    Path("tune.yaml").write_text(TUNE)
+    Path("text.txt").write_text(TEXT)
+
+
+def settings_of(run):
+    return yaml.safe_load((run / "config.yaml").read_text())
+
+
+def ids_of(text, start):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    return torch.tensor([[start, *tokenizer.encode(text, add_special_tokens=False)]])
+
+
+@pytest.mark.parametrize(("tokenizer", "start"), STARTS.values(), ids=STARTS)
+def test_test_and_generate_start_a_text_as_the_model_expects(command, tokenizer, start):
+    theirs = their_model(save_model("base", tokenizer=tokenizer))
+    ids = ids_of(TEXT, start)
+    command("test", "--ckpt_path=base", *SCORE)
+    # Naming the model's own tokenizer changes nothing.
+    command("test", "--model.init_from=base", "--data.tokenizer=base/tokenizer.json", *SCORE)
+    # The token that would start the next text is scored as the end of this one.
+    loss = F.cross_entropy(theirs(ids).logits[0], ids[0].roll(-1)).item()
+    for run in runs("base-test"):
+        assert curve(run, "test/loss") == pytest.approx({0: loss}, abs=1e-5)
+    assert len(runs("base-test")) == 2
+
+    flags = [f"--prompt={TEXT}", "--temperature=0", "--max_new_tokens=8"]
+    written = theirs.generate(ids, do_sample=False, max_new_tokens=8)[0, ids.size(1) :]
+    expected = transformers.AutoTokenizer.from_pretrained("base").decode(written, True)
+    assert command("generate", "--ckpt_path=base", *flags).out == expected.rstrip("\ufffd")
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "lfm2"])
+def test_both_ways_to_fit_are_one_experiment_with_the_defaults_of_a_fine_tune(command, kind):
+    save_model("base", kind, vocab_size=272)
+    command("fit", "--config=tune.yaml", "--ckpt_path=base")
+    command("fit", "--config=tune.yaml", "--model.init_from=base")
+    one, other = runs("tune")
+    assert_identical(one, other)
+    assert info(one)["tags"]["experiment.id"] == info(other)["tags"]["experiment.id"]
+    # They hold through a second fine-tune.
+    command("fit", "--config=tune.yaml", "--model.init_from=tune", "--name=again")
+    for settings in map(settings_of, (one, only_run("again"))):
+        config = settings["model"]["config"]
+        assert (config["attn_dropout_p"], config["resid_dropout_p"]) == (0, 0)
+        assert (config["max_seq_len"], settings["data"]["seq_len"]) == (64, 64)
+        assert (config["vocab_size"], settings["data"]["tokenizer"]) == (272, "base")
+
+
+def test_a_fit_starts_from_the_weights_and_exports_them(command):
+    theirs = their_model(save_model("base", "qwen3"))
+    command("fit", "--config=tune.yaml", "--ckpt_path=base", "--model.optimizer.lr=0")
+    ids = ids_of(TEXT, END_OF_TEXT)
+    for name in ("tune", "base"):
+        command("export", f"--ckpt_path={name}", f"--out={name}-out")
+        back = transformers.AutoModelForCausalLM.from_pretrained(
+            f"{name}-out", trust_remote_code=True
+        )
+        torch.testing.assert_close(back(ids).logits, theirs(ids).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", ["", "model: {config: {use_native_gqa: true}}\n"])
+def test_a_run_outlives_its_model_and_restarts_from_it(command, more):
+    save_model("base", tokenizer=STARTS["adds a start"][0])
+    Path("tune.yaml").write_text(f"{TUNE}{more}checkpoint_every: 2\n")
+    command("fit", "--config=tune.yaml", "--ckpt_path=base", "--name=whole")
+
+    def killed(step, ckpt_path):
+        stop = callback("Signal", step=step, name="SIGKILL")
+        lightning("fit", "--config=tune.yaml", f"--ckpt_path={ckpt_path}", stop, code=-9)
+
+    killed(1, "base")
+    stop = callback("Signal", step=3, name="SIGTERM")
+    lightning("fit", "--config=tune.yaml", "--ckpt_path=last", stop, code=143)
+    shutil.rmtree("base")
+    done = command("fit", "--config=tune.yaml", "--ckpt_path=last", "--trainer.callbacks=[]")
+    assert "Continuing" in done.err
+    assert_identical(runs("tune")[-1], only_run("whole"))
+    command("test", "--ckpt_path=tune", *SCORE)
+    command("generate", "--ckpt_path=tune", "--max_new_tokens=2")
+
+
+@pytest.mark.slow
+def test_stages_under_fsdp(command):
+    save_model("base", "lfm2", shard="10KB", dtype=torch.bfloat16)
+    Path("tune.yaml").write_text(
+        TUNE.replace("max_steps: 4, ", "")
+        + "stages: {short: {steps: 2, data.seq_len: 16}, long: {steps: 2, data.seq_len: 64}}\n"
+    )
+    flags = ["--config=tune.yaml", "--ckpt_path=base"]
+    command("fit", *flags, "--name=alone")
+    for rank in start_ranks("fit", "fsdp", 2, *flags):
+        rank.wait()
+    assert_agree(only_run("tune"), only_run("alone"), 1e-4)
+
+
+def test_settings_that_do_not_suit_it_are_refused(command):
+    save_model("base")
+
+    def refusal(*flags):
+        return command("fit", "--config=tune.yaml", "--ckpt_path=base", *flags, code=1).err
+
+    assert "n_layer: 2 there, 3 here" in refusal("--model.config.n_layer=3")
+    assert "tokenizer differs" in refusal("--data.tokenizer=bytes")
+    assert "max_seq_len is 64" in refusal("--data.seq_len=128")
+    assert "both give weights" in refusal("--model.init_from=other")
+    assert "no steps" in command("inspect", "--ckpt_path=base", "--step=1", code=1).err
+    assert "--average needs" in command("generate", "--ckpt_path=base", "--average=2", code=1).err
+
+
+def test_plan_needs_no_weights(command):
+    parameters = their_model(save_model("base", "qwen3")).num_parameters()
+    Path("base/model.safetensors").unlink()
+    cost = command("plan", "--config=tune.yaml", "--ckpt_path=base", "--format=json").out
+    assert json.loads(cost)["parameters"]["total"] == parameters
+
+
+def test_a_bare_name_means_the_run_where_there_is_a_folder_too(command):
+    save_model("tune")
+    command("fit", "--config=tune.yaml", "--model.init_from=tune")
+    assert "already complete" in command("fit", "--ckpt_path=tune").out
+    assert "step 0" in command("export", "--ckpt_path=./tune", "--out=out").out
+
+
+def test_it_is_a_baseline_in_compare(command):
+    save_model("base")
+    command("fit", "--config=tune.yaml", "--ckpt_path=base")
+    for name in ("base", "tune"):
+        command("test", f"--ckpt_path={name}", *SCORE)
+    table = command("compare", "base-test", "tune-test", "--format=csv").out
+    for name in ("base-test", "tune-test"):
+        (loss,) = curve(only_run(name), "test/loss").values()
+        assert f"{loss:.6f}"[:5] in next(row for row in table.splitlines() if name in row)
