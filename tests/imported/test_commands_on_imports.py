@@ -20,7 +20,7 @@ data: {train: a.jsonl, batch_size: 4, val_fraction: 0.1}
 trainer: {max_steps: 4, log_every_n_steps: 1, precision: 32-true, accelerator: cpu, logger: false}
 """
 SCORE = ["--data.test=text.txt", "--trainer.logger=false", "--trainer.precision=32-true"]
-TEXT = "the heron stood beside the lighthouse"
+TEXT = "the heron stood beside the lighthouse\n"
 STARTS = {
     "adds none": ({}, END_OF_TEXT),
     "adds a start": ({"adds_start": True, "eos": "</s>"}, BOS),
@@ -51,8 +51,7 @@ def test_test_and_generate_start_a_text_as_the_model_expects(command, tokenizer,
     command("test", "--ckpt_path=base", *SCORE)
     # Naming the model's own tokenizer changes nothing.
     command("test", "--model.init_from=base", "--data.tokenizer=base/tokenizer.json", *SCORE)
-    # The token that would start the next text is scored as the end of this one.
-    loss = F.cross_entropy(theirs(ids).logits[0], ids[0].roll(-1)).item()
+    loss = F.cross_entropy(theirs(ids).logits[0, :-1], ids[0, 1:]).item()
     for run in runs("base-test"):
         assert curve(run, "test/loss") == pytest.approx({0: loss}, abs=1e-5)
     assert len(runs("base-test")) == 2
@@ -104,7 +103,7 @@ def test_a_run_outlives_its_model_and_restarts_from_it(command, more):
         lightning("fit", "--config=tune.yaml", f"--ckpt_path={ckpt_path}", stop, code=-9)
 
     killed(1, "base")
-    stop = callback("Signal", step=3, name="SIGTERM")
+    stop = callback("Signal", step=3, name="SIGTERM").replace("+=", "=")
     lightning("fit", "--config=tune.yaml", "--ckpt_path=last", stop, code=143)
     shutil.rmtree("base")
     done = command("fit", "--config=tune.yaml", "--ckpt_path=last", "--trainer.callbacks=[]")
