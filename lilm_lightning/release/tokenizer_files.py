@@ -4,10 +4,9 @@ import json
 from typing import NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, processors
 
 from lilm_lightning.data import Tokenizer
-from lilm_lightning.data.tokens.published import EOT_TOKEN
 from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer
 
 _PAD_TOKEN = "<|pad|>"
@@ -46,29 +45,17 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
     return TokenizerFiles(texts, backend.get_vocab().get(pad, tokenizer.vocab_size))
 
 
-def _backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        return tokenizers.Tokenizer.from_str(tokenizer.to_json())
-    # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
-    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = map(chr, range(256, 512))
-    vocabulary = {chr(i) if chr(i) in alphabet else next(stand_ins): i for i in range(256)}
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens([EOT_TOKEN])
-    return backend
-
-
 def _with_padding(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, str]:
     """The tokenizer with a pad token that no text needs, and that token. No id changes.
 
     transformers' collators keep the pad token out of the loss. If it were the end of text, a
     fine-tune would never learn to stop.
     """
-    backend, eot_id = _backend(tokenizer), tokenizer.eot_id
+    backend, eot_id = tokenizers.Tokenizer.from_str(tokenizer.to_json()), tokenizer.eot_id
     added = sorted(backend.get_added_tokens_decoder().items())
+    in_use = [*tokenizer.chat.control_tokens, *tokenizer.chat.stop_tokens] if tokenizer.chat else []
     special = [token.content for index, token in added if token.special and index != eot_id]
+    special = [token for token in special if token not in in_use]
     for name in _SPARE_TOKEN_NAMES:
         if spare := [token for token in special if name in token.lower()]:
             return backend, spare[0]

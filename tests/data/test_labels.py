@@ -48,7 +48,8 @@ def test_exactly_the_labelled_tokens_are_targets(name, small_shards):
     corpus = prepared(table(name, rows * 100))
     assert corpus.has_labels and len(corpus.stream.files) > 1
     assert targets(corpus) == [1, 2, 3, 5, EOT, 7, EOT] * 100
-    assert targets(prepared(name, max_tokens=7)) == [1, 2, 3, 5]
+    assert corpus.is_conversations
+    assert targets(prepared(name, max_tokens=11)) == [1, 2, 3, 5, EOT]  # whole rows only
 
 
 @pytest.mark.parametrize("mask", ["loss_mask", "completion_mask", "assistant_masks"])
@@ -95,13 +96,6 @@ def test_text_beside_labelled_ids_needs_a_choice(name):
 def test_labels_that_cannot_be_followed_are_refused(columns, message):
     with pytest.raises(UserError, match=f"a.jsonl.*{message}"):
         prepared(table("a.jsonl", [{"input_ids": [1, 2, 3], **columns}]))
-
-
-@pytest.mark.parametrize("column", [None, "messages"])
-def test_conversations_are_refused(column):
-    table("a.parquet", [{"messages": [{"role": "user", "content": "Hello"}]}])
-    with pytest.raises(UserError, match="conversations cannot be trained on"):
-        prepared("a.parquet", column=column)
 
 
 def test_a_lost_mask_is_made_again():

@@ -1,9 +1,11 @@
-"""What a row of a table says: its text, or its token ids and which of them are targets."""
+"""What a row of a table says: text, a conversation, or token ids and which are targets."""
 
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
+from lilm_lightning.data.read.forms import TURN_COLUMNS, Form, missing_columns, spelling
+from lilm_lightning.data.read.messages import holds_turns, is_turn_list
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 
@@ -16,28 +18,26 @@ _TARGET_MASKS = (
     *("completion_mask", "response_mask", "assistant_mask", "assistant_masks"),
     *("loss_weights", "loss_weight"),
 )
-_CONVERSATIONS = ("messages", "conversations", "conversation")
 
 
 class Record(NamedTuple):
     #: Such as "a.jsonl, line 7".
     place: str
-    #: Text or token ids, unless the row is at fault.
+    #: Text, token ids or a `Conversation`, unless the row is at fault.
     content: Any
     #: For each id, whether it is a target. None where the row does not say.
     scored: list[bool] | None = None
 
 
-def _spelling(found: Sequence[str], wanted: str) -> str | None:
-    if wanted in found:
-        return wanted
-    return next((name for name in found if name.strip().casefold() == wanted.casefold()), None)
+def _plain_column(found: Sequence[str], source: Source) -> str | None:
+    if source.form not in (None, "text"):
+        return None
+    return spelling(found, source.column) if source.column else spelling(found, "text", _IDS)
 
 
 def find_column(found: Sequence[str], source: Source) -> str | None:
-    if source.column:
-        return _spelling(found, source.column)
-    return _spelling(found, "text") or _spelling(found, _IDS)
+    form = Form.recognised(found, source)
+    return _plain_column(found, source) or (form.content if form else None)
 
 
 class Columns:
@@ -45,26 +45,28 @@ class Columns:
 
     def __init__(self, found: Sequence[str], source: Source, place: str) -> None:
         if (content := find_column(found, source)) is None:
-            if not source.column and (name := next(filter(found.count, _CONVERSATIONS), None)):
-                raise _conversations(f"{place}, column {name!r}")
-            raise UserError(
-                f"{place}: no column {source.column or 'text'!r}. Columns found: "
-                f"{repr(list(found))[:500]}. Set the source's `column` to the one with the text."
-            )
+            raise missing_columns(found, source, place)
         self.content = content
+        #: Whether the columns show that each row is a conversation. If not, a value may show it.
+        self.is_form = _plain_column(found, source) is None
+        self._form = Form.recognised(found, source) if self.is_form or source.column else None
+        self._may_spell_turns = spelling([content], *TURN_COLUMNS, "chosen") is not None
         #: `datasets.map` leaves the text beside the ids that it made from it.
-        self.ids = content if source.column else _spelling(found, _IDS) or content
+        self.ids = content if source.column else spelling(found, _IDS) or content
         plain = self.ids.strip().casefold()
         # chosen_input_ids goes with chosen_labels.
         prefix = plain.removesuffix(_IDS) if plain.endswith(_IDS) else ""
         self._companions = {
             kind: name
             for kind in (_ATTENTION, *_LABELS, *_TARGET_MASKS)
-            if (name := _spelling(found, prefix + kind)) and name != self.ids
+            if (name := spelling(found, prefix + kind)) and name != self.ids
         }
         if self._companions.keys() <= {_ATTENTION}:
             self.ids = content
-        self.names = list(dict.fromkeys([content, self.ids, *self._companions.values()]))
+        if self.is_form:
+            self.ids, self._companions = content, {}
+        parts = self._form.names if self._form else []
+        self.names = list(dict.fromkeys([content, self.ids, *self._companions.values(), *parts]))
         if repeated := [name for name in self.names if found.count(name) > 1]:
             raise UserError(
                 f"{place}: several columns are called {repeated[0]!r}. Rename all but one."
@@ -72,8 +74,9 @@ class Columns:
 
     def record(self, row: dict[str, Any], place: str) -> Record:
         content, ids = row[self.content], row[self.ids]
-        if isinstance(content, list) and content and isinstance(content[0], dict):
-            raise _conversations(f"{place}, column {self.content!r}")
+        has_turns = holds_turns if self._may_spell_turns else is_turn_list
+        if self._form and (self.is_form or has_turns(content)):
+            return Record(place, self._form.conversation(row, place))
         if not isinstance(ids, list) or not self._companions:
             return Record(place, content)
         ids, scored = self._masked(ids, row, place)
@@ -125,10 +128,3 @@ def _labelled(ids: list[Any], labels: list[Any], place: str) -> list[bool]:
                 + f"A label must be its own token's id, or {_NO_LABEL} to leave the token unscored."
             )
     return [label != _NO_LABEL for label in labels]
-
-
-def _conversations(place: str) -> UserError:
-    return UserError(
-        f"{place}: conversations cannot be trained on as they are. Apply a chat template, and "
-        "save the result as a `text` column, or as `input_ids` and `labels`."
-    )

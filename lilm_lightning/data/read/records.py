@@ -9,6 +9,7 @@ from typing import Any
 
 from lilm_lightning.data.read.columns import Columns, Record, find_column
 from lilm_lightning.data.read.files import READ_CHARS, DataFile, suffixes
+from lilm_lightning.data.read.messages import conversation_of, is_turn_list, without_nulls
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 
@@ -33,7 +34,8 @@ def _json_records(rows: Iterable[tuple[int, Any]], file: DataFile, source: Sourc
         if not isinstance(row, dict):
             if source.column and row:
                 raise UserError(f"{place}: this record has no columns. Remove `column`.")
-            yield Record(place, row)
+            is_chat = is_turn_list(row) and source.form != "text"
+            yield Record(place, conversation_of(row, None, place) if is_chat else row)
             continue
         if columns is None or row.keys() != keys:
             keys, columns = row.keys(), Columns(list(row), source, place)
@@ -178,6 +180,8 @@ def _batch_records(batches: Iterator[Any], columns: Columns, file: str) -> Recor
         for start in range(0, len(batch), 256):
             for row in batch.select(columns.names).slice(start, 256).to_pylist():
                 number += 1
+                if columns.is_form or is_turn_list(row[columns.content]):
+                    row = {name: without_nulls(cell) for name, cell in row.items()}
                 yield columns.record(row, f"{file}, row {number}")
 
 

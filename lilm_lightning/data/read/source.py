@@ -14,6 +14,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "bin", "npy"]
+FormName = Literal["text", "messages", "sharegpt", "alpaca", "prompt-completion"]
 RawDtype = Literal["uint16", "uint32"]
 
 # A lowercase letter after it makes it a word of LaTeX, such as \newpage.
@@ -30,7 +31,7 @@ class Source:
         name: Its label in metrics and summaries. Defaults to the end of the path.
         weight: Its share of the training sequences. Without weights, shares follow the sizes.
         max_tokens: Use only this many tokens from its start, the hold-out included.
-        column: The column of text or token ids. Defaults to `text`, or else `input_ids`.
+        column: The column of text, token ids or messages. Defaults to `text`, or else `input_ids`.
         encoding: The encoding of text, JSON and CSV files. Defaults to UTF-8.
         separator: The characters that end a document inside a file or a row, such as `\\n`.
         subset: The subset (configuration) of a Hub data set.
@@ -38,6 +39,7 @@ class Source:
         revision: The branch, tag or commit of a Hub data set.
         format: The format of its files, where their extension does not say.
         dtype: The type of the ids in a `.bin` file that has no header.
+        form: What a table's rows are, where its columns could be read in two ways.
     """
 
     path: str
@@ -52,6 +54,7 @@ class Source:
     revision: str | None = None
     format: Format | None = None
     dtype: RawDtype | None = None
+    form: FormName | None = None
 
     def __repr__(self) -> str:
         options = {**vars(self), "path": self.shown}
@@ -128,8 +131,8 @@ def _fault(source: Source, split: str) -> str | None:
             value and isinstance(value, str)
         ):
             return f"{option} must be some text in quotes, not {value!r}"
-    for option, choices in ("format", get_args(Format)), ("dtype", get_args(RawDtype)):
-        if getattr(source, option) not in (None, *choices):
+    for option, kind in ("format", Format), ("dtype", RawDtype), ("form", FormName):
+        if getattr(source, option) not in (None, *(choices := get_args(kind))):
             return f"{option} must be one of {', '.join(choices)}"
     try:
         io.TextIOWrapper(io.BytesIO(), source.encoding or "utf-8")

@@ -11,13 +11,18 @@ import tokenizers
 
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
+from lilm_lightning.data.read.messages import Conversation
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.tokens.chunks import Chunk, read_chunks, require_separator
 from lilm_lightning.data.tokens.corpus import Held, Index
 from lilm_lightning.data.tokens.preparation import checked_files, token_files
-from lilm_lightning.data.tokens.published import EOT_TOKEN
 from lilm_lightning.data.tokens.shard_writer import runs, source_key
-from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from lilm_lightning.data.tokens.tokenizer import (
+    EOT_TOKEN,
+    ByteTokenizer,
+    HuggingFaceTokenizer,
+    Tokenizer,
+)
 from lilm_lightning.errors import UserError
 
 #: Merges hardly change beyond this much text, and the trainer's memory keeps growing.
@@ -89,7 +94,7 @@ def _text_only(files: list[DataFile], source: Source) -> Iterator[Chunk]:
         raise refusal
     with closing(read_chunks(files, source, ByteTokenizer())) as chunks:
         for chunk in chunks:
-            if not isinstance(chunk.content, str):
+            if not isinstance(chunk.content, str | Conversation):
                 raise refusal
             yield chunk
 
@@ -103,9 +108,14 @@ def _sample(files: list[DataFile], source: Source, held: Held, share: int) -> It
     room = min(share, source.max_tokens or share)
     for content, size, offset, document, *_ in _text_only(files, source):
         room -= not offset
-        text = str(content).encode()[:room]
-        start, stop = (max(0, edge - offset) for edge in held.get(document, (0, 0)))
-        # A cut may fall inside a character, which then belongs to neither side.
-        yield from (side.decode(errors="ignore") for side in (text[:start], text[stop:]) if side)
+        if isinstance(content, Conversation):
+            yield from () if document in held else content.texts()
+        else:
+            text = str(content).encode()[:room]
+            start, stop = (max(0, edge - offset) for edge in held.get(document, (0, 0)))
+            # A cut may fall inside a character, which then belongs to neither side.
+            yield from (
+                side.decode(errors="ignore") for side in (text[:start], text[stop:]) if side
+            )
         if (room := room - size) <= 0:
             return

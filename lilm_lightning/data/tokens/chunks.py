@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from lilm_lightning.data.read.columns import Record
 from lilm_lightning.data.read.files import READ_CHARS, DataFile
+from lilm_lightning.data.read.messages import Conversation
 from lilm_lightning.data.read.records import READERS
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.tokens.tokenizer import CONTEXT_CHARS, Ids, Tokenizer
@@ -24,8 +25,8 @@ _CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"))
 
 
 class Chunk(NamedTuple):
-    content: str | Ids
-    #: UTF-8 bytes of text, or a count of tokens with the end-of-text before them.
+    content: str | Ids | Conversation
+    #: UTF-8 bytes of text or of messages, or a count of tokens with the end-of-text before them.
     size: int
     #: The size of what comes before it in its document.
     offset: int
@@ -53,16 +54,36 @@ def read_chunks(
             yield from _split(blocks, separator, tokenizer)
             continue
         for place, value, scored in _without_idle_labels(READERS[file.format](file, source)):
-            if isinstance(value, str):
-                try:
+            try:
+                if isinstance(value, str):
                     yield from _split([value], separator, tokenizer)
-                except UnicodeEncodeError as error:
-                    raise UserError(
-                        f"{place}: {error.object[error.start]!a} is half of a "
-                        "character (a lone surrogate). Mend or remove that record."
-                    ) from None
-            elif value is not None and value != []:
-                yield from _id_chunks(value, scored, tokenizer, place)
+                elif isinstance(value, Conversation):
+                    yield from _conversation_chunks(value)
+                elif value is not None and value != []:
+                    yield from _id_chunks(value, scored, tokenizer, place)
+            except UnicodeEncodeError as error:
+                raise UserError(
+                    f"{place}: {error.object[error.start]!a} is half of a "
+                    "character (a lone surrogate). Mend or remove that record."
+                ) from None
+
+
+def starts_with_conversation(files: Iterable[DataFile], source: Source) -> bool:
+    for file in files:
+        if file.format not in READERS:
+            if file.size != 0:
+                return False
+            continue
+        for record in READERS[file.format](file, source):
+            if record.content not in (None, "", []):
+                return isinstance(record.content, Conversation)
+    return False
+
+
+def _conversation_chunks(conversation: Conversation) -> Iterator[Chunk]:
+    if conversation.messages:
+        said = "\0".join(conversation.texts()).encode()
+        yield Chunk(conversation, len(said), 0, xxh3_64_intdigest(said) >> 1)
 
 
 def require_separator(files: Iterable[DataFile], source: Source) -> None:
@@ -92,6 +113,8 @@ def _searchable(files: Iterable[DataFile], source: Source) -> Iterator[tuple[str
                 yield separator, (text := text[-len(separator) :] + block)
         else:
             for record in READERS[file.format](file, source):
+                if isinstance(record.content, Conversation):
+                    raise UserError(f"{source.shown}: conversations take no `separator`.")
                 if isinstance(record.content, str | list):
                     yield separator, record.content
 
@@ -223,6 +246,9 @@ def _id_chunks(
     elif len(body) and scored:
         # A labelled end-of-text stays in its row, and so is a target whatever row comes next.
         stop = len(ids) if scored[-1] else start + len(body)
+        # A row leaves out the stream's end-of-text before a prompt, so the prompt keeps its own.
+        if start and not scored[start]:
+            start, scored = 0, [False, *scored[1:]]
         mask = np.array(scored[start:stop])
         yield Chunk(ids[start:stop], len(mask) + 1, 0, hash_ids(body), mask)
 

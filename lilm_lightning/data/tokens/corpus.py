@@ -52,6 +52,7 @@ class Corpus:
 
     The record has `files` (TokenFile fields), `indexes` (path, rows, tokens, size), `documents`,
     `is_text` (whether sizes are bytes, not tokens), `fingerprint` and, for text, `lost_bytes`.
+    Conversations have `is_templated`, and sizes in bytes.
     """
 
     def __init__(
@@ -71,6 +72,10 @@ class Corpus:
         )
         #: Whether only some tokens are targets. `stream.scored` tells which.
         self.has_labels = self.stream.has_labels
+        #: Whether it was read as messages. Sizes are then their bytes, whatever the tokenizer.
+        self.is_templated: bool = record.get("is_templated", False)
+        #: Whether each row of the index is one conversation, after an end of text to set it apart.
+        self.is_conversations = self.is_templated or self.has_labels
         self._indexes = [(root / path, rows) for path, rows, _, _ in record["indexes"]]
         totals = np.cumsum([[0, 0], *(entry[2:] for entry in record["indexes"])], axis=0)
         self._token_edges, self._size_edges = totals.T.tolist()

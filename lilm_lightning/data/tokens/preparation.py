@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,27 @@ from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile, describe_file, suffixes
 from lilm_lightning.data.read.listing import list_files
 from lilm_lightning.data.read.outages import UnreachableError
+from lilm_lightning.data.read.records import READERS
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.tokens.binary import copy_in_cache, describe_binary
-from lilm_lightning.data.tokens.chunks import require_separator
+from lilm_lightning.data.tokens.chunks import require_separator, starts_with_conversation
 from lilm_lightning.data.tokens.corpus import Corpus
 from lilm_lightning.data.tokens.earlier_entries import READERS_VERSION, may_serve_unchecked
 from lilm_lightning.data.tokens.shard_writer import Shard, ShardWriter, source_key
-from lilm_lightning.data.tokens.tokenizer import Tokenizer
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import is_redacted
 
 # The formats for which an option means something.
 _OPTION_FORMATS = {
     "column": {"jsonl", "json", "csv", "tsv", "parquet", "arrow"},
+    "form": {"jsonl", "json", "csv", "tsv", "parquet", "arrow"},
     "encoding": {"text", "jsonl", "json", "csv", "tsv"},
     "separator": {"text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"},
     "dtype": {"bin"},
 }
 _MOST_LOST_SHARE = 0.1
+_BYTES = ByteTokenizer()
 
 
 @contextmanager
@@ -78,10 +82,52 @@ def token_files(files: list[DataFile]) -> list[DataFile]:
     return tokens
 
 
+def holds_conversations(source: Source, role: str) -> bool:
+    """Whether a source needs a chat template. Its first record tells."""
+    if source.form:
+        return source.form != "text"
+    if "://" not in source.path:
+        return _are_conversations(checked_files(source, role), source)
+    # Remembered, for when its server is down or its secret is not at hand.
+    key = token_cache.digest(source.shown, source.column, source.format)
+    record = token_cache.cache_root() / "forms" / f"{key}.json"
+    known = token_cache.read_record(record)
+    if is_redacted(source.path):
+        return bool(known)
+    # A cache from before such records may still stand in for the server, and then holds text.
+    may_be_cached = known is not None or (token_cache.cache_root() / "remote").exists()
+    try:
+        files = checked_files(source, role, wait=not may_be_cached)
+    except UnreachableError:
+        if not may_be_cached:
+            raise
+        return bool(known)
+    found = _are_conversations(files, source)
+    with writing_cache():
+        return bool(token_cache.cached(record, lambda: found, lambda stored: stored == found))
+
+
+def _are_conversations(files: list[DataFile], source: Source) -> bool:
+    if not any(file.format in READERS for file in files):
+        return False
+    record = token_cache.cache_root() / "forms" / f"{source_key(files, source, _BYTES)}.json"
+    with writing_cache():
+        find = partial(starts_with_conversation, files, source)
+        return bool(token_cache.cached(record, find, lambda _: True))
+
+
+def _for_source(tokenizer: Tokenizer, source: Source, role: str) -> Tokenizer:
+    """Plain text is cached without regard to the template."""
+    if tokenizer.chat is None or holds_conversations(source, role):
+        return tokenizer
+    return tokenizer.with_chat(None)
+
+
 def prepare_corpus(
     name: str, source: Source, role: str, tokenizer: Tokenizer, expected: str | None = None
 ) -> Corpus:
     """`expected` is a fingerprint, which picks the cached tokens of a URL that cannot be asked."""
+    tokenizer = _for_source(tokenizer, source, role)
     if "://" in source.path:
         corpus = _from_url(name, source, role, tokenizer, expected)
     else:
@@ -190,7 +236,7 @@ def prepare_share(
     if token_files(files):
         return []
     require_separator(files, source)
-    writer = ShardWriter(name, files, source, tokenizer)
+    writer = ShardWriter(name, files, source, _for_source(tokenizer, source, role))
     shards = writer.write_share(*part)
     _require_unchanged(writer, role)
     return shards

@@ -1,18 +1,20 @@
 """Find the tokenizer that `data.tokenizer` names: in a file, in a folder or on the Hub."""
 
 import json
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.data.read.hub import ask_hub, is_hub_name, warn_if_moved
+from lilm_lightning.data.read.hub import ask_hub, is_hub_name, quiet_hub, warn_if_moved
 from lilm_lightning.data.read.impostors import refuse_impostor
-from lilm_lightning.data.token_cache import cache_root, cached, digest
-from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer, Tokenizer
+from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
+from lilm_lightning.data.tokens.chat_template import ChatTemplate
+from lilm_lightning.data.tokens.tokenizer import EOT_TOKEN, HuggingFaceTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
 
-EOT_TOKEN = "<|endoftext|>"
 _USUAL_EOT_TOKENS = (EOT_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _CHOICES = "Give `bytes`, `bpe:SIZE`, a Hub model or the path of a tokenizer.json."
 
 
@@ -28,24 +30,43 @@ def load_pretrained(name: str) -> Tokenizer:
     # The first download is kept, so later runs need no network and see no change on the Hub.
     record = cache_root() / "tokenizers" / f"{digest(name)}.json"
     state = cached(record, lambda: _download(repo, revision or None))
+    if "own_template" not in state:
+        state = _with_template(state, record, repo, revision or None)
     if "commit" in state:
         warn_if_moved(record, repo, "model", revision or None, state["commit"])
     return Tokenizer.from_state(state)
 
 
+def _with_template(
+    state: dict[str, Any], record: Path, repo: str, revision: str | None
+) -> dict[str, Any]:
+    """Earlier releases kept the tokenizer without its chat template."""
+    try:
+        with quiet_hub():
+            path = _fetch(repo, state.get("commit", revision))
+    except Exception:  # the clients share no base class, and plain text needs no template
+        print(f"warning: cannot ask the Hub whether {repo} has a chat template.", file=sys.stderr)
+        return state
+    template = template_beside(path.with_name(_CONFIG))
+    write_record(record, state := state | {"own_template": template and template.state()})
+    return state
+
+
 def _download(repo: str, revision: str | None) -> dict[str, Any]:
+    what = f"data.tokenizer: cannot get the tokenizer.json of {repo}"
+    path = ask_hub(lambda: _fetch(repo, revision), repo, what, _CHOICES)
+    return {"own_template": None, **_from_file(path).state(), "commit": path.parent.name}
+
+
+def _fetch(repo: str, revision: str | None) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
-    def download() -> Path:
-        path = Path(hf_hub_download(repo, "tokenizer.json", revision=revision))
+    path = Path(hf_hub_download(repo, "tokenizer.json", revision=revision))
+    for name in _CONFIG, _TEMPLATE:
         with suppress(errors.RemoteEntryNotFoundError):
-            # The folder is named after the commit, which keeps the two files a pair.
-            hf_hub_download(repo, "tokenizer_config.json", revision=path.parent.name)
-        return path
-
-    what = f"data.tokenizer: cannot get the tokenizer.json of {repo}"
-    path = ask_hub(download, repo, what, _CHOICES)
-    return _from_file(path).state() | {"commit": path.parent.name}
+            # The folder is named after the commit, which keeps the files a set.
+            hf_hub_download(repo, name, revision=path.parent.name)
+    return path
 
 
 def _from_file(path: Path) -> Tokenizer:
@@ -54,14 +75,47 @@ def _from_file(path: Path) -> Tokenizer:
         spec = json.loads(path.read_bytes())
         # Spelt one way, so that the fingerprint ignores how the file was saved.
         definition = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
-        return HuggingFaceTokenizer(definition, _eot_token(spec, path))
+        tokenizer = HuggingFaceTokenizer(definition, _eot_token(spec, path))
     except Exception as error:  # `tokenizers` raises the base class
         raise UserError(f"data.tokenizer: {path} is not a tokenizer.json ({error}).") from None
+    tokenizer.own_template = template_beside(path.with_name(_CONFIG))
+    return tokenizer
+
+
+def template_beside(config_path: Path) -> ChatTemplate | None:
+    """The chat template in a tokenizer_config.json, or in the file that goes with it."""
+    try:
+        config = dict(json.loads(config_path.read_bytes())) if config_path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{config_path} is not a tokenizer's config ({error}).") from None
+    source, file = config.get("chat_template"), config_path.with_name(_TEMPLATE)
+    if file.is_file():
+        source = template_source(file)
+    elif isinstance(source, list):
+        source = next((one["template"] for one in source if one["name"] == "default"), None)
+    tokens = {name: config.get(f"{name}_token") for name in ("bos", "eos", "pad", "unk", "sep")}
+    variables = {f"{name}_token": _spelt(token) for name, token in tokens.items() if token}
+    return ChatTemplate(source, variables) if source else None
+
+
+def template_source(path: Path) -> str:
+    content = path.read_bytes()
+    try:
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        raise UserError(f"The chat template {path} is not UTF-8. Save it as that.") from None
+    return text.replace("\r\n", "\n")
+
+
+def _spelt(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)
 
 
 def _eot_token(spec: dict[str, Any], path: Path) -> str:
-    config = path.with_name("tokenizer_config.json")
+    config = path.with_name(_CONFIG)
     if config.is_file() and (token := json.loads(config.read_bytes()).get("eos_token")):
-        return str(token["content"] if isinstance(token, dict) else token)
+        return _spelt(token)
     added = {token["content"] for token in spec.get("added_tokens", [])}
     return next((token for token in _USUAL_EOT_TOKENS if token in added), EOT_TOKEN)

@@ -20,7 +20,9 @@ from tqdm import tqdm
 from lilm_lightning.atomic import replacing
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
+from lilm_lightning.data.read.messages import Conversation
 from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.chunks import Chunk, read_chunks
 from lilm_lightning.data.tokens.corpus import (
     OFFSET,
@@ -42,6 +44,7 @@ SHARD_BYTES = 32 << 20
 _BATCH_BYTES = 1 << 20
 # One batch is tokenized on every core while the next is read and the last is converted.
 _BATCHES_IN_FLIGHT = 2
+_KINDS = {"text": "text", "ids": "token ids", "conversations": "conversations"}
 
 
 class Shard(NamedTuple):
@@ -68,7 +71,9 @@ def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> s
     """Changes with anything that could change the tokens of these files."""
     options = source.column, source.encoding, source.separator_text, source.max_tokens, source.dtype
     stamps = [(file.identity, file.format, file.stamp) for file in files]
-    return token_cache.digest(SHARD_BYTES, tokenizer.fingerprint, options, stamps)
+    chat = [tokenizer.fingerprint, tokenizer.chat.state()] if tokenizer.chat else None
+    later = filter(None, (source.form, chat))  # which leave the keys of plain text as they were
+    return token_cache.digest(SHARD_BYTES, tokenizer.text_fingerprint, options, stamps, *later)
 
 
 def runs(chunks: Iterable[Chunk], most: int) -> Iterator[Iterator[Chunk]]:
@@ -130,19 +135,24 @@ class ShardWriter:
         kinds = {kind for shard in shards for kind in shard.kinds}
         if not kinds:
             raise UserError(f"{self.source.shown} holds no text: all its documents are empty.")
-        if len(kinds) > 1:
+        if len(names := [name for kind, name in _KINDS.items() if kind in kinds]) > 1:
             raise UserError(
-                f"{self.source.shown} holds both text and token ids. "
+                f"{self.source.shown} holds both {' and '.join(names)}. "
                 "Make them two sources, or choose with `column` or a glob."
             )
         indexes = [f"{shard.stem}.index" for shard in shards]
         if (excess := sum(shard.tokens for shard in shards) - self._budget) > 0:
             indexes[-1] = f"{stem}.index"
             shards[-1] = self._shortened(shards[-1], excess, self.root / indexes[-1])
+            if not shards[-1].rows:
+                del shards[-1], indexes[-1]
+            if not shards:
+                raise UserError(f"{self.source.shown}: its first conversation exceeds max_tokens.")
         files = [self._token_file(shard) for shard in shards]
         stream = TokenStream(files, self.tokenizer.vocab_size)
         if not any(not file.has_mask or file.mask.read(0, file.tokens).any() for file in files):
-            raise UserError(f"{self.source.shown}: its labels leave no token to predict.")
+            cause = "its labels leave" if kinds == {"ids"} else "with no answers to score, it has"
+            raise UserError(f"{self.source.shown}: {cause} no token to predict.")
         return {
             "files": [(f"{s.stem}.bin", *f[1:]) for s, f in zip(shards, files, strict=True)],
             "indexes": [
@@ -150,6 +160,7 @@ class ShardWriter:
             ],
             "documents": sum(shard.documents for shard in shards),
             "is_text": kinds == {"text"},
+            "is_templated": kinds == {"conversations"},
             "lost_bytes": sum(shard.lost_bytes for shard in shards),
             "fingerprint": stream.fingerprint(),
         }
@@ -262,6 +273,8 @@ class ShardWriter:
         keep = shard.tokens - excess
         index = load_index(self.root / f"{shard.stem}.index")
         ends = index[:, TOKENS].cumsum()
+        if shard.has_mask:  # half a conversation may lack the token that ends its answer
+            return _indexed(shard, index[ends <= keep], path)
         row = int(ends.searchsorted(keep))
         tokens, size = index[row, [TOKENS, SIZE]].tolist()
         start = int(ends[row]) - tokens
@@ -288,15 +301,37 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> _Encoded:
     encoded = iter(text_ids)
     eot = np.array([tokenizer.eot_id])
     parts: list[Ids] = []
-    rows = []
-    for content, size, offset, document, *_ in batch:
-        ids = next(encoded) if isinstance(content, str) else content
+    rows, masks, kinds = [], [], set()
+    for content, size, offset, document, mask, _ in batch:
+        if isinstance(content, Conversation):
+            ids, mask = _encode_conversation(content, tokenizer)
+            lost += 0 if tokenizer.covers_all_text else _lost_bytes(content, tokenizer)
+            kinds.add("conversations")
+        else:
+            ids = next(encoded) if isinstance(content, str) else content
+            kinds.add("text" if isinstance(content, str) else "ids")
         parts += [ids] if offset else [eot, ids]
         rows.append((len(ids) + (not offset), size, offset, document))
-    kinds = {"text" if isinstance(chunk.content, str) else "ids" for chunk in batch}
+        masks.append(mask)
     ids, index = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(rows)
     scored = np.ones(len(ids), bool)
-    for chunk, end in zip(batch, index[:, TOKENS].cumsum().tolist(), strict=True):
-        if chunk.scored is not None:
-            scored[end - chunk.size : end] = np.concatenate([[False], chunk.scored])
+    for mask, end in zip(masks, index[:, TOKENS].cumsum().tolist(), strict=True):
+        if mask is not None:
+            scored[end - len(mask) - 1 : end] = np.concatenate([[False], mask])
     return _Encoded(ids, index, kinds, scored, lost)
+
+
+def _encode_conversation(
+    conversation: Conversation, tokenizer: Tokenizer
+) -> tuple[Ids, NDArray[np.bool_]]:
+    if tokenizer.chat is None:
+        raise UserError(
+            f"{conversation.place} is a conversation, but there is no chat template to read it "
+            "with. If text comes before it in its source, make them two sources."
+        )
+    return encoder_of(tokenizer).encode(conversation)
+
+
+def _lost_bytes(conversation: Conversation, tokenizer: Tokenizer) -> int:
+    texts = list(conversation.texts())
+    return sum(map(tokenizer.lost_bytes, texts, tokenizer.encode_batch(texts)))

@@ -12,10 +12,12 @@ import tokenizers
 from numpy.typing import NDArray
 
 from lilm_lightning.data.token_cache import digest
+from lilm_lightning.data.tokens.chat_template import ChatTemplate
 from lilm_lightning.errors import UserError
 
 Ids = NDArray[np.integer[Any]]
 
+EOT_TOKEN = "<|endoftext|>"
 #: The characters on either side of a place in a text that are taken to bear on its tokens.
 CONTEXT_CHARS = 128
 # Holds every byte that written language needs in UTF-8, in more characters than a vocabulary has.
@@ -34,19 +36,86 @@ class Tokenizer(ABC):
     trained = False
     #: Whether `token_bytes` is exact, so that ids alone tell the length of their text.
     byte_level = True
+    #: The control tokens that were appended to its vocabulary for a chat template.
+    added: tuple[str, ...] = ()
+    #: The template of a model that has learned to chat. None for any other.
+    chat: ChatTemplate | None = None
+    #: The template that it was published with, which says nothing of what a model has learned.
+    own_template: ChatTemplate | None = None
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Tokenizer":
         """Rebuild a tokenizer from its `state()`."""
+        tokenizer: Tokenizer
+        added = state.get("added", ())
         if state["kind"] == "bytes":
-            return ByteTokenizer()
-        if state["kind"] == "huggingface":
-            return HuggingFaceTokenizer(state["json"], state["eot_token"], state["trained"])
-        raise UserError(f"Unknown kind of tokenizer {state['kind']!r}. Upgrade lilm-lightning.")
+            tokenizer = ByteTokenizer(added)
+        elif state["kind"] == "huggingface":
+            arguments = state["json"], state["eot_token"], state["trained"]
+            tokenizer = HuggingFaceTokenizer(*arguments, added)
+        else:
+            raise UserError(f"Unknown kind of tokenizer {state['kind']!r}. Upgrade lilm-lightning.")
+        tokenizer.chat = ChatTemplate.from_state(state.get("chat"))
+        tokenizer.own_template = ChatTemplate.from_state(state.get("own_template"))
+        return tokenizer
+
+    def state(self) -> dict[str, Any]:
+        """Everything that defines the tokenizer, in plain types."""
+        extras = {
+            "added": list(self.added),
+            "chat": self.chat and self.chat.state(),
+            "own_template": self.own_template and self.own_template.state(),
+        }
+        return self._base_state() | {key: value for key, value in extras.items() if value}
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.state())
+        """Names what each id means, which no template changes."""
+        return digest(self._base_state() | ({"added": self.added} if self.added else {}))
+
+    @cached_property
+    def text_fingerprint(self) -> str:
+        """Names how it stores plain text, in which no added token occurs."""
+        is_wider = self.vocab_size - len(self.added) <= 1 << 16 < self.vocab_size
+        return self.fingerprint if is_wider or not self.added else digest(self._base_state())
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether it is `other`, but for any control tokens after that one's last id."""
+        keeps_ids = self.added[: len(other.added)] == other.added
+        return keeps_ids and self._base_state() == other._base_state()
+
+    def extended(self, control_tokens: Iterable[str]) -> "Tokenizer":
+        """With those of these tokens that it lacks at the end of its vocabulary."""
+        new = [token for token in control_tokens if self.token_id(token) is None]
+        return Tokenizer.from_state(self.state() | {"added": [*self.added, *new]}) if new else self
+
+    def with_chat(self, chat: ChatTemplate | None) -> "Tokenizer":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), chat=chat)
+        return twin
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer, the usual one first, and then the end of text."""
+        ids = map(self.token_id, self.chat.stop_tokens if self.chat else ())
+        return tuple(dict.fromkeys([*(i for i in ids if i is not None), self.eot_id]))
+
+    @abstractmethod
+    def token_id(self, spelling: str) -> int | None:
+        """The id of a control token, if it has that token."""
+
+    @abstractmethod
+    def spelling(self, token_id: int) -> str:
+        """How a control token is written."""
+
+    @property
+    @abstractmethod
+    def added_vocabulary(self) -> dict[str, bool]:
+        """The tokens that are matched whole, and whether each is a control token."""
+
+    @abstractmethod
+    def to_json(self) -> str:
+        """Its tokenizer.json, with the end-of-text token and the added ones."""
 
     @property
     def dtype(self) -> str:
@@ -87,14 +156,13 @@ class Tokenizer(ABC):
         """The text of `ids`, without control tokens."""
 
     @abstractmethod
-    def state(self) -> dict[str, Any]:
-        """Everything that defines the tokenizer, in plain types."""
+    def _base_state(self) -> dict[str, Any]: ...
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int64]:
-        """The UTF-8 length of each token's text, 0 for end of text."""
+        """The UTF-8 length of each token's text, 0 for end of text and added tokens."""
         lengths = np.array(self._token_lengths(), np.int64)
-        lengths[self.eot_id] = 0
+        lengths[self.eot_id] = lengths[self.vocab_size - len(self.added) :] = 0
         return lengths
 
     @abstractmethod
@@ -107,13 +175,38 @@ class ByteTokenizer(Tokenizer):
     vocab_size = 257
     eot_id = 256
 
+    def __init__(self, added: Sequence[str] = ()) -> None:
+        self.added = tuple(added)
+        self._control = [EOT_TOKEN, *added]
+        self.vocab_size = self.eot_id + len(self._control)
+
+    def token_id(self, spelling: str) -> int | None:
+        return self.eot_id + self._control.index(spelling) if spelling in self._control else None
+
+    def spelling(self, token_id: int) -> str:
+        return self._control[token_id - self.eot_id]
+
+    @property
+    def added_vocabulary(self) -> dict[str, bool]:
+        return dict.fromkeys(self._control, True)
+
+    def to_json(self) -> str:
+        byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
+        alphabet, stand_ins = set(byte_level.alphabet()), map(chr, range(256, 512))
+        vocabulary = {chr(i) if chr(i) in alphabet else next(stand_ins): i for i in range(256)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        backend.pre_tokenizer, backend.decoder = byte_level, tokenizers.decoders.ByteLevel()
+        backend.add_special_tokens(self._control)
+        return str(backend.to_str())
+
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(int(i) for i in ids if i < self.eot_id).decode(errors="replace")
 
-    def state(self) -> dict[str, Any]:
+    def _base_state(self) -> dict[str, Any]:
         return {"kind": "bytes"}
 
     def _token_lengths(self) -> list[int]:
@@ -123,19 +216,22 @@ class ByteTokenizer(Tokenizer):
 class HuggingFaceTokenizer(Tokenizer):
     """The tokenizer of a `tokenizer.json`. `eot_token` is added to it if it is new."""
 
-    def __init__(self, definition: str, eot_token: str, trained: bool = False) -> None:
+    def __init__(
+        self, definition: str, eot_token: str, trained: bool = False, added: Sequence[str] = ()
+    ) -> None:
         self.trained = trained
+        self.added = tuple(added)
         self._definition = definition
         self._eot_token = eot_token
         self._full = tokenizers.Tokenizer.from_str(definition)
         self._full.no_padding()
         self._full.no_truncation()
-        self._full.add_special_tokens([eot_token])
+        self._full.add_special_tokens([eot_token, *added])
         self._vocab: dict[str, int] = self._full.get_vocab()
         self.vocab_size = max(self._vocab.values()) + 1
         self.eot_id = self._vocab[eot_token]
         self._dropped: dict[str, bool] = {}
-        self._encoder = _without_control_tokens(self._full)
+        self._encoder = without_control_tokens(self._full)
         self.byte_level = (
             isinstance(self._full.decoder, tokenizers.decoders.ByteLevel)
             and self._full.normalizer is None
@@ -143,16 +239,17 @@ class HuggingFaceTokenizer(Tokenizer):
         )
 
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
-        try:
-            encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:
-            if type(error) is not Exception:  # which is all that `tokenizers` itself raises
-                raise
-            raise UserError(
-                f"The tokenizer cannot encode this text, and has no unknown token ({error}). "
-                "Set data.tokenizer to one that covers the text."
-            ) from None
-        return [np.asarray(array("I", encoding.ids)) for encoding in encodings]
+        return encode_with(self._encoder, texts)
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._vocab.get(spelling)
+
+    def spelling(self, token_id: int) -> str:
+        return str(self._full.id_to_token(token_id))
+
+    @property
+    def added_vocabulary(self) -> dict[str, bool]:
+        return {t.content: t.special for t in self._full.get_added_tokens_decoder().values()}
 
     def encode_continuations(self, texts: Sequence[str], contexts: Sequence[str]) -> list[Ids]:
         encoded = self.encode_batch([a + b for a, b in zip(contexts, texts, strict=True)])
@@ -207,7 +304,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._full.decode([int(i) for i in ids]))
 
-    def state(self) -> dict[str, Any]:
+    def _base_state(self) -> dict[str, Any]:
         return {
             "kind": "huggingface",
             "json": self._definition,
@@ -216,7 +313,6 @@ class HuggingFaceTokenizer(Tokenizer):
         }
 
     def to_json(self) -> str:
-        """Its tokenizer.json, with the end-of-text token."""
         return str(self._full.to_str())
 
     def _token_lengths(self) -> list[int]:
@@ -232,7 +328,20 @@ class HuggingFaceTokenizer(Tokenizer):
         return lengths
 
 
-def _without_control_tokens(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+def encode_with(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[Ids]:
+    try:
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+    except Exception as error:
+        if type(error) is not Exception:  # which is all that `tokenizers` itself raises
+            raise
+        raise UserError(
+            f"The tokenizer cannot encode this text, and has no unknown token ({error}). "
+            "Set data.tokenizer to one that covers the text."
+        ) from None
+    return [np.asarray(array("I", encoding.ids)) for encoding in encodings]
+
+
+def without_control_tokens(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """A copy that is deterministic, and that spells out the text of a special token."""
     if isinstance(tokenizer.model, tokenizers.models.BPE):
         tokenizer.model.dropout = None

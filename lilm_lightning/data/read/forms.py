@@ -1,0 +1,152 @@
+"""The forms in which conversations are published, each known by its columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lilm_lightning.data.read.messages import (
+    BadRecord,
+    Conversation,
+    Message,
+    conversation_of,
+    holds_turns,
+    parsed,
+    text_of,
+    turn_list,
+)
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.errors import UserError
+
+TURN_COLUMNS = ("messages", "conversations", "conversation")
+_ANSWERS = ("completion", "output", "response", "answer")
+#: For each form, the parts that it must have, and the columns that may hold each.
+_REQUIRED = {
+    "messages": {"turns": TURN_COLUMNS},
+    "sharegpt": {"turns": ("conversations", *TURN_COLUMNS)},
+    "alpaca": {"prompt": ("instruction",), "answer": ("output", "response", *_ANSWERS)},
+    "prompt-completion": {"prompt": ("prompt",), "answer": _ANSWERS},
+}
+# Tables with these are often not whole without another column, such as a question's choices.
+_ONLY_IF_ASKED = {
+    "prompt": ("question", "query", "problem", "input", "inputs"),
+    "answer": ("solution", "target", "targets"),
+}
+_OPTIONAL = {
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools", "functions"),
+    "media": ("image", "images", "audio", "audios", "video", "videos"),
+}
+_BESIDE_A_PROMPT = {
+    "input": ("input", "context"),
+    "history": ("history",),
+    "label": ("label",),
+}
+
+
+def spelling(found: Sequence[str], *wanted: str) -> str | None:
+    """The first of the wanted columns that a table has, as the table spells it."""
+    for name in wanted:
+        if name in found:
+            return name
+        for column in found:
+            if column.strip().casefold() == name.casefold():
+                return column
+    return None
+
+
+class Form:
+    """Which column holds which part of a conversation."""
+
+    def __init__(self, found: Sequence[str], parts: dict[str, str]) -> None:
+        self.content = next(iter(parts.values()))
+        optional = _OPTIONAL | ({"question": ("prompt",)} if "turns" in parts else _BESIDE_A_PROMPT)
+        others = [name for name in found if name not in parts.values()]
+        self._parts = parts | {
+            part: name for part, names in optional.items() if (name := spelling(others, *names))
+        }
+        self.names = list(self._parts.values())
+
+    @classmethod
+    def recognised(cls, found: Sequence[str], source: Source) -> "Form | None":
+        for form in [source.form] if source.form else _REQUIRED:
+            wanted = _REQUIRED.get(form, {})
+            if source.form == "prompt-completion":
+                wanted = {part: (*names, *_ONLY_IF_ASKED[part]) for part, names in wanted.items()}
+            if source.column:  # which names the turns, or else the answer
+                wanted = wanted | dict.fromkeys(list(wanted)[-1:], (source.column,))
+            parts = {part: spelling(found, *names) or "" for part, names in wanted.items()}
+            if parts and all(parts.values()):
+                return cls(found, parts)
+        return None
+
+    def conversation(self, row: dict[str, Any], place: str) -> Conversation:
+        cells = {part: row.get(name) for part, name in self._parts.items()}
+        try:
+            if cells.get("media") not in (None, "", "[]", []):
+                raise BadRecord(f"it has `{self._parts['media']}`, but only text can be read")
+            context, turns = self._listed(cells) if "turns" in cells else self._exchange(cells)
+            opening = context or turns
+            if cells.get("system") and opening:
+                first = opening[0]
+                if str(first.get("role") or first.get("from")).casefold() != "system":
+                    opening.insert(0, {"role": "system", "content": cells["system"]})
+        except BadRecord as error:
+            raise UserError(f"{place}: {error}.") from None
+        return conversation_of(turns, cells.get("tools"), place, context)
+
+    def _listed(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
+        turns = list(turn_list(cells["turns"]))
+        # The `chosen` of a preference set may hold the answer alone.
+        if turns and turns[0].get("role") == "assistant" and cells.get("question"):
+            return self._turns(cells, "question", "user"), turns
+        return [], turns
+
+    def _exchange(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
+        if cells.get("label") in ("False", "false") or cells.get("label") is False:
+            raise BadRecord("its `label` marks the answer as a bad one. Remove such records")
+        if all(cell in (None, "") for cell in cells.values()):
+            return [], []
+        answer = self._turns(cells, "answer", "assistant")
+        if holds_turns(cells["prompt"]):
+            return self._turns(cells, "prompt", "user"), answer
+        given = [part for part in ("prompt", "input") if cells.get(part) not in (None, "")]
+        texts = [self._text(cells, part) for part in given or ["prompt"]]
+        asked = "\n\n".join(texts[:1] + [text for text in texts[1:] if text.strip()])
+        return [], [*_history(cells.get("history")), {"role": "user", "content": asked}, *answer]
+
+    def _turns(self, cells: dict[str, Any], part: str, role: str) -> list[Message]:
+        if holds_turns(cells[part]):
+            return list(turn_list(cells[part]))
+        return [{"role": role, "content": self._text(cells, part)}]
+
+    def _text(self, cells: dict[str, Any], part: str) -> str:
+        try:
+            if isinstance(cells[part], list):  # of several answers, say, which must not be joined
+                raise BadRecord("holds a list where text should be")
+            return text_of(cells[part])
+        except BadRecord as error:
+            raise BadRecord(f"`{self._parts[part]}` {error}") from None
+
+
+def _history(cell: Any) -> list[Message]:
+    pairs = parsed(cell, "`history`") or []
+    if holds_turns(pairs):
+        return list(turn_list(pairs))
+    if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
+        raise BadRecord("`history` must be a list of [question, answer] pairs")
+    roles = "user", "assistant"
+    return [{"role": r, "content": text} for p in pairs for r, text in zip(roles, p, strict=True)]
+
+
+def missing_columns(found: Sequence[str], source: Source, place: str) -> UserError:
+    listed = f"Columns found: {repr(list(found))[:500]}."
+    if source.form in _REQUIRED and not source.column:
+        needed = " and ".join(repr(names[0]) for names in _REQUIRED[source.form].values())
+        return UserError(f"{place}: `form: {source.form}` needs {needed}. {listed}")
+    fix = "Set the source's `column` to the one with the text."
+    if spelling(found, "chosen"):
+        fix += " For the preferred conversations, that is `chosen`."
+    elif spelling(found, *_ONLY_IF_ASKED["prompt"]) and not source.form:
+        fix += " For questions and their answers, set `form: prompt-completion`."
+    elif spelling(found, "instruction", "prompt"):
+        fix += " A conversation needs an answer too, in `output` or `completion`."
+    return UserError(f"{place}: no column {source.column or 'text'!r}. {listed} {fix}")

@@ -1,0 +1,248 @@
+"""One conversation, whichever way its turns and tools were written down."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from lilm_lightning.errors import UserError
+
+Message = dict[str, Any]
+
+#: Finding the answers takes time in the square of this.
+MOST_MESSAGES = 2000
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("bing", "bard", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "environment"), "tool"),
+    **dict.fromkeys(("tool_response", "function_response"), "tool"),
+}
+_EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
+#: The keys by which a turn says whether it is trained on, and the value that means yes.
+_WEIGHTS = {"weight": 1, "train": 1, "training": 1, "loss": 1, "masked": 0}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+
+
+class Conversation(NamedTuple):
+    """In the shape that chat templates expect, which is OpenAI's with the arguments parsed."""
+
+    messages: list[Message]
+    #: For each message, whether it is an answer to train on.
+    scored: list[bool]
+    tools: list[dict[str, Any]]
+    place: str = "The conversation"
+
+    def texts(self) -> Iterator[str]:
+        """All that it says, with nothing that depends on its form or on a template."""
+        yield from (json.dumps(tool, ensure_ascii=False, sort_keys=True) for tool in self.tools)
+        for message in self.messages:
+            yield message["role"]
+            yield from filter(None, (message.get("reasoning_content"), message["content"]))
+            for call in message.get("tool_calls", ()):
+                yield json.dumps(call["function"], ensure_ascii=False, sort_keys=True)
+
+
+class BadRecord(ValueError):
+    """Says what is wrong, for a caller that knows where."""
+
+
+def conversation_of(
+    turns: Any, tools: Any = None, place: str = "The conversation", unscored: Any = ()
+) -> Conversation:
+    """`unscored` are turns that come first, and whose answers are only context."""
+    messages, scored, offered = [], [], [tools]
+    try:
+        context = list(turn_list(unscored))
+        for number, turn in enumerate([*context, *turn_list(turns)], 1):
+            try:
+                if message := _message(turn):
+                    messages.append(message)
+                    is_answer = message["role"] == "assistant" and number > len(context)
+                    scored.append(is_answer and _is_weighted(turn))
+            except BadRecord as error:
+                raise BadRecord(f"message {number} {error}") from None
+            offered.append(turn.get("tools") or turn.get("functions"))
+        if len(messages) > MOST_MESSAGES:
+            raise BadRecord(f"it has {len(messages):,} messages, above {MOST_MESSAGES:,}")
+        return Conversation(messages, scored, [t for one in offered for t in _tools(one)], place)
+    except BadRecord as error:
+        raise UserError(f"{place}: {error}.") from None
+
+
+def parsed(value: Any, what: str) -> Any:
+    """A table's cell may hold a list as JSON, or as Python prints one."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(value, strict=False)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # NumPy puts line breaks between items, and no commas.
+        literal = ast.literal_eval(re.sub(r"\}\n *\{", "}, {", value.strip()))
+        return json.loads(json.dumps(literal))
+    raise BadRecord(f"{what} is not valid JSON: {_shown(value)}")
+
+
+def is_turn_list(value: Any) -> bool:
+    """Whether a value is a conversation rather than text or token ids."""
+    if isinstance(value, dict):
+        return isinstance(value.get("role", value.get("from")), list)
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def holds_turns(value: Any) -> bool:
+    """As `is_turn_list`, for a cell in which they may be spelt out."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']""", value):
+        with suppress(BadRecord):
+            value = parsed(value, "")
+            return is_turn_list(value) and not {"role", "from"}.isdisjoint(value[0])
+    return is_turn_list(value)
+
+
+def turn_list(value: Any) -> Iterator[Message]:
+    turns = parsed(value, "the list of messages")
+    if isinstance(turns, dict) and is_turn_list(turns):  # `datasets` can store a list for each key
+        try:
+            turns = [
+                dict(zip(turns, row, strict=True)) for row in zip(*turns.values(), strict=True)
+            ]
+        except (TypeError, ValueError):
+            raise BadRecord("its lists of roles and of contents differ in length") from None
+    if not isinstance(turns, list | tuple | None):
+        raise BadRecord(f"expected a list of messages, but found {_shown(turns)}")
+    for number, turn in enumerate(turns or (), 1):
+        if isinstance(turn, str) and turn.startswith("{"):
+            turn = parsed(turn, f"message {number}")
+        if not isinstance(turn, dict):
+            raise BadRecord(f"message {number} needs a role and content, but is {_shown(turn)}")
+        pair = next((keys for keys in _EXCHANGES if turn.keys() >= set(keys)), None)
+        if pair and _first(turn, "role", "from") is None:
+            yield {"role": "system", "content": turn.get("system") or None}
+            yield {"role": "user", "content": turn[pair[0]]}
+            yield {"role": "assistant", "content": turn[pair[1]]}
+        else:
+            yield turn
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        return "".join(map(_part_text, content))
+    # A table's writer takes an answer such as 42 for a number.
+    if isinstance(content, int) or (isinstance(content, float) and math.isfinite(content)):
+        return str(content)
+    raise BadRecord(f"holds {_shown(content)} where text should be")
+
+
+def _message(turn: Message) -> Message | None:
+    given = _first(turn, "role", "from")
+    if given is None:
+        raise BadRecord(f"has no `role` or `from`. Its keys are {list(turn)}")
+    if (role := _ROLES.get(name := str(given).strip().casefold())) is None:
+        raise BadRecord(f"has the role {_shown(given)}, not system, user, assistant or tool")
+    for key in "audio", "images", "function_calls":
+        if turn.get(key):
+            raise BadRecord(f"has `{key}`, but only text and `tool_calls` can be read")
+    content = _first(turn, "content", "value", "text", "refusal")
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if name in ("function_call", "tool_call") and not calls:
+        content, calls = None, content
+    calls = [_call(call) for call in _items(calls, "has a tool call that")]
+    reasoning = _first(turn, "reasoning_content", "reasoning", "thinking")
+    if calls and role != "assistant":
+        raise BadRecord("has tool calls, which only the assistant can make")
+    if content is None and role == "system":
+        return None
+    if content is None and role != "tool" and not calls and not reasoning:
+        raise BadRecord(f"({role}) has no content. Mend or remove that record")
+    if role == "tool" and not _is_text(content):
+        content = json.dumps(content, ensure_ascii=False)
+    message: Message = {"role": role, "content": "" if content is None else text_of(content)}
+    if calls:
+        message["tool_calls"] = calls
+    if reasoning and role == "assistant":
+        message["reasoning_content"] = text_of(reasoning)
+    if role == "tool":
+        message |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
+    return message
+
+
+def _is_text(result: Any) -> bool:
+    """A tool may give any JSON, which is not to be taken for a list of parts."""
+    if isinstance(result, list) and result:
+        kinds = (*_TEXT_PARTS, "image", "image_url", "input_image")
+        return all(isinstance(part, dict) and part.get("type") in kinds for part in result)
+    return isinstance(result, str | None)
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = (part.get("type") or "text") if isinstance(part, dict) else None
+    if kind not in _TEXT_PARTS:
+        raise BadRecord(f"has a part of type {kind!r}, but only text can be read")
+    if not isinstance(text := _first(part, "text", "content", "value", "refusal"), str):
+        raise BadRecord(f"has a part without text: {_shown(part)}")
+    return text
+
+
+def _is_weighted(turn: Message) -> bool:
+    for key, yes in _WEIGHTS.items():
+        if (value := turn.get(key)) is not None:
+            if value not in (0, 1):
+                raise BadRecord(f"has the {key} {_shown(value)}, but it can only be 0 or 1")
+            return bool(value == yes)
+    return True
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRecord(f"has a tool call without a name: {_shown(call)}")
+    arguments = _first(function, "arguments", "parameters", "args")
+    arguments = parsed(arguments, f"calls {function['name']} with an `arguments` that")
+    if not isinstance(arguments, dict | None):
+        raise BadRecord(f"calls {function['name']} with {_shown(arguments)}, not named arguments")
+    named = {"name": function["name"], "arguments": arguments or {}}
+    return {**({"id": call["id"]} if call.get("id") else {}), "type": "function", "function": named}
+
+
+def _tools(value: Any) -> Iterator[dict[str, Any]]:
+    for tool in _items(value, "`tools`"):
+        function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadRecord(f"a tool has no name: {_shown(tool)}")
+        function = without_nulls(function, kept=("default", "const"))
+        function.pop("type", None)
+        if "parameters" in function:
+            function["parameters"] = parsed(function["parameters"], "a tool's `parameters`") or {}
+        yield {"type": "function", "function": function}
+
+
+def _items(value: Any, what: str) -> list[Any]:
+    items = parsed(value, what) or []
+    return [parsed(item, what) for item in items] if isinstance(items, list) else [items]
+
+
+def without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
+    """Arrow gives each object the keys of all the others in its column, with null for a value."""
+    if isinstance(value, list):
+        return [without_nulls(item, kept) for item in value]
+    if isinstance(value, dict):
+        return {k: without_nulls(v, kept) for k, v in value.items() if v is not None or k in kept}
+    return value
+
+
+def _first(mapping: Message, *keys: str) -> Any:
+    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else repr(value)[:80]
