@@ -9,7 +9,7 @@ import secrets
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -188,6 +188,13 @@ class ChatEncoder:
         text = self._template.render(marked, marked_tools)
         if lost := [what for text_mark, what in marks.items() if text_mark not in text]:
             raise TemplateFault(f"it leaves out {lost[0]}")
+        for number, (turn, following) in enumerate(pairwise(marked), 1):
+            if turn["role"] == "assistant" != following["role"] and following["content"]:
+                calls = [call["function"]["name"] for call in turn.get("tool_calls", ())]
+                start = text.find((calls or [turn["content"]])[0])
+                between = text[start : text.find(following["content"])]
+                if between and not any(stop in between for stop in self._template.stop_tokens):
+                    raise TemplateFault(f"it does not end message {number} with a stop token")
         if len(self._shown) < 1 << 12:
             self._shown.add(shape)
 

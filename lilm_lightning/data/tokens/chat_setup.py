@@ -118,16 +118,16 @@ def _probes(template: ChatTemplate) -> Iterator[str]:
 
 
 def _ends_of_answers(probes: list[str], control: list[str]) -> Iterator[str]:
-    """An answer ends with the first control token after it, and a call with its turn's last."""
+    """The tokens that end the probes' answers and tool calls."""
     pattern = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "$^")
     found = [pattern.findall(text.partition(_ANSWER)[2]) for text in probes]
     if not found[0]:
         return
     # Some templates close the text with one token, and the turn with another.
-    yield (usual := _closing(found[0]))
+    yield _closing(found[0])
     for tokens in found[1:]:
-        if tokens and usual not in tokens[:1] and _is_end_of_turn(tokens[0]):
-            yield tokens[0]
+        if tokens and _is_end_of_turn(end := _closing(tokens)):
+            yield end
 
 
 def _closing(tokens: list[str]) -> str:

@@ -2,11 +2,11 @@
 
 import json
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lilm_lightning.data.read.hub import ask_hub, is_hub_name, quiet_hub, warn_if_moved
+from lilm_lightning.data.read.hub_files import download_if_there
 from lilm_lightning.data.read.impostors import refuse_impostor
 from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
@@ -59,13 +59,12 @@ def _download(repo: str, revision: str | None) -> dict[str, Any]:
 
 
 def _fetch(repo: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
     path = Path(hf_hub_download(repo, "tokenizer.json", revision=revision))
     for name in _CONFIG, _TEMPLATE:
-        with suppress(errors.RemoteEntryNotFoundError):
-            # The folder is named after the commit, which keeps the files a set.
-            hf_hub_download(repo, name, revision=path.parent.name)
+        # The folder is named after the commit, which keeps the files a set.
+        download_if_there(repo, name, path.parent.name)
     return path
 
 
