@@ -23,7 +23,7 @@ def command(
     """Run lm-evaluation-harness, and add the scores to the run that trained the model.
 
     Args:
-        ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, or `last`.
+        ckpt_path: A checkpoint, a run, an MLflow run id, `last`, or a Hugging Face model.
         tasks: Tasks, groups, tags or patterns, with commas between them.
         include_path: A folder of your own task YAMLs.
         num_fewshot: Examples in a prompt. By default, as many as the task says.
@@ -48,6 +48,8 @@ def command(
         trained, names, include_path, limit=limit, num_fewshot=num_fewshot, batch_size=batch_size
     )
     print(_table(scores), flush=True)
+    if trained.checkpoint.imported:
+        run = score_record.run_of_imported(trained)
     if run:
         notes = score_record.record(run, step, scores)
         notes += [f"Recorded at step {step} in {run.metrics.path}", score_record.send(run)]

@@ -21,7 +21,7 @@ def command(
     """Continue a prompt. Only the continuation goes to standard output.
 
     Args:
-        ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, or `last`.
+        ckpt_path: A checkpoint, a run, an MLflow run id, `last`, or a Hugging Face model.
         prompt: The text to continue. Without one, the model starts a new document.
         max_new_tokens: By default 256, or as many as max_seq_len leaves room for.
         temperature: Lower values favour the likelier tokens, and 0 is greedy.

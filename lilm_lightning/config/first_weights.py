@@ -13,6 +13,8 @@ from lilm_lightning.errors import UserError
 
 _GIVEN, _FINGERPRINT = "init_from.given", "init_from.fingerprint"
 _USUAL_SEQ_LEN = 2048
+# AdamW's own default is for new weights, and would undo much of a model's training.
+_FINE_TUNING_RATE = 5e-5
 
 
 @dataclass
@@ -72,8 +74,8 @@ class FirstWeights:
         weights = self._weights
         return weights.imported.short_name if weights and weights.imported else None
 
-    def defaults(self) -> dict[str, Any]:
-        """The layer that goes under all others."""
+    def defaults(self, optimizer: str) -> dict[str, Any]:
+        """The layer that goes under all others. `optimizer` is the class that they choose."""
         if source := self.resumption.checkpoint:  # The run may have outlived its first weights.
             if not self.resumption.settings["model"].get("init_from"):
                 return {}
@@ -93,6 +95,8 @@ class FirstWeights:
             goes_on = source is self.resumption.checkpoint
             usual = min(longest, _USUAL_SEQ_LEN)
             layer["data.seq_len"] = source.settings["data"]["seq_len"] if goes_on else usual
+            if optimizer.endswith(".AdamW"):
+                layer["model.optimizer.lr"] = _FINE_TUNING_RATE
         return layer
 
 

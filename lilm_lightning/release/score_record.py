@@ -6,10 +6,35 @@ import sys
 from itertools import count
 
 from lilm_lightning.atomic import explain_write_errors
+from lilm_lightning.checkpoints.checkpoint import RUNS
+from lilm_lightning.checkpoints.weights import Weights
+from lilm_lightning.config.identity import Identity
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.evaluation import Score, Scores
+from lilm_lightning.release.trained import TrainedModel
 from lilm_lightning.runs.destination import Destination
-from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.run_folder import RunFolder, RunInfo
+
+
+def run_of_imported(trained: TrainedModel) -> RunFolder:
+    """An imported model has no run, so its scores get one, which `compare` can read."""
+    checkpoint = trained.checkpoint
+    name = f"{checkpoint.settings['name']}-evaluate"
+    settings = checkpoint.settings | {"seed_everything": 0, "trainer": {"logger": None}}
+    tags = checkpoint.tags | {
+        "command": "evaluate",
+        "experiment.id": "",
+        "init_from.fingerprint": Weights(checkpoint.path, checkpoint).fingerprint(),
+        "model.parameters": str(sum(weight.numel() for weight in trained.model.parameters())),
+        "data.tokenizer.fingerprint": trained.tokenizer.fingerprint,
+    }
+    tags["experiment.id"] = Identity.of(settings, tags).id
+    for run in RunFolder.named(RUNS, name):
+        if run.info().tags.get("experiment.id") == tags["experiment.id"]:
+            return run
+    run = RunFolder.create(RUNS, RunInfo(name, status="FINISHED", tags=tags), settings)
+    run.release()
+    return run
 
 
 def record(run: RunFolder, step: int, scores: Scores) -> list[str]:

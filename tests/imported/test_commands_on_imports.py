@@ -1,6 +1,8 @@
 """Every command that takes a model takes an imported one."""
 
+import csv
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -18,6 +20,16 @@ from tests.texts import random_documents, write_documents
 TUNE = """\
 data: {train: a.jsonl, batch_size: 4, val_fraction: 0.1}
 trainer: {max_steps: 4, log_every_n_steps: 1, precision: 32-true, accelerator: cpu, logger: false}
+"""
+TASK = """\
+task: own
+dataset_path: json
+dataset_kwargs: {data_files: {test: task.jsonl}}
+test_split: test
+output_type: loglikelihood_rolling
+doc_to_text: ""
+doc_to_target: text
+metric_list: [{metric: bits_per_byte}]
 """
 SCORE = ["--data.test=text.txt", "--trainer.logger=false", "--trainer.precision=32-true"]
 TEXT = "the heron stood beside the lighthouse\n"
@@ -77,6 +89,7 @@ def test_both_ways_to_fit_are_one_experiment_with_the_defaults_of_a_fine_tune(co
         assert (config["attn_dropout_p"], config["resid_dropout_p"]) == (0, 0)
         assert (config["max_seq_len"], settings["data"]["seq_len"]) == (64, 64)
         assert (config["vocab_size"], settings["data"]["tokenizer"]) == (272, "base")
+        assert settings["model"]["optimizer"]["init_args"]["lr"] == 5e-5
 
 
 def test_a_fit_starts_from_the_weights_and_exports_them(command):
@@ -155,12 +168,48 @@ def test_a_bare_name_means_the_run_where_there_is_a_folder_too(command):
     assert "step 0" in command("export", "--ckpt_path=./tune", "--out=out").out
 
 
+def compared(command, *arguments):
+    rows = csv.DictReader(command("compare", *arguments, "--format=csv").out.splitlines())
+    return {row["variant"]: float(row["mean"]) for row in rows}
+
+
 def test_it_is_a_baseline_in_compare(command):
     save_model("base")
     command("fit", "--config=tune.yaml", "--ckpt_path=base")
     for name in ("base", "tune"):
         command("test", f"--ckpt_path={name}", *SCORE)
-    table = command("compare", "base-test", "tune-test", "--format=csv").out
-    for name in ("base-test", "tune-test"):
-        (loss,) = curve(only_run(name), "test/loss").values()
-        assert f"{loss:.6f}"[:5] in next(row for row in table.splitlines() if name in row)
+    command("validate", "--config=tune.yaml", "--ckpt_path=base")
+    for metric, names in ("test", ("base-test", "tune-test")), ("val", ("base-validate", "tune")):
+        losses = {name: [*curve(only_run(name), f"{metric}/loss").values()][-1] for name in names}
+        assert compared(command, *names) == pytest.approx(losses)
+
+
+@pytest.mark.slow
+def test_its_benchmark_scores_get_one_run(command, store):
+    theirs = their_model(save_model("base"))
+    command("fit", "--config=tune.yaml", "--ckpt_path=base")
+    write_documents("task.jsonl", [TEXT])
+    Path("tasks").mkdir()
+    Path("tasks/own.yaml").write_text(TASK)
+    for name in ("base", "base", "tune"):
+        command("evaluate", f"--ckpt_path={name}", "--tasks=own", "--include_path=tasks")
+    assert len(runs("base-evaluate")) == 1
+    ids = ids_of(TEXT, END_OF_TEXT)
+    bits = F.cross_entropy(theirs(ids).logits[0, :-1], ids[0, 1:]).item() / math.log(2)
+    scores = compared(command, "base-evaluate", "tune", "--metric=eval/own/bits_per_byte")
+    assert scores["base-evaluate"] == pytest.approx(bits, abs=1e-4)
+    assert scores["tune"] != scores["base-evaluate"]
+
+
+@pytest.mark.slow
+def test_a_study_of_models_to_start_from(command, store):
+    save_model("base"), save_model("other", "lfm2")
+    variants = {name: {"model.init_from": name} for name in ("base", "other")}
+    study = {"base": "tune.yaml", "seeds": [0], "variants": variants}
+    Path("starts.yaml").write_text(json.dumps(study))
+    lightning("sweep", "--config=starts.yaml")
+    command("fit", "--config=tune.yaml", "--ckpt_path=other")
+    alone = curve(only_run("tune"), "val/loss")[4]
+    scores = compared(command, "starts")
+    assert scores["other"] == pytest.approx(alone)
+    assert scores["base"] != pytest.approx(alone)
