@@ -1,3 +1,4 @@
+import math
 import re
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ def command(
     baseline: str | None = None,
     report: Path | None = None,
     plot: Path | None = None,
+    tuning_plot: Path | None = None,
+    flops: float | None = None,
 ) -> None:
     """Judge variants against a baseline, and write an HTML report.
 
@@ -28,16 +31,21 @@ def command(
         better: For a metric whose name does not say.
         baseline: The variant to compare the others with. By default, the first.
         report: Write the HTML report to this file too.
-        plot: Write the curves to this .png, .svg or .pdf file.
+        plot: Write the curves, or a ladder's loss against FLOPs, to this .png, .svg or .pdf file.
+        tuning_plot: Write the trials' loss against each tuned setting to such a file.
+        flops: Extrapolate a ladder to where the baseline takes so many. By default, one rung on.
     """
-    if plot and plot.suffix not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--plot is {plot}.\nGive a .png, .svg or .pdf file.")
+    for flag, image_path in (("plot", plot), ("tuning_plot", tuning_plot)):
+        if image_path and image_path.suffix not in (".png", ".svg", ".pdf"):
+            raise UserError(f"--{flag} is {image_path}.\nGive a .png, .svg or .pdf file.")
+    if flops is not None and not 0 < flops < math.inf:
+        raise UserError(f"--flops is {flops:g}.\nGive a number above 0, as in 1e18.")
     if report and report.suffix not in (".html", ".htm"):
         raise UserError(f"--report is {report}.\nGive an .html file.")
 
     from lilm_lightning.studies.compare import comparison, results, tables
-    from lilm_lightning.studies.compare.plot import draw
-    from lilm_lightning.studies.compare.report import plotted_metric, write_report
+    from lilm_lightning.studies.compare.ladder_plots import draw_tuning
+    from lilm_lightning.studies.compare.report import main_plot, write_report
     from lilm_lightning.studies.sweep.parent_run import send_artifacts
 
     study = results.find_study(names[0]) if len(names) == 1 else None
@@ -47,21 +55,29 @@ def command(
         metric,
         baseline,
         better == "higher" if better else None,
+        flops,
     )
+    if flops and not compared.is_ladder:
+        raise UserError("--flops extrapolates a study that has a ladder.\nLeave it out.")
     print(tables.FORMATS[format](compared), end="", flush=True)
 
-    if plot:
-        if (image := draw(compared.rows, plotted_metric(compared), plot.suffix[1:])) is None:
-            raise UserError("The runs have no curves to plot.\nLeave out --plot.")
-        with replacing(plot) as file:
-            file.write(image)
+    for flag, image_path, draw, what in (
+        ("plot", plot, main_plot, "curves"),
+        ("tuning_plot", tuning_plot, draw_tuning, "finished trials of a numeric setting"),
+    ):
+        if image_path:
+            if (image := draw(compared, image_path.suffix[1:])) is None:
+                raise UserError(f"The runs have no {what} to plot.\nLeave out --{flag}.")
+            with replacing(image_path) as file:
+                file.write(image)
     if report:
         write_report(compared, report)
     lines, path = [], report or results.RUNS / "comparison.html"
     try:
         if study and (parent := study.parent_run()):
             # Another question gets a file of its own, beside the study's main report.
-            question = "-".join(filter(None, ["report", metric, baseline, better]))
+            target = f"{flops:g}" if flops else None
+            question = "-".join(filter(None, ["report", metric, baseline, better, target]))
             path = parent.artifacts / f"{re.sub(r'[^A-Za-z0-9_-]+', '-', question)[:100]}.html"
             if write_report(compared, path):
                 lines = send_artifacts(study)

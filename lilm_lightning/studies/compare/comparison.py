@@ -23,6 +23,8 @@ _BOOKKEEPING = ("name", "seed_everything", "ckpt_path", "trainer.default_root_di
 _STAGE_STEPS = re.compile(r"stages\.[^.]+\.steps")
 # Budgets within this share of each other count as equal, as steps are whole.
 _EQUAL_BUDGET = 0.01
+# Rungs within this share of each other are meant to cost the same.
+_ONE_BUDGET = 0.1
 
 
 @dataclass
@@ -67,8 +69,23 @@ class Comparison:
     title: str
     metric: str
     higher_is_better: bool
-    #: The first is the baseline.
-    rows: list[Row]
+    #: From the smallest, each with its baseline first. Without a ladder there is one, named "".
+    rungs: dict[str, list[Row]]
+    #: Those of the baseline at the rung to extrapolate to, if the user has chosen one.
+    target_flops: float | None = None
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for rows in self.rungs.values() for row in rows]
+
+    @property
+    def is_ladder(self) -> bool:
+        return any(self.rungs)
+
+    @property
+    def tests(self) -> int:
+        """The verdicts that share one chance of a false winner."""
+        return len(self.rows) - len(self.rungs)
 
     @property
     def runs(self) -> list[Run]:
@@ -81,8 +98,9 @@ def compare(
     metric: str | None = None,
     baseline: str | None = None,
     higher_is_better: bool | None = None,
+    target_flops: float | None = None,
 ) -> Comparison:
-    names = [variant.name for variant in variants]
+    names = list(dict.fromkeys(variant.name for variant in variants))
     if baseline is not None and baseline not in names:
         hint = suggestion(baseline, names) or f"They are: {'; '.join(names)}."
         raise UserError(f"No variant is called {baseline}.\n{hint}")
@@ -93,15 +111,27 @@ def compare(
     fairness.require_same_eval_set([run for run in runs if run.final(metric) is not None], metric)
     if higher_is_better is None:
         higher_is_better = fairness.is_higher_better(metric)
-    result = Comparison(
-        title, metric, higher_is_better, [_row(variant, metric) for variant in variants]
-    )
-    _fill_settings(result.rows)
-    result.rows[0].verdict = "baseline"
-    for row in result.rows[1:]:
-        _judge(row, result)
-        row.notes += _budget_notes(row, result.rows[0])
+    rungs: dict[str, list[Row]] = {}
+    for variant in variants:
+        rungs.setdefault(variant.rung, []).append(_row(variant, metric))
+    result = Comparison(title, metric, higher_is_better, _ascending(rungs), target_flops)
+    for first, *others in rungs.values():
+        for row, settings in differing_settings([first, *others]):
+            row.settings = settings
+        first.verdict = "baseline"
+        for row in others:
+            _judge(row, first, result)
+            row.notes += _budget_notes(row, first)
     return result
+
+
+def _ascending(rungs: dict[str, list[Row]]) -> dict[str, list[Row]]:
+    """By FLOPs, or by parameters where the rungs share a budget. Those without results go last."""
+    known = [rows[0] for rows in rungs.values() if rows[0].flops]
+    flops = [row.flops or 0 for row in known]
+    shares_budget = max(flops, default=0) < min(flops, default=0) * (1 + _ONE_BUDGET)
+    known.sort(key=lambda row: (row.parameters if shares_budget else row.flops) or 0)
+    return {row.variant.rung: rungs[row.variant.rung] for row in known} | rungs
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -129,7 +159,8 @@ def _row(variant: VariantRuns, metric: str) -> Row:
     return row
 
 
-def _fill_settings(rows: Sequence[Row]) -> None:
+def differing_settings(rows: Sequence[Row]) -> list[tuple[Row, Settings]]:
+    """Each row that has runs, with its values of the settings in which any two differ."""
     rows = [row for row in rows if row.variant.runs]
     # What differs between a variant's own seeds, such as the devices, is not the variant.
     hidden = set(_BOOKKEEPING) | {
@@ -139,6 +170,7 @@ def _fill_settings(rows: Sequence[Row]) -> None:
         if any(run.settings.get(key) != value for run in row.variant.runs)
     }
     settings = [_without_repeats(row.variant.runs[0].settings) for row in rows]
+    differing = []
     for key in dict.fromkeys(key for own in settings for key in own if key not in hidden):
         values = [own[key] for own in settings if key in own]
         # That only one class has an argument follows from the class, which is shown. And an
@@ -147,8 +179,11 @@ def _fill_settings(rows: Sequence[Row]) -> None:
         if len(values) < len(rows) and any(values) and decides_result(key) and not is_argument:
             values.append(None)
         if len(set(map(json.dumps, values))) > 1:
-            for row, own in zip(rows, settings, strict=True):
-                row.settings |= {key: own[key]} if key in own else {}
+            differing.append(key)
+    return [
+        (row, {key: own[key] for key in differing if key in own})
+        for row, own in zip(rows, settings, strict=True)
+    ]
 
 
 def _without_repeats(settings: Settings) -> Settings:
@@ -160,12 +195,11 @@ def _without_repeats(settings: Settings) -> Settings:
     return {k: v for k, v in settings.items() if k not in (*repeats, "trainer.max_steps")}
 
 
-def _judge(row: Row, comparison: Comparison) -> None:
-    baseline = comparison.rows[0]
+def _judge(row: Row, baseline: Row, comparison: Comparison) -> None:
     if not (row.scores and baseline.scores):
         return
     gap = row.difference = statistics.difference(
-        baseline.scores, row.scores, comparisons=len(comparison.rows) - 1
+        baseline.scores, row.scores, comparisons=comparison.tests
     )
     if gap.sign:
         row.verdict = "better" if (gap.sign > 0) == comparison.higher_is_better else "worse"
@@ -199,10 +233,16 @@ def _doubt(gap: Difference, seeds: int) -> str:
     return f"a difference of this size would take over {statistics.MOST_SEEDS} seeds to show."
 
 
-def _budget_notes(row: Row, baseline: Row) -> list[str]:
+def budget_ratios(row: Row, baseline: Row) -> dict[str, float]:
+    """Its tokens and FLOPs as multiples of the baseline's: exactly 1 if they count as equal."""
     budgets = (("tokens", row.tokens, baseline.tokens), ("FLOPs", row.flops, baseline.flops))
     ratios = {unit: ours / theirs for unit, ours, theirs in budgets if ours and theirs}
-    unequal = {unit: ratio for unit, ratio in ratios.items() if abs(ratio - 1) > _EQUAL_BUDGET}
+    return {unit: r if abs(r - 1) > _EQUAL_BUDGET else 1 for unit, r in ratios.items()}
+
+
+def _budget_notes(row: Row, baseline: Row) -> list[str]:
+    ratios = budget_ratios(row, baseline)
+    unequal = {unit: ratio for unit, ratio in ratios.items() if ratio != 1}
     if not unequal:
         return []
     text = " and ".join(f"{ratio:.3g} times the {unit}" for unit, ratio in unequal.items())

@@ -2,10 +2,11 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
@@ -60,16 +61,20 @@ def draw(rows: Sequence[Row], metric: str, image_format: str) -> bytes | None:
         axes.set_xlabel(unit)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
+    add_legend(figure, lines)
+    return encoded(figure, image_format)
+
+
+def add_legend(figure: Figure, lines: Mapping[str, Artist]) -> None:
     names = [printable(name) for name in lines]
     legend = figure.legend(
         [*lines.values()], names, loc="outside upper center", ncols=4, frameon=False
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
-    return _encoded(figure, image_format)
 
 
-def _encoded(figure: Figure, image_format: str) -> bytes:
+def encoded(figure: Figure, image_format: str) -> bytes:
     image = io.BytesIO()
     # The same bytes for the same results. Text stays text, so a browser's fonts draw any script.
     style = matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "lilm"})

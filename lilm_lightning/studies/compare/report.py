@@ -1,13 +1,16 @@
 """A comparison as one HTML file that needs nothing else."""
 
 import base64
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lilm_lightning.atomic import write_text
-from lilm_lightning.studies.compare import fairness, plot, tables
+from lilm_lightning.studies.compare import fairness, ladder_plots, plot, tables
 from lilm_lightning.studies.compare.comparison import Comparison
+from lilm_lightning.studies.sweep.rungs import at_rung
 
 
 def plotted_metric(comparison: Comparison) -> str:
@@ -17,14 +20,36 @@ def plotted_metric(comparison: Comparison) -> str:
     return fairness.default_metric(comparison.runs)
 
 
+def main_plot(comparison: Comparison, image_format: str) -> bytes | None:
+    if comparison.is_ladder:
+        return ladder_plots.draw_ladder(comparison, image_format)
+    return plot.draw(comparison.rows, plotted_metric(comparison), image_format)
+
+
+def _images(comparison: Comparison) -> Iterator[tuple[str, bytes | None, str]]:
+    """Each with its heading and its caption."""
+    if comparison.is_ladder:
+        caption = "Bars are 95% intervals over seeds. Hollow points are extrapolated."
+        yield f"{comparison.metric} against FLOPs", main_plot(comparison, "svg"), caption
+    caption = "A line is the mean of the seeds, and its band runs from the lowest to the highest."
+    metrics = [plotted_metric(comparison), *["train/loss"] * (not comparison.is_ladder)]
+    for metric, (rung, rows) in product(dict.fromkeys(metrics), comparison.rungs.items()):
+        if fairness.can_rank(comparison.runs, metric):
+            yield (
+                at_rung(f"{metric} during training", rung),
+                plot.draw(rows, metric, "svg"),
+                caption,
+            )
+    caption = "A star marks the chosen value, and a cross one whose trials diverged."
+    yield "Tuning trials", ladder_plots.draw_tuning(comparison, "svg"), caption
+
+
 def as_html(comparison: Comparison) -> str:
-    metrics = [plotted_metric(comparison), "train/loss"]
-    images = {
-        metric: base64.b64encode(image).decode()
-        for metric in metrics
-        if fairness.can_rank(comparison.runs, metric)
-        and (image := plot.draw(comparison.rows, metric, "svg"))
-    }
+    images = [
+        (heading, base64.b64encode(image).decode(), caption)
+        for heading, image, caption in _images(comparison)
+        if image
+    ]
     pages = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )

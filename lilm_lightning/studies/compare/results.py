@@ -12,6 +12,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.compare.curves import whole_curves
+from lilm_lightning.studies.sweep.rungs import at_rung, off_rung
 from lilm_lightning.studies.sweep.study_file import Settings, numbered, study_name
 from lilm_lightning.studies.sweep.study_folder import StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FAILED
@@ -73,6 +74,13 @@ class VariantRuns:
     absences: list[Absence] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: Empty outside a ladder.
+    rung: str = ""
+    tuning_metric: str = "val/loss"
+
+    @property
+    def title(self) -> str:
+        return at_rung(self.name, self.rung)
 
 
 def find_study(target: str) -> StudyFolder | None:
@@ -88,7 +96,12 @@ def variants_of_study(study: StudyFolder) -> list[VariantRuns]:
 
 
 def _study_variant(study: StudyFolder, entries: VariantEntries) -> VariantRuns:
-    variant = VariantRuns(entries.name, notes=list(entries.notes))
+    variant = VariantRuns(
+        off_rung(entries.name, entries.rung),
+        notes=list(entries.notes),
+        rung=entries.rung,
+        tuning_metric=entries.tuning_metric,
+    )
     if not entries.runs and not entries.notes:
         variant.notes.append("its tuning has not ended.")
     for entry in entries.runs:
@@ -144,7 +157,7 @@ def _runs_at(target: str) -> list[RunFolder]:
 
 def _name(folder: RunFolder) -> str:
     info = folder.info()
-    return info.tags.get("study.variant", info.name)
+    return at_rung(info.tags.get("study.variant", info.name), info.tags.get("study.rung", ""))
 
 
 def _split_by_name(runs: list[RunFolder]) -> list[list[RunFolder]]:

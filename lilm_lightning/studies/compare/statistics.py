@@ -38,11 +38,12 @@ class Difference:
         return (low > 0) - (high < 0)
 
 
-def mean_interval(values: Sequence[float]) -> Interval | None:
-    """The 95% interval of a mean."""
+def mean_interval(values: Sequence[float], level: float = 0.95) -> Interval | None:
     if len(values) < 2:
         return None
-    margin = stats.t.ppf(0.975, len(values) - 1) * _spread(values) / math.sqrt(len(values))
+    margin = (
+        stats.t.ppf((1 + level) / 2, len(values) - 1) * _spread(values) / math.sqrt(len(values))
+    )
     mean = float(np.mean(values))
     return mean - float(margin), mean + float(margin)
 

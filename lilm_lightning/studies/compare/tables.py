@@ -5,12 +5,13 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import asdict
 from typing import Any
 
 from lilm_lightning.escaping import markdown_text, printable
-from lilm_lightning.studies.compare.comparison import Comparison, Row
+from lilm_lightning.studies.compare import ladder
+from lilm_lightning.studies.compare.comparison import Comparison, Row, differing_settings
 from lilm_lightning.studies.compare.results import Trial
 from lilm_lightning.studies.compare.statistics import FALSE_WINNERS, Interval
 from lilm_lightning.studies.sweep.study_file import label
@@ -54,11 +55,19 @@ def summary_table(comparison: Comparison) -> Table:
                 row.verdict,
             ]
         )
+    if comparison.is_ladder:
+        rungs = ["rung", *(row.variant.rung for row in comparison.rows)]
+        return [[rung, *line] for rung, line in zip(rungs, table, strict=True)]
     return table
 
 
+def _text_columns(comparison: Comparison) -> int:
+    """Those that come before the numbers."""
+    return 2 if comparison.is_ladder else 1
+
+
 def legend(comparison: Comparison) -> str:
-    count = len(comparison.rows) - 1
+    count = comparison.tests
     text = f"{'Higher' if comparison.higher_is_better else 'Lower'} is better. "
     text += "Means have 95% intervals over seeds."
     if count:
@@ -76,17 +85,29 @@ def _trial(trial: Trial) -> str:
 
 def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
     """What goes under the table: for each heading, lines about variants."""
-    rows = comparison.rows
+    rows, firsts = comparison.rows, [first for first, *_ in comparison.rungs.values()]
     found = {
-        "Settings that differ": [(r.variant.name, label(r.settings)) for r in rows if r.settings],
+        **(ladder.sections(comparison) if comparison.is_ladder else {}),
+        "Rungs": [(row.variant.rung, label(own)) for row, own in differing_settings(firsts) if own],
+        "Settings that differ": _once([(r, label(r.settings)) for r in rows if r.settings], firsts),
         "Tuning, on a seed of its own": [
-            (r.variant.name, "; ".join(map(_trial, r.variant.trials)))
+            (r.variant.title, "; ".join(map(_trial, r.variant.trials)))
             for r in rows
             if r.variant.trials
         ],
-        "Notes": [(row.variant.name, note) for row in rows for note in row.notes],
+        "Notes": _once([(row, note) for row in rows for note in row.notes], firsts),
     }
     return {heading: lines for heading, lines in found.items() if lines}
+
+
+def _once(lines: list[tuple[Row, str]], rungs: Sized) -> list[tuple[str, str]]:
+    """What holds for a variant at every rung is said once."""
+    plain = [(row.variant.name, text) for row, text in lines]
+    named = [
+        line if plain.count(line) >= len(rungs) else (row.variant.title, text)
+        for line, (row, text) in zip(plain, lines, strict=True)
+    ]
+    return list(dict.fromkeys(named))
 
 
 def aligned(table: Table, left: Sequence[int]) -> list[list[str]]:
@@ -100,7 +121,8 @@ def aligned(table: Table, left: Sequence[int]) -> list[list[str]]:
 
 def as_terminal(comparison: Comparison) -> str:
     table = [list(map(printable, line)) for line in summary_table(comparison)]
-    lines = ["  ".join(line).rstrip() for line in aligned(table, left=(0, len(table[0]) - 1))]
+    left = (*range(_text_columns(comparison)), len(table[0]) - 1)
+    lines = ["  ".join(line).rstrip() for line in aligned(table, left)]
     lines += ["", legend(comparison)]
     for heading, entries in sections(comparison).items():
         lines += ["", f"{heading}:", *(printable(f"  {name}: {text}") for name, text in entries)]
@@ -109,7 +131,8 @@ def as_terminal(comparison: Comparison) -> str:
 
 def as_markdown(comparison: Comparison) -> str:
     header, *body = [list(map(markdown_text, line)) for line in summary_table(comparison)]
-    rule = ["---", *["---:"] * (len(header) - 2), "---"]
+    left = _text_columns(comparison)
+    rule = [*["---"] * left, *["---:"] * (len(header) - left - 1), "---"]
     lines = [f"| {' | '.join(line)} |" for line in (header, rule, *body)]
     lines += ["", legend(comparison)]
     for heading, entries in sections(comparison).items():
@@ -123,6 +146,7 @@ def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
     low, high = row.interval or (None, None)
     gap_low, gap_high = (gap and gap.interval) or (None, None)
     return {
+        **({"rung": row.variant.rung} if comparison.is_ladder else {}),
         "variant": row.variant.name,
         "metric": comparison.metric,
         "mean": row.mean,
@@ -144,16 +168,22 @@ def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
     }
 
 
+def _records(comparison: Comparison) -> list[tuple[Row, dict[str, Any]]]:
+    """In a ladder, each of a variant's rows also has what its rungs show together."""
+    across = ladder.records(comparison) if comparison.is_ladder else {}
+    return [(r, _record(r, comparison) | across.get(r.variant.name, {})) for r in comparison.rows]
+
+
 def as_json(comparison: Comparison) -> str:
     records = [
-        _record(row, comparison)
+        record
         | {
             "scores": row.scores,
             "runs": {run.seed: str(run.path) for run in row.variant.runs},
             "missing": [asdict(absence) for absence in row.absences],
             "trials": [asdict(trial) for trial in row.variant.trials],
         }
-        for row in comparison.rows
+        for row, record in _records(comparison)
     ]
     return json.dumps(records, indent=2) + "\n"
 
@@ -166,8 +196,8 @@ def _cell(value: Any) -> Any:
 
 def as_csv(comparison: Comparison) -> str:
     records = [
-        _record(row, comparison) | {"settings": label(row.settings), "notes": " ".join(row.notes)}
-        for row in comparison.rows
+        record | {"settings": label(row.settings), "notes": " ".join(row.notes)}
+        for row, record in _records(comparison)
     ]
     text = io.StringIO()
     # Text is quoted, so that it stays one cell where the separator is a semicolon.

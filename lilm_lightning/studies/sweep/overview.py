@@ -9,7 +9,13 @@ from lilm_lightning.studies.sweep.variants import CheckedVariant
 def overview(study: Study, checked: dict[str, list[CheckedVariant]]) -> list[str]:
     """`checked` has each variant under every choice of its tuned settings that was checked."""
     seeds = ", ".join(map(str, study.seeds))
-    lines = [f"{study.name}: {len(checked)} variants, seeds {seeds}"]
+    rungs = len({variant.rung.name for variant in study.variants if variant.rung.name})
+    count = (
+        f"{len(checked) // rungs} variants at {rungs} rungs"
+        if rungs
+        else f"{len(checked)} variants"
+    )
+    lines = [f"{study.name}: {count}, seeds {seeds}"]
     width = max(map(len, checked))
     for variant in study.variants:
         first, *_ = choices = checked[variant.name]
@@ -19,10 +25,18 @@ def overview(study: Study, checked: dict[str, list[CheckedVariant]]) -> list[str
         )
         if (devices := first.devices * first.nodes) > 1:
             line += f", on {devices} devices"
-        if variant.space:
+        if variant.tuned_at:
+            line += f", as tuned at {variant.tuned_at}"
+        elif variant.space:
             line += f", after {study.search.trials if study.search else len(choices)} trials"
         lines.append(line)
-    trials = [trial for v in study.variants if v.space for trial in checked[v.name]]
+    tuned = [variant for variant in study.variants if variant.space and not variant.tuned_at]
+    trials = [trial for variant in tuned for trial in checked[variant.name]]
+    if rungs:
+        runs = [first for first, *_ in checked.values()] * len(study.seeds)
+        search = study.search
+        runs += [checked[v.name][0] for v in tuned] * search.trials if search else trials
+        lines.append(f"In all, {len(runs)} runs of {sum(r.cost('flops') for r in runs):.3g} FLOPs.")
     if not study.search and (saving := _saving(trials)):
         lines.append(f"With shared trunks, tuning costs {saving}.")
     if saving := _saving([first for first, *_ in checked.values()]):

@@ -5,17 +5,21 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
+from lilm_lightning.studies.sweep.rungs import Rung, at_rung, off_rung, read_rungs
 
 Settings = dict[str, Any]
 
-_KEYS = ("name", "base", "settings", "seeds", "variants", "grid", "equal", "tune", "search")
+_KEYS = (
+    *("name", "base", "settings", "seeds", "variants", "grid", "ladder"),
+    *("equal", "tune", "search"),
+)
 _SEARCH_KEYS = ("trials", "space", "prune")
 # Values are tuned on a seed of their own. On a compared seed, the luckiest would be chosen.
 TUNING_SEED = 1_000_000
@@ -39,6 +43,14 @@ class Variant:
     overrides: Settings
     #: The settings to choose for this variant before it is compared.
     space: Space = field(default_factory=dict)
+    #: In a ladder, each variant is there once for each rung, whose name ends its own.
+    rung: Rung = field(default_factory=Rung)
+    #: The rung whose choice it takes, in place of trials of its own.
+    tuned_at: str = ""
+
+    @property
+    def plain_name(self) -> str:
+        return off_rung(self.name, self.rung.name)
 
 
 @dataclass(frozen=True)
@@ -53,11 +65,23 @@ class Study:
     #: What all variants share, as layers for `merge`.
     layers: list[Settings]
     seeds: list[int]
-    #: The first is the baseline.
+    #: The first of each rung is its baseline.
     variants: list[Variant]
     equal: Literal["tokens", "flops"] | None
     #: Without it, every combination in a variant's space is tried.
     search: Search | None
+    #: How many of the layers are base files.
+    bases: int = 0
+
+    def baseline_of(self, variant: Variant) -> Variant:
+        return next(other for other in self.variants if other.rung == variant.rung)
+
+    def layers_of(self, variant: Variant) -> list[Settings]:
+        bases, own, rung = self.layers[: self.bases], self.layers[self.bases :], variant.rung
+        if (size := rung.settings.get("size")) is None:
+            return [*self.layers, rung.settings, variant.overrides]
+        # The size replaces the base's shape. What the study says of the shape is an exception.
+        return [*bases, {"size": size}, *own, rung.settings, variant.overrides]
 
 
 def read_study(path: Path) -> Study:
@@ -73,13 +97,15 @@ def read_study(path: Path) -> Study:
                 f"the study sets {ignored.pop()} for each run.\nRemove it from settings."
             )
         search, space = _search(content)
+        bases = _bases(content.get("base"), path.parent)
         return Study(
             study_name(path, content),
-            [*_bases(content.get("base"), path.parent), _mapping(content, "settings")],
+            [*bases, _mapping(content, "settings")],
             _seeds(content.get("seeds")),
-            _variants(content, space, is_search=search is not None),
+            _ladder(content, space, is_search=search is not None),
             _equal(content.get("equal")),
             search,
+            len(bases),
         )
     except UserError as error:
         raise UserError(f"In {path}: {error}") from error
@@ -133,8 +159,12 @@ def numbered(names: list[str]) -> list[str]:
 
 def without_secrets(study: Settings) -> Settings:
     """A secret is known by its place in an experiment, which in a study lies deeper."""
-    variants = {name: redact(own) for name, own in _mapping(study, "variants").items()}
-    parts = {key: variants if key == "variants" else redact(part) for key, part in study.items()}
+    parts = {key: redact(part) for key, part in study.items()}
+    for key in parts.keys() & {"variants", "ladder"}:
+        if isinstance(named := study[key], dict):
+            parts[key] = {name: redact(own) for name, own in named.items()}
+        elif isinstance(named, list):
+            parts[key] = list(map(redact, named))
     return dict(redact(parts))
 
 
@@ -258,7 +288,35 @@ def _named_variants(content: Settings, space: Space, is_search: bool) -> list[Va
     return variants
 
 
-def _variants(content: Settings, space: Space, *, is_search: bool) -> list[Variant]:
+def _ladder(content: Settings, space: Space, *, is_search: bool) -> list[Variant]:
+    """Every variant at every rung. A study without a ladder has one rung, without a name."""
+    rungs = read_rungs(content.get("ladder"), label)
+    is_tuned = bool(space) or any(rung.tune for rung in rungs)
+    variants: list[Variant] = []
+    tuned: list[Variant] = []
+    for rung in rungs:
+        if rung.tune is not None:
+            shared = {key: values for key, values in space.items() if not _sets(rung.settings, key)}
+            shared |= _space(rung.tune, has_ranges=is_search)
+            found = _variants(content, shared, is_search=is_search, is_tuned=is_tuned)
+            found = tuned = [replace(variant, rung=rung) for variant in found]
+        else:
+            found = [replace(v, rung=rung, tuned_at=v.rung.name if v.space else "") for v in tuned]
+        for variant, key in itertools.product(found, dotted_keys(rung.settings)):
+            if _sets(variant.overrides | dict.fromkeys(variant.space), key):
+                raise UserError(
+                    f"the rung {rung.name} sets {key}, which the variant {variant.name} also sets "
+                    "or tunes.\nDrop one."
+                )
+        variants += [replace(v, name=at_rung(v.name, rung.name)) for v in found]
+    names = [variant.name for variant in variants]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"two variants are named {name}.\nRename one.")
+    return variants
+
+
+def _variants(content: Settings, space: Space, *, is_search: bool, is_tuned: bool) -> list[Variant]:
     variants = _named_variants(content, space, is_search)
     if grid := _space(_mapping(content, "grid"), has_ranges=False):
         rows = variants or [Variant("", {}, space)]
@@ -273,15 +331,9 @@ def _variants(content: Settings, space: Space, *, is_search: bool) -> list[Varia
             for row in rows
             for point, text in zip(points, labels, strict=True)
         ]
-    if not variants and space:
-        variants = [Variant("base", {}), Variant("tuned", {}, space)]
-    if not variants:
-        raise UserError("there is nothing to run.\nGive variants, grid, tune or search.")
-    names = [variant.name for variant in variants]
-    for name in names:
-        if names.count(name) > 1:
-            raise UserError(f"two variants are named {name}.\nRename one.")
-    return variants
+    if not (variants or is_tuned or content.get("ladder")):
+        raise UserError("there is nothing to run.\nGive variants, grid, ladder, tune or search.")
+    return variants or [Variant("base", {}), *[Variant("tuned", {}, space)] * is_tuned]
 
 
 def dotted_keys(settings: Settings) -> list[str]:

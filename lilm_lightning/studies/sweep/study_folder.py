@@ -39,6 +39,8 @@ class VariantEntries:
     trials: list[Entry] = field(default_factory=list)
     tuning_metric: str = "val/loss"
     notes: list[str] = field(default_factory=list)
+    #: Empty in a study without a ladder.
+    rung: str = ""
 
 
 @dataclass

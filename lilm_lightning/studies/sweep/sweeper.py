@@ -17,6 +17,7 @@ from lilm_lightning.studies.sweep.local import STOP_SIGNALS
 from lilm_lightning.studies.sweep.overview import overview
 from lilm_lightning.studies.sweep.parent_run import ParentRun
 from lilm_lightning.studies.sweep.pool import Interrupted, Pool, Runner, Task, tell
+from lilm_lightning.studies.sweep.rungs import at_rung
 from lilm_lightning.studies.sweep.study_file import (
     TUNING_SEED,
     Range,
@@ -39,11 +40,13 @@ class Sweep:
     def __init__(self, study: Study, runner: Runner) -> None:
         self._study, self._runner = study, runner
         self._checker = VariantChecker(study, runner)
-        self._entries = {variant.name: VariantEntries(variant.name) for variant in study.variants}
+        self._entries = {v.name: VariantEntries(v.name, rung=v.rung.name) for v in study.variants}
         self._owners: dict[str, list[str]] = {}
-        self._tuners = {v.name: self._tuner(v) for v in study.variants if v.space}
+        self._tuners = {
+            v.name: self._tuner(v) for v in study.variants if v.space and not v.tuned_at
+        }
         self._choices: dict[str, list[Settings]] = {
-            v.name: self._tuners[v.name].choices_to_check() if v.space else [{}]
+            v.name: self._tuner_of(v).choices_to_check() if v.space else [{}]
             for v in study.variants
         }
         # All are parsed first, so that no typo waits for a corpus to be tokenized.
@@ -58,10 +61,24 @@ class Sweep:
             v.name: [self._checker.get(v, choice) for choice in self._choices[v.name]]
             for v in study.variants
         }
+        self._refuse_equal_rungs()
         self._earlier = self.folder.index()
         self._stage_ends = {step for _, kept in stored_trunks(self.folder.path) for step in kept}
         for checked in (checked for choices in self._checked.values() for checked in choices):
             self._stage_ends.update(checked.course.timeline.ends)
+
+    def _refuse_equal_rungs(self) -> None:
+        rungs: dict[tuple[str, str], str] = {}
+        for variant in self._study.variants:
+            key = variant.plain_name, self._checked[variant.name][0].identity.id
+            if (other := rungs.setdefault(key, variant.rung.name)) != variant.rung.name:
+                raise UserError(
+                    f"The variant {variant.plain_name} is the same experiment at {other} and at "
+                    f"{variant.rung.name}.\nRemove a rung, or the settings that undo it."
+                )
+
+    def _tuner_of(self, variant: Variant) -> Tuner:
+        return self._tuners[at_rung(variant.plain_name, variant.tuned_at or variant.rung.name)]
 
     def _tuner(self, variant: Variant) -> Tuner:
         job_for = partial(self._trial_job, variant)
@@ -89,7 +106,7 @@ class Sweep:
         # Listed before any tuning, so that `compare` never finds the runs of an older version.
         jobs = {v.name: self._seed_jobs(v, {}) for v in variants if not v.space}
         for variant in variants:
-            if variant.space:
+            if variant.name in self._tuners:
                 self._recall_trials(variant)
         self._save()
         with _stopping_on_signals():
@@ -97,12 +114,19 @@ class Sweep:
             pool.run(trials if self._study.search else _in_order(trials))
             jobs |= {v.name: self._tuned_jobs(v) for v in variants if v.space}
             self._save()
-            # Seed by seed, so that a study that is cut short can still be compared.
-            columns = [jobs[variant.name] for variant in variants if jobs[variant.name]]
-            queue = [t for row in zip(*columns, strict=True) for t in _in_order(map(Task, row))]
+            queue = list(self._queue(jobs))
             settled = sum(task.job.trial_dir.state() in SETTLED for task in queue)
             tell(f"{len(queue)} runs, of which {settled} are done already.")
             pool.run(queue)
+
+    def _queue(self, jobs: dict[str, list[Job]]) -> Iterator[Task]:
+        """From the cheapest rung and seed by seed, so that a study cut short can be compared."""
+        rungs: dict[str, list[str]] = {}
+        for variant in self._study.variants:
+            rungs.setdefault(variant.rung.name, []).append(variant.name)
+        for names in sorted(rungs.values(), key=lambda n: self._checked[n[0]][0].cost("flops")):
+            for row in zip(*(jobs[name] for name in names if jobs[name]), strict=True):
+                yield from _in_order(map(Task, row))
 
     def has_crashes(self) -> bool:
         """A divergence is a result. A crash, or a variant that cannot be tuned, is not."""
@@ -117,11 +141,14 @@ class Sweep:
         self.folder.save(Index(list(self._entries.values()), self._earlier.format_1_versions))
 
     def _tuned_jobs(self, variant: Variant) -> list[Job]:
-        tuner, entries = self._tuners[variant.name], self._entries[variant.name]
+        tuner, entries = self._tuner_of(variant), self._entries[variant.name]
         if (best := tuner.best()) is None:
             entries.notes.append("no trial finished, so it was not run.")
             return []
-        entries.notes += tuner.doubts(best)
+        if variant.tuned_at:
+            entries.notes.append(f"it takes {label(best)} from {variant.tuned_at}.")
+        else:
+            entries.notes += tuner.doubts(best)
         tell(f"{variant.name}: chose {label(best)}")
         return self._seed_jobs(variant, best)
 
@@ -186,7 +213,8 @@ class Sweep:
             "tags": {
                 "study": self._study.name,
                 "study.run": self.parent.id,
-                "study.variant": variant.name,
+                "study.variant": variant.plain_name,
+                **({"study.rung": variant.rung.name} if variant.rung.name else {}),
                 "study.version": Path(entry.path).parent.name,
                 "study.stage": "tuning" if is_tuning else "comparison",
                 TRUNKS_TAG: json.dumps(trunks.kept),

@@ -12,7 +12,7 @@ from lilm_lightning.config.course import Course
 from lilm_lightning.config.identity import SEED, Identity, decides_result, is_under
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.merging import merge
-from lilm_lightning.config.sizing import TOKENS
+from lilm_lightning.config.sizing import SIZE, TOKENS
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -109,7 +109,8 @@ class VariantChecker:
         self._checked: dict[str, CheckedVariant] = {}
         #: The file that each `init_from` meant at first, though its run may train on.
         self._weights: dict[Any, Path] = {}
-        self._budget: int | None = None
+        #: The baseline's, for each rung.
+        self._budgets: dict[str, int] = {}
         self._first_eval_set: tuple[str, EvalSet] | None = None
 
     def parse(self, variant: Variant, choice: Settings) -> Experiment:
@@ -119,7 +120,7 @@ class VariantChecker:
                 self._refuse_ignored(variant, choice)
                 settings = self._merged(variant, choice)
                 experiment = self._parsed[key] = open_experiment(settings)
-                _refuse_overruled([*self._study.layers, variant.overrides, choice], experiment)
+                _refuse_overruled([*self._study.layers_of(variant), choice], experiment)
             if weights := experiment.weights:
                 self._weights.setdefault(settings["model"]["init_from"], weights.path)
                 retention.pin(weights.path)
@@ -128,12 +129,13 @@ class VariantChecker:
     def get(self, variant: Variant, choice: Settings) -> CheckedVariant:
         """The variant, with `choice` for the settings that it tunes."""
         if (key := repr((variant.name, choice))) not in self._checked:
-            unit = self._study.equal or "tokens"
-            if self._study.equal and self._budget is None:
-                self._budget = self._check(self._study.variants[0], {}, {}).cost(unit)
+            unit, rung = self._study.equal or "tokens", variant.rung.name
+            if self._study.equal and rung not in self._budgets:
+                baseline = self._study.baseline_of(variant)
+                self._budgets[rung] = self._check(baseline, {}, {}).cost(unit)
             checked = self._check(variant, choice, {})
             with _blaming(variant, choice):
-                lengths = _lengths(checked, unit, self._budget or checked.cost(unit))
+                lengths = _lengths(checked, unit, self._budgets.get(rung) or checked.cost(unit))
             if any(checked.resolved.get(name) != length for name, length in lengths.items()):
                 checked = self._check(variant, choice, lengths)
             self._checked[key] = checked
@@ -142,7 +144,7 @@ class VariantChecker:
 
     def _merged(self, variant: Variant, *layers: Settings) -> Settings:
         # One seed for all checks. Each job has its own.
-        settings = merge([*self._study.layers, variant.overrides, *layers, {"seed_everything": 0}])
+        settings = merge([*self._study.layers_of(variant), *layers, {"seed_everything": 0}])
         if settings.get("ckpt_path"):
             raise UserError("a study cannot set ckpt_path.\nUse model.init_from.")
         if path := self._weights.get(str(settings["model"].get("init_from"))):
@@ -150,10 +152,17 @@ class VariantChecker:
         return settings
 
     def _refuse_ignored(self, variant: Variant, choice: Settings) -> None:
-        for key in dotted_keys(variant.overrides | choice):
+        study, own = self._study, dotted_keys(variant.overrides | choice)
+        for key in (*own, *dotted_keys(variant.rung.settings)):
             if key in _SET_BY_THE_STUDY:
                 raise UserError(f"the study sets {key} for each run.\nRemove it.")
-            sets_budget = variant is self._study.variants[0] and key not in choice
+        is_sized = all(SIZE in other.rung.settings for other in study.variants)
+        if is_sized and any(SIZE in layer for layer in study.layers[study.bases :]):
+            raise UserError(
+                "the ladder gives every run its size.\nRemove size, or edit the ladder."
+            )
+        for key in own:
+            sets_budget = variant is study.baseline_of(variant) and key not in choice
             if key in (*_LENGTHS, TOKENS) and self._study.equal and not sets_budget:
                 raise UserError(f"`equal` decides its length.\nRemove {key}, or `equal`.")
 

@@ -1,0 +1,204 @@
+"""What a variant's rungs show together: whether its gain lasts, and what the next would give."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+from typing import Any
+
+from lilm_lightning.studies.compare import scaling
+from lilm_lightning.studies.compare.comparison import Comparison, Row, budget_ratios
+from lilm_lightning.studies.compare.scaling import Extrapolation, Forecast, Trend
+from lilm_lightning.studies.compare.statistics import Interval
+from lilm_lightning.studies.sweep.study_file import label, shown
+
+_LOSSES = ("loss", "bits_per_byte")
+_LEAST_GROWTH = 1.1
+
+
+@dataclass
+class Series:
+    """One variant, up the ladder."""
+
+    name: str
+    #: Its row at each rung, with the baseline's.
+    pairs: list[tuple[Row, Row]]
+    #: None for the baseline.
+    trend: Trend | None = None
+    trend_text: str = ""
+    #: Of its score, and of its difference from the baseline.
+    score: Extrapolation | None = None
+    gap: Extrapolation | None = None
+    why_no_extrapolation: str = ""
+
+    @property
+    def scored(self) -> list[tuple[Row, Row]]:
+        """The rungs that have enough seeds to tell their noise."""
+        return [(row, baseline) for row, baseline in self.pairs if len(gaps(row, baseline)) > 1]
+
+    @property
+    def failure(self) -> str:
+        """The runs that failed may be just those that would have done badly."""
+        for row in (row for pair in self.pairs for row in pair):
+            trials = row.variant.trials
+            is_untunable = trials and all(trial.state == "diverged" for trial in trials)
+            if is_untunable or any(absence.is_failure for absence in row.absences):
+                return f"runs of {row.variant.title} failed."
+        return ""
+
+
+def gaps(row: Row, baseline: Row) -> dict[int, float]:
+    return {
+        s: score - baseline.scores[s] for s, score in row.scores.items() if s in baseline.scores
+    }
+
+
+def all_series(comparison: Comparison) -> list[Series]:
+    """The baseline's is first."""
+    by_name: dict[str, Series] = {}
+    for rows in comparison.rungs.values():
+        for row in rows:
+            name = row.variant.name
+            by_name.setdefault(name, Series(name, [])).pairs.append((row, rows[0]))
+    for number, series in enumerate(by_name.values()):
+        if number:
+            _judge(series, comparison, variants=len(by_name) - 1)
+        if comparison.metric.endswith(_LOSSES):
+            series.why_no_extrapolation = series.failure or _extrapolate(series, comparison)
+    return list(by_name.values())
+
+
+def _judge(series: Series, comparison: Comparison, variants: int) -> None:
+    scored, sign = series.scored, 1 if comparison.higher_is_better else -1
+    if series.failure or len(scored) < 2:
+        series.trend = Trend("cannot be told")
+        series.trend_text = series.failure or "that takes two rungs with two seeds each."
+        return
+    gains = [{seed: sign * gap for seed, gap in gaps(*pair).items()} for pair in scored]
+    trend = series.trend = scaling.trend(gains, variants)
+    ends = [f"{fmean(gains[n].values()):+.4f} at {scored[n][0].variant.rung}" for n in (0, -1)]
+    text = f"it gains {' and '.join(ends)}"
+    if trend.change is not None and trend.interval:
+        text += f", a change of {trend.change:+.4f} ± {trend.interval[1] - trend.change:.4f}"
+    for unit in ("tokens", "FLOPs"):
+        ratios = [budget_ratios(*pair).get(unit, 1) for pair in (scored[0], scored[-1])]
+        if set(ratios) != {1}:
+            times = " and ".join(dict.fromkeys(f"{ratio:.3g}" for ratio in ratios))
+            text += f", on {times} times the baseline's {unit}"
+    series.trend_text = f"{text}."
+
+
+def _extrapolate(series: Series, comparison: Comparison) -> str:
+    """Gives the reason if it cannot."""
+    if len(scored := series.scored) < 3:
+        return "that takes three rungs with two seeds each, so that one can be left out."
+    own, base = ([pair[side].flops or 0 for pair in scored] for side in (0, 1))
+    if any(not 0 < a * _LEAST_GROWTH < b for flops in (own, base) for a, b in pairwise(flops)):
+        return "its FLOPs do not grow from rung to rung."
+    target = comparison.target_flops or base[-1] ** 2 / base[-2]
+    # No farther beyond the ladder than the ladder is long.
+    if not base[-1] < target <= (farthest := base[-1] ** 2 / base[0]):
+        return f"its rungs reach from above {base[-1]:.2e} to {farthest:.2e} FLOPs."
+    target *= own[-1] / base[-1]
+    series.score = scaling.extrapolate(own, [[*row.scores.values()] for row, _ in scored], target)
+    if series.trend:
+        differences = [[*gaps(*pair).values()] for pair in scored]
+        series.gap = scaling.extrapolate(own, differences, target, is_gap=True)
+    return ""
+
+
+def _range(interval: Interval, sign: str) -> str:
+    return " to ".join(f"{end:{sign}.4f}" for end in interval)
+
+
+def _extrapolation_text(what: str, found: Extrapolation, top: str, sign: str = "") -> str:
+    check = f"the smaller rungs put {top} at {_range(found.check.interval, sign)}"
+    measured = f"it gave {found.measured:{sign}.4f}"
+    if not (ahead := found.ahead):
+        return f"{what} is not extrapolated, as its check failed: {check}, but {measured}."
+    value = f"{ahead.median:{sign}.4f} ({_range(ahead.interval, sign)})"
+    return f"{what} {value} at {ahead.flops:.2e} FLOPs. Check: {check}, and {measured}."
+
+
+def _extrapolation_lines(series: Series, metric: str) -> list[str]:
+    if reason := series.why_no_extrapolation:
+        return [f"none: {reason}"]
+    return [
+        _extrapolation_text(what, found, series.scored[-1][0].variant.rung, sign)
+        for what, found, sign in ((metric, series.score, ""), ("difference", series.gap, "+"))
+        if found
+    ]
+
+
+def _best_values(series: Series) -> list[str]:
+    """For each tuned setting, where its best value lies at each rung that tried some."""
+    tuned = [
+        (row.variant, trial.choice)
+        for row, _ in series.pairs
+        for trial in row.variant.trials
+        if trial.is_chosen
+    ]
+    lines = []
+    for key in dict.fromkeys(key for _, choice in tuned for key in choice):
+        best = [(variant, choice[key]) for variant, choice in tuned if key in choice]
+        name = label({key: None}).removesuffix("=null")
+        text = f"{name} " + ", ".join(f"{shown(key, value)} at {v.rung}" for v, value in best)
+        values = [value for _, value in best]
+        if len(values) > 1 and are_positive(values):
+            factor = max(values) / min(values)
+            text += ". It stays" if factor == 1 else f". It moves by a factor of {factor:.3g}"
+            tried = [[t.choice[key] for t in variant.trials] for variant, _ in best]
+            if any(_is_end(value, own) for value, own in zip(values, tried, strict=True)):
+                text += ", but the best may lie beyond the values tried"
+        lines.append(f"{text}.")
+    return lines
+
+
+def _is_end(value: float, tried: Sequence[Any]) -> bool:
+    numbers = [other for other in tried if type(other) in (int, float)]
+    return value in (min(numbers), max(numbers))
+
+
+def are_positive(values: Sequence[Any]) -> bool:
+    return all(type(value) in (int, float) and 0 < value < math.inf for value in values)
+
+
+def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
+    found = all_series(comparison)
+    return {
+        "The gain as the size grows": [
+            (s.name, f"{s.trend.verdict}: {s.trend_text}") for s in found if s.trend
+        ],
+        "Extrapolation, with 95% intervals": [
+            (s.name, line) for s in found for line in _extrapolation_lines(s, comparison.metric)
+        ],
+        "Best values by rung": [(s.name, line) for s in found for line in _best_values(s)],
+    }
+
+
+def _fields(name: str, value: float | None, interval: Interval | None) -> dict[str, Any]:
+    low, high = interval or (None, None)
+    return {name: value, f"{name}_low": low, f"{name}_high": high}
+
+
+def _forecast_fields(name: str, found: Forecast | None) -> dict[str, Any]:
+    return _fields(name, found.median, found.interval) if found else _fields(name, None, None)
+
+
+def records(comparison: Comparison) -> dict[str, dict[str, Any]]:
+    """For each variant, flat fields for JSON and CSV."""
+    found = {}
+    for series in all_series(comparison):
+        trend, record = series.trend, dict[str, Any]()
+        record["trend"] = trend.verdict if trend else "baseline"
+        record |= _fields(
+            "gain_change", *((trend.change, trend.interval) if trend else (None, None))
+        )
+        aheads = [each.ahead for each in (series.score, series.gap) if each and each.ahead]
+        record["extrapolated_flops"] = aheads[0].flops if aheads else None
+        for name, each in (("mean", series.score), ("difference", series.gap)):
+            record |= _forecast_fields(f"extrapolated_{name}", each.ahead if each else None)
+            record |= _forecast_fields(f"left_out_{name}", each.check if each else None)
+        found[series.name] = record
+    return found

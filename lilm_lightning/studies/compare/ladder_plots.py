@@ -1,0 +1,139 @@
+"""Final scores, against the FLOPs of a ladder's rungs and against the values that were tuned."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lilm_lightning.escaping import printable
+from lilm_lightning.studies.compare.comparison import Comparison
+from lilm_lightning.studies.compare.ladder import all_series, are_positive
+from lilm_lightning.studies.compare.plot import add_legend, encoded
+from lilm_lightning.studies.compare.results import VariantRuns
+from lilm_lightning.studies.compare.scaling import Extrapolation
+from lilm_lightning.studies.compare.statistics import Interval
+
+#: FLOPs, a mean and its interval.
+Point = tuple[float, float, Interval | None]
+
+_MARKERS = "osD^v"
+_COLUMNS = 3
+_MOST_TICKS = 8
+# A rate that is far too high would flatten the rest. This much above a line's best stays in view.
+_IN_VIEW = 0.25
+
+
+def draw_ladder(comparison: Comparison, image_format: str) -> bytes | None:
+    """None if no rung has a score yet."""
+    found = all_series(comparison)
+    figure = Figure(figsize=(10, 4.2 + 0.2 * (len(found) // 4)), layout="constrained")
+    scores, *gaps = figure.subplots(1, min(len(found), 2), sharex=True, squeeze=False)[0]
+    lines = {}
+    for number, series in enumerate(found):
+        rows = [(row.flops, row) for row, _ in series.pairs if row.flops]
+        means = [(x, row.mean, row.interval) for x, row in rows if row.mean is not None]
+        if means:
+            lines[series.name] = _draw_series(scores, means, series.score, number)
+        if differences := [(x, gap.mean, gap.interval) for x, r in rows if (gap := r.difference)]:
+            _draw_series(gaps[0], differences, series.gap, number)
+    if not lines:
+        return None
+    scores.set_ylabel(printable(comparison.metric), parse_math=False)
+    for axes in gaps:
+        axes.axhline(0, color="C0", lw=1)
+        axes.set_ylabel(printable(f"difference from {found[0].name}"), parse_math=False)
+    for axes in (scores, *gaps):
+        axes.set(xscale="log", xlabel="FLOPs")
+        axes.grid(alpha=0.3)
+    add_legend(figure, lines)
+    return encoded(figure, image_format)
+
+
+def _draw_series(
+    axes: Axes, points: Sequence[Point], beyond: Extrapolation | None, number: int
+) -> Artist:
+    color = f"C{number % 10}"
+    style: dict[str, Any] = {"color": color, "markersize": 5}
+    style["marker"] = _MARKERS[(number + number // 10) % len(_MARKERS)]
+    x, y, _ = zip(*points, strict=True)
+    (line,) = axes.plot(x, y, **style)
+    if ahead := beyond.ahead if beyond else None:
+        ends = [x[-1], ahead.flops], [y[-1], ahead.median]
+        axes.plot(*ends, ls=":", markevery=[1], markerfacecolor="white", zorder=3, **style)
+        points = [*points, (ahead.flops, ahead.median, ahead.interval)]
+    for flops, _, interval in points:
+        if interval:
+            axes.plot([flops, flops], interval, color=color, marker="_", lw=1, alpha=0.7)
+    return line
+
+
+def draw_tuning(comparison: Comparison, image_format: str) -> bytes | None:
+    """A panel for each tuned setting, with a line for each variant. In a ladder, each variant has
+    its own panels, with a line for each rung. None if no trial of a number has finished.
+    """
+    panels: dict[tuple[str, str], list[VariantRuns]] = {}
+    for variant in (row.variant for row in comparison.rows):
+        for key in variant.trials[0].choice if variant.trials else ():
+            if any(map(math.isfinite, _profile(variant, key).values())):
+                panels.setdefault((key, variant.name if variant.rung else ""), []).append(variant)
+    if not panels:
+        return None
+    names = list(dict.fromkeys(row.variant.rung or row.variant.name for row in comparison.rows))
+    shades = matplotlib.colormaps["viridis"](np.linspace(0.8, 0, len(names)))
+    columns, height = min(len(panels), _COLUMNS), math.ceil(len(panels) / _COLUMNS)
+    figure = Figure(figsize=(10, 0.6 + 3.6 * height), layout="constrained")
+    grid = figure.subplots(height, columns, sharey=True, squeeze=False).ravel()
+    lines: dict[str, Artist] = {}
+    in_view = []
+    for axes, ((key, title), variants) in zip(grid, panels.items(), strict=False):
+        for variant in variants:
+            number = names.index(name := variant.rung or variant.name)
+            color = shades[number] if variant.rung else f"C{number % 10}"
+            lines[name], scores = _draw_profile(axes, variant, key, color)
+            in_view += [min(score, min(scores) * (1 + _IN_VIEW)) for score in scores]
+        values = sorted({value for variant in variants for value in _profile(variant, key)})
+        axes.set_xscale("log" if are_positive(values) and values[-1] >= 4 * values[0] else "linear")
+        if len(values) <= _MOST_TICKS:
+            axes.set_xticks(values, [f"{value:.3g}" for value in values])
+            axes.set_xticks([], minor=True)
+        axes.set_title(printable(title), parse_math=False)
+        axes.set_xlabel(printable(key), parse_math=False)
+        axes.grid(alpha=0.3)
+    for axes in grid[len(panels) :]:
+        axes.remove()
+    for axes in grid[::columns]:
+        axes.set_ylabel(printable(variants[0].tuning_metric), parse_math=False)
+    margin = (max(in_view) - min(in_view)) / 15 or 0.1
+    grid[0].set_ylim(min(in_view) - margin, max(in_view) + margin)
+    add_legend(figure, {name: lines[name] for name in names if name in lines})
+    return encoded(figure, image_format)
+
+
+def _profile(variant: VariantRuns, key: str) -> dict[float, float]:
+    """For each value, the best score over the other tuned settings. Infinite if all diverged."""
+    best: dict[float, float] = {}
+    for trial in variant.trials:
+        has_ended = trial.score is not None or trial.state == "diverged"
+        if has_ended and type(trial.choice.get(key)) in (int, float):
+            score = math.inf if trial.score is None or math.isnan(trial.score) else trial.score
+            best[trial.choice[key]] = min(score, best.get(trial.choice[key], math.inf))
+    return dict(sorted(best.items()))
+
+
+def _draw_profile(
+    axes: Axes, variant: VariantRuns, key: str, color: Any
+) -> tuple[Artist, list[float]]:
+    profile = _profile(variant, key)
+    finite = {value: score for value, score in profile.items() if math.isfinite(score)}
+    (line,) = axes.plot([*finite], [*finite.values()], color=color, marker="o", markersize=4)
+    for trial in variant.trials:
+        if trial.is_chosen and (value := trial.choice[key]) in finite:
+            axes.plot(value, finite[value], color=color, marker="*", markersize=14)
+    for value in sorted(profile.keys() - finite.keys()):
+        axes.plot(value, 0.97, color=color, marker="x", transform=axes.get_xaxis_transform())
+    return line, [*finite.values()]
