@@ -1,12 +1,15 @@
 """The tokenizer of an imported model, set up as that model expects its text."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from lilm_lightning.data import Tokenizer
+from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.data.tokens.published import load_pretrained
+from lilm_lightning.errors import UserError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
@@ -16,10 +19,28 @@ _ENDS_OF_TEXTS = ("<|endoftext|>", "<|end_of_text|>")
 def model_tokenizer(
     folder: Path, tokenizer_config: dict[str, Any], model_configs: list[dict[str, Any]]
 ) -> Tokenizer:
+    """`model_configs` are its generation_config.json and config.json."""
     state = load_pretrained(str(folder)).state()
-    backend = tokenizers.Tokenizer.from_str(state["json"])
-    start = _start_token(backend, tokenizer_config, state["eot_token"])
-    return Tokenizer.from_state(state | {"eot_token": start})
+    backend, eos = tokenizers.Tokenizer.from_str(state["json"]), state["eot_token"]
+    start = _start_token(backend, tokenizer_config, eos)
+    ends = dict.fromkeys([eos, *_eos_tokens(backend, model_configs)])
+    others = [token for token in ends if token != start and backend.token_to_id(token) is not None]
+    tokenizer = Tokenizer.from_state(state | {"eot_token": start, "end_tokens": others})
+    if tokenizer.own_template:
+        try:
+            return for_chat(tokenizer, stop_ids=map(backend.token_to_id, others))
+        except UserError as error:  # It still serves for plain text.
+            print(f"warning: {error}", file=sys.stderr)
+    return tokenizer
+
+
+def _eos_tokens(backend: tokenizers.Tokenizer, model_configs: list[dict[str, Any]]) -> list[str]:
+    """Only control tokens count, as a config often keeps a default id of another vocabulary."""
+    stated = (config.get("eos_token_id") for config in model_configs)
+    ids = next((value for value in stated if value is not None), [])
+    added = backend.get_added_tokens_decoder()
+    ids = ids if isinstance(ids, list) else [ids]
+    return [added[i].content for i in ids if isinstance(i, int) and i in added]
 
 
 def has_same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
@@ -31,10 +52,10 @@ def _start_token(backend: tokenizers.Tokenizer, config: dict[str, Any], eos: str
     """What stood before each document in pretraining. Here that is the end-of-text token's job."""
     backend.no_padding()
     backend.no_truncation()
-    if (encoding := backend.encode("", add_special_tokens=True)).ids:
-        probe = backend.encode("a", add_special_tokens=True)
-        if probe.special_tokens_mask[0]:
-            return str(backend.id_to_token(encoding.ids[0]))
+    added = backend.encode("").ids
+    # A tokenizer that only closes a text begins its encoding with the text.
+    if added and backend.encode("a").special_tokens_mask[0]:
+        return str(backend.id_to_token(added[0]))
     if config.get("add_bos_token") and (bos := config.get("bos_token")):
         return str(bos["content"] if isinstance(bos, dict) else bos)
     # A chat model's eos_token ends a turn.

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 from lilm_lightning.checkpoints import retention
@@ -108,7 +107,7 @@ class VariantChecker:
         self._parsed: dict[str, Experiment] = {}
         self._checked: dict[str, CheckedVariant] = {}
         #: The file that each `init_from` meant at first, though its run may train on.
-        self._weights: dict[Any, Path] = {}
+        self._weights: dict[Any, str] = {}
         #: The baseline's, for each rung.
         self._budgets: dict[str, int] = {}
         self._first_eval_set: tuple[str, EvalSet] | None = None
@@ -122,7 +121,7 @@ class VariantChecker:
                 experiment = self._parsed[key] = open_experiment(settings)
                 _refuse_overruled([*self._study.layers_of(variant), choice], experiment)
             if weights := experiment.weights:
-                self._weights.setdefault(settings["model"]["init_from"], weights.path)
+                self._weights.setdefault(settings["model"]["init_from"], weights.pinned)
                 retention.pin(weights.path)
         return self._parsed[key]
 
@@ -147,8 +146,8 @@ class VariantChecker:
         settings = merge([*self._study.layers_of(variant), *layers, {"seed_everything": 0}])
         if settings.get("ckpt_path"):
             raise UserError("a study cannot set ckpt_path.\nUse model.init_from.")
-        if path := self._weights.get(str(settings["model"].get("init_from"))):
-            settings["model"]["init_from"] = str(path)
+        if pinned := self._weights.get(str(settings["model"].get("init_from"))):
+            settings["model"]["init_from"] = pinned
         return settings
 
     def _refuse_ignored(self, variant: Variant, choice: Settings) -> None:
