@@ -74,7 +74,7 @@ class FirstWeights:
         weights = self._weights
         return weights.imported.short_name if weights and weights.imported else None
 
-    def defaults(self, optimizer: str) -> dict[str, Any]:
+    def defaults(self, command: str, optimizer: str) -> dict[str, Any]:
         """The layer that goes under all others. `optimizer` is the class that they choose."""
         if source := self.resumption.checkpoint:  # The run may have outlived its first weights.
             if not self.resumption.settings["model"].get("init_from"):
@@ -95,6 +95,8 @@ class FirstWeights:
             goes_on = source is self.resumption.checkpoint
             usual = min(longest, _USUAL_SEQ_LEN)
             layer["data.seq_len"] = source.settings["data"]["seq_len"] if goes_on else usual
+            if command == "test" and source.imported:
+                layer["data.micro_batch_size"] = 1  # Nobody has chosen one that fits this model.
             if optimizer.endswith(".AdamW"):
                 layer["model.optimizer.lr"] = _FINE_TUNING_RATE
         return layer

@@ -118,7 +118,8 @@ class ParsedSettings(LightningCLI):
             layers = [*self.resumption.inherited(self.command, self.root), *layers]
         self.config = self._parse_sized(merge(layers), flags)
         self.first_weights = FirstWeights.of(self.config, self.resumption, self.root)
-        if below := self.first_weights.defaults(self.config.model.optimizer.class_path):
+        optimizer = self.config.model.optimizer.class_path
+        if below := self.first_weights.defaults(self.command, optimizer):
             self.config = self._parse_sized(merge([below, *layers]), flags)
         self.resumption.adjust(self.command, self.config)
         self._apply_stages(layers)
