@@ -56,7 +56,12 @@ def to_transformers(
 ) -> Iterator[tuple[str, Tensor]]:
     """The items of a LilmModel's state_dict as transformers has them, one at a time."""
     for name, weight in weights:
-        yield transformers_name(name, model_type), _reordered(name, weight, config, (-1, 2))
+        yield transformers_name(name, model_type), paired_in_halves(name, weight, config)
+
+
+def paired_in_halves(name: str, weight: Tensor, config: LilmConfig) -> Tensor:
+    """LilmModel's weight of this name, for a RoPE that pairs the two halves of each head."""
+    return _reordered(name, weight, config, (-1, 2))
 
 
 def from_transformers(name: str, weight: Tensor, config: LilmConfig) -> Tensor:

@@ -1,27 +1,34 @@
 import re
-import sys
-from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 from lilm_lightning.cli.generate import load_and_announce
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.export_folder import TRANSFORMERS, export
+from lilm_lightning.release.export_gguf import export_gguf, names_a_gguf
 
 
 def command(
     *,
     ckpt_path: str,
     out: Path,
+    format: Literal["lilm", "transformers", "gguf"] | None = None,
+    dtype: Literal["f32", "bf16", "q8_0"] = "f32",
+    skip_check: bool = False,
     average: int = 1,
     mlflow: bool = False,
     register: str | None = None,
     name: str | None = None,
 ) -> None:
-    """Write a trained model as a Hugging Face folder that carries its own code.
+    """Write a trained model for transformers, llama.cpp or Ollama.
 
     Args:
         ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, or `last`.
-        out: A new or empty folder.
+        out: A new or empty folder, or a file that ends in .gguf.
+        format: A Hugging Face folder that carries its own code (lilm) or needs none
+            (transformers), or a GGUF file. By default lilm, unless --out ends in .gguf.
+        dtype: Of the weights. q8_0 is for gguf only.
+        skip_check: Do not run the export in its runtime to compare it with the model.
         average: Use the mean of this many checkpoints, up to the one named.
         mlflow: Also log it as an MLflow model of its run.
         register: Log it, and register it as a version of the model of this name.
@@ -29,15 +36,21 @@ def command(
     """
     if register is not None and not re.fullmatch(r"\w[\w. -]*", register):
         raise UserError("--register takes a name of letters, digits, spaces and . _ - only.")
+    format = format or ("gguf" if names_a_gguf(out) else "lilm")
+    if dtype == "q8_0" and format != "gguf":
+        raise UserError("--dtype q8_0 needs --format gguf. A folder takes f32 or bf16.")
+    if (mlflow or register) and format != "lilm":
+        raise UserError("MLflow serves --format lilm only. Export again for it, to another folder.")
 
     trained = load_and_announce(ckpt_path, name, "cpu", average)
-    export(trained, out)
-    print(f"Exported {trained.average} to {out}", flush=True)
+    if format == "gguf" or dtype == "q8_0":
+        lines = export_gguf(trained, out, dtype, check=not skip_check)
+    else:
+        lines = export(trained, out, dtype, stock=format == "transformers", check=not skip_check)
+    print(f"Exported {trained.average} to {out}", *lines, sep="\n", flush=True)
     if mlflow or register:
         from lilm_lightning.runs.logged_model import log_export
 
         step, suffix = trained.checkpoint.step, trained.average.suffix
         uri = log_export(out, trained.run(), step, TRANSFORMERS, register, suffix)
         print(f"MLflow model: {uri}")
-    if not find_spec("transformers"):
-        print("Loading it needs transformers: pip install transformers", file=sys.stderr)

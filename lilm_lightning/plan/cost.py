@@ -18,6 +18,7 @@ from lilm_lightning.plan import epochs
 from lilm_lightning.plan.communication import Communication, communication
 from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, speed_of
 from lilm_lightning.plan.memory import Memory
+from lilm_lightning.release.stock.outlook import export_outlook
 from lilm_lightning.training.step_counting import planned_steps
 from lilm_lightning.training.traffic import step_traffic
 
@@ -85,6 +86,8 @@ class Cost:
     stages: list[StageCost]
     #: The learning rate at enough steps to draw it.
     rates: dict[int, float]
+    #: For each `--format` of `lightning export`, whether it will take the model.
+    exports: dict[str, str]
 
 
 def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = False) -> Cost:
@@ -96,8 +99,9 @@ def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = Fa
     opens_data = prepare or epochs.is_quick_to_prepare(data)
     if (config.trainer.max_epochs or 0) > 0 and not opens_data:
         raise UserError("trainer.max_epochs needs the size of the data.\nAdd --prepare.")
+    knows_tokenizer = True
     if not opens_data and not experiment.checkpoint:
-        _spare_the_tokenizer(experiment)
+        knows_tokenizer = _spare_the_tokenizer(experiment)
     module = experiment.build_module()
     if opens_data:
         data.prepare("fit")
@@ -146,6 +150,7 @@ def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = Fa
         ),
         stages=stages,
         rates={n: peak * data.timeline.rate(n, module.schedule, steps) for n in sorted(drawn)},
+        exports=export_outlook(module.model.config, data.tokenizer if knows_tokenizer else None),
     )
 
 
@@ -234,9 +239,14 @@ def parameters_by_part(model: LilmModel) -> dict[str, int]:
     return dict(parts.most_common()) | {"total": parts.total()}
 
 
-def _spare_the_tokenizer(experiment: Experiment) -> None:
-    """Only its size matters here. Where that is stated, it is neither fetched nor trained."""
+def _spare_the_tokenizer(experiment: Experiment) -> bool:
+    """Where its size is stated, it is neither fetched nor trained, and bytes stand in for it.
+
+    Gives whether the tokenizer in use exports as the real one does.
+    """
     model, name = experiment.config.model, experiment.config.data.tokenizer
     model.config.vocab_size = model.config.vocab_size or requested_size(name)
     if model.config.vocab_size and not model.init_from:
         experiment.datamodule.use_tokenizer(ByteTokenizer())
+        return name == "bytes" or requested_size(name) is not None
+    return True

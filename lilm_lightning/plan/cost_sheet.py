@@ -141,6 +141,7 @@ def cost_sheet(cost: Cost) -> str:
             f"Stage {s.name}, from step {s.first_step:,}": _stage(cost, s)
             for s in (cost.stages if is_staged else ())
         },
+        "Export formats": list(cost.exports.items()),
         "Over the steps": text_chart(cost),
     }
     nodes = f" on {layout.nodes} nodes" if layout.nodes > 1 else ""

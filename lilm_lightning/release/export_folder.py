@@ -1,23 +1,26 @@
-"""A Hugging Face model folder. Writing it needs no transformers."""
+"""A Hugging Face model folder, with our code or for a stock class. It needs no transformers."""
 
-import hashlib
 import json
 import shutil
-import tempfile
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 import lilm_lightning.model
-from lilm_lightning.atomic import PARTIAL_SUFFIX, explain_write_errors
 from lilm_lightning.checkpoints import lineage
 from lilm_lightning.errors import UserError
+from lilm_lightning.release import card_usage
+from lilm_lightning.release.destination_folder import SAFETENSORS, staged_export
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
 from lilm_lightning.release.model_card import model_card
+from lilm_lightning.release.self_check import check_transformers
+from lilm_lightning.release.stock.blueprint import Blueprint, Filler
+from lilm_lightning.release.stock.transformers_form import stock_config, stock_weights
 from lilm_lightning.release.tokenizer_files import tokenizer_files
 from lilm_lightning.release.trained import TrainedModel
 
@@ -25,90 +28,80 @@ FORMAT = 2
 TRANSFORMERS = "transformers>=5.27,<6"
 
 _PACKAGE = lilm_lightning.model.__name__
-_WEIGHTS = "model.safetensors"
-_CHECKSUMS = "SHA256SUMS"
-_STAGE_PREFIX = ".lilm-export-"
+_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 
-def export(trained: TrainedModel, out: Path) -> None:
-    """`out` must be new, empty, or an untouched export of the same weights."""
+def export(
+    trained: TrainedModel,
+    out: Path,
+    dtype: Literal["f32", "bf16"] = "f32",
+    *,
+    stock: bool = False,
+    check: bool = False,
+) -> list[str]:
+    """Gives lines that say what was written and checked.
+
+    Args:
+        trained: The model.
+        out: New, empty, or an untouched export of the same weights.
+        dtype: Of the weights.
+        stock: Write it for one of transformers' own classes, and without code.
+        check: Compare it with the model, if transformers is installed, before it is put in place.
+    """
     tokenizer = tokenizer_files(trained.tokenizer, trained.model.config.max_seq_len)
-    eot_id = trained.tokenizer.eot_id
-    special_ids = {"bos_token_id": eot_id, "eos_token_id": eot_id, "pad_token_id": tokenizer.pad_id}
-    texts = {
-        **_code(trained),
-        **tokenizer.texts,
-        "README.md": model_card(trained, TRANSFORMERS),
-        "generation_config.json": _json(special_ids | _generation_config(trained)),
-        "config.json": _json(_config(trained) | special_ids),
+    if stock:
+        rows = max(trained.tokenizer.vocab_size, tokenizer.pad_id + 1)
+        blueprint = Blueprint.of(trained.model, "transformers", rows)
+        weights = {name: _stored(weight, dtype) for name, weight in stock_weights(blueprint)}
+        filler = Filler(blueprint, sum(weight.numel() for weight in weights.values()))
+        config, code, lines = stock_config(blueprint), {}, [str(filler)]
+        usage = card_usage.for_stock_class(trained, TRANSFORMERS, filler, weights)
+    else:
+        weights = {f"model.{k}": _stored(w, dtype) for k, w in trained.model.state_dict().items()}
+        config, code, lines = _config(trained), _code(trained), []
+        usage = card_usage.for_own_code(trained, TRANSFORMERS)
+    stop_ids = list(trained.tokenizer.stop_ids)
+    special_ids = {
+        "bos_token_id": trained.tokenizer.eot_id,
+        "eos_token_id": stop_ids[0],
+        "pad_token_id": tokenizer.pad_id,
     }
-    files = {name: text.encode() for name, text in texts.items()}
-    if history := lineage.for_export(trained.checkpoint):
-        files = {"history.json": history, **files}
-    weights = {f"model.{key}": t.contiguous() for key, t in trained.model.state_dict().items()}
-    with explain_write_errors(out):
-        is_new, earlier = not out.exists(), _earlier_export(out)
-        out.mkdir(parents=True, exist_ok=True)
+    config |= special_ids | {
+        "export_format": FORMAT,
+        "tokenizer_fingerprint": trained.tokenizer.fingerprint,
+        "dtype": str(_DTYPES[dtype]).removeprefix("torch."),
+    }
+    generation = special_ids | _generation_config(trained, config["vocab_size"])
+    if len(stop_ids) > 1:
+        generation["eos_token_id"] = stop_ids
+    texts = {
+        **code,
+        **tokenizer.texts,
+        "README.md": model_card(trained, usage),
+        "generation_config.json": _json(generation),
+        "config.json": _json(config),
+    }
+    history = lineage.for_export(trained.checkpoint)
+    with staged_export(out, SAFETENSORS) as folder:
+        for name, text in texts.items():
+            (folder / name).write_bytes(text.encode())
+        if history:
+            (folder / "history.json").write_bytes(history)
         try:
-            # Inside, since `out` may be a mount point or the working folder.
-            with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, _STAGE_PREFIX, out) as staged:
-                checksums = _write(Path(staged), weights, files)
-                if earlier and earlier.get(_WEIGHTS) != checksums[_WEIGHTS]:
-                    raise _occupied(out, "another model")
-                # config.json goes last, as nothing loads the folder without it.
-                for name in (_CHECKSUMS, _WEIGHTS, *files):
-                    Path(staged, name).replace(out / name)
-            for name in earlier.keys() - checksums.keys():
-                (out / name).unlink(missing_ok=True)
-        finally:
-            if is_new:
-                with suppress(OSError):
-                    out.rmdir()
+            save_file(weights, folder / SAFETENSORS, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        # safetensors leaves its file readable by the owner alone.
+        shutil.copymode(folder / "config.json", folder / SAFETENSORS)
+        del weights
+        if check:
+            lines.append(check_transformers(trained, folder, dtype, has_code=not stock))
+    return lines
 
 
-def _write(folder: Path, weights: dict[str, Any], files: dict[str, bytes]) -> dict[str, str]:
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    try:
-        save_file(weights, folder / _WEIGHTS, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    # safetensors leaves its file readable by the owner alone.
-    shutil.copymode(folder / "config.json", folder / _WEIGHTS)
-    checksums = {name: _checksum(folder / name) for name in (_WEIGHTS, *files)}
-    lines = (f"{checksum}  {name}\n" for name, checksum in checksums.items())
-    (folder / _CHECKSUMS).write_bytes("".join(lines).encode())
-    return checksums
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _earlier_export(out: Path) -> dict[str, str]:
-    """The checksums of the files at `out`, if an export wrote each of them just as it is."""
-    if not out.exists():
-        return {}
-    if not out.is_dir():
-        raise UserError(f"{out} is a file. Give --out a new folder.")
-    listed = {}
-    if (out / _CHECKSUMS).is_file():
-        lines = (out / _CHECKSUMS).read_text(errors="replace").splitlines()
-        listed = {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
-    found = {}
-    for path in sorted(out.iterdir()):
-        is_listing = path.name == _CHECKSUMS and _WEIGHTS in listed
-        if is_listing or path.name.startswith(_STAGE_PREFIX):
-            continue
-        if not (path.name in listed and path.is_file() and _checksum(path) == listed[path.name]):
-            raise _occupied(out, f"{path.name}, which is not as an export wrote it")
-        found[path.name] = listed[path.name]
-    return found | {_WEIGHTS: listed[_WEIGHTS]} if _WEIGHTS in listed else found
-
-
-def _occupied(out: Path, content: str) -> UserError:
-    return UserError(f"{out} holds {content}.\nGive --out a new or empty folder.")
+def _stored(weight: Tensor, dtype: str) -> Tensor:
+    is_rounded = dtype != "f32" and weight.is_floating_point()
+    return (weight.to(_DTYPES[dtype]) if is_rounded else weight).contiguous()
 
 
 def _code(trained: TrainedModel) -> dict[str, str]:
@@ -134,17 +127,14 @@ def _config(trained: TrainedModel) -> dict[str, Any]:
             "AutoConfig": "modeling_lilm.LilmPreTrainedConfig",
             "AutoModelForCausalLM": "modeling_lilm.LilmForCausalLM",
         },
-        "export_format": FORMAT,
-        "tokenizer_fingerprint": trained.tokenizer.fingerprint,
-        "dtype": "float32",
         **asdict(trained.model.config),
     }
 
 
-def _generation_config(trained: TrainedModel) -> dict[str, Any]:
+def _generation_config(trained: TrainedModel, rows: int) -> dict[str, Any]:
     """The defaults of `lightning generate`. transformers' own would keep the top 50 tokens."""
     config = trained.model.config
-    unused = list(range(trained.tokenizer.vocab_size, config.vocab_size))
+    unused = list(range(trained.tokenizer.vocab_size, rows))
     return {
         "do_sample": True,
         "top_k": 0,

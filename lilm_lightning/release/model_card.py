@@ -7,9 +7,11 @@ from typing import Any
 import yaml
 
 from lilm_lightning.checkpoints.averaging import Average
+from lilm_lightning.checkpoints.imported import IMPORTED_TAG
 from lilm_lightning.data.read.source import without_query
 from lilm_lightning.escaping import markdown_text
 from lilm_lightning.redaction import redact
+from lilm_lightning.release.card_usage import Usage
 from lilm_lightning.release.evaluation import AVERAGED_FROM, LABELS
 from lilm_lightning.release.trained import TrainedModel
 from lilm_lightning.runs.run_folder import RunFolder
@@ -19,32 +21,21 @@ _TRAINER_KEYS = ("max_steps", "max_epochs", "gradient_clip_val", "precision")
 
 _CARD = """\
 ---
-library_name: transformers
+library_name: {library}
 pipeline_tag: text-generation
-tags: [lilm, custom_code]
+tags: [{tags}]
 ---
 
 # {name}
 
 A language model of {parameters:,} parameters, with {convolutions} convolution and {attentions} \
-attention layers. It was trained on next-token prediction with lilm_lightning {version}, for \
-{step:,} steps ({tokens:,} tokens){staged} on sequences of {seq_len:,} tokens.{averaged} It \
-continues text, and can repeat or imitate anything in its training data.
+attention layers. {origin} It {purpose}, and can repeat or imitate anything in its training data.
 
 ## Use
 
-It needs torch and `{transformers}`. The model's code is in this folder.
+{usage}
 
-```python
-from transformers import pipeline
-
-write = pipeline("text-generation", model="PATH_OF_THIS_FOLDER", trust_remote_code=True)
-print(write("The", max_new_tokens={example_tokens})[0]["generated_text"])
-```
-
-The tokenizer puts an end-of-text token before each text, as in training. To fine-tune, end each
-text with `tokenizer.eos_token`, and keep the tokenizer's own `pad_token`. A prompt and its
-continuation can have {limit:,} tokens together.
+A prompt and its continuation can have {limit:,} tokens together.
 
 ## Results
 
@@ -58,26 +49,40 @@ Paths, URLs and Hub names are cut to their last part.
 """
 
 
-def model_card(trained: TrainedModel, transformers: str) -> str:
+def model_card(trained: TrainedModel, usage: Usage) -> str:
     config, checkpoint, run = trained.model.config, trained.checkpoint, trained.run()
-    is_staged, is_average = checkpoint.settings.get("stages"), trained.average.suffix
     return _CARD.format(
         name=markdown_text(redact(str(checkpoint.settings.get("name", "lilm")))),
         parameters=sum(parameter.numel() for parameter in trained.model.parameters()),
         convolutions=config.n_conv_layers,
         attentions=config.n_attn_layers,
-        version=version("lilm-lightning"),
-        step=checkpoint.step,
-        tokens=checkpoint.tokens_seen,
-        staged=" in stages, the latest" if is_staged else "",
-        seq_len=trained.seq_len,
-        averaged=f" Its weights are {trained.average}." if is_average else "",
-        transformers=transformers,
-        example_tokens=min(50, config.max_seq_len // 2),
+        origin=_origin(trained),
+        library=usage.library,
+        tags=", ".join(["lilm", *usage.tags]),
+        usage=usage.text.strip(),
+        purpose="answers in conversations" if trained.tokenizer.chat else "continues text",
         limit=config.max_seq_len,
         results=_results(run, trained.average),
         settings=_fenced(_public_settings(checkpoint.settings, run)),
     )
+
+
+def _origin(trained: TrainedModel) -> str:
+    checkpoint, tool = trained.checkpoint, f"lilm_lightning {version('lilm-lightning')}"
+    terms = "That model's licence applies."
+    if checkpoint.imported:
+        name = markdown_text(redact(checkpoint.imported.short_name))
+        return f"It is {name}, converted by {tool} and not trained any further. {terms}"
+    staged = " in stages, the latest" if checkpoint.settings.get("stages") else ""
+    sentences = [
+        f"It was trained on next-token prediction with {tool}, for {checkpoint.step:,} steps "
+        f"({checkpoint.tokens_seen:,} tokens){staged} on sequences of {trained.seq_len:,} tokens."
+    ]
+    if IMPORTED_TAG in checkpoint.tags:
+        sentences.append(f"It started from the weights of another model. {terms}")
+    if trained.average.suffix:
+        sentences.append(f"Its weights are {trained.average}.")
+    return " ".join(sentences)
 
 
 def _results(run: RunFolder | None, average: Average) -> str:

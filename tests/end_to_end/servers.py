@@ -22,6 +22,13 @@ class Server:
         self._command = [sys.executable, "-m", module, *arguments, f"--port={self.port}"]
         self._options = {"cwd": folder, "env": os.environ | (env or {})}
 
+    @classmethod
+    def of_program(cls, command, port, env=None):
+        """Any other program, which `command` or `env` tells to listen on `port`."""
+        server = cls(None, port=port, env=env)
+        server._command = command
+        return server
+
     def start(self):
         self._process = subprocess.Popen(self._command, start_new_session=True, **self._options)
         wait_until(lambda: self._process.poll() is not None or self._is_listening())

@@ -1,0 +1,104 @@
+"""Putting an export in its folder: all of it or none, and never over someone's files."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lilm_lightning.atomic import PARTIAL_SUFFIX, explain_write_errors
+from lilm_lightning.errors import UserError
+
+SAFETENSORS, GGUF = _WEIGHT_FILES = "model.safetensors", "model.gguf"
+
+_CHECKSUMS = "SHA256SUMS"
+_STAGE_PREFIX = ".lilm-export-"
+
+
+@contextmanager
+def staged_export(out: Path, weights: str) -> Iterator[Path]:
+    """A folder whose files then move to `out`, which is new, empty, or the same export, untouched.
+
+    `weights` names the file that tells whether it is the same.
+    """
+    with explain_write_errors(out):
+        earlier = _earlier_export(out)
+        if earlier and weights not in earlier:
+            raise _occupied(out, "an export in another format")
+        with _staging(out) as folder:
+            yield folder
+            # config.json goes last, as nothing loads the folder without it.
+            files = sorted(folder.iterdir(), key=lambda path: (path.name == "config.json", path))
+            checksums = {path.name: _checksum(path) for path in files}
+            if earlier and earlier[weights] != checksums[weights]:
+                raise _occupied(out, "another model, or this one with another --format or --dtype")
+            lines = (f"{checksum}  {name}\n" for name, checksum in checksums.items())
+            (folder / _CHECKSUMS).write_bytes("".join(lines).encode())
+            for name in (_CHECKSUMS, *checksums):
+                (folder / name).replace(out / name)
+        for name in earlier.keys() - checksums.keys():
+            (out / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_files(out: Path) -> Iterator[Path]:
+    """A folder whose files then join those in `out`. None replaces a file that differs from it."""
+    with explain_write_errors(out), _staging(out) as folder:
+        yield folder
+        moves = {path: out / path.name for path in sorted(folder.iterdir())}
+        for staged, place in moves.items():
+            if place.exists() and not (place.is_file() and _checksum(place) == _checksum(staged)):
+                raise UserError(
+                    f"{place} is there already, and differs from this export.\n"
+                    "Remove it, or give --out a new name."
+                )
+        for staged, place in moves.items():
+            staged.replace(place)
+
+
+@contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    is_new = not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        # Inside, since `out` may be a mount point or the working folder.
+        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, _STAGE_PREFIX, out) as staged:
+            # transformers keeps a copy of the code that it loads, under the name of its folder.
+            folder = Path(staged, "lilm_export")
+            folder.mkdir()
+            yield folder
+    finally:
+        if is_new:
+            with suppress(OSError):
+                out.rmdir()
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _earlier_export(out: Path) -> dict[str, str]:
+    """The checksums of the files at `out`, if an export wrote each of them just as it is."""
+    if not out.exists():
+        return {}
+    if not out.is_dir():
+        raise UserError(f"{out} is a file. Give --out a new folder.")
+    listed = {}
+    if (out / _CHECKSUMS).is_file():
+        lines = (out / _CHECKSUMS).read_text(errors="replace").splitlines()
+        listed = {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
+    weights = {name: listed[name] for name in _WEIGHT_FILES if name in listed}
+    found = {}
+    for path in sorted(out.iterdir()):
+        is_listing = path.name == _CHECKSUMS and weights
+        if is_listing or path.name.startswith(_STAGE_PREFIX):
+            continue
+        if not (path.name in listed and path.is_file() and _checksum(path) == listed[path.name]):
+            raise _occupied(out, f"{path.name}, which is not as an export wrote it")
+        found[path.name] = listed[path.name]
+    return found | weights
+
+
+def _occupied(out: Path, content: str) -> UserError:
+    return UserError(f"{out} holds {content}.\nGive --out a new or empty folder.")

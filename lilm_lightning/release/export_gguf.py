@@ -1,0 +1,60 @@
+"""An export for llama.cpp and Ollama. Writing it needs neither."""
+
+from pathlib import Path
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
+from lilm_lightning.release import card_usage
+from lilm_lightning.release.destination_folder import GGUF, staged_export, staged_files
+from lilm_lightning.release.model_card import model_card
+from lilm_lightning.release.self_check import check_llama_cpp
+from lilm_lightning.release.stock.blueprint import Blueprint, Filler
+from lilm_lightning.release.stock.gguf_file import Dtype, GgufFile
+from lilm_lightning.release.stock.gguf_layout import layout_of
+from lilm_lightning.release.stock.gguf_vocabulary import vocabulary
+from lilm_lightning.release.stock.modelfile import modelfile
+from lilm_lightning.release.trained import TrainedModel
+
+
+def names_a_gguf(out: Path) -> bool:
+    return out.suffix.lower() == ".gguf" and not out.is_dir()
+
+
+def export_gguf(
+    trained: TrainedModel, out: Path, dtype: Dtype = "f32", *, check: bool = False
+) -> list[str]:
+    """Gives lines that say what was written and checked.
+
+    Args:
+        trained: The model.
+        out: NAME.gguf, which gets NAME.Modelfile beside it, or a folder, which gets a card too.
+        dtype: Of the matrices.
+        check: Compare it with the model, if llama.cpp is installed, before it is put in place.
+    """
+    is_file, tokenizer = names_a_gguf(out), trained.tokenizer
+    name, recipe_name = (out.name, f"{out.stem}.Modelfile") if is_file else (GGUF, "Modelfile")
+    if '"' in name or not name.isprintable():
+        raise UserError("A Modelfile cannot name a file with quotes or controls. Change --out.")
+    blueprint = Blueprint.of(trained.model, "gguf", tokenizer.vocab_size)
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in vocabulary(tokenizer).items()}
+    if tokenizer.chat:
+        metadata["tokenizer.chat_template"] = tokenizer.chat.portable
+    file = GgufFile(layout_of(blueprint), dtype)
+    filler = Filler(blueprint, file.parameters)
+    metadata["general.name"] = redact(str(trained.checkpoint.settings.get("name", "lilm")))
+    metadata["general.description"] = " ".join(card_usage.describe(filler).split())
+
+    lines, texts = [str(filler)], {}
+    if recipe := modelfile(name, tokenizer, blueprint.config.max_seq_len):
+        texts[recipe_name] = recipe
+    else:
+        lines.append("There is no Modelfile, as the chat template has no plain form for Ollama.")
+    if not is_file:
+        texts["README.md"] = model_card(trained, card_usage.for_gguf(filler, dtype))
+    with staged_files(out.parent) if is_file else staged_export(out, GGUF) as folder:
+        for text_name, text in texts.items():
+            (folder / text_name).write_bytes(text.encode())
+        file.write(folder / name, metadata)
+        if check:
+            lines.append(check_llama_cpp(trained, folder / name, dtype))
+    return lines

@@ -1,0 +1,1 @@
+"""Exports that unmodified runtimes can run: llama.cpp, Ollama and transformers."""

@@ -1,0 +1,102 @@
+"""Which of the runtimes' own architectures computes exactly what a config does."""
+
+from dataclasses import asdict
+from typing import Literal
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.model import LilmConfig
+
+Format = Literal["transformers", "gguf"]
+Architecture = Literal["llama", "qwen3", "lfm2", "granite", "qwen35"]
+
+TITLES: dict[Architecture, str] = {
+    "llama": "Llama",
+    "qwen3": "Qwen3",
+    "lfm2": "LFM2",
+    "granite": "Granite's hybrid",
+    "qwen35": "Qwen3.5",
+}
+
+#: Settings that have no bearing on what the trained weights compute.
+HARMLESS = {
+    "activation_checkpointing",
+    "attn_dropout_p",
+    "resid_dropout_p",
+    "use_native_gqa",
+}
+#: Settings that an export carries. Any that is in neither set must be at its default.
+CARRIED = {
+    "conv_bias",
+    "conv_gating",
+    "head_width",
+    "intermediate_size",
+    "kernel_size",
+    "kv_heads",
+    "layer_types",
+    "max_seq_len",
+    "n_conv_layers",
+    "n_embd",
+    "n_head",
+    "n_layer",
+    "norm_eps",
+    "qk_norm",
+    "rope_theta",
+    "tie_embeddings",
+    "vocab_size",
+}
+# The marker channel is paid for out of n_embd * norm_eps, and Q8_0 cannot hold a smaller one.
+_LEAST_EPS_BUDGET = 2.0**-32
+
+
+class Inexact(UserError):
+    """The format has no way to say what the model or its tokenizer does."""
+
+    def __init__(self, format: Format, obstacle: str, why: str) -> None:
+        self.obstacle, self.why = obstacle, why
+        super().__init__(
+            f"--format {format} cannot be exact with {obstacle}: {why}.\n"
+            "--format lilm takes any model. `lightning plan` tells the formats before training."
+        )
+
+
+def choose_architecture(config: LilmConfig, format: Format) -> Architecture:
+    """The plainest one that is exact."""
+
+    def refusal(option: str, why: str) -> Inexact:
+        return Inexact(format, f"model.config.{option}", why)
+
+    defaults = asdict(LilmConfig())
+    for name, value in asdict(config).items():
+        if name not in HARMLESS | CARRIED and value != defaults.get(name):
+            raise refusal(name, f"it is {value}, which no stock architecture has")
+    if others := sorted(set(config.layer_kinds) - {"conv", "attention"}):
+        raise refusal("layer_types", f"no stock architecture has the mixer {others[0]!r}")
+
+    has_attention = config.n_attn_layers > 0
+    if not config.n_conv_layers:
+        if format == "transformers" and not config.qk_norm and config.n_embd % config.n_head:
+            raise refusal("n_head", "transformers' Llama needs it to divide n_embd")
+        return "qwen3" if config.qk_norm else "llama"
+    if config.conv_gating:
+        if has_attention and not config.qk_norm:
+            raise refusal("conv_gating", "LFM2, which has the gated conv, needs qk_norm: true")
+        if format == "gguf" and config.conv_bias:
+            raise refusal("conv_bias", "llama.cpp's gated conv needs conv_bias: false")
+        return "lfm2"
+    if format == "gguf" and config.n_embd * config.norm_eps < _LEAST_EPS_BUDGET:
+        least = _LEAST_EPS_BUDGET / config.n_embd
+        raise refusal("norm_eps", f"with the SiLU conv it must be above {least:.1e}")
+    if not (config.qk_norm and has_attention):
+        return "granite"
+    if format == "transformers" or config.conv_bias or not attention_interval(config):
+        ways = "conv_gating: true"
+        if format == "gguf":
+            ways = f"conv_bias: false, and either {ways} or attention at every n-th layer"
+        raise refusal("qk_norm", f"beside conv layers it needs {ways}")
+    return "qwen35"
+
+
+def attention_interval(config: LilmConfig) -> int | None:
+    """The n for which every n-th layer is attention and no other is, if there is one."""
+    places = [place for place, kind in enumerate(config.layer_kinds, 1) if kind == "attention"]
+    return places[0] if places == list(range(places[0], config.n_layer + 1, places[0])) else None

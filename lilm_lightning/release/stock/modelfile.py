@@ -1,0 +1,73 @@
+"""Ollama's Modelfile. Its template is in Go's language, and is worked out from the Jinja one."""
+
+import json
+import re
+from itertools import pairwise
+
+from lilm_lightning.data import Tokenizer
+from lilm_lightning.data.tokens.chat_template import ChatTemplate, TemplateFault
+
+# What a template writes between the contents of two roles. "" is the start, or the end.
+Joints = dict[tuple[str, str], str]
+
+_TURNS = ["user", "assistant", "user", "assistant", "user"]
+_CONVERSATIONS = [
+    [*opening, *_TURNS[:turns]] for opening in ([], ["system"]) for turns in (1, 3, 5)
+]
+
+
+def modelfile(file_name: str, tokenizer: Tokenizer, context: int) -> str | None:
+    """None if the chat template does more than put fixed text between the messages."""
+    template, stops = "{{ .Prompt }}", []
+    if chat := tokenizer.chat:
+        if not (joints := _joints(chat)):
+            return None
+        template = _go_template(joints)
+        # A Modelfile has no escapes. Such a token still ends an answer, by its id in the GGUF.
+        stops = [token for token in chat.stop_tokens if token.isprintable() and '"' not in token]
+    lines = [
+        f'FROM "./{file_name}"',
+        f'TEMPLATE """{template}"""',
+        *(f'PARAMETER stop "{token}"' for token in stops),
+        f"PARAMETER num_ctx {context}",
+        "# Ollama's default penalty would change the text even at temperature 0.",
+        "PARAMETER repeat_penalty 1",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _joints(chat: ChatTemplate) -> Joints | None:
+    joints: Joints = {}
+    for roles in _CONVERSATIONS:
+        messages = [{"role": r, "content": f"Message{i}Here"} for i, r in enumerate(roles)]
+        try:
+            written = chat.render(messages, add_generation_prompt=True)
+        except TemplateFault:  # Some templates have no system role.
+            continue
+        parts = re.split(r"Message(\d)Here", written)
+        if parts[1::2] != [str(i) for i in range(len(roles))]:
+            return None
+        for pair, text in zip(pairwise(["", *roles, ""]), parts[::2], strict=True):
+            if joints.setdefault(pair, text) != text:
+                return None
+    return joints
+
+
+def _go_template(joints: Joints) -> str:
+    def after(last: str, role: str) -> str:
+        condition = f'(eq $last "{last}")' + (f' (eq .Role "{role}")' if role else "")
+        # As a Go string, in which nothing can end the action or the Modelfile's quotes.
+        text = json.dumps(joints[last, role], ensure_ascii=False)[1:-1]
+        text = re.sub(r"\\.", lambda found: r"\x22" if found[0] == r"\"" else found[0], text)
+        return f'{{{{- if and {condition} }}}}{{{{ "{text}" }}}}{{{{ end }}}}'
+
+    return "\n".join(
+        [
+            '{{- $last := "" }}',
+            "{{- range .Messages }}",
+            *(after(last, role) for last, role in joints if role),
+            "{{- .Content }}{{ $last = .Role }}",
+            "{{- end }}",
+            after("user", ""),
+        ]
+    )

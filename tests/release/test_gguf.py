@@ -1,0 +1,130 @@
+from pathlib import Path
+
+import gguf
+import pytest
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.release import Sampling, generate
+from lilm_lightning.release.export_gguf import export_gguf
+from lilm_lightning.release.self_check import Agreement, own_logits
+from lilm_lightning.release.stock import gguf_layout, llama_cpp
+from tests.records import checkpoints
+from tests.release import runtimes
+from tests.release.runtimes import MAPPINGS, ODD_SHAPES, enlarged, random_model, trained_model
+
+FILE = Path("tiny.gguf")
+
+
+@pytest.fixture
+def real():
+    runtimes.require("llama-results")
+
+
+def agreement(trained, dtype):
+    file = Path(f"{dtype}.gguf")
+    export_gguf(trained, file, dtype)
+    text = runtimes.UNSEEN_TEXT[:127]
+    ids, theirs = llama_cpp.logits(file, text, 256)
+    assert ids == [trained.tokenizer.eot_id, *text.encode()]
+    return Agreement.between(own_logits(trained, ids), theirs)
+
+
+def metadata(file):
+    return {key: field.contents() for key, field in gguf.GGUFReader(file).fields.items()}
+
+
+@pytest.mark.parametrize("mapping", MAPPINGS)
+def test_llama_cpp_computes_the_trained_model(real, mapping):
+    trained = trained_model(mapping)
+    assert agreement(trained, "f32").largest_error < 1e-4
+    assert 0 < agreement(trained, "bf16").mean_kl < 1e-4
+    assert 0 < agreement(trained, "q8_0").mean_kl < 1e-3
+    assert metadata("f32.gguf")["general.architecture"].removesuffix("hybrid") == mapping
+    (ours,) = generate(trained, ["def wrap("], 24, Sampling(temperature=0))
+    assert len(ours) == 24
+    assert runtimes.greedy_text("f32.gguf", "def wrap(", 24) == ours
+
+
+@pytest.mark.parametrize("mapping", ["granite", "qwen35"])
+@pytest.mark.parametrize(("stream", "conv"), [(1e-2, 1), (50, 30), (2e4, 1e3)])
+def test_the_constants_hold_at_any_scale(real, mapping, stream, conv):
+    trained = enlarged(trained_model(mapping), stream, conv)
+    assert agreement(trained, "f32").largest_error < 1e-4
+    assert agreement(trained, "bf16").mean_kl < 1e-4
+    assert agreement(trained, "q8_0").mean_kl < 1e-3
+
+
+@pytest.mark.parametrize("shape", ODD_SHAPES)
+def test_odd_shapes_are_exact_too(real, shape):
+    trained = random_model(**ODD_SHAPES[shape])
+    assert agreement(trained, "f32").largest_error < 1e-4
+    assert agreement(trained, "q8_0").mean_kl < 2e-2
+
+
+def test_the_command_checks_its_file(real, run, command):
+    printed = command("export", "--ckpt_path", run, "--out", FILE, "--dtype=q8_0").out
+    assert "Checked in llama.cpp: the same tokens" in printed
+    assert "mean KL" in printed
+
+
+@pytest.mark.parametrize("dtype", ["f32", "q8_0"])
+def test_a_file_that_computes_another_model_is_not_kept(real, monkeypatch, dtype):
+    monkeypatch.setattr(gguf_layout, "paired_in_halves", lambda name, weight, config: weight)
+    with pytest.raises(UserError, match="computes another model"):
+        export_gguf(random_model(**MAPPINGS["qwen3"]), Path("new", FILE), dtype, check=True)
+    assert not Path("new").exists()
+
+
+def test_a_file_that_llama_cpp_cannot_load_is_not_kept(real, monkeypatch):
+    monkeypatch.setitem(gguf_layout.Layout.names, "norm2.weight", "other.weight")
+    with pytest.raises(UserError, match=r"llama-results failed.*ffn_norm(.|\n)*--skip_check"):
+        export_gguf(random_model(), FILE, check=True)
+    assert not FILE.exists()
+
+
+def test_it_needs_no_llama_cpp_and_says_so(run, command, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    printed = command("export", "--ckpt_path", run, "--out=out", "--format=gguf").out
+    assert "Not checked" in printed
+    names = {path.name for path in Path("out").iterdir()}
+    assert names == {"model.gguf", "Modelfile", "README.md", "SHA256SUMS"}
+    stored = metadata("out/model.gguf")
+    assert stored["tokenizer.ggml.eos_token_id"] == 256
+    assert len(stored["tokenizer.ggml.tokens"]) == 257
+    assert f"num_ctx {stored['granitehybrid.context_length']}" in Path("out/Modelfile").read_text()
+
+
+def test_the_card_counts_the_filler():
+    trained = random_model(**MAPPINGS["granite"])
+    export_gguf(trained, Path("out"), "q8_0")
+    total = sum(int(tensor.n_elements) for tensor in gguf.GGUFReader("out/model.gguf").tensors)
+    own = sum(weight.numel() for weight in trained.model.parameters()) - 2 * 50 * 64
+    for text in (Path("out/README.md").read_text(), str(metadata("out/model.gguf"))):
+        assert f"{total:,} parameters, {total - own:,} of them filler" in text
+    assert "none of them filler" in export_gguf(random_model(**MAPPINGS["lfm2"]), FILE)[0]
+
+
+def test_nothing_else_is_replaced(run, command):
+    def export(checkpoint, out, *flags, code=0):
+        flags = ("--format=gguf", "--skip_check", *flags)
+        return command("export", "--ckpt_path", checkpoint, "--out", out, *flags, code=code).err
+
+    for out in (FILE, "folder"):
+        export(run, out)
+        export(run, out)
+    before = FILE.read_bytes()
+    assert "is there already" in export(checkpoints(run)[0], FILE, code=1)
+    assert "another --format or --dtype" in export(run, "folder", "--dtype=bf16", code=1)
+    assert "another format" in command("export", "--ckpt_path", run, "--out=folder", code=1).err
+    Path("mine.Modelfile").write_text("FROM mine")
+    assert "mine.Modelfile is there" in export(run, "mine.gguf", code=1)
+    assert FILE.read_bytes() == before
+    assert not [*Path().glob(".lilm-*"), *Path().glob("mine.gguf")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--dtype=q8_0"], "needs --format gguf"), (["--format=gguf", "--mlflow"], "lilm only")],
+)
+def test_flags_that_do_not_go_together(command, flags, message):
+    assert message in command("export", "--ckpt_path=last", "--out=out", *flags, code=1).err
