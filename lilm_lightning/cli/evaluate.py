@@ -16,6 +16,7 @@ def command(
     num_fewshot: int | None = None,
     limit: int | None = None,
     batch_size: int = 16,
+    no_template: bool = False,
     average: int = 1,
     name: str | None = None,
     device: str | None = None,
@@ -29,6 +30,7 @@ def command(
         num_fewshot: Examples in a prompt. By default, as many as the task says.
         limit: Score only this many documents of each task.
         batch_size: Sequences at once.
+        no_template: Ask a chat model in plain text, as a base model is asked.
         average: Use the mean of this many checkpoints, up to the one named.
         name: With `last`, the name whose newest run is meant. By default, any name.
         device: Such as cpu or cuda:1. By default CUDA, if it is there.
@@ -45,7 +47,13 @@ def command(
     # Now, since a run that is still training may delete the checkpoint in the meantime.
     run, step = trained.run(), trained.checkpoint.step
     scores = evaluate(
-        trained, names, include_path, limit=limit, num_fewshot=num_fewshot, batch_size=batch_size
+        trained,
+        names,
+        include_path,
+        limit=limit,
+        num_fewshot=num_fewshot,
+        batch_size=batch_size,
+        use_template=not no_template,
     )
     print(_table(scores), flush=True)
     if trained.checkpoint.imported:

@@ -32,20 +32,25 @@ def command(
         name: With `last`, the name whose newest run is meant. By default, any name.
         device: Such as cpu or cuda:1. By default CUDA, if it is there.
     """
+    sampling = checked_sampling(temperature, top_k, top_p, seed)
+    trained = load_and_announce(ckpt_path, name, device, average)
+    for text in stream(trained, prompt, max_new_tokens, sampling):
+        show(text)
+    show("\n" * sys.stdout.isatty())
+
+
+def checked_sampling(temperature: float, top_k: int, top_p: float, seed: int | None) -> Sampling:
     try:
-        sampling = Sampling(temperature, top_k, top_p, seed)
+        return Sampling(temperature, top_k, top_p, seed)
     except ValueError as error:
         raise UserError(f"--{error}") from None
 
-    trained = load_and_announce(ckpt_path, name, device, average)
-    is_terminal = sys.stdout.isatty()
-    for text in stream(trained, prompt, max_new_tokens, sampling):
-        # A terminal would obey the escape sequences that a model can write.
-        shown = printable(text, keep_newlines=True) if is_terminal else text
-        sys.stdout.buffer.write(shown.encode())
-        sys.stdout.buffer.flush()
-    if is_terminal:
-        print()
+
+def show(text: str) -> None:
+    # A terminal would obey the escape sequences that a model can write.
+    shown = printable(text, keep_newlines=True) if sys.stdout.isatty() else text
+    sys.stdout.buffer.write(shown.encode())
+    sys.stdout.buffer.flush()
 
 
 def load_and_announce(

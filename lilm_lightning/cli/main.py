@@ -25,6 +25,7 @@ COMMANDS = {
     "sweep": "Run a study: several variants of an experiment, over several seeds.",
     "compare": "Say which variants or runs are better, and how sure that is.",
     "generate": "Continue a prompt with a trained model.",
+    "chat": "Talk to a model that was trained on conversations.",
     "evaluate": "Score a trained model with lm-evaluation-harness.",
     "export": "Write a trained model as a Hugging Face folder.",
     "sync": "Send run folders to MLflow.",

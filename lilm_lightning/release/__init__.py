@@ -1,7 +1,8 @@
-"""Using a trained model: generating, evaluating and exporting."""
+"""Using a trained model: generating, chatting, evaluating and exporting."""
 
 from lilm_lightning.model.sampling import Sampling
+from lilm_lightning.release.chat_session import Chat
 from lilm_lightning.release.generation import generate, stream
 from lilm_lightning.release.trained import TrainedModel
 
-__all__ = ["Sampling", "TrainedModel", "generate", "stream"]
+__all__ = ["Chat", "Sampling", "TrainedModel", "generate", "stream"]

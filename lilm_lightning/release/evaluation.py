@@ -56,10 +56,12 @@ def evaluate(
     limit: int | None = None,
     num_fewshot: int | None = None,
     batch_size: int = 16,
+    use_template: bool = True,
 ) -> Scores:
     """A task's name gains what would make its scores incomparable: `arc_easy-5shot-limit100`.
 
     Where prompts did not fit in 256 tokens, it is `arc_easy-asked5-cut256`, and a note says so.
+    Where they were put in the model's chat template, it is `arc_easy-chat`.
     """
     require_harness()
     _quieten()
@@ -70,13 +72,18 @@ def evaluate(
     with redirect_stdout(sys.stderr):
         manager, names = _find_tasks(tasks, include_path)
         model = HarnessModel(trained, batch_size)
+        is_chat = use_template and trained.tokenizer.chat is not None
         try:
             results = evaluator.evaluate(
                 lm=model,
                 task_dict=_load_tasks(manager, names, num_fewshot),
                 limit=limit,
                 bootstrap_iters=_BOOTSTRAP_DRAWS,
+                apply_chat_template=is_chat,
+                fewshot_as_multiturn=is_chat,
             )
+        except UserError as error:
+            raise UserError(f"{error}" + "\n--no_template asks as plain text." * is_chat) from None
         except Exception as error:  # A task is a user's YAML, templates, code and data.
             raise UserError(
                 f"The harness failed: {type(error).__name__}: {error}\n"
@@ -89,7 +96,9 @@ def evaluate(
             continue
         parts = _parts(task, results)
         cut = sum(len(model.cut_documents[part]) for part in parts)
-        name = task
+        # A perplexity has no prompt, so the template plays no part in it.
+        kinds = {results["configs"][part]["output_type"] for part in parts}
+        name = task + "-chat" * (is_chat and kinds != {"loglikelihood_rolling"})
         if num_fewshot is not None:
             shots = min(results["n-shot"][part] for part in parts)
             name += f"-asked{shots}" if cut and shots else f"-{shots}shot"

@@ -1,5 +1,6 @@
 """A trained model as lm-evaluation-harness asks for one."""
 
+import json
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -10,6 +11,7 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
+from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.likelihood import log_likelihoods
@@ -17,10 +19,18 @@ from lilm_lightning.release.trained import TrainedModel
 from lilm_lightning.training.callbacks.samples import document_start
 
 _BLIND_GUESS_OF_A_BYTE = math.log(1 / 256)
+# Starts a context that holds messages. No task has a text that starts so.
+_MESSAGES = "\0messages\0"
 
 
 class HarnessModel(LM):  # type: ignore[misc]
-    """Every text follows an end-of-text token, as the documents did in training."""
+    """Every text follows an end-of-text token, as the documents did in training.
+
+    The harness takes a chat prompt to be a string, in which a control token could not be told
+    from a text that spells one. So the string holds the messages, which become tokens only here.
+    """
+
+    tokenizer_name = "lilm"
 
     def __init__(self, trained: TrainedModel, batch_size: int) -> None:
         super().__init__()
@@ -30,6 +40,21 @@ class HarnessModel(LM):  # type: ignore[misc]
         self.cut_documents: defaultdict[Any, set[Any]] = defaultdict(set)
         #: By task, the scored bytes that the tokenizer has no token for.
         self.unknown_bytes: Counter[Any] = Counter()
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without a generation prompt, the last message is the start of the answer."""
+        messages = list(chat_history)
+        begun = "" if add_generation_prompt else messages.pop()["content"]
+        return f"{_MESSAGES}{json.dumps(messages)}\0{begun}"
+
+    def _tokens(self, text: str) -> list[int]:
+        tokenizer = self._trained.tokenizer
+        messages, rest = _split(text)
+        if messages is None:
+            return document_start(tokenizer, text)
+        return encoder_of(tokenizer).prompt(messages, begun=rest)
 
     def loglikelihood(
         self, requests: list[Any], disable_tqdm: bool = False
@@ -69,6 +94,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         tokenizer = self._trained.tokenizer
         if tokenizer.covers_all_text:
             return 0
+        _, text = _split(text)
         return tokenizer.lost_bytes(text, tokenizer.encode_batch([text])[0])
 
     def _encode_choices(self, context: str, choices: list[str]) -> tuple[int, list[list[int]]]:
@@ -77,11 +103,9 @@ class HarnessModel(LM):  # type: ignore[misc]
         A choice can share a token with the end of its context, as in "hero" + "n". Then all
         choices are scored from that token on, so that they rank as their whole texts do.
         """
-        texts = [document_start(self._trained.tokenizer, context + choice) for choice in choices]
+        texts = [self._tokens(context + choice) for choice in choices]
         # As in the harness's own models, the spaces that end a context count with the choice.
-        shared = document_start(
-            self._trained.tokenizer, context.rstrip() if any(choices) else context
-        )
+        shared = self._tokens(context.rstrip() if any(choices) else context)
         columns = zip(shared, *texts, strict=False)
         return len(list(takewhile(lambda column: len(set(column)) == 1, columns))), texts
 
@@ -108,7 +132,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         """Most answers are far shorter than allowed, so a text loses its start only once full."""
         model, tokenizer = self._trained.model, self._trained.tokenizer
         length = self._trained.seq_len
-        prompts = [document_start(tokenizer, request.args[0]) for request in requests]
+        prompts = [self._tokens(request.args[0]) for request in requests]
         answers = [Continuation(tokenizer, prompt, stops) for prompt in prompts]
         rows = list(zip(requests, prompts, answers, strict=True))
         while count and (rows := [row for row in rows if not row[2].has_ended]):
@@ -129,6 +153,14 @@ class HarnessModel(LM):  # type: ignore[misc]
                     break
             sampling = replace(sampling, seed=(sampling.seed or 0) + 1)
         return [answer.text for answer in answers]
+
+
+def _split(text: str) -> tuple[list[dict[str, str]] | None, str]:
+    """The messages of a context, if it has any, and the text that follows them."""
+    if not text.startswith(_MESSAGES):
+        return None, text
+    messages, _, rest = text.removeprefix(_MESSAGES).partition("\0")
+    return json.loads(messages), rest
 
 
 def _document(request: Any) -> tuple[Any, Any]:

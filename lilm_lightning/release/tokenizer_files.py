@@ -38,10 +38,12 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": max_length,
     }
-    texts = {
-        "tokenizer.json": backend.to_str(),
-        "tokenizer_config.json": json.dumps(config, indent=2) + "\n",
-    }
+    texts = {"tokenizer.json": backend.to_str()}
+    if chat := tokenizer.chat:
+        texts["chat_template.jinja"] = chat.portable
+        roles = {key: value for key, value in chat.state().items() if key != "source"}
+        config |= {"eos_token": chat.stop_tokens[0], "lilm": roles}
+    texts["tokenizer_config.json"] = json.dumps(config, indent=2) + "\n"
     return TokenizerFiles(texts, backend.get_vocab().get(pad, tokenizer.vocab_size))
 
 

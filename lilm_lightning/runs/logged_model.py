@@ -1,9 +1,10 @@
 """An export as an MLflow model of its run, and as a registered version."""
 
-import shutil
+import re
 import tempfile
 import warnings
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import mlflow.pyfunc
@@ -18,7 +19,8 @@ from lilm_lightning.runs.mlflow_store import connect, experiment_id, long_timeou
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.sending import send_run
 
-_LOADER = "lilm_served_model"
+_PACKAGE = "lilm_served"
+_OWN_IMPORT = re.compile(r"^from (lilm_lightning(?:\.\w+)*\.(\w+)) import", re.MULTILINE)
 _SIGNATURE = ModelSignature(
     inputs=Schema([ColSpec("string")]),
     outputs=Schema([ColSpec("string")]),
@@ -32,6 +34,8 @@ _SIGNATURE = ModelSignature(
         ]
     ),
 )
+# A schema has no way to say "messages with optional tools, or a text".
+_CHAT_SIGNATURE = ModelSignature(outputs=_SIGNATURE.outputs, params=_SIGNATURE.params)
 
 
 def log_export(
@@ -54,14 +58,17 @@ def log_export(
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             # With an example, MLflow would load the model, which needs transformers.
             warnings.filterwarnings("ignore", ".*An input example was not provided")
-            loader, packed = Path(scratch, f"{_LOADER}.py"), str(Path(scratch, "model"))
-            shutil.copyfile(Path(__file__).with_name("served_model.py"), loader)
+            code, packed = Path(scratch, _PACKAGE), str(Path(scratch, "model"))
+            code.mkdir()
+            (code / "__init__.py").touch()
+            _copy_with_imports("lilm_lightning.runs.served_model", code)
+            is_chat = (export / "chat_template.jinja").is_file()
             mlflow.pyfunc.save_model(
                 packed,
-                loader_module=_LOADER,
-                code_paths=[str(loader)],
+                loader_module=f"{_PACKAGE}.served_model",
+                code_paths=[str(code)],
                 data_path=str(export.resolve()),
-                signature=_SIGNATURE,
+                signature=_CHAT_SIGNATURE if is_chat else _SIGNATURE,
                 pip_requirements=[f"torch=={version('torch').partition('+')[0]}", transformers],
                 mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
             )
@@ -74,6 +81,18 @@ def log_export(
         return f"models:/{logged.model_id}"
     with destination.explain_errors(f"register models:/{logged.model_id}"):
         return _register(client, register_as, logged.model_id, run_id)
+
+
+def _copy_with_imports(module: str, package: Path) -> None:
+    """So that a served prompt becomes tokens by the very code that training used."""
+    spec = find_spec(module)
+    assert spec and spec.origin
+    source = Path(spec.origin).read_text(encoding="utf-8")
+    copy = package / Path(spec.origin).name
+    copy.write_text(_OWN_IMPORT.sub(r"from .\2 import", source), encoding="utf-8")
+    for imported, name in _OWN_IMPORT.findall(source):
+        if not (package / f"{name}.py").exists():
+            _copy_with_imports(imported, package)
 
 
 def _register(client: MlflowClient, name: str, model_id: str, run_id: str | None) -> str:

@@ -1,19 +1,30 @@
-"""What an MLflow model runs. It is copied into the model, and needs only torch and transformers."""
+"""What an MLflow model runs. It is copied in with what it imports, and needs no lilm_lightning."""
 
 import json
 import threading
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lilm_lightning.data.tokens.backend import without_control_tokens
+from lilm_lightning.data.tokens.chat_encoder import ChatEncoder
+from lilm_lightning.data.tokens.chat_template import ChatTemplate
+
 
 class Continuer:
     def __init__(self, folder: str) -> None:
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
-        self._encoder = _without_control_tokens(self._tokenizer.backend_tokenizer)
+        definition = self._tokenizer.backend_tokenizer.to_str()
+        self._encoder = without_control_tokens(tokenizers.Tokenizer.from_str(definition))
+        roles = json.loads(Path(folder, "tokenizer_config.json").read_bytes()).get("lilm")
+        template = ChatTemplate.from_state(
+            roles and {"source": self._tokenizer.chat_template, **roles}
+        )
+        self._chat = ChatEncoder(definition, template) if template else None
         self._has_byte_fallback = "<0x80>" in self._tokenizer.get_vocab()
         model: Any = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
         self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
@@ -21,22 +32,29 @@ class Continuer:
         self._lock = threading.Lock()
 
     def predict(self, model_input: Any, params: dict[str, Any]) -> list[str]:
-        """MLflow gives a frame of one column, and every parameter of the signature."""
+        """MLflow gives every parameter of the signature, and plain prompts as a frame's column."""
+        if self._chat is None:
+            asked = [(self._encoder.encode(text).ids, params) for text in model_input.iloc[:, 0]]
+        else:
+            asked = [
+                (self._chat.prompt(one["messages"], one.get("tools")), params | _length(one))
+                for one in _conversations(_plain(model_input))
+            ]
         with self._lock:
-            return [self._continue(prompt, **params) for prompt in model_input.iloc[:, 0]]
+            return [self._continue(prompt, **settings) for prompt, settings in asked]
 
     def _continue(
         self,
-        prompt: str,
+        prompt: list[int],
         max_new_tokens: int,
         temperature: float,
         top_k: int,
         top_p: float,
         seed: int,
     ) -> str:
-        tokens = torch.tensor([self._encoder.encode(prompt).ids], device=self._model.device)
+        tokens = torch.tensor([prompt], device=self._model.device)
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        length, limit = inputs["input_ids"].size(1) - 1, self._model.config.max_seq_len
+        length, limit = inputs["input_ids"].size(1) - 1, self._model.config.max_position_embeddings
         count = max_new_tokens or min(256, limit - length)
         if not 1 <= count <= limit - length:
             raise ValueError(
@@ -52,7 +70,9 @@ class Continuer:
                 max_new_tokens=int(count),
                 **(sampling if temperature else {"do_sample": False}),
             )
-        return self._text(ids[: length + 1].tolist(), ids[length + 1 :].tolist())
+        stops = self._model.generation_config.eos_token_id
+        stops = stops if isinstance(stops, list) else [stops]
+        return self._text(prompt, [i for i in ids[len(prompt) :].tolist() if i not in stops])
 
     def _text(self, prompt: list[int], new: list[int]) -> str:
         decode = partial(self._tokenizer.decode, skip_special_tokens=True)
@@ -65,17 +85,37 @@ class Continuer:
         return str(text.rstrip("\ufffd"))
 
 
-def _without_control_tokens(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A copy for prompts, in which the spelling of a special token stays text."""
-    spec = json.loads(backend.to_str())
-    if (model := spec["model"])["type"] == "Unigram":  # It would find them in its vocabulary.
-        hidden = {t["content"]: f"\0{t['id']}\0" for t in spec["added_tokens"] if t["special"]}
-        model["vocab"] = [[hidden.get(text, text), score] for text, score in model["vocab"]]
-        for token in spec["added_tokens"]:
-            token["content"] = hidden.get(token["content"], token["content"])
-    encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    encoder.encode_special_tokens = True
-    return encoder
+def _plain(value: Any) -> Any:
+    """MLflow turns some of a request's lists into arrays and frames."""
+    if hasattr(value, "columns"):
+        has_names = {"messages", "role"} & set(value.columns)
+        rows = value.astype(object).where(value.notna(), None)
+        value = rows.to_dict("records") if has_names else rows.iloc[:, 0]
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _conversations(given: Any) -> list[dict[str, Any]]:
+    """From one or several requests, each with `messages`, or those alone, or a user's text."""
+    is_one = not isinstance(given, list) or any(isinstance(m, dict) and "role" in m for m in given)
+    requests = []
+    for request in [given] if is_one else given:
+        if isinstance(request, str):
+            request = [{"role": "user", "content": request}]
+        if isinstance(request, list):
+            request = {"messages": request}
+        if not isinstance(request, dict) or "messages" not in request:
+            raise ValueError('Give {"messages": [{"role": "user", "content": "..."}]}.')
+        requests.append(request)
+    return requests
+
+
+def _length(request: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's clients have a name of their own for it."""
+    return {"max_new_tokens": request["max_tokens"]} if request.get("max_tokens") else {}
 
 
 def _load_pyfunc(folder: str) -> Continuer:

@@ -10,23 +10,33 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count, pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
 from lilm_lightning.data.read.messages import Conversation, Message, conversation_of
-from lilm_lightning.data.tokens.chat_template import TemplateFault
-from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer, encode_with, without_control_tokens
+from lilm_lightning.data.tokens.backend import Ids, encode_with, without_control_tokens
+from lilm_lightning.data.tokens.chat_template import ChatTemplate, TemplateFault
 from lilm_lightning.errors import UserError
 
 _FIX = "Set data.chat_template to one that does, such as chatml, or change the record."
 
 
+class _Tokenizer(Protocol):
+    """Not the class itself, which a served model has to do without."""
+
+    chat: ChatTemplate | None
+
+    def to_json(self) -> str: ...
+
+
 @lru_cache(maxsize=4)
-def encoder_of(tokenizer: Tokenizer) -> "ChatEncoder":
-    return ChatEncoder(tokenizer)
+def encoder_of(tokenizer: _Tokenizer) -> "ChatEncoder":
+    if tokenizer.chat is None:
+        raise UserError("This model has no chat template: it was not trained on conversations.")
+    return ChatEncoder(tokenizer.to_json(), tokenizer.chat)
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
@@ -36,12 +46,8 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        if tokenizer.chat is None:
-            raise UserError(
-                "This model has no chat template: it has not been trained on conversations."
-            )
-        self._template = tokenizer.chat
+    def __init__(self, tokenizer_json: str, template: ChatTemplate) -> None:
+        self._template = template
         control = sorted(self._template.control_tokens, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, control)))
         self._inside_control = re.compile(
@@ -52,22 +58,23 @@ class ChatEncoder:
         # Secrets that no message holds. Neither reaches the ids, so they are the same every time.
         self._break, secret = secrets.token_hex(8), secrets.token_hex(8)
         self._aliases = {token: f"{secret}{number:05}" for number, token in enumerate(control)}
-        self._backend, self._ids = _with_aliases(tokenizer, self._aliases)
+        self._backend, self._ids = _with_aliases(tokenizer_json, self._aliases)
         self._shown: set[tuple[Any, ...]] = set()
         keys = ("reasoning_content", "thinking", "reasoning")
         used = (k for k in keys if re.search(rf"""[.'"]{k}\b""", self._template.source))
         self._reasoning_key = next(used, None)
 
-    def prompt(self, messages: Any, tools: Any = None) -> list[int]:
-        """The ids after which a model writes the next answer."""
+    def prompt(self, messages: Any, tools: Any = None, begun: str = "") -> list[int]:
+        """The ids after which a model writes an answer, or the rest of one that is `begun`."""
         conversation = conversation_of(messages, tools)
         if not conversation.messages:
             raise UserError("The conversation has no messages.")
         try:
             turns, tools = self._prepared(conversation)
-            return list(self._encode([self._template.render(turns, tools, True)])[0][0].tolist())
+            text = self._template.render(turns, tools, True) + self._escaped(begun)
         except TemplateFault as error:
             raise UserError(f"The chat template cannot show this conversation: {error}.") from None
+        return list(self._encode([text])[0][0].tolist())
 
     def encode(self, conversation: Conversation) -> tuple[Ids, NDArray[np.bool_]]:
         """The ids, and for each whether it is in an answer or is the token that ends one."""
@@ -109,8 +116,9 @@ class ChatEncoder:
 
     def _answer_start(self, turns: list[Message], tools: Any, number: int, text: str) -> int:
         render = self._template.render
-        can_prompt = number and "add_generation_prompt" in self._template.source
-        if can_prompt and text.startswith(prompt := render(turns[:number], tools, True)):
+        prompt = render(turns[:number], tools, True) if number else ""
+        can_prompt = prompt and "add_generation_prompt" in self._template.source
+        if can_prompt and text.startswith(prompt):
             return len(prompt)
         # Earlier turns may change once later ones follow. Then see where another answer differs.
         starts = []
@@ -118,7 +126,9 @@ class ChatEncoder:
             other = {"role": "assistant", "content": mark + self._break}
             changed = render([*turns[:number], other, *turns[number + 1 :]], tools)
             starts.append(shared_length(text, changed))
-        return min(starts)
+        header = text[: min(starts)]
+        # Mistral's puts a space before an answer but not after a prompt, so the model must.
+        return len(header if prompt.endswith(" ") else header.rstrip(" "))
 
     def _encode(self, texts: Sequence[str]) -> list[tuple[Ids, list[int]]]:
         """The ids of rendered texts, each with the places of its control tokens."""
@@ -213,14 +223,14 @@ def _require_whole(turns: list[Message], number: int, span: str) -> None:
 
 
 def _with_aliases(
-    tokenizer: Tokenizer, aliases: dict[str, str]
+    tokenizer_json: str, aliases: dict[str, str]
 ) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
     """A tokenizer that knows control tokens by their aliases only, and the real id of each.
 
     Encoding the text between them piece by piece would give other ids, because many tokenizers
     treat the start of a text specially.
     """
-    backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
+    backend = tokenizers.Tokenizer.from_str(tokenizer_json)
     flags = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     real = {token: backend.token_to_id(token) for token in aliases}
     backend.add_special_tokens(list(aliases))

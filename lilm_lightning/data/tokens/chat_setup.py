@@ -119,7 +119,7 @@ def _probes(template: ChatTemplate) -> Iterator[str]:
 
 def _ends_of_answers(probes: list[str], control: list[str]) -> Iterator[str]:
     """The tokens that end the probes' answers and tool calls."""
-    pattern = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "$^")
+    pattern = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "(?!)")
     found = [pattern.findall(text.partition(_ANSWER)[2]) for text in probes]
     if not found[0]:
         return

@@ -88,7 +88,7 @@ class ChatTemplate:
             for name, value in self.variables.items()
             if name in self.source
         )
-        return "".join(lines) + self.source
+        return "".join(line for line in lines if line not in self.source) + self.source
 
     def render(
         self,

@@ -24,7 +24,7 @@ class Continuation:
         self.text = ""
         self.has_ended = False
         self._decode = tokenizer.decode
-        self._eot_id = tokenizer.eot_id
+        self._stop_ids = tokenizer.stop_ids
         self._stops = [stop for stop in stops if stop]
         self._behind = list(prompt)
         self._pending: list[int] = []
@@ -32,7 +32,7 @@ class Continuation:
         self._taken = 0
 
     def add(self, token: int) -> None:
-        self.has_ended |= token == self._eot_id
+        self.has_ended |= token in self._stop_ids
         # Twice, since a lone space decodes as nothing too. A control token never has text.
         if self.has_ended or not self._decode([token, token]):
             return

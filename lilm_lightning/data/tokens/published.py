@@ -94,6 +94,8 @@ def template_beside(config_path: Path) -> ChatTemplate | None:
         source = next((one["template"] for one in source if one["name"] == "default"), None)
     tokens = {name: config.get(f"{name}_token") for name in ("bos", "eos", "pad", "unk", "sep")}
     variables = {f"{name}_token": _spelt(token) for name, token in tokens.items() if token}
+    if source and (ours := config.get("lilm")):  # An export knows its tokens' roles.
+        return ChatTemplate.from_state({"source": source, **ours})
     return ChatTemplate(source, variables) if source else None
 
 
@@ -113,8 +115,10 @@ def _spelt(token: Any) -> str:
 
 
 def _eot_token(spec: dict[str, Any], path: Path) -> str:
-    config = path.with_name(_CONFIG)
-    if config.is_file() and (token := json.loads(config.read_bytes()).get("eos_token")):
+    file = path.with_name(_CONFIG)
+    config = json.loads(file.read_bytes()) if file.is_file() else {}
+    # The `eos_token` of a chat model's export ends a turn, and not a text.
+    if token := config.get("bos_token" if "lilm" in config else "eos_token"):
         return _spelt(token)
     added = {token["content"] for token in spec.get("added_tokens", [])}
     return next((token for token in _USUAL_EOT_TOKENS if token in added), EOT_TOKEN)

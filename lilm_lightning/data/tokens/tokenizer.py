@@ -2,7 +2,6 @@
 
 import json
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,10 +11,10 @@ import tokenizers
 from numpy.typing import NDArray
 
 from lilm_lightning.data.token_cache import digest
+from lilm_lightning.data.tokens.backend import Ids as Ids
+from lilm_lightning.data.tokens.backend import encode_with, without_control_tokens
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
 from lilm_lightning.errors import UserError
-
-Ids = NDArray[np.integer[Any]]
 
 EOT_TOKEN = "<|endoftext|>"
 #: The characters on either side of a place in a text that are taken to bear on its tokens.
@@ -38,6 +37,8 @@ class Tokenizer(ABC):
     byte_level = True
     #: The control tokens that were appended to its vocabulary for a chat template.
     added: tuple[str, ...] = ()
+    #: What an imported model ends a text with, where that is not the token that starts one.
+    end_tokens: tuple[str, ...] = ()
     #: The template of a model that has learned to chat. None for any other.
     chat: ChatTemplate | None = None
     #: The template that it was published with, which says nothing of what a model has learned.
@@ -55,6 +56,7 @@ class Tokenizer(ABC):
             tokenizer = HuggingFaceTokenizer(*arguments, added)
         else:
             raise UserError(f"Unknown kind of tokenizer {state['kind']!r}. Upgrade lilm-lightning.")
+        tokenizer.end_tokens = tuple(state.get("end_tokens", ()))
         tokenizer.chat = ChatTemplate.from_state(state.get("chat"))
         tokenizer.own_template = ChatTemplate.from_state(state.get("own_template"))
         return tokenizer
@@ -63,6 +65,7 @@ class Tokenizer(ABC):
         """Everything that defines the tokenizer, in plain types."""
         extras = {
             "added": list(self.added),
+            "end_tokens": list(self.end_tokens),
             "chat": self.chat and self.chat.state(),
             "own_template": self.own_template and self.own_template.state(),
         }
@@ -97,7 +100,7 @@ class Tokenizer(ABC):
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end an answer, the usual one first, and then the end of text."""
-        ids = map(self.token_id, self.chat.stop_tokens if self.chat else ())
+        ids = map(self.token_id, [*(self.chat.stop_tokens if self.chat else ()), *self.end_tokens])
         return tuple(dict.fromkeys([*(i for i in ids if i is not None), self.eot_id]))
 
     @abstractmethod
@@ -326,37 +329,3 @@ class HuggingFaceTokenizer(Tokenizer):
             else:
                 lengths[index] = len(token.replace("▁", " ").encode())
         return lengths
-
-
-def encode_with(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[Ids]:
-    try:
-        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
-    except Exception as error:
-        if type(error) is not Exception:  # which is all that `tokenizers` itself raises
-            raise
-        raise UserError(
-            f"The tokenizer cannot encode this text, and has no unknown token ({error}). "
-            "Set data.tokenizer to one that covers the text."
-        ) from None
-    return [np.asarray(array("I", encoding.ids)) for encoding in encodings]
-
-
-def without_control_tokens(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A copy that is deterministic, and that spells out the text of a special token."""
-    if isinstance(tokenizer.model, tokenizers.models.BPE):
-        tokenizer.model.dropout = None
-    else:
-        # These models look whole strings up, and would find a special token in their vocabulary.
-        spec = json.loads(tokenizer.to_str())
-        model = spec["model"]
-        hidden = {t["content"]: f"\0{t['id']}\0" for t in spec["added_tokens"] if t["special"]}
-        hidden.pop(model.get("unk_token"), None)
-        for token in spec["added_tokens"]:
-            token["content"] = hidden.get(token["content"], token["content"])
-        if model["type"] == "Unigram":
-            model["vocab"] = [[hidden.get(text, text), score] for text, score in model["vocab"]]
-        else:
-            model["vocab"] = {hidden.get(text, text): i for text, i in model["vocab"].items()}
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    tokenizer.encode_special_tokens = True
-    return tokenizer

@@ -1,0 +1,118 @@
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from lilm_lightning.cli.generate import checked_sampling, load_and_announce, show
+from lilm_lightning.errors import UserError
+from lilm_lightning.release import Chat
+
+_WELCOME = (
+    "Ctrl-C stops an answer, /new starts again, and /exit or Ctrl-D leaves. "
+    "End a line with \\ to go on below."
+)
+
+
+def command(
+    *,
+    ckpt_path: str,
+    prompt: str | None = None,
+    system: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    average: int = 1,
+    name: str | None = None,
+    device: str | None = None,
+) -> None:
+    """Talk to a model that was trained on conversations. Only its answers go to standard output.
+
+    Args:
+        ckpt_path: A checkpoint, a run, an MLflow run id, `last`, or a Hugging Face model.
+        prompt: Answer this one message and leave. Without it, each line of input is a message.
+        system: A system message, which the model sees before every other.
+        max_new_tokens: The most in one answer. By default 256.
+        temperature: Lower values favour the likelier tokens, and 0 is greedy.
+        top_k: Draw from this many of the likeliest tokens. 0 keeps all.
+        top_p: Draw from the likeliest tokens that together reach this probability.
+        seed: Makes the answers repeatable.
+        average: Use the mean of this many checkpoints, up to the one named.
+        name: With `last`, the name whose newest run is meant. By default, any name.
+        device: Such as cpu or cuda:1. By default CUDA, if it is there.
+    """
+    sampling = checked_sampling(temperature, top_k, top_p, seed)
+    trained = load_and_announce(ckpt_path, name, device, average)
+    chat = Chat(trained, system, max_new_tokens, sampling)
+    if prompt is not None:
+        _answer(chat, prompt, end="\n" * sys.stdout.isatty())
+    elif sys.stdin.isatty():
+        _converse(chat)
+    else:
+        for line in sys.stdin.buffer:
+            text = line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+            if text.strip():
+                _answer(chat, text, end="\n")
+
+
+def _converse(chat: Chat) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 - gives `input` its line editing and history
+
+    _note(_WELCOME)
+    for text in _typed():
+        if text.strip() == "/exit":
+            return
+        if text.strip() == "/new":
+            chat.clear()
+            _note("[A new conversation.]")
+            continue
+        try:
+            _answer(chat, text, end="\n")
+        except KeyboardInterrupt:
+            _note("\n[Stopped.]")
+        except UserError as error:
+            _note(f"error: {error}")
+
+
+def _typed() -> Iterator[str]:
+    """Ctrl-C drops a message that is being typed, as it does in a shell."""
+    while True:
+        try:
+            lines = [_line("\n> ")]
+            while lines[-1].endswith("\\"):
+                lines[-1:] = lines[-1][:-1], _line("  ")
+        except EOFError:
+            _note("")
+            return
+        except KeyboardInterrupt:
+            _note("\n[/exit or Ctrl-D leaves.]")
+            continue
+        if "".join(lines).strip():
+            yield "\n".join(lines)
+
+
+def _line(mark: str) -> str:
+    is_shown = sys.stdout.isatty()  # If not, `input` would write the mark among the answers.
+    print(mark[: mark.count("\n")] if is_shown else mark, end="", file=sys.stderr, flush=True)
+    try:
+        return input(mark.lstrip("\n") if is_shown else "")
+    except UnicodeDecodeError:
+        _note("error: That line is not valid UTF-8. Check the terminal's encoding.")
+        return ""
+
+
+def _answer(chat: Chat, text: str, end: str) -> None:
+    with closing(chat.stream(text)) as pieces:
+        for piece in pieces:
+            show(piece)
+    show(end)
+    if chat.forgotten:
+        count = "exchange" if chat.forgotten == 1 else f"{chat.forgotten} exchanges"
+        _note(f"[The model no longer sees the oldest {count}, for lack of room.]")
+    if chat.was_cut:
+        _note("\n" * (not end) + "[Cut short by --max_new_tokens or the model's max_seq_len.]")
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,287 @@
+"""Conversations as people publish them."""
+
+import csv
+import json
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
+from pathlib import Path
+
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from lilm_lightning.data import Source
+from lilm_lightning.data.batches.holdout import HoldOut
+from lilm_lightning.data.tokens.bpe import train_bpe
+from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, SIZE, TOKENS
+from lilm_lightning.data.tokens.preparation import holds_conversations, prepare_corpus
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
+from lilm_lightning.errors import UserError
+from tests.chats import TOOL, encoded, scored_texts, turns, with_template
+from tests.release.families import tokenizer_of
+
+FORMATS = ["jsonl", "json", "csv", "repr.csv", "parquet", "arrow"]
+PAIRS = [("Add, please\n\n2 and 2", ' It is "4".\n'), ("你好", "{{name}}")]
+
+
+def table(extension, rows, stem="a"):
+    path = Path(f"{stem}.{extension}")
+    names = list(dict.fromkeys(name for row in rows if isinstance(row, dict) for name in row))
+    if extension in ("parquet", "arrow"):
+        columns = pyarrow.table({name: [row.get(name) for row in rows] for name in names})
+        is_parquet = extension == "parquet"
+        (pyarrow.parquet.write_table if is_parquet else pyarrow.feather.write_feather)(
+            columns, path
+        )
+    elif extension.endswith("csv"):
+        spell = json.dumps if extension == "csv" else repr
+        cells = [{k: spell(v) if isinstance(v, list) else v for k, v in r.items()} for r in rows]
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, names)
+            writer.writeheader()
+            writer.writerows(cells)
+    elif extension == "json":
+        path.write_text(json.dumps(rows, indent=1))
+    else:
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def prepared(path, tokenizer=None, **options):
+    return prepare_corpus("a", Source(path, **options), "train", tokenizer or with_template())
+
+
+def content(corpus):
+    everything = 0, len(corpus.stream)
+    return corpus.stream.read(*everything), corpus.stream.scored(*everything)
+
+
+def answers(corpus):
+    texts = scored_texts(corpus.tokenizer, *content(corpus))
+    return [text.removesuffix("<|im_end|>") for text in texts]
+
+
+def shared(*pairs):
+    return [{"from": role, "value": value} for role, value in pairs]
+
+
+def in_parts(messages):
+    def parts(text):
+        return [{"type": "text", "text": text[:1]}, {"type": "text", "text": text[1:]}]
+
+    return [message | {"content": parts(message["content"])} for message in messages]
+
+
+def alpaca(question, answer, keys=("instruction", "input", "output")):
+    instruction, _, given = question.partition("\n\n")
+    return dict(zip(keys, (instruction, given, answer), strict=True))
+
+
+FORMS = {
+    "messages": lambda q, a: {"messages": turns(q, a), "prompt": q, "id": 7},
+    "parts": lambda q, a: {"messages": in_parts(turns(q, a))},
+    "sharegpt": lambda q, a: {"conversations": shared(("human", q), ("gpt", a))},
+    "exchanges": lambda q, a: {"conversation": [{"input": q, "output": a}]},
+    "alpaca": alpaca,
+    "dolly": partial(alpaca, keys=("Instruction", "context", "response")),
+    "prompt": lambda q, a: {"prompt": q, "completion": a},
+    "listed": lambda q, a: {"prompt": turns(q), "completion": turns(q, a)[1:]},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_in_every_format_gives_the_same_tokens(form):
+    tokenizer = with_template()
+    expected = [i for pair in PAIRS for i in (256, *encoded(tokenizer, turns(*pair))[0])]
+    hashes = next(prepared(table("jsonl", [{"messages": turns(*p)} for p in PAIRS], "b")).indexes())
+    for extension in FORMATS:
+        path = table(extension, [FORMS[form](*pair) for pair in PAIRS])
+        assert holds_conversations(Source(path), "train")
+        corpus = prepared(path, tokenizer)
+        assert content(corpus)[0].tolist() == expected
+        assert answers(corpus) == [answer for _, answer in PAIRS]
+        assert next(corpus.indexes()).tolist() == hashes.tolist()
+        assert corpus.is_conversations and corpus.is_templated and not corpus.is_text
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+def test_tools_are_the_same_in_each_form_and_gain_no_nulls(extension):
+    other = {"name": "time", "parameters": {"type": "object", "properties": {"zone": {"x": 1}}}}
+    cases = [(TOOL, {"city": "Oslo"}), (other, {"zone": 1})]
+
+    def openai(tool, arguments, spell):
+        call = {"id": "c", "function": {"name": tool["name"], "arguments": spell(arguments)}}
+        messages = [
+            *turns("Q", system="S"),
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"role": "tool", "content": "R", "tool_call_id": "c"},
+            {"role": "assistant", "content": "A"},
+        ]
+        return {"messages": messages, "tools": [{"type": "function", "function": tool}]}
+
+    def sharegpt(tool, arguments):
+        call = json.dumps({"name": tool["name"], "arguments": arguments})
+        said = shared(("human", "Q"), ("function_call", call), ("observation", "R"), ("gpt", "A"))
+        return {"conversations": said, "system": "S", "tools": json.dumps([tool])}
+
+    expected = prepared(table("jsonl", [openai(*case, json.dumps) for case in cases], "b"))
+    assert (
+        answers(expected)[2]
+        == '<tool_call>\n{"name": "time", "arguments": {"zone": 1}}\n</tool_call>'
+    )
+    for make in sharegpt, partial(openai, spell=dict), partial(openai, spell=json.dumps):
+        path = table(extension, [make(*case) for case in cases])
+        assert prepared(path).fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+def test_history_system_and_weights(extension):
+    messages = turns("a", "b", "c", "d", system="s")
+    whole = prepared(table("jsonl", [{"messages": messages}], "b"))
+    row = {"instruction": "c", "output": "d", "system": "s", "history": [["a", "b"]]}
+    assert prepared(table(extension, [row])).fingerprint == whole.fingerprint
+    last = prepared(table(extension, [{"prompt": messages[:4], "completion": messages[4:]}]))
+    assert answers(whole) == ["b", "d"] and answers(last) == ["d"]
+    messages[2]["weight"] = 0
+    assert prepared(table(extension, [{"messages": messages}])).fingerprint == last.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        (turns("q", "42"), {}),
+        ({"messages": {"role": ["user", "assistant"], "content": ["q", "42"]}}, {}),
+        ({"messages": [json.dumps(turn) for turn in turns("q", "42")]}, {}),
+        ({"messages": repr(turns("q", "42")).replace("}, {", "}\n {")}, {"column": "messages"}),
+        ({"messages": turns("q", "42"), "tools": None, "system": "", "images": []}, {}),
+        ({"instruction": "q", "input": None, "output": 42}, {}),
+        ({"text": "x", "instruction": "q", "output": "42"}, {"form": "alpaca"}),
+        ({"text": "x", "messages": turns("q", "42")}, {"column": "messages"}),
+        ({"question": "q", "answer": "42"}, {"form": "prompt-completion"}),
+        ({"prompt": "q", "chosen": "42"}, {"form": "prompt-completion", "column": "chosen"}),
+        ({"prompt": "q", "chosen": turns("q", "42")}, {"column": "chosen"}),
+        ({"prompt": turns("q"), "chosen": turns("q", "42")[1:]}, {"column": "chosen"}),
+    ],
+)
+def test_other_ways_to_write_one_down(row, options):
+    expected = prepared(table("jsonl", [{"messages": turns("q", "42")}], "b"))
+    assert prepared(table("jsonl", [row]), **options).fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+def test_text_stays_text_and_keeps_its_cache(extension):
+    path = table(extension, [{"text": "abc", "messages": turns("q", "a"), "prompt": "de"}])
+    assert not holds_conversations(Source(path), "train")
+    corpus = prepared(path)
+    assert content(corpus)[0].tolist() == [256, *b"abc"] and not corpus.is_conversations
+    assert corpus.key == prepared(path, ByteTokenizer()).key
+    assert content(prepared(path, column="prompt"))[0].tolist() == [256, *b"de"]
+
+
+def said(**changes):
+    return {"messages": [turns("q")[0], {"role": "assistant", "content": "a"} | changes]}
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (said(role="narrator"), "message 2 has the role 'narrator'"),
+        (said(role=None), "message 2 has no `role`"),
+        (said(content=None), "message 2 .assistant. has no content"),
+        (said(content={"a": 1}), "message 2 holds {'a': 1} where text"),
+        (said(content=[{"type": "image_url", "image_url": "x"}]), "type 'image_url'"),
+        (said(content="\ud83d"), "lone surrogate"),
+        (said(weight=0.5), "weight 0.5"),
+        (said(tool_calls=[{"name": "f", "arguments": "{a"}]), "calls f.*not valid JSON"),
+        (said(tool_calls=[{"arguments": {}}]), "without a name"),
+        (said() | {"tools": "[{"}, "`tools` is not valid JSON"),
+        (said() | {"image": "cat.png"}, "`image`.*only text"),
+        ({"messages": ["hello", "hi"]}, "message 1 needs a role and content"),
+        ({"messages": 7}, "expected a list of messages"),
+        ({"messages": turns("q", "a") * 1001}, "2,002 messages"),
+        ({"instruction": "q", "output": None}, "`output` holds null"),
+        ({"instruction": "q", "output": float("nan")}, "`output` holds nan"),
+        ({"instruction": "q", "output": "a", "history": ["x"]}, "`history` must be"),
+        ({"prompt": "q", "completion": ["a", "b"]}, "`completion` holds a list"),
+        ({"prompt": "q", "completion": "a", "label": False}, "a bad one"),
+        ({"prompt": "q"}, "needs an answer too"),
+        ({"question": "q", "answer": "a"}, "form: prompt-completion"),
+    ],
+)
+def test_a_bad_record_is_named(row, cause):
+    with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{cause}"):
+        prepared(table("jsonl", [said(), row]))
+
+
+def test_sources_that_cannot_be_read_as_one_kind():
+    with pytest.raises(UserError, match="both text and conversations"):
+        prepared(table("jsonl", [said(), {"text": "a"}]))
+    with pytest.raises(UserError, match=r"line 2 is a conversation.*two sources"):
+        prepared(table("jsonl", [{"text": "a"}, said()]))
+    with pytest.raises(UserError, match="no answers to score"):
+        prepared(table("jsonl", [said(weight=0), {"messages": turns("q")}]))
+    with pytest.raises(UserError, match="`form: alpaca` needs 'instruction' and 'output'"):
+        prepared("a.jsonl", form="alpaca")
+    with pytest.raises(UserError, match="take no `separator`"):
+        prepared("a.jsonl", separator="q")
+    with pytest.raises(UserError, match="the tokenizer drops"):
+        prepared(
+            table("jsonl", [said(content="日本語")]), with_template(None, tokenizer_of("unigram"))
+        )
+
+
+def test_each_conversation_is_one_document_whatever_the_template(small_shards):
+    rows = [{"messages": turns(f"q{n % 50}", "a" * 100)} for n in range(100)]
+    path = table("jsonl", [{"messages": []}, *rows])
+    chatml, other = prepared(path), prepared(path, with_template("headers"))
+    assert chatml.fingerprint != other.fingerprint and len(chatml.stream.files) > 1
+    one, two = ([row for index in c.indexes() for row in index] for c in (chatml, other))
+    kept = [SIZE, OFFSET, DOCUMENT]
+    assert [row[kept].tolist() for row in one] == [row[kept].tolist() for row in two]
+    assert (chatml.documents, len({row[DOCUMENT] for row in one})) == (100, 50)
+    for cap in range(200, len(chatml.stream), 1100):
+        capped = prepared(path, max_tokens=cap)
+        assert answers(capped) == ["a" * 100] * capped.documents
+        assert cap - one[-1][TOKENS] < len(capped.stream) <= cap
+    with pytest.raises(UserError, match="first conversation exceeds max_tokens"):
+        prepared(path, max_tokens=50)
+
+
+def test_an_edited_template_gives_new_tokens():
+    path = table("jsonl", [said()])
+    template = "{%% for m in messages %%}%s{{ m.content }}<|end|>{%% endfor %%}"
+    first, second = (prepared(path, with_template(template % mark)) for mark in "xy")
+    assert first.tokenizer.fingerprint == second.tokenizer.fingerprint
+    assert content(first)[0][1] == ord("x") and content(second)[0][1] == ord("y")
+
+
+def test_labelled_ids_are_the_conversation_that_they_were_made_from():
+    for template in None, "headers":  # of which the second starts with the end-of-text token
+        tokenizer = with_template(template)
+        ids, scored = (part.tolist() for part in encoded(tokenizer, turns("q", "a")))
+        labels = [i if is_scored else -100 for i, is_scored in zip(ids, scored, strict=True)]
+        labelled = prepared(table("jsonl", [{"input_ids": ids, "labels": labels}], "b"), tokenizer)
+        assert labelled.is_conversations and not holds_conversations(Source("b.jsonl"), "train")
+        assert labelled.fingerprint == prepared(table("jsonl", [said()]), tokenizer).fingerprint
+
+
+def test_a_new_vocabulary_learns_from_all_but_the_held_out_conversations():
+    words = [letter * 8 for letter in "bcdfghjklm"]
+    source = Source(table("jsonl", [{"messages": turns("q", word)} for word in words]))
+    hold_out = HoldOut(0.1, None)
+    tokenizer = with_template(None, train_bpe(295, [source], hold_out))
+    corpus = prepared("a.jsonl", tokenizer)
+    (held,), index = hold_out.choose(corpus.indexes()), next(corpus.indexes())
+    unlearned = [word for word in words if len(tokenizer.encode(word)) == 8]
+    assert unlearned == [words[index[:, DOCUMENT].tolist().index(held)]]
+    assert tokenizer.vocab_size == 297 and answers(corpus) == words
+
+
+def test_a_url_is_known_for_conversations_when_its_server_is_gone(serve):
+    table("jsonl", [said()])
+    server = serve(SimpleHTTPRequestHandler, directory=Path.cwd())
+    url = f"http://{server.address}/a.jsonl"
+    before = prepared(url).fingerprint
+    server.stop()
+    assert holds_conversations(Source(url), "train") and prepared(url).fingerprint == before
