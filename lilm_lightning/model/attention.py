@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from .cache import LayerCache
 from .config import LilmConfig
 from .cpu_attention import attend_in_blocks, is_faster_in_blocks
+from .documents import Documents
 from .layers import Block, BranchOutput, RMSNorm
 from .projection import Projection
 from .rope import Rotation, rotate
+from .sparse_attention import attend_sparsely
 
 
 class GroupedQueryAttention(nn.Module):
@@ -33,20 +35,28 @@ class GroupedQueryAttention(nn.Module):
         k = self.k_norm(self.k_proj(x).unflatten(-1, heads))  # (B, T, kv_heads, head_dim)
         return rotate(q, rotation), rotate(k, rotation), self.v_proj(x).unflatten(-1, heads)
 
-    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None = None) -> Tensor:
         q, k, v = self._heads(x, rotation)
-        if self.training and is_faster_in_blocks(q, self.dropout_p):
-            return self._out(attend_in_blocks(q, k, v, self.dropout_p))
-        if not self.native_gqa:
+        p = self.dropout_p if self.training else 0.0
+        if documents is not None and documents.block_mask is not None:
+            return self._out(attend_sparsely(q, k, v, documents.block_mask, p))
+        if documents is not None and q.is_cpu:
+            return self._out(attend_in_blocks(q, k, v, p, documents.starts))
+        if self.training and is_faster_in_blocks(q, p):
+            return self._out(attend_in_blocks(q, k, v, p))
+        # The fused kernel that takes a mask cannot share keys.
+        shares_keys = self.native_gqa and documents is None
+        if not shares_keys:
             k = k.repeat_interleave(self.group_size, dim=2)
             v = v.repeat_interleave(self.group_size, dim=2)
         mixed = F.scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
-            dropout_p=self.dropout_p if self.training else 0.0,
-            is_causal=True,
-            enable_gqa=self.native_gqa,
+            attn_mask=None if documents is None else documents.visible()[:, None],
+            dropout_p=p,
+            is_causal=documents is None,
+            enable_gqa=shares_keys,
         )
         return self._out(mixed.transpose(1, 2))
 
@@ -95,6 +105,10 @@ class AttentionBlock(Block, kind="attention"):
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         out: Tensor = self.attn(x, rotation)
+        return out
+
+    def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
+        out: Tensor = self.attn(x, rotation, documents)
         return out
 
     def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .cache import LayerCache, in_order
 from .config import LilmConfig
+from .documents import Documents
 from .layers import INIT_STD, Block, BranchOutput
 from .projection import Projection
 from .rope import Rotation
@@ -26,14 +27,17 @@ class CausalConv(nn.Module):
             if self.conv.bias is not None:
                 nn.init.zeros_(self.conv.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, documents: Documents | None = None) -> Tensor:
         # Shifted multiply-adds keep the (B, T, C) layout, and compile to a single kernel.
         taps = self.conv.weight.squeeze(1).T.contiguous()  # (kernel_size, C)
-        length = x.size(1)
-        padded = F.pad(x, (0, 0, len(taps) - 1, 0))
+        length, reach = x.size(1), len(taps) - 1
+        padded = F.pad(x, (0, 0, reach, 0))
         out = taps.new_zeros(()) if self.conv.bias is None else self.conv.bias
         for shift, tap in enumerate(taps.unbind()):
-            out = out + padded[:, shift : shift + length] * tap
+            inputs = padded[:, shift : shift + length]
+            if documents is not None and shift < reach:
+                inputs = inputs * (documents.positions >= reach - shift)[..., None].type_as(x)
+            out = out + inputs * tap
         return out.type_as(x)
 
     def after(self, x: Tensor, cache: LayerCache) -> Tensor:
@@ -68,6 +72,9 @@ class ConvBlock(Block, kind="conv"):
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         return self._around(self.conv1d, x)
+
+    def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
+        return self._around(partial(self.conv1d, documents=documents), x)
 
     def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
         return self._around(partial(self.conv1d.after, cache=cache), x)

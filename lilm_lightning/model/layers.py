@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .cache import LayerCache, in_order
 from .config import LilmConfig
+from .documents import Documents
 from .projection import Projection
 from .rope import Rotation, rotation_at
 
@@ -46,11 +47,23 @@ class Block(nn.Module):
     """A pre-norm layer: a token mixer, then a feed-forward network. Subclasses supply the mixer."""
 
     kinds: ClassVar[dict[str, type["Block"]]] = {}
+    #: Whether `mix_documents` was written for this very mixer.
+    knows_documents: ClassVar[bool] = False
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         """`kind` is the name by which `layer_types` asks for the subclass. FSDP's have none."""
         if kind:
             Block.kinds[kind] = cls
+
+        def depth(name: str) -> int:
+            return next(depth for depth, base in enumerate(cls.__mro__) if name in vars(base))
+
+        # A parent's shortcuts would pass over what the subclass has changed.
+        if depth("mix_after") > depth("mix"):
+            cls.mix_after = Block.mix_after  # type: ignore[method-assign]
+        changed = min(map(depth, ("__init__", "mix", "forward")))
+        is_written = cls.mix_documents is not Block.mix_documents
+        cls.knows_documents = is_written and depth("mix_documents") <= changed
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
@@ -62,6 +75,13 @@ class Block(nn.Module):
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Map (B, T, n_embd) to the same shape, with no position seeing a later one."""
+        raise NotImplementedError
+
+    def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
+        """`mix` for rows of several documents, each of which must come out as it would alone.
+
+        Without it, the layer is run on each document in a row of its own, which is slower.
+        """
         raise NotImplementedError
 
     def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
@@ -79,8 +99,27 @@ class Block(nn.Module):
         mixed = mix(inputs) if cache.real is None else in_order(mix, inputs, later=~cache.real)
         return mixed[:, -x.size(1) :]
 
-    def forward(self, x: Tensor, rotation: Rotation, cache: LayerCache | None = None) -> Tensor:
-        mix, rest = (self.mix, ()) if cache is None else (self.mix_after, (cache,))
-        x = x + self.dropout(mix(self.norm1(x), rotation, *rest))
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        cache: LayerCache | None = None,
+        documents: Documents | None = None,
+    ) -> Tensor:
+        if documents is not None and not self.knows_documents:
+            # The shapes differ from batch to batch, and each would be compiled anew.
+            is_compiling = torch.compiler.is_compiling()
+            apart = torch.compiler.disable(documents.apart) if is_compiling else documents.apart
+            return apart(self._alone, x)
+        if documents is not None:
+            mixed = self.mix_documents(self.norm1(x), rotation, documents)
+        elif cache is not None:
+            mixed = self.mix_after(self.norm1(x), rotation, cache)
+        else:
+            mixed = self.mix(self.norm1(x), rotation)
+        x = x + self.dropout(mixed)
         out: Tensor = x + self.dropout(self.mlp(self.norm2(x)))
         return out
+
+    def _alone(self, x: Tensor) -> Tensor:
+        return self.forward(x, rotation_at(torch.arange(x.size(1), device=x.device), *self._rope))

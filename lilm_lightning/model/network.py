@@ -14,9 +14,11 @@ from .attention import AttentionBlock  # noqa: F401 - registers its kind
 from .cache import Cache
 from .config import LilmConfig
 from .convolution import ConvBlock  # noqa: F401 - registers its kind
+from .documents import Documents
 from .initialisation import build_layer, initial_state
 from .layers import Block, RMSNorm
 from .rope import rotation_at
+from .sparse_attention import block_mask, has_kernel
 
 RECONFIGURABLE = ("attn_dropout_p", "resid_dropout_p", "rope_theta", "max_seq_len")
 
@@ -146,6 +148,7 @@ class LilmModel(nn.Module):
         *,
         cache: Cache | None = None,
         mask: Tensor | None = None,
+        documents: Tensor | None = None,
     ) -> Tensor:
         """Map (B, T) token ids to (B, T, vocab_size) logits.
 
@@ -155,6 +158,8 @@ class LilmModel(nn.Module):
                 A loss goes here to avoid the full logits, and finds a sharded head gathered.
             cache: What came before these tokens. They are added to it.
             mask: (B, T), False for padding, which then has no effect on the other tokens.
+            documents: (B, T) integers. Each run of equal values in a row is a document, which
+                comes out as it would alone. Padding is a run like any other.
         """
         config = self.config
         length = input_ids.size(1) + (cache.length if cache else 0)
@@ -162,7 +167,13 @@ class LilmModel(nn.Module):
             raise ValueError(f"{length} tokens are more than max_seq_len ({config.max_seq_len}).")
         # A second pass through a layer would add to the cache twice.
         recomputes = config.activation_checkpointing and self.training and cache is None
-        if cache is None and mask is None:
+        packed = None
+        if documents is not None:
+            if cache is not None or mask is not None:
+                raise ValueError("documents cannot be given together with a cache or a mask.")
+            packed = self._packed(documents, input_ids)
+            positions = packed.positions
+        elif cache is None and mask is None:
             positions = torch.arange(length, device=input_ids.device)
         else:
             cache = cache or Cache(keeps=False)
@@ -172,12 +183,27 @@ class LilmModel(nn.Module):
         avoids_cudnn = cache is not None and not torch.compiler.is_compiling()
         with _without_cudnn_attention() if avoids_cudnn else nullcontext():
             for index, layer in enumerate(self.layers):
-                layer_cache = cache.for_layer(index) if cache else None
+                rest = (None, packed) if packed else (cache.for_layer(index) if cache else None,)
                 if recomputes:
-                    x = checkpoint(layer, x, rotation, layer_cache, use_reentrant=False)
+                    x = checkpoint(layer, x, rotation, *rest, use_reentrant=False)
                 else:
-                    x = layer(x, rotation, layer_cache)
+                    x = layer(x, rotation, *rest)
         return read_out(self.final_norm(x), self.head.weight)
+
+    def _packed(self, labels: Tensor, input_ids: Tensor) -> Documents:
+        if labels.shape != input_ids.shape:
+            shapes = tuple(labels.shape), tuple(input_ids.shape)
+            raise ValueError(f"documents has the shape {shapes[0]}, and input_ids {shapes[1]}.")
+        for layer in self.layers:
+            if type(layer).forward is not Block.forward and not layer.knows_documents:
+                raise ValueError(
+                    f"{type(layer).__name__} has a forward of its own, which could leak between "
+                    "documents. Override mix in its place, or write mix_documents too."
+                )
+        documents = Documents(labels)
+        if self.config.n_attn_layers and has_kernel(self.final_norm.weight, self.config.head_dim):
+            documents.block_mask = block_mask(documents.starts)
+        return documents
 
 
 @contextmanager

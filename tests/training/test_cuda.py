@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.training.loss import summed_loss, token_losses
-from tests import golden
+from tests import documents, golden
 from tests.processes import EXACT, REPOSITORY, callback, fit, fit_on
 from tests.records import assert_agree, curve, only_run
 
@@ -46,6 +46,24 @@ def test_float32_gradients_match_the_reference(compiled):
     read_out = partial(summed_loss, targets=golden.TARGETS.cuda(), compiled=compiled)
     (model(golden.INPUTS.cuda(), read_out) / golden.TARGETS.numel()).backward()
     golden.assert_gradients_match(model.cpu())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_packed_documents_match_the_cpu_in_one_graph(compiled):
+    model = documents.build(head_width=32)
+    batches = [documents.batch(seed) for seed in range(3)]
+    expected = [documents.with_gradients(model, *batch) for batch in batches]
+    torch.compiler.reset()
+    for layer in model.cuda().layers if compiled else []:
+        layer.compile(fullgraph=True, dynamic=False)
+    for number, (ids, labels) in enumerate(batches):
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            found = documents.with_gradients(model.cuda(), ids.cuda(), labels.cuda())
+        documents.assert_same([tensor.cpu() for tensor in found], expected[number], 1e-4)
+
+
+def test_the_sparse_kernel_drops_attention_weights():
+    documents.check_sparse_dropout("cuda")
 
 
 def test_a_padded_vocabulary_changes_no_loss_and_no_gradient():
