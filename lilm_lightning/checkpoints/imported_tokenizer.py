@@ -22,10 +22,14 @@ def model_tokenizer(
     """`model_configs` are its generation_config.json and config.json."""
     state = load_pretrained(str(folder)).state()
     backend, eos = tokenizers.Tokenizer.from_str(state["json"]), state["eot_token"]
-    start = _start_token(backend, tokenizer_config, eos)
-    ends = dict.fromkeys([eos, *_eos_tokens(backend, model_configs)])
+    closing = _end_of_text(backend, eos)
+    start = _start_token(backend, tokenizer_config) or closing
+    ends = dict.fromkeys([eos, *_eos_tokens(backend, model_configs), closing])
     others = [token for token in ends if token != start and backend.token_to_id(token) is not None]
-    tokenizer = Tokenizer.from_state(state | {"eot_token": start, "end_tokens": others})
+    state |= {"eot_token": start, "end_tokens": others}
+    tokenizer = Tokenizer.from_state(
+        state | {"closing_token": closing if closing in others else None}
+    )
     if tokenizer.own_template:
         try:
             return for_chat(tokenizer, stop_ids=map(backend.token_to_id, others))
@@ -48,8 +52,8 @@ def has_same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
     return one.state().get("json") == other.state().get("json")
 
 
-def _start_token(backend: tokenizers.Tokenizer, config: dict[str, Any], eos: str) -> str:
-    """What stood before each document in pretraining. Here that is the end-of-text token's job."""
+def _start_token(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> str | None:
+    """The one that it puts before each text, which is the end-of-text token's job here."""
     backend.no_padding()
     backend.no_truncation()
     added = backend.encode("").ids
@@ -58,6 +62,10 @@ def _start_token(backend: tokenizers.Tokenizer, config: dict[str, Any], eos: str
         return str(backend.id_to_token(added[0]))
     if config.get("add_bos_token") and (bos := config.get("bos_token")):
         return str(bos["content"] if isinstance(bos, dict) else bos)
-    # A chat model's eos_token ends a turn.
+    return None
+
+
+def _end_of_text(backend: tokenizers.Tokenizer, eos: str) -> str:
+    """A chat model's eos_token ends a turn."""
     known = [token for token in _ENDS_OF_TEXTS if backend.token_to_id(token) is not None]
     return known[0] if known and eos in _ENDS_OF_TURNS else eos

@@ -39,6 +39,8 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
         "model_max_length": max_length,
     }
     texts = {"tokenizer.json": backend.to_str()}
+    if tokenizer.end_tokens:
+        config |= {"eos_token": tokenizer.end_tokens[0], "lilm": {}}
     if chat := tokenizer.chat:
         texts["chat_template.jinja"] = chat.portable
         roles = {key: value for key, value in chat.state().items() if key != "source"}
@@ -57,7 +59,7 @@ def _with_padding(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, str]:
     added = sorted(backend.get_added_tokens_decoder().items())
     in_use = [*tokenizer.chat.control_tokens, *tokenizer.chat.stop_tokens] if tokenizer.chat else []
     special = [token.content for index, token in added if token.special and index != eot_id]
-    special = [token for token in special if token not in in_use]
+    special = [token for token in special if token not in (*in_use, *tokenizer.end_tokens)]
     for name in _SPARE_TOKEN_NAMES:
         if spare := [token for token in special if name in token.lower()]:
             return backend, spare[0]

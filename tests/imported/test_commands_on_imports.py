@@ -12,10 +12,11 @@ import torch.nn.functional as F
 import transformers
 import yaml
 
+from lilm_lightning.release import TrainedModel
 from tests.processes import callback, lightning, start_ranks
-from tests.published_models import BOS, END_OF_TEXT, save_model, their_model
+from tests.published_models import BOS, END_OF_TEXT, END_OF_TURN, EOS, save_model, their_model
 from tests.records import assert_agree, assert_identical, curve, info, only_run, runs
-from tests.texts import random_documents, write_documents
+from tests.texts import TINY, random_documents, write_documents
 
 TUNE = """\
 data: {train: a.jsonl, batch_size: 4, val_fraction: 0.1}
@@ -213,3 +214,35 @@ def test_a_study_of_models_to_start_from(command, store):
     scores = compared(command, "starts")
     assert scores["other"] == pytest.approx(alone)
     assert scores["base"] != pytest.approx(alone)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokenizer"),
+    [
+        ("n_conv_layers: 0, tie_embeddings: true", "bytes"),
+        ("n_conv_layers: 0, qk_norm: true, head_width: 6", "bpe:280"),
+        ("n_conv_layers: 1, qk_norm: true, conv_gating: true, conv_bias: false", "bpe:280"),
+    ],
+    ids=["llama", "qwen3", "lfm2"],
+)
+def test_our_own_export_comes_back_with_its_history(command, shape, tokenizer):
+    Path("tiny.yaml").write_text(TINY.replace("n_conv_layers: 1", shape))
+    command("fit", "--config=tiny.yaml", f"--data.tokenizer={tokenizer}")
+    command("export", "--ckpt_path=tiny", "--format=transformers", "--out=out", "--skip_check")
+    flags = ["--ckpt_path=out", "--data.seq_len=16"]
+    assert "does not say" not in command("validate", "--config=tune.yaml", *flags).err
+    for key in ("val/loss", "val/tokens"):
+        expected = curve(only_run("tiny"), key)[6]
+        assert curve(only_run("out-validate"), key) == pytest.approx({0: expected}, abs=1e-5)
+
+
+def test_an_export_of_it_starts_and_stops_alike(command):
+    tokenizer = {"adds_start": True, "eos": "</s>"}
+    save_model("base", tokenizer=tokenizer, eos_token_id=[EOS, END_OF_TURN])
+    command("export", "--ckpt_path=base", "--format=transformers", "--out=out")
+    first, back = (TrainedModel.load(name) for name in ("base", "out"))
+    assert first.tokenizer.stop_ids == back.tokenizer.stop_ids == (EOS, END_OF_TURN, BOS)
+    torch.testing.assert_close(back.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+    theirs = transformers.AutoTokenizer.from_pretrained("out")
+    assert (theirs.encode("a")[0], theirs.eos_token_id) == (BOS, EOS)
+    assert theirs.pad_token_id not in first.tokenizer.stop_ids

@@ -39,6 +39,8 @@ class Tokenizer(ABC):
     added: tuple[str, ...] = ()
     #: What an imported model ends a text with, where that is not the token that starts one.
     end_tokens: tuple[str, ...] = ()
+    #: The one of those that follows a document of plain text, if any does.
+    closing_token: str | None = None
     #: The template of a model that has learned to chat. None for any other.
     chat: ChatTemplate | None = None
     #: The template that it was published with, which says nothing of what a model has learned.
@@ -57,6 +59,7 @@ class Tokenizer(ABC):
         else:
             raise UserError(f"Unknown kind of tokenizer {state['kind']!r}. Upgrade lilm-lightning.")
         tokenizer.end_tokens = tuple(state.get("end_tokens", ()))
+        tokenizer.closing_token = state.get("closing_token")
         tokenizer.chat = ChatTemplate.from_state(state.get("chat"))
         tokenizer.own_template = ChatTemplate.from_state(state.get("own_template"))
         return tokenizer
@@ -66,6 +69,7 @@ class Tokenizer(ABC):
         extras = {
             "added": list(self.added),
             "end_tokens": list(self.end_tokens),
+            "closing_token": self.closing_token,
             "chat": self.chat and self.chat.state(),
             "own_template": self.own_template and self.own_template.state(),
         }
@@ -102,6 +106,11 @@ class Tokenizer(ABC):
         """The tokens that end an answer, the usual one first, and then the end of text."""
         ids = map(self.token_id, [*(self.chat.stop_tokens if self.chat else ()), *self.end_tokens])
         return tuple(dict.fromkeys([*(i for i in ids if i is not None), self.eot_id]))
+
+    def as_targets(self, ids: Ids) -> Ids:
+        """Where a document ends, the model is to predict its own end token and not a start."""
+        closing = self.token_id(self.closing_token) if self.closing_token else None
+        return ids if closing is None else np.where(ids == self.eot_id, closing, ids)
 
     @abstractmethod
     def token_id(self, spelling: str) -> int | None:

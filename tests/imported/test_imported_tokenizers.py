@@ -1,0 +1,67 @@
+"""An imported model starts, stops and chats as it was trained to."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from lilm_lightning.data.tokens.chat_encoder import encoder_of
+from lilm_lightning.release import Sampling, TrainedModel, generate
+from tests.published_models import (
+    BOS,
+    END_OF_TEXT,
+    END_OF_TURN,
+    EOS,
+    TEMPLATE,
+    edit_json,
+    save_model,
+)
+
+QUESTION = [{"role": "user", "content": "Why?"}]
+
+
+@pytest.mark.parametrize("place", ["chat_template.jinja", "tokenizer_config.json"])
+@pytest.mark.parametrize("adds_start", [False, True])
+def test_a_prompt_has_the_ids_of_its_own_template(place, adds_start):
+    template = "{{ bos_token }}" * adds_start + TEMPLATE
+    settings = {"template": template, "eos": "<|im_end|>", "adds_start": adds_start}
+    folder = save_model("model", tokenizer=settings, eos_token_id=[END_OF_TURN, EOS])
+    if place.endswith(".json"):
+        (folder / "chat_template.jinja").unlink()
+        edit_json(folder / place, chat_template=template)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = theirs.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    tokenizer = TrainedModel.load(folder).tokenizer
+    assert encoder_of(tokenizer).prompt(QUESTION) == expected
+    assert tokenizer.stop_ids == (END_OF_TURN, EOS, END_OF_TEXT, *[BOS] * adds_start)
+
+
+def test_a_faulty_template_leaves_plain_text_usable(capfd):
+    save_model("model")
+    Path("model/chat_template.jinja").write_text("{% for m in messages %}")
+    assert TrainedModel.load("model").tokenizer.chat is None
+    assert "template" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("end", [EOS, END_OF_TURN])
+def test_generating_stops_at_each_eos_id(end):
+    """The model writes `end`, and after that, letters."""
+    settings = {"adds_start": True, "eos": "</s>"}
+    folder = save_model("model", tokenizer=settings, eos_token_id=[EOS, END_OF_TURN])
+    weights = {key: 0 * w for key, w in load_file(folder / "model.safetensors").items()}
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    weights["model.norm.weight"] += 1
+    embedding[BOS, 0] = head[end, 0] = 1
+    embedding[torch.arange(len(embedding)) != BOS, 1] = head[64, 1] = 1
+    save_file(weights, folder / "model.safetensors")
+    trained = TrainedModel.load(folder)
+    assert generate(trained, ["", "a"], 3, Sampling(temperature=0)) == ["", "aaa"]
+
+
+def test_a_start_token_that_only_the_config_asks_for():
+    folder = save_model("model", tokenizer={"eos": "</s>"}, eos_token_id=2)
+    assert TrainedModel.load(folder).tokenizer.stop_ids == (EOS,)
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True)
+    assert TrainedModel.load(folder).tokenizer.stop_ids == (EOS, BOS)
