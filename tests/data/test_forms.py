@@ -135,6 +135,24 @@ def test_tools_are_the_same_in_each_form_and_gain_no_nulls(extension):
         assert prepared(path).fingerprint == expected.fingerprint
 
 
+def test_text_and_several_calls_make_one_turn_in_each_form():
+    calls = [{"name": "weather", "arguments": {"city": city}} for city in "AB"]
+    answer = {"role": "assistant", "content": "So", "reasoning_content": "hm", "tool_calls": calls}
+    openai = [*turns("Q"), answer, {"role": "tool", "content": "R"}]
+    said = [("human", "Q"), ("gpt", "<think>\nhm\n</think>\n\nSo")]
+    sharegpt = shared(
+        *said, *(("function_call", json.dumps(c)) for c in calls), ("observation", "R")
+    )
+    parts = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "So"}]
+    parts += [{"type": "tool_use", "name": "weather", "input": call["arguments"]} for call in calls]
+    anthropic = turns("Q", parts, [{"type": "tool_result", "content": "R"}])
+    corpora = [
+        prepared(table("jsonl", [{"messages": one}])) for one in (openai, sharegpt, anthropic)
+    ]
+    assert len({corpus.fingerprint for corpus in corpora}) == 1
+    assert [text.count("<tool_call>") for text in answers(corpora[0])] == [2]
+
+
 @pytest.mark.parametrize("extension", FORMATS)
 def test_history_system_and_weights(extension):
     messages = turns("a", "b", "c", "d", system="s")
@@ -162,6 +180,10 @@ def test_history_system_and_weights(extension):
         ({"prompt": "q", "chosen": "42"}, {"form": "prompt-completion", "column": "chosen"}),
         ({"prompt": "q", "chosen": turns("q", "42")}, {"column": "chosen"}),
         ({"prompt": turns("q"), "chosen": turns("q", "42")[1:]}, {"column": "chosen"}),
+        (
+            {"conversations": shared(("human", "q")), "chosen": shared(("gpt", "42"))[0]},
+            {"column": "chosen"},
+        ),
     ],
 )
 def test_other_ways_to_write_one_down(row, options):
@@ -205,6 +227,8 @@ def said(**changes):
         ({"instruction": "q", "output": "a", "history": ["x"]}, "`history` must be"),
         ({"prompt": "q", "completion": ["a", "b"]}, "`completion` holds a list"),
         ({"prompt": "q", "completion": "a", "label": False}, "a bad one"),
+        (said() | {"label": False}, "a bad one"),
+        ({"messages": turns("q", "a", "q"), "chosen": "a"}, "last answer is in `chosen`"),
         ({"prompt": "q"}, "needs an answer too"),
         ({"question": "q", "answer": "a"}, "form: prompt-completion"),
     ],

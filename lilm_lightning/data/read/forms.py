@@ -1,6 +1,7 @@
 """The forms in which conversations are published, each known by its columns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lilm_lightning.data.read.messages import (
@@ -10,6 +11,7 @@ from lilm_lightning.data.read.messages import (
     conversation_of,
     holds_turns,
     parsed,
+    role_of,
     text_of,
     turn_list,
 )
@@ -34,12 +36,13 @@ _OPTIONAL = {
     "system": ("system", "system_prompt", "system_message"),
     "tools": ("tools", "functions"),
     "media": ("image", "images", "audio", "audios", "video", "videos"),
+    "label": ("label", "kto_tag"),
 }
 _BESIDE_A_PROMPT = {
     "input": ("input", "context"),
     "history": ("history",),
-    "label": ("label",),
 }
+_BESIDE_TURNS = {"question": ("prompt", *TURN_COLUMNS), "chosen": ("chosen",)}
 
 
 def spelling(found: Sequence[str], *wanted: str) -> str | None:
@@ -58,7 +61,10 @@ class Form:
 
     def __init__(self, found: Sequence[str], parts: dict[str, str]) -> None:
         self.content = next(iter(parts.values()))
-        optional = _OPTIONAL | ({"question": ("prompt",)} if "turns" in parts else _BESIDE_A_PROMPT)
+        optional = _OPTIONAL | (_BESIDE_TURNS if "turns" in parts else _BESIDE_A_PROMPT)
+        if "turns" in parts and not spelling([self.content], *TURN_COLUMNS, "chosen"):
+            # This may well be plain text, for which a column of images is not worth reading.
+            optional = {part: _OPTIONAL[part] for part in ("system", "tools")}
         others = [name for name in found if name not in parts.values()]
         self._parts = parts | {
             part: name for part, names in optional.items() if (name := spelling(others, *names))
@@ -83,12 +89,12 @@ class Form:
         try:
             if cells.get("media") not in (None, "", "[]", []):
                 raise BadRecord(f"it has `{self._parts['media']}`, but only text can be read")
+            if cells.get("label") in ("False", "false") or cells.get("label") is False:
+                raise BadRecord("its `label` marks the answer as a bad one. Remove such records")
             context, turns = self._listed(cells) if "turns" in cells else self._exchange(cells)
             opening = context or turns
-            if cells.get("system") and opening:
-                first = opening[0]
-                if str(first.get("role") or first.get("from")).casefold() != "system":
-                    opening.insert(0, {"role": "system", "content": cells["system"]})
+            if cells.get("system") and opening and role_of(opening[0]) != "system":
+                opening.insert(0, {"role": "system", "content": cells["system"]})
         except BadRecord as error:
             raise UserError(f"{place}: {error}.") from None
         return conversation_of(turns, cells.get("tools"), place, context)
@@ -96,13 +102,13 @@ class Form:
     def _listed(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
         turns = list(turn_list(cells["turns"]))
         # The `chosen` of a preference set may hold the answer alone.
-        if turns and turns[0].get("role") == "assistant" and cells.get("question"):
+        if turns and role_of(turns[0]) == "assistant" and cells.get("question"):
             return self._turns(cells, "question", "user"), turns
+        if turns and role_of(turns[-1]) != "assistant" and cells.get("chosen"):
+            raise BadRecord("its last answer is in `chosen`. Set the source's `column` to that")
         return [], turns
 
     def _exchange(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-        if cells.get("label") in ("False", "false") or cells.get("label") is False:
-            raise BadRecord("its `label` marks the answer as a bad one. Remove such records")
         if all(cell in (None, "") for cell in cells.values()):
             return [], []
         answer = self._turns(cells, "answer", "assistant")
@@ -145,7 +151,7 @@ def missing_columns(found: Sequence[str], source: Source, place: str) -> UserErr
     fix = "Set the source's `column` to the one with the text."
     if spelling(found, "chosen"):
         fix += " For the preferred conversations, that is `chosen`."
-    elif spelling(found, *_ONLY_IF_ASKED["prompt"]) and not source.form:
+    elif not source.form and Form.recognised(found, replace(source, form="prompt-completion")):
         fix += " For questions and their answers, set `form: prompt-completion`."
     elif spelling(found, "instruction", "prompt"):
         fix += " A conversation needs an answer too, in `output` or `completion`."

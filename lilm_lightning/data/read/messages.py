@@ -24,8 +24,9 @@ _ROLES = {
 }
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
 #: The keys by which a turn says whether it is trained on, and the value that means yes.
-_WEIGHTS = {"weight": 1, "train": 1, "training": 1, "loss": 1, "masked": 0}
+_WEIGHTS = {"weight": 1, "loss_weight": 1, "train": 1, "training": 1, "loss": 1, "masked": 0}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_CALL_ROLES = ("function_call", "tool_call")
 
 
 class Conversation(NamedTuple):
@@ -55,15 +56,28 @@ def conversation_of(
     turns: Any, tools: Any = None, place: str = "The conversation", unscored: Any = ()
 ) -> Conversation:
     """`unscored` are turns that come first, and whose answers are only context."""
-    messages, scored, offered = [], [], [tools]
+    messages: list[Message] = []
+    scored: list[bool] = []
+    offered = [tools]
     try:
         context = list(turn_list(unscored))
         for number, turn in enumerate([*context, *turn_list(turns)], 1):
             try:
-                if message := _message(turn):
-                    messages.append(message)
+                for message in filter(None, map(_message, _unpacked(turn))):
                     is_answer = message["role"] == "assistant" and number > len(context)
-                    scored.append(is_answer and _is_weighted(turn))
+                    is_scored = is_answer and _is_weighted(turn)
+                    follows_answer = bool(messages) and messages[-1]["role"] == "assistant"
+                    if (
+                        role_name(turn) in _CALL_ROLES
+                        and follows_answer
+                        and scored[-1] == is_scored
+                    ):
+                        # Apart, a model would learn to stop before it makes the call.
+                        calls = messages[-1].setdefault("tool_calls", [])
+                        calls += message.get("tool_calls", ())
+                    else:
+                        messages.append(message)
+                        scored.append(is_scored)
             except BadRecord as error:
                 raise BadRecord(f"message {number} {error}") from None
             offered.append(turn.get("tools") or turn.get("functions"))
@@ -92,22 +106,24 @@ def parsed(value: Any, what: str) -> Any:
 def is_turn_list(value: Any) -> bool:
     """Whether a value is a conversation rather than text or token ids."""
     if isinstance(value, dict):
-        return isinstance(value.get("role", value.get("from")), list)
+        return "role" in value or "from" in value
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def holds_turns(value: Any) -> bool:
     """As `is_turn_list`, for a cell in which they may be spelt out."""
-    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["']""", value):
+    if isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*["']""", value):
         with suppress(BadRecord):
             value = parsed(value, "")
-            return is_turn_list(value) and not {"role", "from"}.isdisjoint(value[0])
+            return is_turn_list(value[0] if isinstance(value, list) else value)
     return is_turn_list(value)
 
 
 def turn_list(value: Any) -> Iterator[Message]:
     turns = parsed(value, "the list of messages")
-    if isinstance(turns, dict) and is_turn_list(turns):  # `datasets` can store a list for each key
+    if isinstance(turns, dict) and isinstance(_first(turns, "role", "from"), str):
+        turns = [turns]
+    elif isinstance(turns, dict) and is_turn_list(turns):  # `datasets` can store a list a key
         try:
             turns = [
                 dict(zip(turns, row, strict=True)) for row in zip(*turns.values(), strict=True)
@@ -141,18 +157,49 @@ def text_of(content: Any) -> str:
     raise BadRecord(f"holds {_shown(content)} where text should be")
 
 
+def role_name(turn: Message) -> str:
+    return str(_first(turn, "role", "from")).strip().casefold()
+
+
+def role_of(turn: Message) -> str | None:
+    return _ROLES.get(role_name(turn))
+
+
+def _unpacked(turn: Message) -> Iterator[Message]:
+    """Anthropic's layout, for one, has reasoning, calls and results among a turn's parts."""
+    if not isinstance(parts := turn.get("content"), list) or role_of(turn) == "tool":
+        yield turn
+        return
+    rest, thoughts, calls, results = [], [], [], []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in ("reasoning", "thinking"):
+            thoughts.append({"text": _first(part, kind, "text", "value")})
+        elif kind in ("tool_call", "tool_use"):
+            calls.append(_first(part, "value", kind) or part)
+        elif kind == "tool_result":
+            given = {"content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
+            results.append({"role": "tool", **given})
+        else:
+            rest.append(part)
+    yield from results
+    if rest or not results:
+        found = {"reasoning_content": thoughts, "tool_calls": calls}
+        yield turn | {"content": rest} | {key: value for key, value in found.items() if value}
+
+
 def _message(turn: Message) -> Message | None:
     given = _first(turn, "role", "from")
     if given is None:
         raise BadRecord(f"has no `role` or `from`. Its keys are {list(turn)}")
-    if (role := _ROLES.get(name := str(given).strip().casefold())) is None:
+    if (role := role_of(turn)) is None:
         raise BadRecord(f"has the role {_shown(given)}, not system, user, assistant or tool")
     for key in "audio", "images", "function_calls":
         if turn.get(key):
             raise BadRecord(f"has `{key}`, but only text and `tool_calls` can be read")
     content = _first(turn, "content", "value", "text", "refusal")
     calls = turn.get("tool_calls") or turn.get("function_call")
-    if name in ("function_call", "tool_call") and not calls:
+    if role_name(turn) in _CALL_ROLES and not calls:
         content, calls = None, content
     calls = [_call(call) for call in _items(calls, "has a tool call that")]
     reasoning = _first(turn, "reasoning_content", "reasoning", "thinking")
@@ -206,7 +253,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord(f"has a tool call without a name: {_shown(call)}")
-    arguments = _first(function, "arguments", "parameters", "args")
+    arguments = _first(function, "arguments", "parameters", "args", "input")
     arguments = parsed(arguments, f"calls {function['name']} with an `arguments` that")
     if not isinstance(arguments, dict | None):
         raise BadRecord(f"calls {function['name']} with {_shown(arguments)}, not named arguments")
@@ -221,6 +268,8 @@ def _tools(value: Any) -> Iterator[dict[str, Any]]:
             raise BadRecord(f"a tool has no name: {_shown(tool)}")
         function = without_nulls(function, kept=("default", "const"))
         function.pop("type", None)
+        if "input_schema" in function:
+            function["parameters"] = function.pop("input_schema")
         if "parameters" in function:
             function["parameters"] = parsed(function["parameters"], "a tool's `parameters`") or {}
         yield {"type": "function", "function": function}
