@@ -21,7 +21,7 @@ from lilm_lightning.training.strategies import FSDP2Strategy
 
 _BYTES_OF_A_PROCESS = 2e8
 # Of the optimizer's state, for each weight. Another optimizer may keep none.
-_STATES = {"AdamW": 2, "Adam": 2, "Muon": 1}
+_STATES = {"AdamW": 2, "Adam": 2, "Muon": 1, "ScaledMuon": 1}
 
 
 def require_room(
@@ -74,7 +74,8 @@ def _parameters(flat: dict[str, Any]) -> int:
     kinds = flat["model.config.layer_types"] or ["conv"]
     mixer = width if {"conv", "attention"}.issuperset(kinds) else 0
     per_layer = 3 * flat["model.config.intermediate_size"] + mixer
-    return int(width * (tables * vocabulary + layers * per_layer))
+    rows = tables * vocabulary + flat["model.config.bigram_rows"]
+    return int(width * (rows + layers * per_layer))
 
 
 def _bytes_per_token(flat: dict[str, Any], precision: str, trains: bool) -> int:

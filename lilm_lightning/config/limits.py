@@ -16,6 +16,8 @@ LIMITS = {
     "model.config.intermediate_size": 2**20,
     "model.config.kernel_size": 2**12,
     "model.config.vocab_size": 2**24,
+    "model.config.bigram_rows": 2**26,
+    "model.config.match_length": 64,
     "model.config.max_seq_len": 2**24,  # Beyond it, float32 cannot tell positions apart.
     "data.seq_len": 2**24,
     "data.batch_size": 2**20,

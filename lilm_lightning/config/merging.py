@@ -15,7 +15,7 @@ from lilm_lightning.runs.flat_settings import flatten
 
 # Each key that is chosen by class, and the classes that need no module path. Ours hide torch's.
 _SHORT_NAMES = {
-    "optimizer": ["AdamW", "Muon"],
+    "optimizer": ["AdamW", "Muon", "ScaledMuon"],
     "schedule": ["Cosine", "WarmupStableDecay"],
 }
 CLASS_KEYS = tuple(f"model.{key}" for key in _SHORT_NAMES)

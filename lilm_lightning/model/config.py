@@ -42,6 +42,11 @@ class LilmConfig:
         conv_bias: Give the convolution's filter a bias.
         head_width: Channels in each attention head. By default, n_embd / n_head.
         norm_eps: What each RMSNorm adds to the mean square.
+        init: The first weights. `fixed` draws them all at about 0.02. `scaled` follows the width,
+            and goes with the optimizer ScaledMuon.
+        bigram_rows: Rows of a table that adds to each token a vector for it and the one before.
+        match_length: Add to each token what followed the last time that its latest tokens
+            occurred, matching up to so many of them.
     """
 
     vocab_size: int = 49152
@@ -65,6 +70,9 @@ class LilmConfig:
     conv_bias: bool = True
     head_width: int | None = None
     norm_eps: float = 1e-6
+    init: str = "fixed"
+    bigram_rows: int = 0
+    match_length: int = 0
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -74,6 +82,15 @@ class LilmConfig:
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
         for name in ("rope_theta", "norm_eps"):
             self._require(name, 0 < getattr(self, name) < math.inf, "a positive number")
+        for name in ("bigram_rows", "match_length"):
+            size = getattr(self, name)
+            self._require(name, type(size) is int and size >= 0, "a whole number, or 0 for none")
+        self._require("init", self.init in ("fixed", "scaled"), "fixed or scaled")
+        self._require(
+            "tie_embeddings",
+            not (self.tie_embeddings and self.init == "scaled"),
+            "false with `init: scaled`, which gives the embedding and the head different sizes",
+        )
         if (width := self.head_width) is not None:
             is_even = type(width) is int and width >= 2 and width % 2 == 0
             self._require("head_width", is_even, "even and positive, as RoPE turns pairs")

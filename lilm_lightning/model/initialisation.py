@@ -12,6 +12,7 @@ from .convolution import ConvBlock
 from .layers import INIT_STD, Block, BranchOutput, RMSNorm
 
 _BUILT_IN = (AttentionBlock, ConvBlock)
+_FIRST_MATCH_GAIN = 0.3
 
 
 def build_layer(config: LilmConfig, index: int) -> Block:
@@ -53,11 +54,10 @@ def initial_state(
         weight = torch.zeros(parameter.shape, device="cpu", dtype=torch.float32)
         if isinstance(owner, RMSNorm):
             weight.fill_(1)
-        elif isinstance(owner, BranchOutput):
-            # Two branches a layer add to the residual stream; this keeps its variance level.
-            weight.normal_(0, INIT_STD / math.sqrt(2 * config.n_layer), generator=generator)
-        elif leaf != "bias":
-            weight.normal_(0, INIT_STD, generator=generator)
+        elif path == "lookups.match_gains":
+            weight.fill_(_FIRST_MATCH_GAIN)
+        elif leaf != "bias" and (std := _deviation(path, owner, weight, config)):
+            weight.normal_(0, std, generator=generator)
         drawn.add(name)
         yield name, weight
     for prefix, kind in users.items():
@@ -67,3 +67,15 @@ def initial_state(
         for name, value in (*layer.named_parameters(), *layer.named_buffers()):
             if name in saved and prefix + name not in drawn:
                 yield prefix + name, value.detach()
+
+
+def _deviation(path: str, owner: nn.Module, weight: Tensor, config: LilmConfig) -> float:
+    if path == "lookups.bigrams":
+        return 0  # A bigram that training never meets then adds nothing.
+    if config.init == "fixed":
+        # Two branches a layer add to the residual stream; this keeps its variance level.
+        return INIT_STD / math.sqrt(2 * config.n_layer if isinstance(owner, BranchOutput) else 1)
+    if isinstance(owner, BranchOutput) or path == "lm_head":
+        return 0
+    # Every activation starts at a variance of 1, whatever the width.
+    return 1 if isinstance(owner, nn.Embedding) else 1 / math.sqrt(weight[0].numel())

@@ -17,6 +17,7 @@ from .convolution import ConvBlock  # noqa: F401 - registers its kind
 from .documents import Documents
 from .initialisation import build_layer, initial_state
 from .layers import Block, RMSNorm
+from .lookups import Lookups
 from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
 
@@ -37,6 +38,7 @@ class LilmModel(nn.Module):
             self.embed_tokens: nn.Embedding = nn.Embedding.from_pretrained(
                 torch.empty(config.vocab_size, config.n_embd), freeze=False
             )
+            self.lookups = Lookups(config) if config.bigram_rows or config.match_length else None
             self.layers = nn.ModuleList(build_layer(config, i) for i in range(config.n_layer))
             self.final_norm = RMSNorm(config.n_embd, config.norm_eps)
             # Tied, there is no second parameter that sharding or saving could separate.
@@ -69,13 +71,14 @@ class LilmModel(nn.Module):
         digits = len(str(len(self.layers) - 1))
         return {
             "embedding": self.embed_tokens,
+            **({} if self.lookups is None else {"lookups": self.lookups}),
             **{f"layer_{index:0{digits}}": layer for index, layer in enumerate(self.layers)},
             "final_norm": self.final_norm,
             **({} if self.lm_head is None else {"head": self.lm_head}),
         }
 
     def parameter_roles(self) -> dict[str, list[nn.Parameter]]:
-        """`hidden` has the Linear weights inside the layers. `other` has the embedding, the head
+        """`hidden` has the Linear weights inside the layers. `other` has the tables, the head
         and the convolution filters. `no_decay` has the norms and biases.
         """
         roles: dict[str, list[nn.Parameter]] = {"hidden": [], "other": [], "no_decay": []}
@@ -85,6 +88,15 @@ class LilmModel(nn.Module):
             role = "no_decay" if parameter.ndim < 2 else "hidden" if is_hidden else "other"
             roles[role].append(parameter)
         return roles
+
+    def finer_role(self, parameter: nn.Parameter) -> str:
+        """Of one in `other`: `head`, `embedding` for a table with a row for each id, or `gain`."""
+        tables = (self.embed_tokens, self.lookups.bigrams if self.lookups else None)
+        if parameter is self.head.weight:
+            return "head"
+        return (
+            "embedding" if any(table and parameter is table.weight for table in tables) else "gain"
+        )
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward: 6 for each matmul weight, plus the attention scores."""
@@ -179,7 +191,13 @@ class LilmModel(nn.Module):
             cache = cache or Cache(keeps=False)
             positions = cache.advance(input_ids, mask)
         rotation = rotation_at(positions, config.head_dim, config.rope_theta)
-        x = self.embed_tokens(input_ids)
+        if self.lookups is None:
+            x = self.embed_tokens(input_ids)
+        else:
+            kept = cache.for_layer(len(self.layers)) if cache else None
+            x = self.lookups(
+                input_ids, self.embed_tokens, packed.is_first if packed else None, kept
+            )
         avoids_cudnn = cache is not None and not torch.compiler.is_compiling()
         with _without_cudnn_attention() if avoids_cudnn else nullcontext():
             for index, layer in enumerate(self.layers):

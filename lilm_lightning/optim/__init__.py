@@ -3,6 +3,7 @@
 from lilm_lightning.optim.adamw import AdamW
 from lilm_lightning.optim.groups import ParameterGroups, parameter_groups
 from lilm_lightning.optim.muon import Muon
+from lilm_lightning.optim.scaled_muon import ScaledMuon
 from lilm_lightning.optim.schedules import Cosine, Schedule, WarmupStableDecay
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Cosine",
     "Muon",
     "ParameterGroups",
+    "ScaledMuon",
     "Schedule",
     "WarmupStableDecay",
     "parameter_groups",

@@ -61,9 +61,13 @@ class Muon(AdamW):
         for alike in by_shape(params):
             directions = [self._direction(param, group["momentum"], taken) for param in alike]
             updates = _orthogonalise_over_ranks(torch.stack(directions), alike[0])
-            step_size = rate * (-_UPDATE_RMS * math.sqrt(max(alike[0].shape)))
+            step_size = rate * -self._update_size(alike[0].shape)
             for param, update in zip(alike, updates, strict=True):
                 local(param).mul_(1 - rate * group["weight_decay"]).addcmul_(update, step_size)
+
+    def _update_size(self, shape: torch.Size) -> float:
+        """What multiplies the rate and the orthogonal update of a matrix of this shape."""
+        return _UPDATE_RMS * math.sqrt(max(shape))
 
     def _direction(self, param: Any, momentum: float, taken: Tensor) -> Tensor:
         """Advance the momentum, and give this rank's rows of the Nesterov direction."""

@@ -18,6 +18,7 @@ ARCHITECTURES = {
     "gated": {"conv_gating": True},
     "no attention": {"layer_types": ["conv"], "n_embd": 30},
     "no convolution": {"layer_types": ["attention"]},
+    "lookups": {"bigram_rows": 13, "match_length": 3},
     "kernel of 1": {"kernel_size": 1},
     "kernel of 7": {"kernel_size": 7},
     "copied keys": {"use_native_gqa": False},

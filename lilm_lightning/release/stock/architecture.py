@@ -21,6 +21,7 @@ TITLES: dict[Architecture, str] = {
 HARMLESS = {
     "activation_checkpointing",
     "attn_dropout_p",
+    "init",
     "resid_dropout_p",
     "use_native_gqa",
 }
