@@ -119,6 +119,13 @@ class Weights:
         """Empty for a state_dict."""
         return self.checkpoint.config if self.checkpoint else self.export
 
+    def rows(self) -> int:
+        """The size of their vocabulary, or 0 if they have none."""
+        if size := self.config().get("vocab_size"):
+            return int(size)
+        weights = self._read(f"model.init_from ({self})").items()
+        return next((len(value) for key, value in weights if str(key).endswith(_FIRST_KEY)), 0)
+
     def history(self) -> History | None:
         if self.imported:
             self.imported.file("history.json")  # One of our exports may have come back.

@@ -28,7 +28,8 @@ def command(*settings: str, part: str | None = None) -> None:
             each task does its own by default.
     """
     share = _part_of_slurm_array() if part is None else _part(part)
-    summaries = Experiment("prepare", list(settings)).datamodule.prepare(part=share)
+    data = Experiment("prepare", list(settings)).datamodule
+    summaries = data.prepare(part=share)
     rows = [("split", "source", "documents", "tokens", "bytes/token")]
     for source in summaries:
         documents = "?" if source.documents is None else f"{source.documents:,}"
@@ -39,3 +40,5 @@ def command(*settings: str, part: str | None = None) -> None:
     width = max(len(row[1]) for row in rows)
     for split, name, *numbers in rows:
         print(f"{split:<6}{name:<{width}}" + "".join(f"{number:>17}" for number in numbers))
+    for note in () if share else data.packing_notes():
+        print(note)

@@ -6,7 +6,7 @@ from typing import Any
 from xxhash import xxh3_128
 
 from lilm_lightning.config.identity import CONDITIONS, Identity, decides_result, is_under
-from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data import LilmDataModule, Tokenizer
 from lilm_lightning.data.batches.timeline import warmup_of
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.optim import Schedule
@@ -38,6 +38,10 @@ class Course:
         self.timeline, self.steps, self._schedule = data.timeline, steps, schedule
         parts, flat = Identity.of(settings, tags).parts, flatten(redact(settings))
         fixed = {k: v for k, v in parts.items() if not is_under(k, _NOT_THROUGHOUT + CONDITIONS)}
+        if (tokenizer := data.tokenizer).added:
+            # Control tokens come into use with the first conversation, whose stage has the mark.
+            plain = Tokenizer.from_state(tokenizer.state() | {"added": []})
+            fixed["data.tokenizer"] = plain.fingerprint
         self._throughout = digest(fixed, data.holds_out)
         #: What changes only rounding, dropout masks or the records.
         self._conditions = {
@@ -58,6 +62,9 @@ class Course:
             ]
             for stage, named in zip(self.timeline.stages, schedules, strict=True)
         ]
+        if tokenizer.added:
+            chat = next(stage for stage in self._stages if stage[0] == data.chat_start)
+            chat[1].append(tokenizer.added)
         self._rates = {0: xxh3_128()}
 
     def rate(self, step: int) -> float:

@@ -27,7 +27,7 @@ _SPEED_KEYS = (
 )
 # The tags have these by content, or as part of where the run starts.
 _KNOWN_BY_CONTENT = (
-    *("data.train", "data.val", "data.test", "data.tokenizer"),
+    *("data.train", "data.val", "data.test", "data.tokenizer", "data.chat_template"),
     *("model.init_from", "data.skip_batches"),
 )
 

@@ -13,6 +13,7 @@ from lilm_lightning.checkpoints import lineage
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.imported import IMPORTED_TAG
 from lilm_lightning.checkpoints.imported_tokenizer import has_same_tokens
+from lilm_lightning.checkpoints.vocabulary import Growth, match_tokenizer
 from lilm_lightning.checkpoints.weights import (
     Weights,
     require_same_architecture,
@@ -24,7 +25,7 @@ from lilm_lightning.config.identity import Identity
 from lilm_lightning.config.parsing import ParsedSettings, blame
 from lilm_lightning.config.stages import timeline_stages
 from lilm_lightning.config.user_code import class_paths, source_hash
-from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data import LilmDataModule, Tokenizer
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.model.layers import Block
 from lilm_lightning.optim import parameter_groups
@@ -51,31 +52,42 @@ class Experiment(ParsedSettings):
         self._pin_first_weights()
         data = self.datamodule = LilmDataModule(**self.settings()["data"])
         data.seed, data.has_fixed_start = self.config.seed_everything, True
+        data.only_for(self.command)
         if self.stages:
             data.use_stages(timeline_stages(self.stages, self._stage_settings))
         scores_only = self.command == "test" or (self.command == "validate" and not data.holds_out)
         if source := checkpoint or (self.weights and self.weights.checkpoint):
-            # The saved one spares a download or a training. A file may have been edited, though.
-            named = source.settings["data"].get("tokenizer", "bytes")
-            is_named = named == self.config.data.tokenizer
-            if is_named and not Path(named).exists():
-                data.use_tokenizer(source.tokenizer)
-            elif IMPORTED_TAG in source.tags and (
-                is_named or has_same_tokens(data.tokenizer, source.tokenizer)
-            ):
-                # Its files alone do not say how the model's texts start and stop.
-                data.use_tokenizer(source.tokenizer)
-            where = f"{source.imported or source.path}, which has {named}"
-            require_same_tokenizer(source.tokenizer.fingerprint, data.tokenizer.fingerprint, where)
+            self._take_tokenizer_of(source)
         if checkpoint:
             lineage.go_on_from(data, checkpoint, scores_only=scores_only)
         elif self.weights:
-            self.weights.require_same_tokenizer(data.tokenizer.fingerprint)
+            match_tokenizer(data, self.weights)
             lineage.start_from(data, self.weights, scores_only=scores_only)
         else:
             data.go_on_from(None)
         if hasattr(self, "module"):
             self.build_module()
+
+    def _take_tokenizer_of(self, source: Checkpoint) -> None:
+        """The saved one spares a download or a training. A file may have been edited, though."""
+        data, saved, settings = self.datamodule, source.tokenizer, source.settings["data"]
+        named = settings.get("tokenizer", "bytes")
+        is_named = named == self.config.data.tokenizer
+        if not (is_named and (IMPORTED_TAG in source.tags or not Path(named).exists())):
+            given = data.first_tokenizer
+            # An imported model's files alone do not say how its texts start and stop.
+            is_imported = IMPORTED_TAG in source.tags and has_same_tokens(given, saved)
+            if not (is_imported or saved.extends(given)):
+                where = f"{source.imported or source.path}, which has {named}"
+                require_same_tokenizer(saved.fingerprint, given.fingerprint, where)
+            if given.own_template and not saved.own_template:
+                saved = Tokenizer.from_state(saved.state())
+                saved.own_template = given.own_template
+        data.use_tokenizer(saved)
+        template = data.chat_template
+        is_saved = saved.chat and template == settings.get("chat_template")
+        if template and is_saved and not Path(template).expanduser().exists():
+            data.chat_template = None
 
     def _pin_first_weights(self) -> None:
         model, checkpoint, first = self.config.model, self.checkpoint, self.first_weights
@@ -127,15 +139,21 @@ class Experiment(ParsedSettings):
 
     def _build_module(self) -> None:
         config, checkpoint = self.config.model.config, self.checkpoint
-        if config.vocab_size is None:
-            config.vocab_size = self.datamodule.tokenizer.vocab_size
+        # The setting leaves out a template's control tokens, so that a chat stage changes nothing
+        # before it.
+        tokenizer = self.datamodule.tokenizer
+        plain_size = tokenizer.vocab_size - len(tokenizer.added)
+        if (size := config.vocab_size) is None:
+            size = config.vocab_size = plain_size
+        size = max(size, tokenizer.vocab_size) if size >= plain_size else size
         arguments = self._arguments("model")
         with blame("model.config"), torch.device("meta"):
-            arguments["config"] = LilmConfig(**vars(config))
+            arguments["config"] = LilmConfig(**vars(config) | {"vocab_size": size})
             module = self.module = LilmModule(**arguments)
         config.n_conv_layers = module.config.n_conv_layers  # layer_types may have decided it.
         if checkpoint:
-            require_same_architecture(checkpoint.config, module.config, str(checkpoint.path))
+            before = Growth.of(module.config, self.datamodule).config_before
+            require_same_architecture(checkpoint.config, before, str(checkpoint.path))
             module.init_from = None
         elif self.weights and self._needs_no_weights():
             require_same_architecture(self.weights.config(), module.config, str(self.weights))

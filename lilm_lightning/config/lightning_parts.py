@@ -120,7 +120,9 @@ _ARGUMENTS: dict[type, dict[str, tuple[tuple[Any, ...], str, str]]] = {
     },
 }
 
-_LOGGED = re.compile(r"val/(.+/)?(loss|perplexity|bits_per_byte|tokens)|(train|perf)/.+|step")
+_LOGGED = re.compile(
+    r"val/(.+/|answer_)?(loss|tokens)|val/(.+/)?(perplexity|bits_per_byte)|(train|perf)/.+|step"
+)
 
 Part = tuple[str, type, dict[str, Any]]
 

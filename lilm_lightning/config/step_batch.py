@@ -1,14 +1,15 @@
 """The text of one step's batch, with the place of each row."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.data import History, LilmDataModule, Source
-from lilm_lightning.data.batches.selection import Selection, documents
-from lilm_lightning.data.tokens.corpus import OFFSET, TOKENS, Corpus
+from lilm_lightning.data import History, LilmDataModule, Source, Tokenizer
+from lilm_lightning.data.batches.conversation_rows import training_rows
+from lilm_lightning.data.batches.selection import Selection, document_starts, documents
 from lilm_lightning.data.tokens.preparation import prepare_corpus, writing_cache
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
@@ -25,10 +26,18 @@ def describe_batch(experiment: Experiment, step: int) -> Iterator[str]:
         number: _open(data, history, segment.names[number], segment.contents[number])
         for number in {number for number, _ in places}
     }
-    starts = {number: _document_starts(text.corpus) for number, text in texts.items()}
-    yield f"Step {step:,}: {segment.batch_size:,} rows of {segment.seq_len:,} tokens"
+    starts = {number: document_starts(text.corpus) for number, text in texts.items()}
+    legend = ". What is scored stands behind >" * any(text.is_packed for text in texts.values())
+    yield f"Step {step:,}: {segment.batch_size:,} rows of {segment.seq_len:,} tokens{legend}"
     for row, (number, window) in enumerate(places, 1):
         text, first = texts[number], window * segment.seq_len
+        if text.is_packed:
+            spans = training_rows(text, segment.seq_len).spans_of(window)
+            used = sum(stop - start - 1 for start, stop, *_ in spans)
+            yield f"\nRow {row}: {segment.names[number]}, {used:,} tokens of conversations"
+            for start, stop, *_ in spans:
+                yield from _conversation(text, start, stop, starts[number])
+            continue
         ids, position = text.read(first, first + segment.seq_len + 1), text.in_corpus(first)
         document = starts[number].searchsorted(position, "right")
         is_counted = text.corpus.documents is not None
@@ -40,6 +49,27 @@ def describe_batch(experiment: Experiment, step: int) -> Iterator[str]:
             shown = printable(data.tokenizer.decode(ids[start:stop]), keep_newlines=True)
             # Behind a bar, so that no text can pass for one of our lines.
             yield from (f"  | {line}" for line in shown.split("\n") if shown)
+
+
+def _conversation(
+    text: Selection, start: int, stop: int, starts: NDArray[np.int64]
+) -> Iterator[str]:
+    yield f"  --- conversation {starts.searchsorted(text.in_corpus(start), 'right'):,} ---"
+    tokens = zip(text.read(start, stop).tolist(), text.scored(start, stop), strict=True)
+    for is_scored, run in groupby(tokens, lambda pair: pair[1]):
+        shown = printable(_spelt([token for token, _ in run], text.tokenizer), keep_newlines=True)
+        mark = ">" if is_scored else "|"
+        yield from (f"  {mark} {line}" for line in shown.strip("\n").split("\n"))
+
+
+def _spelt(ids: list[int], tokenizer: Tokenizer) -> str:
+    """With the control tokens, which decoding leaves out."""
+    special = (text for text, is_special in tokenizer.added_vocabulary.items() if is_special)
+    control = set(map(tokenizer.token_id, special))
+    return "".join(
+        "".join(map(tokenizer.spelling, run)) if is_control else tokenizer.decode(run)
+        for is_control, run in groupby(ids, control.__contains__)
+    )
 
 
 def _history(experiment: Experiment, step: int) -> History:
@@ -84,12 +114,3 @@ def _open(data: LilmDataModule, history: History, name: str, content: str) -> Se
         if corpus.fingerprint == fingerprint:
             return Selection(corpus, **history.divisions[fingerprint].train)
     raise UserError(f"Cannot show the source {name}: {problem}.\nRestore the files.")
-
-
-def _document_starts(corpus: Corpus) -> NDArray[np.int64]:
-    starts, before = [], 0
-    for index in corpus.indexes():
-        ends = before + index[:, TOKENS].cumsum()
-        starts.append((ends - index[:, TOKENS])[index[:, OFFSET] == 0])
-        before = int(ends[-1])
-    return np.concatenate(starts)

@@ -1,9 +1,9 @@
 """How much training text there is, without downloading it or waiting long for a tokenizer."""
 
 import sys
-from pathlib import Path
 
-from lilm_lightning.data import LilmDataModule, Source
+from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.batches.chat_start import is_here
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.read.listing import list_files
 from lilm_lightning.errors import UserError
@@ -14,7 +14,7 @@ _QUICK_BYTES = 100e6
 def is_quick_to_prepare(data: LilmDataModule) -> bool:
     train = {name: s for stage in data.timeline.stages for name, s in stage.train.items()}
     sources = [*train.values(), *data.sources("val").values()]
-    if not sources or not all(map(_is_here, sources)):
+    if not sources or not all(map(is_here, sources)):
         return False
     try:
         files = [file for source in sources for file in list_files(source, "train")]
@@ -22,12 +22,6 @@ def is_quick_to_prepare(data: LilmDataModule) -> bool:
         print(f"warning: {str(error).splitlines()[0]}", file=sys.stderr)
         return False
     return sum(file.size or 0 for file in files if file.format not in ("bin", "npy")) < _QUICK_BYTES
-
-
-def _is_here(source: Source) -> bool:
-    # A Hub name is `owner/name`, where there is no folder `owner`.
-    first, *rest = Path(source.path).expanduser().parts or ["."]
-    return "://" not in source.path and (len(rest) != 1 or Path(first).exists())
 
 
 def shares(stage: Stage, data: LilmDataModule | None) -> dict[str, float | None]:

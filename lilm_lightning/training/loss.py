@@ -24,6 +24,8 @@ class LossDetails:
     """What `summed_loss` fills in beside its result, without a gradient."""
 
     wants_max_logit: bool = False
+    #: Whether other batches have other numbers of tokens, for which one graph must serve.
+    length_varies: bool = False
     #: In the shape of the targets, and 0 where they are not scored.
     token_losses: Tensor | None = None
     max_logit: Tensor | None = None
@@ -130,7 +132,11 @@ class _SummedLoss(torch.autograd.Function):
             logits = _logits(hidden[rows], weight, len(head))
             if details.wants_max_logit:
                 largest.append(logits.amax())
-            chunk_losses, logits_grad = score(logits, flat_targets[rows])
+            wanted = flat_targets[rows]
+            if compiled and details.length_varies:
+                torch._dynamo.mark_dynamic(logits, 0)
+                torch._dynamo.mark_dynamic(wanted, 0)
+            chunk_losses, logits_grad = score(logits, wanted)
             del logits
             loss += chunk_losses.sum()
             losses.append(chunk_losses)

@@ -1,6 +1,5 @@
 """The LightningModule."""
 
-import copy
 import hashlib
 import math
 import os
@@ -13,26 +12,25 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lilm_lightning.checkpoints import lineage, optimizer_state, weights
+from lilm_lightning.checkpoints import lineage, weights
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.checkpoints.vocabulary import Growth, match_tokenizer
 from lilm_lightning.checkpoints.weights import Weights
-from lilm_lightning.data import IGNORE_INDEX, Batch, History, LilmDataModule
+from lilm_lightning.data import Batch, History, LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import AdamW, Cosine, Muon, ParameterGroups, Schedule, parameter_groups
 from lilm_lightning.optim.shards import shard_like
 from lilm_lightning.training import hardware, lightning_private, step_counting
-from lilm_lightning.training.averaged_weights import AveragedWeights
 from lilm_lightning.training.compiling import compile_blocks
-from lilm_lightning.training.loss import token_losses
-from lilm_lightning.training.metrics import Scores
 from lilm_lightning.training.rehearsal import rehearse
+from lilm_lightning.training.saved_optimizer import PREFIX, SavedOptimizer, leave_out_new_rows
+from lilm_lightning.training.scoring import Scoring
 from lilm_lightning.training.step_guard import StepGuard, local_grad_norms
 from lilm_lightning.training.step_metrics import StepMetrics, as_tensors, logs_next_step, publish
 from lilm_lightning.training.step_totals import StepTotals
@@ -85,14 +83,17 @@ class LilmModule(LightningModule):
         self.scores: dict[str, float] = {}
         self._rate: float | None = None
         self._flops_by_length: dict[int, int] = {}
-        self._averaged = AveragedWeights()
-        self._saved_optimizer: dict[str, Any] | None = None
+        self._saved = SavedOptimizer()
+        self._growth = Growth(self.config)
         self._is_configured = False
         self._history: History | None = None
         with torch.device("meta"):
             self.model = LilmModel(self.config)
         # Built on the meta device, the weights wait for configure_model, after any sharding.
         if torch.get_default_device().type != "meta":
+            # Only the data can tell if the further rows are for control tokens. Setup checks that.
+            if init_from and 0 < (rows := self.first_weights.rows()) < self.config.vocab_size:
+                self._growth = Growth(self.config, range(rows, self.config.vocab_size))
             self._materialise(torch.get_default_device())
 
     @classmethod
@@ -134,8 +135,10 @@ class LilmModule(LightningModule):
         if data.timeline.ends:
             self._check_stages_fit(data)
         if self.init_from:
-            self.first_weights.for_model(self.model)
-            self.first_weights.require_same_tokenizer(data.tokenizer.fingerprint)
+            match_tokenizer(data, self.first_weights)
+        self._growth = Growth.of(self.config, data)
+        if self.init_from:
+            self.first_weights.for_model(self._growth.before(self.model))
 
     def _check_stages_fit(self, data: LilmDataModule) -> None:
         with torch.device("meta"):
@@ -190,6 +193,9 @@ class LilmModule(LightningModule):
         # Not before now, as a stage's last step is validated and saved with its own config.
         if any(getattr(self.config, key) != value for key, value in self.stage.model.items()):
             self._reconfigure_for(self.stage)
+        is_first = not batch_idx % self.trainer.accumulate_grad_batches
+        if is_first and 0 < self._growth.step == self.global_step:
+            self._growth.begin(self.model)
 
     def _reconfigure_for(self, stage: Stage) -> None:
         self.config = replace(self.config, **stage.model)
@@ -225,13 +231,14 @@ class LilmModule(LightningModule):
     @torch.no_grad()
     def _materialise(self, device: torch.device) -> None:
         self.model.to_empty(device=device)
+        before = self._growth.before(self.model)
         initial = (
-            self.first_weights.for_model(self.model).items()
+            self.first_weights.for_model(before).items()
             if self.init_from
-            else self.model.initial_weights(torch.Generator().manual_seed(self._seed_for("init")))
+            else before.initial_weights(torch.Generator().manual_seed(self._seed_for("init")))
         )
         state = self.model.state_dict()
-        for name, weight in initial:
+        for name, weight in self._growth.grown(initial):
             state[name].copy_(shard_like(weight.to(state[name].dtype), state[name]))
 
     def _flops_per_token(self, seq_len: int) -> int:
@@ -255,17 +262,7 @@ class LilmModule(LightningModule):
     def configure_optimizers(self) -> Optimizer:
         optimizer = self._build_optimizer()
         lightning_private.unscale_before_clipping(optimizer)
-        self._built_groups = [dict(group) for group in optimizer.param_groups]
-        saved, self._saved_optimizer = self._saved_optimizer, None
-        if saved and saved["class"] == optimizer_state.class_name(optimizer):
-            optimizer_state.restore(saved, optimizer, self.model)
-            if "trained_weights" in saved:
-                self.trainer.strategy.load_model_state_dict(
-                    {"state_dict": saved["trained_weights"]}
-                )
-        elif saved:
-            rank_zero_warn(f"The checkpoint's optimizer is {saved['class']}; this one starts anew.")
-        self._averaged = AveragedWeights(optimizer)
+        self._saved.restore(optimizer, self.model, self.trainer.strategy)
         return optimizer
 
     def _build_optimizer(self) -> Optimizer:
@@ -296,7 +293,7 @@ class LilmModule(LightningModule):
         total = self.trainer.max_steps
         factor = self.data.timeline.rate(min(self.global_step + 1, total), self.schedule, total)
         groups = self.trainer.optimizers[0].param_groups
-        for group, built in zip(groups, self._built_groups, strict=True):
+        for group, built in zip(groups, self._saved.built_groups, strict=True):
             if built.get("lr") is not None:
                 group["lr"] = built["lr"] * factor
 
@@ -313,8 +310,10 @@ class LilmModule(LightningModule):
         seed = self._seed_for("dropout", self.global_step, self.global_rank, micro_step)
         hardware.seed_device(self.device, seed)
 
-        loss_of = partial(self.totals.score, batch=batch, compiled=self.compiles)
-        share: Tensor = self.model(batch["inputs"], loss_of) / max(batch["step_targets"], 1)
+        rows = self._growth.head_rows(self.global_step + 1)
+        loss_of = partial(self.totals.score, batch=batch, rows=rows, compiled=self.compiles)
+        summed: Tensor = self.model(batch["inputs"], loss_of, documents=batch.get("documents"))
+        share = summed / max(batch["step_targets"], 1)
         self.step_loss = share.detach() + (self.step_loss if micro_step else 0)
         # Lightning divides by the accumulation, and the gradients are averaged over the ranks.
         scaled = share * (accumulation * trainer.world_size)
@@ -383,36 +382,26 @@ class LilmModule(LightningModule):
 
     def on_train_end(self) -> None:
         self._history = self.data.history_at(self.global_step)
-        self._averaged.enter()
+        self._saved.averaged.enter()
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn == TrainerFn.FITTING:
-            self._averaged.enter()
+            self._saved.averaged.enter()
 
     def _start_scoring(self, split: str) -> None:
-        self._total = Scores(self.device)
-        self._by_source = {name: Scores(self.device) for name in self.data.source_names(split)}
+        names, rows = self.data.source_names(split), self._growth.head_rows(self.global_step)
+        self._scoring = Scoring(self.model, split, names, rows, self.device)
 
-    def _score(self, batch: Batch) -> None:
-        targets = batch["targets"]
-        losses = self.model(batch["inputs"], partial(token_losses, targets=targets))
-        tokens = (targets != IGNORE_INDEX).sum()
-        for scores in (self._total, list(self._by_source.values())[batch["source"]]):
-            scores.update(losses, tokens, batch["text_bytes"])
-
-    def _compute_scores(self, split: str) -> None:
+    def _compute_scores(self) -> None:
         if self._fsdp:
             self._fsdp.release_weights(self.model)
-        self.scores = {f"{split}/{key}": value for key, value in self._total.compute().items()}
-        if len(self._by_source) > 1:
-            for name, scores in self._by_source.items():
-                self.scores |= {f"{split}/{name}/{k}": v for k, v in scores.compute().items()}
+        self.scores = self._scoring.compute()
         if not self.trainer.sanity_checking:
             self.trainer.callback_metrics.update(as_tensors(self.scores))
 
     def _finish_scoring(self) -> None:
         if self.trainer.state.fn == TrainerFn.FITTING:
-            self._averaged.leave()
+            self._saved.averaged.leave()
         if self.trainer.sanity_checking:
             return
         if self.trainer.state.fn != TrainerFn.FITTING:
@@ -427,14 +416,18 @@ class LilmModule(LightningModule):
         self._start_scoring("val")
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._score(batch)
+        self._scoring.add(batch)
         # Not at the epoch's end, where callbacks come first and would read the last one's.
         trainer = self.trainer
         batches = (
             trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         )
         if batch_idx + 1 == sum(batches):
-            self._compute_scores("val")
+            if not trainer.sanity_checking:
+                is_fitting = trainer.state.fn == TrainerFn.FITTING
+                later = self.data.later_loaders(self.global_step, is_fitting=is_fitting)
+                self._scoring.add_later(later, trainer)
+            self._compute_scores()
 
     def on_validation_epoch_end(self) -> None:
         self._finish_scoring()
@@ -443,54 +436,45 @@ class LilmModule(LightningModule):
         self._start_scoring("test")
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._score(batch)
+        self._scoring.add(batch)
         if batch_idx + 1 == sum(self.trainer.num_test_batches):
-            self._compute_scores("test")
+            self._compute_scores()
 
     def on_test_epoch_end(self) -> None:
         self._finish_scoring()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        is_base = self._growth.is_pending(self.global_step)
         Checkpoint.complete(
             checkpoint,
-            asdict(self.config),
+            asdict(replace(self.config, vocab_size=self._growth.head_rows(self.global_step))),
             self.data,
             tokens_seen=self.tokens_seen,
             flops_seen=self.flops_seen,
             skipped_steps=int(self.guard.skipped),
             lr=self._rate,
         )
-        was_averaged, trained = self._averaged.in_place, {}
-        if self._averaged:
-            # Every command reads the average. Only a resume needs the weights that are trained.
-            self._averaged.enter()
-            checkpoint["state_dict"] = self._copy_of_weights()
-            self._averaged.leave()
-            trained = {"trained_weights": self._copy_of_weights()}
-        if states := checkpoint.get("optimizer_states"):
-            optimizer = self.trainer.optimizers[0]
-            states[0] = trained | optimizer_state.by_name(
-                states[0], optimizer, self.model, self._built_groups
-            )
-        if was_averaged:
-            self._averaged.enter()
-
-    def _copy_of_weights(self) -> dict[str, Any]:
-        return copy.deepcopy(self.trainer.strategy.lightning_module_state_dict())
+        self._saved.put(checkpoint, self.model, self.trainer.strategy)
+        if is_base:
+            leave_out_new_rows(checkpoint, self._growth)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Checkpoint.of(checkpoint)
-        weights.require_same_architecture(saved.config, self.config, str(saved.path))
+        if has_trainer := lightning_private.trainer_of(self) is not None:
+            if saved.tokenizer.extends(self.data.first_tokenizer) and saved.tokenizer.chat:
+                self.data.use_tokenizer(saved.tokenizer)
+            self._growth = Growth.of(self.config, self.data)
+        weights.require_same_architecture(saved.config, self._growth.config_before, str(saved.path))
         self.tokens_seen, self._rate = saved.tokens_seen, saved.lr
         self.flops_seen = saved.flops_seen or saved.tokens_seen * self._flops_per_token(
             saved.seq_len
         )
         self.guard = StepGuard(torch.device("cpu"), saved.skipped_steps)
         self._history = saved.history
-        if lightning_private.trainer_of(self) is None:
+        if not has_trainer:
             return
         data = self.data
-        fingerprints = saved.tokenizer.fingerprint, data.tokenizer.fingerprint
+        fingerprints = saved.tokenizer.fingerprint, data.first_tokenizer.fingerprint
         weights.require_same_tokenizer(*fingerprints, str(saved.path))
         lightning_private.set_step(self.trainer, saved.step)
         if data.timeline.ends:
@@ -502,6 +486,7 @@ class LilmModule(LightningModule):
             data.prepare(self.trainer.state.fn)
             if self.trainer.state.fn == TrainerFn.FITTING:
                 self._plan_steps()
-        if self.trainer.state.fn == TrainerFn.FITTING and checkpoint.get("optimizer_states"):
-            # Taken out, since Lightning would put the saved rate in place of the configured one.
-            self._saved_optimizer = checkpoint["optimizer_states"].pop()
+        grown = self._growth.grown(saved.weights.items(), saved.step, PREFIX)
+        checkpoint["state_dict"] = dict(grown) if self._growth.new else saved.weights
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._saved.take(checkpoint, self._growth, saved.step)

@@ -66,6 +66,8 @@ class StepMetrics(Callback):
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}
         self._clock: tuple[float, int] | None = None
+        #: Since the clock started.
+        self._scored_tokens = 0
         self._peak_flops: float | None = None
         self._history = LossHistory()
         self._module: TrainedModule | None = None
@@ -96,6 +98,7 @@ class StepMetrics(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._clock is None:
             self._clock = time.perf_counter(), cast(TrainedModule, pl_module).tokens_seen
+            self._scored_tokens = 0
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -103,6 +106,7 @@ class StepMetrics(Callback):
         if not ends_step(trainer, batch_idx):
             return
         module = cast(TrainedModule, pl_module)
+        self._scored_tokens += module.totals.targets
         self._note(module)
         if module.totals.diagnostics:
             self._log_step(module)
@@ -159,12 +163,14 @@ class StepMetrics(Callback):
         metrics = {}
         if self._clock:
             started, tokens_then = self._clock
-            speed = (module.tokens_seen - tokens_then) / (time.perf_counter() - started)
-            metrics["perf/tokens_per_second"] = speed
+            tokens, seconds = module.tokens_seen - tokens_then, time.perf_counter() - started
+            speed = metrics["perf/tokens_per_second"] = tokens / seconds
+            if self._scored_tokens < tokens:
+                metrics["perf/scored_tokens_per_second"] = self._scored_tokens / seconds
             if self._peak_flops:
                 flops = speed * module.model.flops_per_token(seq_len)
                 metrics["perf/mfu"] = flops / (self._peak_flops * module.trainer.world_size)
-        self._clock = time.perf_counter(), module.tokens_seen
+        self._clock, self._scored_tokens = (time.perf_counter(), module.tokens_seen), 0
         if memory := hardware.peak_memory_gb(module.device):
             metrics["perf/peak_memory_gb"] = memory
         return metrics

@@ -9,6 +9,7 @@ from torch import Tensor
 from lilm_lightning.data import IGNORE_INDEX, Batch
 from lilm_lightning.training.diagnostics import Diagnostics
 from lilm_lightning.training.loss import LossDetails, summed_loss
+from lilm_lightning.training.scored_tokens import ScoredTokens
 from lilm_lightning.training.stop_vote import StopVote
 
 
@@ -18,18 +19,27 @@ class StepTotals:
     def __init__(self, sources: int, *, logs: bool) -> None:
         self.diagnostics = Diagnostics() if logs else None
         self._sources = sources
-        #: False if labels leave the whole step without a scored token, and so without a loss.
-        self.has_targets = True
+        #: The scored tokens of the whole step. Labels may leave none, and so no loss.
+        self.targets = 1
         #: (2, sources): the summed loss and the scored tokens.
         self.by_source: Tensor = torch.zeros((), device="cpu")
 
-    def score(self, hidden: Tensor, head: Tensor, *, batch: Batch, compiled: bool) -> Tensor:
-        """A micro-batch's summed loss, as the model's `read_out`."""
+    @property
+    def has_targets(self) -> bool:
+        return self.targets > 0
+
+    def score(
+        self, hidden: Tensor, head: Tensor, *, batch: Batch, rows: int, compiled: bool
+    ) -> Tensor:
+        """A micro-batch's summed loss over so many rows of the head, as the model's `read_out`."""
         targets, details = batch["targets"], LossDetails(self.diagnostics is not None)
-        loss = summed_loss(hidden, head, targets, compiled=compiled, details=details)
-        self.has_targets = batch["step_targets"] > 0
+        scored, details.length_varies = ScoredTokens(batch), "scored" in batch
+        inputs = scored.of(hidden), head[:rows] if rows < len(head) else head, scored.targets
+        loss = summed_loss(*inputs, compiled=compiled, details=details)
+        self.targets = batch["step_targets"]
         assert details.token_losses is not None
-        by_row = torch.stack((details.token_losses, targets != IGNORE_INDEX)).sum(-1)[:, None]
+        losses = scored.spread(details.token_losses)
+        by_row = torch.stack((losses, targets != IGNORE_INDEX)).sum(-1)[:, None]
         if self._sources > 1:
             # Not index_add, whose order of additions on a GPU differs from run to run.
             numbers = torch.arange(self._sources, device=targets.device)

@@ -2,11 +2,13 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from lightning.pytorch import LightningDataModule
 
+from lilm_lightning.data.batches.chat_start import first_chat_step
+from lilm_lightning.data.batches.conversation_rows import Packing, evaluation_rows, training_rows
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader
@@ -16,6 +18,7 @@ from lilm_lightning.data.batches.splits import SourceSummary
 from lilm_lightning.data.batches.timeline import Stage, Timeline
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.data.tokens.bpe import requested_size, train_bpe
+from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.data.tokens.preparation import prepare_share, writing_cache
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, Tokenizer
@@ -39,6 +42,10 @@ class LilmDataModule(LightningDataModule):
         micro_batch_size: The most sequences on a device at once. By default, its whole share.
         test_stride: Tokens between test windows. Fewer than `seq_len` give more context.
         skip_batches: Batches to pass over after a checkpoint.
+        isolate_documents: Keep each token from seeing other documents in its row. By default it
+            is on for conversations, and off for plain text.
+        chat_template: A Jinja file, a model's name or `chatml`. By default the tokenizer's own,
+            or else ChatML.
     """
 
     def __init__(
@@ -54,6 +61,8 @@ class LilmDataModule(LightningDataModule):
         micro_batch_size: int | None = None,
         test_stride: int | None = None,
         skip_batches: int = 0,
+        isolate_documents: bool | None = None,
+        chat_template: str | None = None,
     ) -> None:
         super().__init__()
         counts = {"seq_len": seq_len, "batch_size": batch_size}
@@ -72,6 +81,8 @@ class LilmDataModule(LightningDataModule):
         self.batch_size = batch_size
         self.micro_batch_size = micro_batch_size
         self.skip_batches = skip_batches
+        self.isolate_documents = isolate_documents
+        self.chat_template = chat_template and os.fspath(chat_template)
         settings = {"train": train, "val": val, "test": test}
         self._sources = {split: named_sources(value, split) for split, value in settings.items()}
         only = Stage("", 0, None, self._sources["train"], seq_len, batch_size, micro_batch_size)
@@ -85,6 +96,9 @@ class LilmDataModule(LightningDataModule):
         self._tokenizer_name = os.fspath(tokenizer)
         self._bpe_size = requested_size(self._tokenizer_name)
         self._tokenizer: Tokenizer | None = None
+        self._chat: tuple[Tokenizer, int] | None = None
+        self._needed: Collection[str] = tuple(self._sources)
+        self._asks_servers = True
         #: What the weights had read before this run. None for new ones.
         self.inherited: History | None = None
         #: Whether that is settled, where under a plain Trainer each `fit` decides it anew.
@@ -94,8 +108,8 @@ class LilmDataModule(LightningDataModule):
         self.seed: int | None = None
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        """Loaded, or trained, on first use."""
+    def first_tokenizer(self) -> Tokenizer:
+        """As it is before this run adds a chat template. Loaded, or trained, on first use."""
         if self._tokenizer is None:
             with writing_cache():
                 if self._bpe_size:
@@ -107,11 +121,46 @@ class LilmDataModule(LightningDataModule):
                     self._tokenizer = load_pretrained(self._tokenizer_name)
         return self._tokenizer
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """With a chat template and its control tokens, if any source holds conversations."""
+        return self._for_chat()[0]
+
+    @property
+    def chat_start(self) -> int:
+        """The steps that go without that template. Only a later stage makes it more than 0."""
+        return self._for_chat()[1]
+
+    def tokenizer_at(self, step: int) -> Tokenizer:
+        """That of a model which has taken so many steps."""
+        return self.first_tokenizer if 0 < self.chat_start >= step else self.tokenizer
+
+    def _for_chat(self) -> tuple[Tokenizer, int]:
+        if self._chat is None:
+            stages = self.timeline.stages if "train" in self._needed else ()
+            splits = (split for split in self._needed if split != "train")
+            scored = [(split, s) for split in splits for s in self._sources[split].values()]
+            start = first_chat_step(stages, scored, asks_servers=self._asks_servers)
+            first = chat = self.first_tokenizer
+            if start is not None or self.chat_template:
+                chat = for_chat(first, self.chat_template)
+            # Labelled ids take a template too, but can hold no token that it would add.
+            is_idle = start is None and chat.vocab_size > first.vocab_size
+            self._chat = first if is_idle else chat, start or 0
+        return self._chat
+
+    def only_for(self, command: str) -> None:
+        """Look for conversations only in what this command reads. `plan` asks no server."""
+        if needed := _SPLITS_OF_COMMAND.get("fit" if command in ("plan", "inspect") else command):
+            self._needed = (*needed, "train") if "val" in needed and self.holds_out else needed
+        self._asks_servers, self._chat = command != "plan", None
+
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Use this one, from a checkpoint for instance, whatever the `tokenizer` setting says."""
-        if self._tokenizer is not None and self._tokenizer.fingerprint != tokenizer.fingerprint:
+        before = self._prepared and self.tokenizer
+        self._tokenizer, self._chat = tokenizer, None
+        if before and before.state() != self.tokenizer.state():
             self._prepared = self._plan = None
-        self._tokenizer = tokenizer
 
     def use_stages(self, stages: Sequence[Stage]) -> None:
         """The first must have this module's own settings. Validation keeps to those."""
@@ -126,7 +175,7 @@ class LilmDataModule(LightningDataModule):
                 train[name] = source
             renamed.append(replace(stage, train=train))
         self.timeline, self._sources["train"] = Timeline(renamed), known
-        self._prepared = self._plan = None
+        self._prepared = self._plan = self._chat = None
 
     def go_on_from(self, history: History | None) -> None:
         """Read on from where a model stands, and keep its hold-out."""
@@ -136,6 +185,8 @@ class LilmDataModule(LightningDataModule):
     @property
     def prepared(self) -> PreparedData:
         if self._prepared is None:
+            if not self._asks_servers:
+                self._asks_servers, self._chat = True, None
             first, history = list(self.timeline.stages[0].train), self.inherited or History()
             arguments = self._sources, first, self._hold_out, self.tokenizer, history
             self._prepared = PreparedData(*arguments)
@@ -165,7 +216,7 @@ class LilmDataModule(LightningDataModule):
 
     def notes(self) -> list[str]:
         """What the user should know of the prepared data."""
-        notes, before = list(self.prepared.notes), self.inherited
+        notes, before = [*self.prepared.notes, *self.packing_notes()], self.inherited
         if before is None or self._plan is None:
             return notes
         names = [n for n in self.source_names("train") if self.prepared.was_divided_before(n)]
@@ -181,6 +232,29 @@ class LilmDataModule(LightningDataModule):
         if lengths and now.seq_len not in lengths:
             notes.append(f"data.seq_len {now.seq_len} cuts other windows, so a new pass starts.")
         return notes
+
+    def packings(self, stage: Stage) -> dict[str, Packing]:
+        """How each of a stage's sources of conversations fills its rows."""
+        texts = ((name, self.prepared.train[name]) for name in stage.train)
+        return {
+            n: training_rows(text, stage.seq_len).packing for n, text in texts if text.is_packed
+        }
+
+    def packing_notes(self) -> list[str]:
+        """Of the prepared splits: how full the rows are, and what did not fit."""
+        notes, splits = [], self.prepared.splits
+        for stage in self.timeline.stages if self._plan else ():
+            for name, packing in self.packings(stage).items():
+                notes.append(f"{name}: {packing}.")
+                notes += [f"warning: {name}: {packing.losses()}."] * bool(packing.losses())
+        for split in ("val", "test"):
+            for name, text in splits.get(split, {}).items():
+                if text.is_packed:
+                    rows = evaluation_rows(text, self.seq_len, self._stride(split))
+                    notes += [
+                        f"{name} ({split}): {said}." for said in [rows.packing.losses()] if said
+                    ]
+        return list(dict.fromkeys(notes))
 
     def has_split(self, split: str) -> bool:
         return bool(self._sources["train" if split == "val" and self._hold_out else split])
@@ -211,11 +285,21 @@ class LilmDataModule(LightningDataModule):
             return self._prepare_part(splits, part)
         if "train" in splits:
             self.plan  # noqa: B018 - refuses a source that is too short
+        texts = [(split, *entry) for split in splits for entry in self._split(split).items()]
+        if "val" in splits:
+            later = self._later_hold_out(None, is_fitting="train" in splits)
+            texts += [("val", *entry) for entry in later.items()]
         return [
             SourceSummary(split, name, source.documents, len(source), source.text_bytes)
-            for split in splits
-            for name, source in self._split(split).items()
+            for split, name, source in texts
         ]
+
+    def _later_hold_out(self, step: int | None, *, is_fitting: bool) -> dict[str, EvalText]:
+        if not self.timeline.ends:
+            return {} if is_fitting else self.prepared.carried_later_hold_out
+        stages = (stage for stage in self.timeline.stages if step is None or stage.start < step)
+        begun = {name for stage in stages for name in stage.train}
+        return {name: text for name, text in self.prepared.later_hold_out.items() if name in begun}
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.inherited and not (self.has_fixed_start or self._global_step()):
@@ -270,12 +354,15 @@ class LilmDataModule(LightningDataModule):
     def train_batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """A rank's whole share of the batch of a step, counted from 0."""
         share = sum(self.timeline.after(step).micro_batches(world_size))
-        loader = TrainLoader(self.plan, self.timeline, self.prepared.train, rank)
+        arguments = self.plan, self.timeline, self.prepared.train
+        loader = TrainLoader(*arguments, rank, isolate_documents=self.isolate_documents)
         return next(loader.batches(step, [share]))
 
     def train_dataloader(self) -> TrainLoader:
         arguments = self.plan, self.timeline, self.prepared.train
-        return TrainLoader(*arguments, *self._placement(), self._global_step)
+        return TrainLoader(
+            *arguments, *self._placement(), self._global_step, self.isolate_documents
+        )
 
     def val_dataloader(self) -> EvalLoader | list[EvalLoader]:
         """Without a validation split, no loaders, which Lightning takes as no validation."""
@@ -288,10 +375,27 @@ class LilmDataModule(LightningDataModule):
         self, split: str, rank: int = 0, world_size: int = 1, pin: bool = False
     ) -> EvalLoader:
         """A rank's pass over "val" or "test", without a trainer."""
-        share = replace(self.timeline.stages[0], batch_size=max(1, self.batch_size // world_size))
-        sources, rows = list(self._split(split).values()), share.micro_batches(1)[0]
-        stride = self.test_stride if split == "test" else None
-        return EvalLoader(sources, self.seq_len, rows, rank, world_size, pin, stride)
+        sources, first = list(self._split(split).values()), self.timeline.stages[0]
+        placement = _rows_to_score(first, world_size), rank, world_size, pin
+        return EvalLoader(
+            sources, self.seq_len, *placement, self._stride(split), self.isolate_documents
+        )
+
+    def later_loaders(self, step: int, *, is_fitting: bool) -> dict[str, EvalLoader]:
+        """A rank's passes over what later stages have held out by a step, in rows of its length."""
+        loaders, stage = {}, self.timeline.after(step - 1)
+        length = stage.seq_len
+        if not self.timeline.ends and self.inherited and self.inherited.segments:
+            length = self.inherited.segments[-1].seq_len
+        rank, world_size, pin = self._placement()
+        rows = max(1, _rows_to_score(stage, world_size) * stage.seq_len // length)
+        for name, text in self._later_hold_out(step, is_fitting=is_fitting).items():
+            arguments = length, rows, rank, world_size, pin, None, self.isolate_documents
+            loaders[name] = EvalLoader([text], *arguments)
+        return loaders
+
+    def _stride(self, split: str) -> int | None:
+        return self.test_stride if split == "test" else None
 
     def _require(self, split: str) -> None:
         if not self.has_split(split):
@@ -323,6 +427,10 @@ class LilmDataModule(LightningDataModule):
         if (trainer := self.trainer) is None:
             return 0, 1, False
         return trainer.global_rank, trainer.world_size, trainer.strategy.root_device.type == "cuda"
+
+
+def _rows_to_score(stage: Stage, world_size: int) -> int:
+    return replace(stage, batch_size=max(1, stage.batch_size // world_size)).micro_batches(1)[0]
 
 
 def _global_seed() -> int:

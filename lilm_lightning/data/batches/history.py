@@ -77,6 +77,8 @@ class History:
     hold_out_settings: dict[str, Any] | None = None
     #: The latest automatic hold-out.
     hold_out: list[HeldOutText] = field(default_factory=list)
+    #: The conversations that the stages after the first have held out.
+    later_hold_out: list[HeldOutText] = field(default_factory=list)
     #: For a hash of a source's setting, the fingerprint of the corpus that it gave.
     corpora: dict[str, str] = field(default_factory=dict)
     #: Each source's setting by its content, for `inspect` to find its text again.
@@ -87,7 +89,7 @@ class History:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "History":
-        parts = {
+        parts: dict[str, Any] = {
             "segments": [
                 Segment(**s | {"cursors": [Cursor(**cursor) for cursor in s["cursors"]]})
                 for s in state["segments"]
@@ -96,14 +98,17 @@ class History:
                 corpus: Division(**d | {"sketch": Sketch(**d["sketch"])})
                 for corpus, d in state["divisions"].items()
             },
-            "hold_out": [HeldOutText(**text) for text in state["hold_out"]],
         }
+        for key in ("hold_out", "later_hold_out"):
+            parts[key] = [HeldOutText(**text) for text in state.get(key, ())]
         return cls(**{**state, **parts})
 
     def without_text(self) -> "History":
         """Only hashes and counts."""
         segments = [replace(segment, names=segment.contents) for segment in self.segments]
-        return replace(self, segments=segments, hold_out=[], corpora={}, sources={})
+        return replace(
+            self, segments=segments, hold_out=[], later_hold_out=[], corpora={}, sources={}
+        )
 
     def for_new_run(self) -> "History":
         """For a run that takes the weights, and counts its own steps from 0."""

@@ -43,10 +43,13 @@ class HoldOut:
         indexes: Iterable[Index],
         is_text: bool = True,
         unseen: Callable[[Held, float], Held] = lambda candidates, _: candidates,
+        *,
+        keeps_whole: bool = False,
     ) -> Held:
         """Whole documents in hash order, or if they are too large for that, the tail of one.
 
         `unseen` picks the candidates that no ancestor has trained on, up to a total size.
+        With `keeps_whole`, as for conversations, there is no tail, and up to half may be taken.
         """
         cap = (self.max_bytes or math.inf) / (1 if is_text else _BYTES_PER_TOKEN)
         total, groups, longest = _survey(indexes, max(_MOST_DOCUMENTS, cap / 64))
@@ -54,7 +57,8 @@ class HoldOut:
             return {}
         target = min(self.fraction * total, cap)
         # A small corpus may give up to a tenth, if that keeps its documents whole.
-        for limit in min(1.25 * target, (total + target) / 2, cap), min(total / 10, cap):
+        limits = [min(1.25 * target, (total + target) / 2, cap), min(total / 10, cap)]
+        for limit in limits + [(total + target) / 2] * keeps_whole:
             fitting = groups[groups[:, 1] <= limit].tolist()
             allowed = unseen({document: (0, length) for document, _, length in fitting}, 2 * limit)
             held, size = {}, 0
@@ -64,6 +68,8 @@ class HoldOut:
                     size += group_size
             if size >= target / 2:
                 return held
+        if keeps_whole:
+            return held
         length, document = longest
         copies = max(1, int(groups[groups[:, 0] == document, 1].sum()) // length)
         tail = math.ceil(min(target / copies, length * max(self.fraction, 0.5)))
@@ -128,7 +134,9 @@ def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
     whole = asked_size = 0
     for start, tokens, size, offset, document in held_chunks(corpus, held):
         low, high = (min(size, max(0, edge - offset)) for edge in held[document])
-        if low == high:
+        if corpus.is_conversations:
+            low, high = 0, size
+        elif low == high:
             continue
         asked_size += high - low
         if offset <= held[document][0]:
@@ -151,13 +159,16 @@ def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
     if corpus.is_text:
         size = sum(corpus.bytes_before(stop) - corpus.bytes_before(start) for start, stop in taken)
     remaining = corpus.documents and corpus.documents - whole
+    # Said here, since labelled ids that an earlier run read in windows must stay so.
+    kind = {"is_packed": True} if corpus.is_conversations else {}
     return {
-        "train": {"ranges": train, "documents": remaining, "size": corpus.size - size},
+        "train": {"ranges": train, "documents": remaining, "size": corpus.size - size, **kind},
         "val": {
             "ranges": after_eot(corpus, taken),
             "documents": len(asked),
             "size": size,
             "held": digest(asked, asked_size),
+            **kind,
         },
     }
 

@@ -3,21 +3,26 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from lilm_lightning.data.batches.conversation_rows import IGNORE_INDEX as IGNORE_INDEX
+from lilm_lightning.data.batches.conversation_rows import evaluation_rows, training_rows
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.selection import EvalText, Selection
 from lilm_lightning.data.batches.timeline import Timeline
-
-IGNORE_INDEX = -100
 
 
 class Batch(TypedDict):
     inputs: torch.Tensor  # [rows, seq_len]
     targets: torch.Tensor  # [rows, seq_len], IGNORE_INDEX where nothing is scored
+    #: Where documents are isolated: [rows, seq_len], in which each run of equal values is one.
+    documents: NotRequired[torch.Tensor]
+    #: With conversations: the places of the scored tokens in `targets.flatten()`.
+    scored: NotRequired[torch.Tensor]
     #: In training: [rows], each row's place in `LilmDataModule.source_names("train")`.
     sources: NotRequired[torch.Tensor]
     #: In training: the scored tokens of the whole step, over all ranks and micro-batches.
@@ -28,9 +33,29 @@ class Batch(TypedDict):
     text_bytes: NotRequired[int]
 
 
-def _empty_batch(rows: int, seq_len: int, pin: bool) -> Batch:
-    inputs, targets = torch.empty(2, rows, seq_len, dtype=torch.int64, device="cpu", pin_memory=pin)
-    return {"inputs": inputs, "targets": targets}
+def _empty_batch(rows: int, seq_len: int, pin: bool, isolates: bool) -> Batch:
+    shape = 2 + isolates, rows, seq_len
+    inputs, targets, *rest = torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=pin)
+    batch: Batch = {"inputs": inputs, "targets": targets}
+    if isolates:
+        batch["documents"] = rest[0]
+    return batch
+
+
+def _isolates(text: EvalText, setting: bool | None) -> bool:
+    return text.is_packed if setting is None else setting
+
+
+def _row(batch: Batch, row: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
+    """Its inputs, targets and documents, to be written to."""
+    documents = batch["documents"].numpy()[row] if "documents" in batch else None
+    return batch["inputs"].numpy()[row], batch["targets"].numpy()[row], documents
+
+
+def _find_scored(batch: Batch, pin: bool) -> None:
+    """Here on the host, so that the loss can pass over the rest without waiting for the device."""
+    places = torch.from_numpy(np.flatnonzero(batch["targets"].numpy() != IGNORE_INDEX))
+    batch["scored"] = places.pin_memory() if pin else places
 
 
 @dataclass
@@ -45,6 +70,7 @@ class TrainLoader:
     world_size: int = 1
     pin: bool = False
     current_step: Callable[[], int] = int
+    isolate_documents: bool | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         for step in count(self.current_step()):
@@ -57,31 +83,56 @@ class TrainLoader:
 
         def windows(first: int, rows: int) -> Iterator[tuple[str, int]]:
             places = (segment.place(step, row) for row in range(first, first + rows))
-            return ((segment.names[source], window * length) for source, window in places)
+            return ((segment.names[source], window) for source, window in places)
 
-        step_targets = segment.batch_size * length
-        if any(self.sources[name].corpus.has_labels for name in segment.names):
+        texts, step_targets = [self.sources[n] for n in segment.names], segment.batch_size * length
+        if any(text.corpus.has_labels for text in texts):
             step_targets = sum(
-                int(self.sources[name].scored(start + 1, start + length + 1).sum())
-                for name, start in windows(0, segment.batch_size)
+                _count_targets(self.sources[name], window, length)
+                for name, window in windows(0, segment.batch_size)
             )
+        # For all batches of a stage alike, so that a compiled model sees one kind.
+        isolates = any(_isolates(text, self.isolate_documents) for text in texts)
         first = self.rank * sum(sizes)
         for rows in sizes:
-            batch = _empty_batch(rows, length, self.pin)
+            batch = _empty_batch(rows, length, self.pin, isolates)
             batch["sources"] = torch.empty(
                 rows, dtype=torch.int64, device="cpu", pin_memory=self.pin
             )
             batch["step_targets"] = step_targets
-            inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
             numbers = batch["sources"].numpy()
-            for row, (name, start) in enumerate(windows(first, rows)):
-                source, stop = self.sources[name], start + length + 1
-                ids = source.read(start, stop)
-                inputs[row], targets[row], numbers[row] = ids[:-1], ids[1:], names.index(name)
-                if source.corpus.has_labels:
-                    targets[row, ~source.scored(start + 1, stop)] = IGNORE_INDEX
+            for row, (name, window) in enumerate(windows(first, rows)):
+                numbers[row] = names.index(name)
+                self._write(self.sources[name], window, *_row(batch, row))
+            if any(text.is_packed for text in texts):
+                _find_scored(batch, self.pin)
             yield batch
             first += rows
+
+    def _write(
+        self,
+        text: Selection,
+        window: int,
+        inputs: NDArray[Any],
+        targets: NDArray[Any],
+        documents: NDArray[Any] | None,
+    ) -> None:
+        if text.is_packed:
+            training_rows(text, len(inputs)).write(window, inputs, targets, documents)
+            return
+        start, stop = window * len(inputs), (window + 1) * len(inputs) + 1
+        ids = text.read(start, stop)
+        inputs[:], targets[:] = ids[:-1], ids[1:]
+        if text.corpus.has_labels:
+            targets[~text.scored(start + 1, stop)] = IGNORE_INDEX
+        if self.isolate_documents:
+            (inputs == text.tokenizer.eot_id).cumsum(out=documents)
+
+
+def _count_targets(text: Selection, window: int, length: int) -> int:
+    if text.is_packed:
+        return training_rows(text, length).targets(window)
+    return int(text.scored(window * length + 1, (window + 1) * length + 1).sum())
 
 
 class EvalLoader:
@@ -96,13 +147,23 @@ class EvalLoader:
         world_size: int = 1,
         pin: bool = False,
         stride: int | None = None,
+        isolate_documents: bool | None = None,
     ) -> None:
+        self.isolate_documents = isolate_documents
+        #: Of the sources that hold conversations, by their numbers.
+        self.packed = {
+            number: evaluation_rows(source, seq_len, stride)
+            for number, source in enumerate(sources)
+            if source.is_packed
+        }
         self.stride = stride or seq_len
         self.sources, self.seq_len, self.pin = sources, seq_len, pin
         self.rank, self.world_size = rank, world_size
         # The first token is an end-of-text, which is context and no target.
         beyond_first = [max(0, len(source) - 1 - seq_len) for source in sources]
         windows = [1 + -(-targets // self.stride) for targets in beyond_first]
+        for number, rows in self.packed.items():
+            windows[number] = len(rows)
         self.rows = min(most_rows, -(-max(windows) // world_size))
         self._rounds = [-(-number // (self.rows * world_size)) for number in windows]
 
@@ -116,9 +177,29 @@ class EvalLoader:
 
     def _batch(self, number: int, position: int) -> Batch:
         source = self.sources[number]
-        batch = _empty_batch(self.rows, self.seq_len, self.pin)
+        isolates = _isolates(source, self.isolate_documents)
+        batch = _empty_batch(self.rows, self.seq_len, self.pin, isolates)
+        batch["inputs"].numpy()[:] = source.tokenizer.eot_id
+        batch["targets"].numpy()[:] = IGNORE_INDEX
+        write = self._write_conversations if source.is_packed else self._write_windows
+        text_bytes = write(batch, number, position * self.rows)
+        batch["source"] = number
+        batch["text_bytes"] = -1 if text_bytes is None else text_bytes
+        return batch
+
+    def _write_conversations(self, batch: Batch, number: int, first: int) -> int | None:
+        """Gives the bytes of the answers, as far as their ids tell."""
+        rows, tokenizer = self.packed[number], self.sources[number].tokenizer
+        for row in range(first, min(first + self.rows, len(rows))):
+            rows.write(row, *_row(batch, row - first))
+        _find_scored(batch, self.pin)
+        answers = batch["targets"].numpy().ravel()[batch["scored"].numpy()]
+        return int(tokenizer.token_bytes[answers].sum()) if tokenizer.byte_level else None
+
+    def _write_windows(self, batch: Batch, number: int, first: int) -> int | None:
+        """Gives the bytes of their text."""
+        source = self.sources[number]
         inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
-        inputs[:], targets[:] = source.tokenizer.eot_id, IGNORE_INDEX
 
         def reach(windows: int) -> int:
             """The tokens that the first so many windows cover."""
@@ -126,7 +207,6 @@ class EvalLoader:
                 min((windows - 1) * self.stride + self.seq_len + 1, len(source)) if windows else 0
             )
 
-        first = position * self.rows
         for row, window in enumerate(range(first, first + self.rows)):
             if reach(window) < len(source):
                 start = window * self.stride
@@ -135,7 +215,6 @@ class EvalLoader:
                 new, end = self.seq_len - self.stride if window else 0, len(ids) - 1
                 wanted = np.where(source.scored(start, start + len(ids)), ids, IGNORE_INDEX)
                 inputs[row, :end], targets[row, new:end] = ids[:-1], wanted[new + 1 :]
-        text_bytes = source.bytes_between(reach(first), reach(first + self.rows))
-        batch["source"] = number
-        batch["text_bytes"] = -1 if text_bytes is None else text_bytes
-        return batch
+        if "documents" in batch:
+            (inputs == source.tokenizer.eot_id).cumsum(axis=1, out=batch["documents"].numpy())
+        return source.bytes_between(reach(first), reach(first + self.rows))

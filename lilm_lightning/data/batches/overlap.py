@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from lilm_lightning.data.batches.selection import Selection
-from lilm_lightning.data.batches.sketch import TrainedText, blocks
+from lilm_lightning.data.batches.sketch import TrainedText, scored_blocks
 from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, SIZE, Corpus
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -34,7 +34,7 @@ def check_overlap(
             else f"{what} is a copy of training text: {shared:,} of its {total:,} documents"
         )
         raise UserError(f"{cause}. Move it, narrow data.train with a glob, or give other text.")
-    passages = trained.share(blocks(text), fewest=5) or 0
+    passages = trained.share(scored_blocks(text), fewest=5) or 0
     if shared and passages < share + _MANY_PASSAGES:
         return (
             f"warning: {what} shares {shared:,} of its {total:,} documents ({share:.1%} of its "

@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from lilm_lightning.data.batches import splits
+from lilm_lightning.data.batches.conversation_rows import training_rows
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.overlap import check_overlap
-from lilm_lightning.data.batches.selection import EvalText, HeldOutText, Selection
+from lilm_lightning.data.batches.selection import EvalText, HeldOutText, KeptSelection, Selection
 from lilm_lightning.data.batches.sketch import TrainedText
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.read.source import Source
@@ -46,6 +47,8 @@ class PreparedData:
         self._tokenizer, self._inherited = tokenizer, inherited
         self._corpora: dict[tuple[str, str], Corpus] = {}
         self._kept: list[HeldOutText] = inherited.hold_out
+        self._kept_later: list[HeldOutText] = []
+        self._histories: dict[tuple[str, ...], History] = {}
         #: Those that have been asked for.
         self.splits: dict[str, dict[str, EvalText]] = {}
         self.notes: list[str] = []
@@ -55,7 +58,7 @@ class PreparedData:
     def corpus(self, split: str, name: str) -> Corpus:
         if (split, name) not in self._corpora:
             source = self._sources[split][name]
-            expected = self._inherited.corpora.get(self._setting(split, name))
+            expected = self._expected(split, name)
             with writing_cache():
                 corpus = prepare_corpus(name, source, split, self._tokenizer, expected)
             if expected not in (None, corpus.fingerprint):
@@ -63,24 +66,35 @@ class PreparedData:
             self._corpora[split, name] = corpus
         return self._corpora[split, name]
 
-    def _setting(self, split: str, name: str) -> str:
+    def _expected(self, split: str, name: str) -> str | None:
+        """The fingerprint that this setting gave an earlier run."""
+        settings = (self._setting(split, name, is_chat) for is_chat in (False, True))
+        return next(filter(None, map(self._inherited.corpora.get, settings)), None)
+
+    def _setting(self, split: str, name: str, is_chat: bool) -> str:
         source = self._sources[split][name]
         # Only their names tell apart URLs that differ in a secret.
         label = name if is_redacted(source.shown) else None
         options = vars(replace(source, path=source.shown, name=label, weight=None))
+        if is_chat and (template := self._tokenizer.chat):
+            options["chat_template"] = template.portable
         return digest(split, {key: value for key, value in options.items() if value is not None})
 
-    @cached_property
+    @property
     def history(self) -> History:
         """The inherited one, with a division for every training source."""
+        return self._history_with(self._sources["train"])
+
+    def _history_with(self, names: Collection[str]) -> History:
         sources, is_trained = self._sources["train"], self._tokenizer.trained
-        corpora = {name: self.corpus("train", name) for name in sources}
+        corpora = {name: self.corpus("train", name) for name in sources if name in names}
         first = [(corpora[n], sources[n].max_tokens if is_trained else None) for n in self._first]
-        with writing_cache():
-            later = corpora.values()
-            return splits.with_divisions(
-                self._inherited, first, later, self._hold_out, self.is_format_1
-            )
+        if (key := tuple(corpora)) not in self._histories:
+            with writing_cache():
+                self._histories[key] = splits.with_divisions(
+                    self._inherited, first, corpora.values(), self._hold_out, self.is_format_1
+                )
+        return self._histories[key]
 
     @cached_property
     def train(self) -> dict[str, Selection]:
@@ -102,12 +116,7 @@ class PreparedData:
         windows, copies = {}, Counter[str]()
         for name, source in stage.train.items():
             text, content = self.train[name], self.train[name].corpus.fingerprint
-            if len(text) <= stage.seq_len:
-                raise UserError(
-                    f"{stage.key('data.train')}: {source.shown} gives {len(text)} training tokens, "
-                    f"but one window needs {stage.seq_len + 1}. Add text or lower data.seq_len."
-                )
-            windows[name] = f"{content}/{copies[content]}", (len(text) - 1) // stage.seq_len
+            windows[name] = f"{content}/{copies[content]}", _count_windows(text, source, stage)
             copies[content] += 1
         return windows
 
@@ -122,6 +131,31 @@ class PreparedData:
             self.splits[split] = {name: self._given(split, name) for name in self._sources[split]}
         return self.splits[split]
 
+    @cached_property
+    def later_hold_out(self) -> dict[str, EvalText]:
+        """The conversations that the stages after the first hold out, by their source."""
+        if not self._hold_out:
+            return {}
+        known = {self.train[name].corpus.fingerprint for name in self._first}
+        corpora = {}
+        for name, text in self.train.items():
+            if text.is_packed and text.corpus.fingerprint not in known:
+                corpora[name] = text.corpus
+                known.add(text.corpus.fingerprint)
+        texts, self._kept_later = splits.held_out_later(self.history, corpora, self.notes)
+        self.splits |= {"answers": texts} if texts else {}
+        return texts
+
+    @cached_property
+    def carried_later_hold_out(self) -> dict[str, EvalText]:
+        """The same from a checkpoint, which `validate` scores without the run's stages."""
+        if not (self._hold_out and all(map(self.was_divided_before, self._first))):
+            return {}
+        kept = (text for text in self._inherited.later_hold_out if text.name not in self._first)
+        texts: dict[str, EvalText] = {t.name: KeptSelection(t, self._tokenizer) for t in kept}
+        self.splits |= {"answers": texts} if texts else {}
+        return texts
+
     def _given(self, split: str, name: str) -> Selection:
         corpus, what = self.corpus(split, name), f"data.{split}: {self._sources[split][name].shown}"
         text = splits.whole(corpus)
@@ -135,7 +169,7 @@ class PreparedData:
         divisions = (self.history if trains else self._inherited).divisions
         trained = TrainedText((d.sketch for d in divisions.values()), self._tokenizer)
         # A pair that an earlier run has used was allowed then.
-        is_new = self._setting(split, name) not in self._inherited.corpora
+        is_new = self._expected(split, name) is None
         is_new = is_new or any(
             other.fingerprint not in self._inherited.divisions for other in train
         )
@@ -158,11 +192,32 @@ class PreparedData:
             for (split, name), corpus in used.items()
             if split == "train"
         }
-        known = sources.keys() | self._inherited.divisions.keys()
         return replace(
-            self.history,
-            divisions={key: value for key, value in self.history.divisions.items() if key in known},
+            self._history_with(begun),
             hold_out=self._kept,
-            corpora={self._setting(*key): corpus.fingerprint for key, corpus in used.items()},
+            later_hold_out=[text for text in self._kept_later if text.name in begun],
+            corpora={self._setting(*k, c.is_conversations): c.fingerprint for k, c in used.items()},
             sources=self._inherited.sources | sources,
         )
+
+
+def _count_windows(text: Selection, source: Source, stage: Stage) -> int:
+    what = f"{stage.key('data.train')}: {source.shown}"
+    if not text.is_packed:
+        if len(text) <= stage.seq_len:
+            raise UserError(
+                f"{what} gives {len(text)} training tokens, but one window needs "
+                f"{stage.seq_len + 1}. Add text or lower data.seq_len."
+            )
+        return (len(text) - 1) // stage.seq_len
+    packing = training_rows(text, stage.seq_len).packing if len(text) else None
+    if packing and packing.rows:
+        return packing.rows
+    if packing and packing.too_long:
+        raise UserError(
+            f"{what} has no answer that starts within {stage.seq_len:,} tokens.\nRaise "
+            f"{stage.key('data.seq_len')}. At {packing.longest:,}, every conversation is whole."
+        )
+    raise UserError(
+        f"{what} has no answer to train on beside those that are held out.\nAdd conversations."
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from xxhash import xxh3_128
 
 from lilm_lightning.data.batches.packed import pack, unpack
 from lilm_lightning.data.token_cache import digest
-from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, Corpus, sizes_before
+from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, TOKENS, Corpus, sizes_before
 from lilm_lightning.data.tokens.stream import overlaps
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 
@@ -30,7 +30,10 @@ class Selection:
         documents: int | None,
         size: int | None,
         held: str = "",
+        is_packed: bool = False,
     ) -> None:
+        #: Whether it is read as whole conversations, and not in windows.
+        self.is_packed = is_packed
         self.corpus = corpus
         self.tokenizer = corpus.tokenizer
         self.ranges = ranges
@@ -66,6 +69,15 @@ class Selection:
         for number, offset, count in overlaps(self._edges, start, stop):
             first = self.ranges[number][0] + offset
             yield first, first + count
+
+    def bounds(self) -> NDArray[np.int64]:
+        """Where each conversation starts, and the last one ends. Its ids alone cannot tell."""
+        starts = document_starts(self.corpus)
+        firsts, stops = np.array(self.ranges, np.int64).reshape(-1, 2).T
+        number = firsts.searchsorted(starts, "right") - 1
+        is_inside = (number >= 0) & (starts < stops[number])
+        shifts = np.array(self._edges[:-1], np.int64) - firsts
+        return np.append((starts + shifts[number])[is_inside], len(self))
 
     def in_corpus(self, position: int) -> int:
         return next(self._parts(position, position + 1))[0]
@@ -114,23 +126,33 @@ class HeldOutText:
     tokens: str
     #: The UTF-8 length of each document, if it can be known.
     sizes: list[int] | None
+    #: The tokens of each document, if they are conversations.
+    lengths: list[int] | None = None
 
     @classmethod
     def of(cls, name: str, text: "EvalText", division: int) -> "HeldOutText":
         ids = text.read(0, len(text))
-        sizes = [text.bytes_between(*span) for span in documents(ids, text.tokenizer)]
-        known = None if None in sizes else [size or 0 for size in sizes]
         tokens = pack(np.where(text.scored(0, len(text)), ids, ~ids), "<i4")
-        return cls(name, text.fingerprint, text.text_fingerprint, division, tokens, known)
+        fields = name, text.fingerprint, text.text_fingerprint, division, tokens
+        if text.is_packed:
+            return cls(*fields, None, np.diff(text.bounds()).tolist())
+        sizes = [text.bytes_between(*span) for span in documents(ids, text.tokenizer)]
+        return cls(*fields, None if None in sizes else [size or 0 for size in sizes])
+
+    def spans(self, ids: Ids, tokenizer: Tokenizer) -> list[tuple[int, int]]:
+        """Where each document lies in its ids."""
+        if self.lengths is None:
+            return documents(ids, tokenizer)
+        return list(pairwise([0, *accumulate(self.lengths)]))
 
     def only(self, kept: list[bool], tokenizer: Tokenizer) -> "HeldOutText":
         """With only these of its documents."""
         tokens = unpack(self.tokens, "<i4")
-        spans = documents(np.maximum(tokens, ~tokens), tokenizer)
+        spans = self.spans(np.maximum(tokens, ~tokens), tokenizer)
         mask = np.repeat(kept, [stop - start for start, stop in spans])
-        sizes = self.sizes and [size for size, keep in zip(self.sizes, kept, strict=True) if keep]
+        counts = (each and list(compress(each, kept)) for each in (self.sizes, self.lengths))
         marks = digest(self.fingerprint, kept), digest(self.text_fingerprint, kept)
-        return HeldOutText(self.name, *marks, self.division, pack(tokens[mask], "<i4"), sizes)
+        return HeldOutText(self.name, *marks, self.division, pack(tokens[mask], "<i4"), *counts)
 
 
 class KeptSelection:
@@ -141,7 +163,8 @@ class KeptSelection:
         self.fingerprint, self.text_fingerprint = text.fingerprint, text.text_fingerprint
         tokens = unpack(text.tokens, "<i4").astype(np.int64)
         self._ids, self._scored = np.maximum(tokens, ~tokens), tokens >= 0
-        spans = documents(self._ids, tokenizer)
+        self._spans = spans = text.spans(self._ids, tokenizer)
+        self.is_packed = text.lengths is not None
         self.documents = len(spans)
         self.text_bytes = sum(text.sizes) if text.sizes else None
         counted = np.where(self._scored, self._ids, tokenizer.eot_id)
@@ -153,6 +176,9 @@ class KeptSelection:
 
     def __len__(self) -> int:
         return len(self._ids)
+
+    def bounds(self) -> NDArray[np.int64]:
+        return np.array([0, *(stop for _, stop in self._spans)], np.int64)
 
     def read(self, start: int, stop: int) -> Ids:
         return self._ids[start:stop]
@@ -166,6 +192,15 @@ class KeptSelection:
 
 
 EvalText = Selection | KeptSelection
+
+
+def document_starts(corpus: Corpus) -> NDArray[np.int64]:
+    starts, before = [], 0
+    for index in corpus.indexes():
+        ends = before + index[:, TOKENS].cumsum()
+        starts.append((ends - index[:, TOKENS])[index[:, OFFSET] == 0])
+        before = int(ends[-1])
+    return np.concatenate(starts)
 
 
 def documents(ids: Ids, tokenizer: Tokenizer) -> list[tuple[int, int]]:

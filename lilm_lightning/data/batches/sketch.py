@@ -99,12 +99,7 @@ class TrainedText:
         is_related = shares.max(initial=0) > _BOILERPLATE
         # Old short lines with new neighbours leave no run of tokens as it was.
         has_moved_lines = shares[:, 1:].sum(1) > shares[:, 0] + _BOILERPLATE
-        prefixes = (np.array(list(candidates), np.int64) >> 31).astype(np.uint32)
-        is_old = np.zeros(len(prefixes), np.bool_)
-        for sketch in self._sketches:
-            is_old |= _among(prefixes, sketch.document_hashes)
-        pairs = zip(candidates.items(), is_old, strict=True)
-        candidates = {document: span for (document, span), old in pairs if span[0] or not old}
+        candidates = self._new_documents(candidates)
         ranges: dict[int, list[Any]] = {document: [] for document in candidates}
         for start, tokens, _, _, document in held_chunks(corpus, candidates):
             ranges[document].append((start, start + tokens))
@@ -126,10 +121,34 @@ class TrainedText:
                 break
         return chosen
 
+    def unseen_conversations(self, corpus: Corpus, candidates: Held, enough: float) -> Held:
+        """Those that are new and have something to score. Any may share a system prompt."""
+        candidates, chosen = self._new_documents(candidates), {}
+        places = {row[-1]: (row[0], row[0] + row[1]) for row in held_chunks(corpus, candidates)}
+        for document, (_, size) in candidates.items():
+            if enough > 0 and corpus.stream.scored(*places[document]).any():
+                chosen[document], enough = (0, size), enough - size
+        return chosen
+
+    def _new_documents(self, candidates: Held) -> Held:
+        prefixes = (np.array(list(candidates), np.int64) >> 31).astype(np.uint32)
+        is_old = np.zeros(len(prefixes), np.bool_)
+        for sketch in self._sketches:
+            is_old |= _among(prefixes, sketch.document_hashes)
+        pairs = zip(candidates.items(), is_old, strict=True)
+        return {document: span for (document, span), old in pairs if span[0] or not old}
+
 
 def blocks(text: EvalText) -> Iterator[Ids]:
     starts = range(0, len(text), _BLOCK_TOKENS)
     return (text.read(start, min(len(text), start + _BLOCK_TOKENS)) for start in starts)
+
+
+def scored_blocks(text: EvalText) -> Iterator[Ids]:
+    """Of conversations, only the answers. A prompt that was also trained on is no leak."""
+    for number, ids in enumerate(blocks(text)):
+        start, eot = number * _BLOCK_TOKENS, text.tokenizer.eot_id
+        yield np.where(text.scored(start, start + len(ids)), ids, eot) if text.is_packed else ids
 
 
 def _probes(corpus: Corpus) -> Iterator[Ids]:
@@ -199,9 +218,14 @@ def _passages(ids: Ids, tokenizer: Tokenizer) -> tuple[Hashes, Hashes, Hashes]:
     return sums[run - 1 :] - sums[: max(0, len(sums) - run + 1)], lines[is_long], lines[~is_long]
 
 
+@cache
 def _run(tokenizer: Tokenizer) -> int:
-    """The tokens of about fifty characters."""
-    return 48 if tokenizer.vocab_size <= 1024 else 24 if tokenizer.vocab_size <= 8192 else 13
+    """The tokens of about fifty characters. A chat template may append some, which do not count."""
+    special = (text for text, is_special in tokenizer.added_vocabulary.items() if is_special)
+    control, size = set(map(tokenizer.token_id, special)) - {tokenizer.eot_id}, tokenizer.vocab_size
+    while size - 1 in control:
+        size -= 1
+    return 48 if size <= 1024 else 24 if size <= 8192 else 13
 
 
 @cache

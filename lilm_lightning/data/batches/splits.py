@@ -5,17 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.batches.history import Division, History
 from lilm_lightning.data.batches.holdout import HoldOut, after_eot, divide, merged, surely_within
-from lilm_lightning.data.batches.selection import (
-    EvalText,
-    HeldOutText,
-    KeptSelection,
-    Selection,
-    documents,
-)
-from lilm_lightning.data.batches.sketch import Sketch, TrainedText, blocks
+from lilm_lightning.data.batches.selection import EvalText, HeldOutText, KeptSelection, Selection
+from lilm_lightning.data.batches.sketch import Sketch, TrainedText, scored_blocks
 from lilm_lightning.data.tokens.corpus import Corpus, Held
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
@@ -38,7 +34,7 @@ class SourceSummary:
 def whole(corpus: Corpus) -> Selection:
     """All of a corpus, to be scored."""
     ranges = after_eot(corpus, [(0, len(corpus.stream))])
-    return Selection(corpus, ranges, corpus.documents, corpus.size)
+    return Selection(corpus, ranges, corpus.documents, corpus.size, "", corpus.is_conversations)
 
 
 def with_divisions(
@@ -51,7 +47,8 @@ def with_divisions(
     """Divide the corpora that are new to a history.
 
     Only those of the first stage give text to hold out, each within its cap, so that no stage
-    depends on those after it. What was ever held out is left out of every new corpus.
+    depends on those after it. Later ones give conversations, which those before them have not
+    been trained on. What was ever held out is left out of every new corpus.
     """
     new = [(corpus, cap) for corpus, cap in first if corpus.fingerprint not in history.divisions]
     before: Held = {document: (start, stop) for document, start, stop in history.held}
@@ -62,8 +59,13 @@ def with_divisions(
     divisions = dict(history.divisions)
     for corpus, is_first in [*((corpus, True) for corpus, _ in new), *((c, False) for c in later)]:
         if corpus.fingerprint not in divisions:
+            if hold_out and corpus.is_conversations and not is_first:
+                so_far = replace(history, divisions=divisions)
+                chosen = _choose(so_far, held, [(corpus, None)], hold_out)
+                held, scored = merged([held, chosen]), merged([scored, chosen])
             train = _sides(corpus, held)["train"]
-            val = _sides(corpus, scored)["val"] if is_first and hold_out else None
+            is_scored = hold_out and (is_first or corpus.is_conversations)
+            val = _sides(corpus, scored)["val"] if is_scored else None
             sketch = Sketch.of(Selection(corpus, **train), held)
             divisions[corpus.fingerprint] = Division(
                 train, val, 0 if is_format_1 else len(divisions), sketch
@@ -78,20 +80,27 @@ def _choose(
 
     def choose(corpus: Corpus, cap: int | None) -> Held:
         indexes = surely_within(corpus.indexes(), cap)
+        if corpus.is_conversations:
+            fresh = partial(TrainedText(sketches, corpus.tokenizer).unseen_conversations, corpus)
+            return hold_out.choose(indexes, corpus.is_templated, fresh, keeps_whole=True)
         if not sketches:
             return hold_out.choose(indexes, corpus.is_text)
         unseen = partial(TrainedText(sketches, corpus.tokenizer).unseen, corpus, before)
         return hold_out.choose(indexes, corpus.is_text, unseen)
 
     ancestors = [[key, division.train] for key, division in history.divisions.items()]
-    key = token_cache.digest([(corpus.key, cap) for corpus, cap in new], vars(hold_out), ancestors)
+    key = token_cache.digest([(_key(c), cap) for c, cap in new], vars(hold_out), ancestors)
     path = token_cache.cache_root() / "holdouts" / f"{key}.json"
     record = token_cache.cached(path, lambda: {"held": [*merged(choose(*n) for n in new).items()]})
     return {document: (start, stop) for document, (start, stop) in record["held"]}
 
 
+def _key(corpus: Corpus) -> str:
+    return corpus.key + " packed" * corpus.is_conversations
+
+
 def _sides(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
-    key = token_cache.digest(corpus.key, sorted(held.items()))
+    key = token_cache.digest(_key(corpus), sorted(held.items()))
     path = token_cache.cache_root() / "holdouts" / f"{key}.json"
     sides: dict[str, dict[str, Any]] = token_cache.cached(path, partial(divide, corpus, held))
     return sides
@@ -101,16 +110,12 @@ def held_out(
     history: History, corpora: Mapping[str, Corpus], tokenizer: Tokenizer, notes: list[str]
 ) -> tuple[dict[str, EvalText], list[HeldOutText]]:
     """The automatic validation text, and what a checkpoint keeps of it."""
-    own: dict[str, tuple[EvalText, int]] = {}
-    for name, corpus in corpora.items():
-        division = history.divisions[corpus.fingerprint]
-        if division.val and len(text := Selection(corpus, **division.val)) > 1:
-            own[name] = text, division.number
-        elif not history.segments:
-            raise UserError(
-                f"data.train: {name} is too short to hold any of it out. "
-                "Add text, raise data.val_fraction, or give data.val."
-            )
+    own = _own_hold_outs(history, corpora)
+    if not history.segments and (name := next((n for n in corpora if n not in own), None)):
+        raise UserError(
+            f"data.train: {name} is too short to hold any of it out. "
+            "Add text, raise data.val_fraction, or give data.val."
+        )
     split = _untrained(own, history, notes)
     if not split:
         inherited = {t.name: (KeptSelection(t, tokenizer), t.division) for t in history.hold_out}
@@ -125,6 +130,36 @@ def held_out(
             f"The model has been trained on what {', '.join(lacking)} could hold out, so "
             f"validation uses the hold-out of {', '.join(split)}."
         )
+    return _with_kept(split)
+
+
+def held_out_later(
+    history: History, corpora: Mapping[str, Corpus], notes: list[str]
+) -> tuple[dict[str, EvalText], list[HeldOutText]]:
+    """The same for the conversations of later stages, which a run can do without."""
+    split = _untrained(_own_hold_outs(history, corpora), history, notes)
+    if lacking := [name for name in corpora if name not in split]:
+        notes.append(
+            f"{', '.join(lacking)} has no conversation to hold out that is new to the model, so "
+            "it gets no answer loss."
+        )
+    return _with_kept(split)
+
+
+def _own_hold_outs(
+    history: History, corpora: Mapping[str, Corpus]
+) -> dict[str, tuple[EvalText, int]]:
+    own: dict[str, tuple[EvalText, int]] = {}
+    for name, corpus in corpora.items():
+        division = history.divisions[corpus.fingerprint]
+        if division.val and len(text := Selection(corpus, **division.val)) > 1:
+            own[name] = text, division.number
+    return own
+
+
+def _with_kept(
+    split: Mapping[str, tuple[EvalText, int]],
+) -> tuple[dict[str, EvalText], list[HeldOutText]]:
     is_small = sum(len(text) for text, _ in split.values()) <= _MOST_KEPT_TOKENS
     kept = [HeldOutText.of(name, *entry) for name, entry in split.items() if is_small]
     return {name: text for name, (text, _) in split.items()}, kept
@@ -139,19 +174,20 @@ def _untrained(
         divisions, tokenizer = history.divisions.values(), text.tokenizer
         trained = TrainedText((d.sketch for d in divisions if d.number != number), tokenizer)
         own = TrainedText((d.sketch for d in divisions if d.number == number), tokenizer)
-        overall = trained.share(blocks(text)) if any(d.number != number for d in divisions) else 0
+        has_others = any(d.number != number for d in divisions)
+        overall = trained.share(scored_blocks(text)) if has_others else 0
         # Where a source repeats itself throughout, no hold-out could be unlike its training text.
-        if not overall or (own.share(blocks(text)) or 0) > 0.5:
+        if not overall or (own.share(scored_blocks(text)) or 0) > 0.5:
             clean[name] = text, number
             continue
-        ids = text.read(0, len(text))
-        shares = [trained.share([ids[a:b]], fewest=3) for a, b in documents(ids, tokenizer)]
+        every = HeldOutText.of(name, text, number)
+        ids = np.concatenate(list(scored_blocks(text)))
+        shares = [trained.share([ids[a:b]], fewest=3) for a, b in every.spans(ids, tokenizer)]
         kept = [(overall if share is None else share) < 0.5 for share in shares]
         if all(kept):
             clean[name] = text, number
         elif any(kept):
-            rest = HeldOutText.of(name, text, number).only(kept, tokenizer)
-            clean[name] = KeptSelection(rest, tokenizer), number
+            clean[name] = KeptSelection(every.only(kept, tokenizer), tokenizer), number
             notes.append(
                 f"{kept.count(False)} of the {len(kept)} documents held out of {name} are in the "
                 "training text of another source, so validation leaves them out."

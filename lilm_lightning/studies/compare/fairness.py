@@ -41,7 +41,8 @@ def require_metric(runs: Sequence[Run], metric: str) -> None:
 
 def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
     split, *source, unit = metric.split("/") if "/" in metric else ("", metric)
-    task = "/".join(source)
+    task, is_of_answers = "/".join(source), unit == "answer_loss"
+    unit = "loss" if is_of_answers else unit
     if split == "eval" and len({run.final(f"eval/{task}/fingerprint") for run in runs}) > 1:
         raise UserError(
             f"The task {task} had other questions for some of the runs, so {metric} cannot "
@@ -55,7 +56,7 @@ def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
             "them.\nUse --metric val/bits_per_byte."
         )
     for run in runs[1:]:
-        if not _is_same_text(runs[0], run, split, source):
+        if not _is_same_text(runs[0], run, split, source, is_of_answers):
             raise UserError(
                 f"These runs were scored on different text, so {metric} cannot rank them:\n"
                 f"  {runs[0].path}\n  {run.path}\n"
@@ -76,9 +77,11 @@ def _tokenizers(runs: Sequence[Run]) -> set[str | None]:
     return {run.tags.get("data.tokenizer.fingerprint") for run in runs}
 
 
-def _is_same_text(one: Run, other: Run, split: str, source: list[str]) -> bool:
+def _is_same_text(one: Run, other: Run, split: str, source: list[str], answers: bool) -> bool:
     def texts(run: Run, kind: str) -> list[str]:
         by_source = json.loads(run.tags.get(f"data.{split}.{kind}", "{}"))
+        if split == "val" and (source or answers):  # Later stages hold conversations out too.
+            by_source |= json.loads(run.tags.get(f"data.answers.{kind}", "{}"))
         return sorted(text for name, text in by_source.items() if source in ([], [name]))
 
     ours, theirs = (
@@ -91,6 +94,6 @@ def _is_same_text(one: Run, other: Run, split: str, source: list[str]) -> bool:
         for run in (one, other)
     )
     # Under one limit, batches of another size still reach another length of the text.
-    count = "/".join([split, *source, "tokens"])
+    count = "/".join([split, *source, "answer_" * answers + "tokens"])
     is_counted = split != "train" and ours.tokenizer == theirs.tokenizer
     return ours.is_like(theirs) and not (is_counted and one.final(count) != other.final(count))

@@ -68,6 +68,7 @@ class StepProgress(ProgressBar):
         for key, form in (
             ("train/loss", "loss {:.3f}"),
             ("val/loss", "last val {:.3f}"),
+            ("val/answer_loss", "answers {:.3f}"),
             ("perf/tokens_per_second", "{:,.0f} tokens/s"),
         ):
             if key in metrics:

@@ -1,6 +1,6 @@
 """Text that the model writes at each validation, to show what its loss means."""
 
-from itertools import islice
+from itertools import islice, takewhile
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,6 +8,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lilm_lightning.atomic import write_text
 from lilm_lightning.data import Tokenizer
+from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import Sampling, next_tokens
@@ -20,7 +21,10 @@ _SAMPLING = Sampling(temperature=0.8, seed=0)
 
 
 class Samples(Callback):
-    """Continues each prompt, and writes artifacts/samples/step-N.txt in the run folder."""
+    """Continues each prompt, and writes artifacts/samples/step-N.txt in the run folder.
+
+    A model that has a chat template is asked each prompt as a user's message.
+    """
 
     def __init__(self, recorder: Recorder, prompts: list[str], max_new_tokens: int) -> None:
         self._recorder = recorder
@@ -30,13 +34,14 @@ class Samples(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         assert isinstance(pl_module, LilmModule)
         if self._prompts:
-            self._plan(pl_module)
+            for tokenizer in {pl_module.data.tokenizer_at(1), pl_module.data.tokenizer}:
+                self._plan(pl_module, tokenizer)
 
-    def _plan(self, module: LilmModule) -> tuple[list[list[int]], int]:
+    def _plan(self, module: LilmModule, tokenizer: Tokenizer) -> tuple[list[list[int]], int]:
         """The prompts' tokens, and how many tokens to add to them."""
         if self._max_new_tokens < 1:
             raise UserError(f"sample_tokens is {self._max_new_tokens}, but must be at least 1.")
-        prompts = [document_start(module.data.tokenizer, text) for text in self._prompts]
+        prompts = [_prompt(tokenizer, text) for text in self._prompts]
         longest, limit = max(map(len, prompts)), module.config.max_seq_len
         if longest > limit:
             raise UserError(
@@ -53,8 +58,8 @@ class Samples(Callback):
         takes_part = trainer.is_global_zero or isinstance(trainer.strategy, FSDP2Strategy)
         if not (self._prompts and run and is_training and takes_part):
             return
-        tokenizer = pl_module.data.tokenizer
-        prompts, count = self._plan(pl_module)
+        tokenizer = pl_module.data.tokenizer_at(trainer.global_step)
+        prompts, count = self._plan(pl_module, tokenizer)
         steps = next_tokens(pl_module.model, prompts, _SAMPLING, tokenizer.vocab_size)
         # Every new length would be compiled anew. No rank stops early, or FSDP would wait for it.
         with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.val_step_context():
@@ -64,11 +69,18 @@ class Samples(Callback):
         sections = []
         for text, prompt, row in zip(self._prompts, prompts, rows, strict=True):
             continuation = Continuation(tokenizer, prompt)
-            for token in row:
+            for token in takewhile(lambda token: token not in tokenizer.stop_ids, row):
                 continuation.add(token)
-            sections.append(f"--- prompt ---\n{text}\n--- continuation ---\n{continuation.text}\n")
+            kind = "answer" if tokenizer.chat else "continuation"
+            sections.append(f"--- prompt ---\n{text}\n--- {kind} ---\n{continuation.text}\n")
         path = run.artifacts / "samples" / f"step-{trainer.global_step:07d}.txt"
         write_text(path, "\n".join(sections))
+
+
+def _prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    if tokenizer.chat:
+        return encoder_of(tokenizer).prompt([{"role": "user", "content": text}])
+    return document_start(tokenizer, text)
 
 
 def document_start(tokenizer: Tokenizer, text: str) -> list[int]:

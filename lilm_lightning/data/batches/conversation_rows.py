@@ -1,0 +1,210 @@
+"""Conversations, packed whole into rows. The rows follow from the tokens and the length alone."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lilm_lightning.atomic import replacing
+from lilm_lightning.data import token_cache
+from lilm_lightning.data.batches.bin_packing import assign_rows
+from lilm_lightning.data.batches.selection import EvalText, Selection
+from lilm_lightning.data.tokens.preparation import writing_cache
+
+IGNORE_INDEX = -100
+#: One line for each conversation: where it starts and stops in its text, the place from which its
+#: tokens may be targets, and how many of them are.
+Spans = NDArray[np.int64]
+START, STOP, NEW, TARGETS = range(4)
+_BLOCK_TOKENS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What became of a source's conversations."""
+
+    seq_len: int
+    rows: int
+    conversations: int
+    #: The positions in the rows that are no padding, and those of them that are scored.
+    tokens: int
+    scored_tokens: int
+    #: The `seq_len` that would hold the longest whole.
+    longest: int
+    #: Of those longer than a row. In evaluation, they are scored in windows instead.
+    cut_at_turn: int = 0
+    cut_in_answer: int = 0
+    too_long: int = 0
+    in_windows: int = 0
+    unscored: int = 0
+
+    @property
+    def fill(self) -> float:
+        return self.tokens / (self.rows * self.seq_len)
+
+    def __str__(self) -> str:
+        kept = self.conversations - self.too_long - self.unscored
+        return (
+            f"{kept:,} conversation{'s' * (kept != 1)} in {self.rows:,} "
+            f"row{'s' * (self.rows != 1)} of {self.seq_len:,} tokens, {self.fill:.1%} full and "
+            f"{self.scored_tokens / (self.rows * self.seq_len):.0%} scored"
+        )
+
+    def losses(self) -> str:
+        """Empty if every conversation is there, and whole."""
+        counts = {
+            "cut after a turn": self.cut_at_turn,
+            "cut inside the first answer": self.cut_in_answer,
+            "left out, as no answer starts within a row": self.too_long,
+            "scored in several windows": self.in_windows,
+            "left out, with nothing to score": self.unscored,
+        }
+        said = "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        is_short = self.longest > self.seq_len
+        return said + f". A seq_len of {self.longest:,} would hold them all" * is_short
+
+
+@dataclass(frozen=True)
+class ConversationRows:
+    text: EvalText
+    #: Row by row, and where each row's begin.
+    spans: Spans
+    edges: NDArray[np.int64]
+    packing: Packing
+
+    def __len__(self) -> int:
+        return self.packing.rows
+
+    def spans_of(self, row: int) -> list[list[int]]:
+        spans: list[list[int]] = self.spans[self.edges[row] : self.edges[row + 1]].tolist()
+        return spans
+
+    def targets(self, row: int) -> int:
+        return sum(span[TARGETS] for span in self.spans_of(row))
+
+    def write(
+        self, row: int, inputs: NDArray[Any], targets: NDArray[Any], documents: NDArray[Any] | None
+    ) -> None:
+        """Fill in a row. Its padding is a document of its own."""
+        inputs[:], targets[:], at = self.text.tokenizer.eot_id, IGNORE_INDEX, 0
+        for number, (start, stop, new, _) in enumerate(self.spans_of(row), 1):
+            ids, end = self.text.read(start, stop), at + stop - start - 1
+            inputs[at:end] = ids[:-1]
+            wanted = np.where(self.text.scored(new, stop), ids[new - start :], IGNORE_INDEX)
+            targets[end - len(wanted) : end], at = wanted, end
+            if documents is not None:
+                documents[at:] = number
+
+
+@lru_cache(maxsize=64)
+def training_rows(text: Selection, seq_len: int) -> ConversationRows:
+    """Worked out once, kept in the token cache, and mapped from there."""
+    stem = token_cache.cache_root() / "rows" / f"{text.fingerprint}-{seq_len}"
+    paths = [stem.with_suffix(".spans"), stem.with_suffix(".edges")]
+
+    def make() -> dict[str, Any]:
+        rows = _packed(text, seq_len, None)
+        for path, values in zip(paths, (rows.spans, rows.edges), strict=True):
+            with replacing(path) as file:
+                np.save(file, values)
+        return {"packing": asdict(rows.packing), "sizes": sizes()}
+
+    def sizes() -> list[int]:
+        return [path.stat().st_size for path in paths if path.is_file()]
+
+    with writing_cache():
+        record = token_cache.cached(
+            stem.with_suffix(".json"), make, lambda r: r["sizes"] == sizes()
+        )
+        spans, edges = (np.load(path, mmap_mode="r") for path in paths)
+    return ConversationRows(text, spans, edges, Packing(**record["packing"]))
+
+
+@lru_cache(maxsize=64)
+def evaluation_rows(text: EvalText, seq_len: int, stride: int | None) -> ConversationRows:
+    """Nothing is cut, so that the same tokens are scored at every length.
+
+    The rest of a long conversation comes in windows that are `stride` apart, or else half a row.
+    """
+    return _packed(text, seq_len, stride or -(-seq_len // 2))
+
+
+def _packed(text: EvalText, seq_len: int, stride: int | None) -> ConversationRows:
+    counts, parts, longest = Counter[str](), [], 0
+    for bounds in _blocks(text.bounds()):
+        scored = text.scored(int(bounds[0]), int(bounds[-1])).copy()
+        scored[bounds[:-1] - bounds[0]] = False  # The separator of a row that has no labels.
+        spans = _answered(scored, bounds - bounds[0], counts)
+        longest = max(longest, int((spans[:, STOP] - spans[:, START] - 1).max(initial=0)))
+        if stride:
+            spans = _in_windows(spans, scored, seq_len, stride, counts)
+        else:
+            spans = _cut(spans, scored, seq_len, counts)
+        before = np.r_[0, scored.cumsum()]
+        targets = before[spans[:, STOP]] - before[spans[:, NEW]]
+        parts.append(np.column_stack([spans + bounds[0], targets]))
+    spans = np.concatenate(parts)
+    lengths = spans[:, STOP] - spans[:, START] - 1
+    rows = assign_rows(lengths, seq_len)
+    edges = np.r_[0, np.bincount(rows).cumsum()]
+    totals = {"tokens": int(lengths.sum()), "scored_tokens": int(spans[:, TARGETS].sum())}
+    packing = Packing(seq_len, len(edges) - 1, longest=longest, **totals, **counts)
+    return ConversationRows(text, spans[rows.argsort(kind="stable")], edges, packing)
+
+
+def _blocks(bounds: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
+    first = 0
+    while first < len(bounds) - 1:
+        last = min(int(bounds.searchsorted(bounds[first] + _BLOCK_TOKENS)), len(bounds) - 1)
+        yield bounds[first : last + 1]
+        first = last
+
+
+def _last_turn_end(scored: NDArray[np.bool_], limits: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where the last run of scored tokens ends that is complete by each limit, or else 0."""
+    ends = np.r_[0, np.flatnonzero(scored & ~np.r_[scored[1:], False]) + 1]
+    found: NDArray[np.int64] = ends[ends.searchsorted(limits, "right") - 1]
+    return found
+
+
+def _answered(scored: NDArray[np.bool_], bounds: NDArray[np.int64], counts: Counter[str]) -> Spans:
+    """Each conversation up to its last target."""
+    stops = _last_turn_end(scored, bounds[1:])
+    has_targets = stops > bounds[:-1]
+    counts.update(conversations=len(stops), unscored=int((~has_targets).sum()))
+    separators = bounds[:-1][has_targets]
+    # The end-of-text that the cache puts first is no part of it, unless a target needs context.
+    starts = separators + ~scored[separators + 1]
+    return np.column_stack([starts, stops[has_targets], starts + 1])
+
+
+def _cut(spans: Spans, scored: NDArray[np.bool_], seq_len: int, counts: Counter[str]) -> Spans:
+    limits = np.minimum(spans[:, STOP], spans[:, START] + seq_len + 1)
+    turn_ends, is_long = _last_turn_end(scored, limits), limits < spans[:, STOP]
+    has_turn, has_target = turn_ends > spans[:, START], scored[limits - 1]
+    counts.update(
+        cut_at_turn=int((is_long & has_turn).sum()),
+        cut_in_answer=int((~has_turn & has_target).sum()),
+        too_long=int((~has_turn & ~has_target).sum()),
+    )
+    spans[:, STOP] = np.where(has_turn, turn_ends, limits)
+    kept: Spans = spans[has_turn | has_target]
+    return kept
+
+
+def _in_windows(
+    spans: Spans, scored: NDArray[np.bool_], seq_len: int, stride: int, counts: Counter[str]
+) -> Spans:
+    is_long, windows = spans[:, STOP] - spans[:, START] > seq_len + 1, []
+    counts.update(in_windows=int(is_long.sum()))
+    for start, end, new in spans[is_long].tolist():
+        while new < end:
+            new += int(scored[new:end].argmax())
+            stop = min(end, max(new + stride, start + seq_len + 1))
+            windows.append((stop - seq_len - 1, stop, new))
+            new = stop
+    return np.concatenate([spans[~is_long], np.array(windows, np.int64).reshape(-1, 3)])
