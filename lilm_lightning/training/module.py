@@ -461,7 +461,8 @@ class LilmModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Checkpoint.of(checkpoint)
         if has_trainer := lightning_private.trainer_of(self) is not None:
-            if saved.tokenizer.extends(self.data.first_tokenizer) and saved.tokenizer.chat:
+            is_settled = self.data.has_fixed_start or saved.tokenizer.chat is None
+            if not is_settled and saved.tokenizer.extends(self.data.first_tokenizer):
                 self.data.use_tokenizer(saved.tokenizer)
             self._growth = Growth.of(self.config, self.data)
         weights.require_same_architecture(saved.config, self._growth.config_before, str(saved.path))
