@@ -82,7 +82,7 @@ class LilmModule(LightningModule):
         self.step_metrics: dict[str, Tensor | float] = {}
         self.scores: dict[str, float] = {}
         self._rate: float | None = None
-        self._flops_by_length: dict[int, int] = {}
+        self._flops: dict[tuple[int, bool], int] = {}
         self._saved = SavedOptimizer()
         self._growth = Growth(self.config)
         self._is_configured = False
@@ -241,10 +241,11 @@ class LilmModule(LightningModule):
         for name, weight in self._growth.grown(initial):
             state[name].copy_(shard_like(weight.to(state[name].dtype), state[name]))
 
-    def _flops_per_token(self, seq_len: int) -> int:
-        if seq_len not in self._flops_by_length:
-            self._flops_by_length[seq_len] = self.model.flops_per_token(seq_len)
-        return self._flops_by_length[seq_len]
+    def _flops_per_token(self, seq_len: int, step: int) -> int:
+        if (key := (seq_len, self._growth.is_pending(step))) not in self._flops:
+            model = self._growth.before(self.model) if key[1] else self.model
+            self._flops[key] = model.flops_per_token(seq_len)
+        return self._flops[key]
 
     @property
     def _fsdp(self) -> FSDP2Strategy | None:
@@ -357,7 +358,9 @@ class LilmModule(LightningModule):
     def _note_step(self, rate: float | None) -> None:
         stage, stages = self.stage, self.data.timeline.stages
         self.tokens_seen += stage.tokens_per_step
-        self.flops_seen += stage.tokens_per_step * self._flops_per_token(stage.seq_len)
+        self.flops_seen += stage.tokens_per_step * self._flops_per_token(
+            stage.seq_len, self.global_step + 1
+        )
         self._rate = None if rate is None else float(rate)
         diagnostics, shared = self.totals.diagnostics, self.trainer.callback_metrics
         for key in self.step_metrics:
@@ -468,7 +471,7 @@ class LilmModule(LightningModule):
         weights.require_same_architecture(saved.config, self._growth.config_before, str(saved.path))
         self.tokens_seen, self._rate = saved.tokens_seen, saved.lr
         self.flops_seen = saved.flops_seen or saved.tokens_seen * self._flops_per_token(
-            saved.seq_len
+            saved.seq_len, saved.step
         )
         self.guard = StepGuard(torch.device("cpu"), saved.skipped_steps)
         self._history = saved.history

@@ -5,7 +5,7 @@ side, and every tokenizer is scored on the same text.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,22 +34,27 @@ class HoldOut:
     #: The most that one source gives.
     max_bytes: int | None
 
-    def before_tokenizing(self, sources: Iterable[tuple[Iterable[Index], int | None]]) -> Held:
-        """What is held out of these sources, each with its max_tokens, whatever the vocabulary."""
-        return merged(self.choose(surely_within(*source)) for source in sources)
+    def before_tokenizing(
+        self, sources: Iterable[tuple[Iterable[Index], int | None, Container[int] | None]]
+    ) -> Held:
+        """What is held out of these sources, whatever the vocabulary.
+
+        Each comes with its max_tokens, and with `prompts` as `choose` takes them.
+        """
+        return merged(self.choose(surely_within(i, cap), prompts=p) for i, cap, p in sources)
 
     def choose(
         self,
         indexes: Iterable[Index],
         is_text: bool = True,
         unseen: Callable[[Held, float], Held] = lambda candidates, _: candidates,
-        *,
-        keeps_whole: bool = False,
+        prompts: Container[int] | None = None,
     ) -> Held:
         """Whole documents in hash order, or if they are too large for that, the tail of one.
 
         `unseen` picks the candidates that no ancestor has trained on, up to a total size.
-        With `keeps_whole`, as for conversations, there is no tail, and up to half may be taken.
+        `prompts` is given for conversations, and has those with nothing to score. Conversations
+        give no tail, and so a few of them may give about half.
         """
         cap = (self.max_bytes or math.inf) / (1 if is_text else _BYTES_PER_TOKEN)
         total, groups, longest = _survey(indexes, max(_MOST_DOCUMENTS, cap / 64))
@@ -58,8 +63,9 @@ class HoldOut:
         target = min(self.fraction * total, cap)
         # A small corpus may give up to a tenth, if that keeps its documents whole.
         limits = [min(1.25 * target, (total + target) / 2, cap), min(total / 10, cap)]
-        for limit in limits + [(total + target) / 2] * keeps_whole:
+        for limit in limits + [(total + target) / 2] * (prompts is not None):
             fitting = groups[groups[:, 1] <= limit].tolist()
+            fitting = [group for group in fitting if group[0] not in (prompts or ())]
             allowed = unseen({document: (0, length) for document, _, length in fitting}, 2 * limit)
             held, size = {}, 0
             for document, group_size, length in fitting:
@@ -68,7 +74,7 @@ class HoldOut:
                     size += group_size
             if size >= target / 2:
                 return held
-        if keeps_whole:
+        if prompts is not None:
             return held
         length, document = longest
         copies = max(1, int(groups[groups[:, 0] == document, 1].sum()) // length)
@@ -171,6 +177,17 @@ def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
             **kind,
         },
     }
+
+
+def unanswered(corpus: Corpus) -> set[int]:
+    """The hashes of the conversations that have nothing to score."""
+    found, first = set[int](), 0
+    for index in corpus.indexes():
+        ends = index[:, TOKENS].cumsum()
+        scored = corpus.stream.scored(first, first := first + int(ends[-1]))
+        is_answered = np.logical_or.reduceat(scored, ends - index[:, TOKENS])
+        found.update(index[~is_answered, DOCUMENT].tolist())
+    return found
 
 
 def after_eot(corpus: Corpus, ranges: Iterable[Any]) -> list[Any]:

@@ -99,7 +99,7 @@ class TrainedText:
         is_related = shares.max(initial=0) > _BOILERPLATE
         # Old short lines with new neighbours leave no run of tokens as it was.
         has_moved_lines = shares[:, 1:].sum(1) > shares[:, 0] + _BOILERPLATE
-        candidates = self._new_documents(candidates)
+        candidates = self.new_documents(candidates)
         ranges: dict[int, list[Any]] = {document: [] for document in candidates}
         for start, tokens, _, _, document in held_chunks(corpus, candidates):
             ranges[document].append((start, start + tokens))
@@ -121,16 +121,8 @@ class TrainedText:
                 break
         return chosen
 
-    def unseen_conversations(self, corpus: Corpus, candidates: Held, enough: float) -> Held:
-        """Those that are new and have something to score. Any may share a system prompt."""
-        candidates, chosen = self._new_documents(candidates), {}
-        places = {row[-1]: (row[0], row[0] + row[1]) for row in held_chunks(corpus, candidates)}
-        for document, (_, size) in candidates.items():
-            if enough > 0 and corpus.stream.scored(*places[document]).any():
-                chosen[document], enough = (0, size), enough - size
-        return chosen
-
-    def _new_documents(self, candidates: Held) -> Held:
+    def new_documents(self, candidates: Held) -> Held:
+        """Those that were not trained on whole, whatever passages they share."""
         prefixes = (np.array(list(candidates), np.int64) >> 31).astype(np.uint32)
         is_old = np.zeros(len(prefixes), np.bool_)
         for sketch in self._sketches:

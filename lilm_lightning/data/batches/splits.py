@@ -9,7 +9,14 @@ import numpy as np
 
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.batches.history import Division, History
-from lilm_lightning.data.batches.holdout import HoldOut, after_eot, divide, merged, surely_within
+from lilm_lightning.data.batches.holdout import (
+    HoldOut,
+    after_eot,
+    divide,
+    merged,
+    surely_within,
+    unanswered,
+)
 from lilm_lightning.data.batches.selection import EvalText, HeldOutText, KeptSelection, Selection
 from lilm_lightning.data.batches.sketch import Sketch, TrainedText, scored_blocks
 from lilm_lightning.data.tokens.corpus import Corpus, Held
@@ -81,8 +88,11 @@ def _choose(
     def choose(corpus: Corpus, cap: int | None) -> Held:
         indexes = surely_within(corpus.indexes(), cap)
         if corpus.is_conversations:
-            fresh = partial(TrainedText(sketches, corpus.tokenizer).unseen_conversations, corpus)
-            return hold_out.choose(indexes, corpus.is_templated, fresh, keeps_whole=True)
+            # By their hashes alone, since any of them may share a system prompt.
+            new = TrainedText(sketches, corpus.tokenizer).new_documents
+            return hold_out.choose(
+                indexes, corpus.is_templated, lambda held, _: new(held), unanswered(corpus)
+            )
         if not sketches:
             return hold_out.choose(indexes, corpus.is_text)
         unseen = partial(TrainedText(sketches, corpus.tokenizer).unseen, corpus, before)

@@ -13,7 +13,12 @@ from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
 from lilm_lightning.data.read.messages import Conversation
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.chunks import Chunk, read_chunks, require_separator
+from lilm_lightning.data.tokens.chunks import (
+    Chunk,
+    read_chunks,
+    require_separator,
+    starts_with_conversation,
+)
 from lilm_lightning.data.tokens.corpus import Held, Index
 from lilm_lightning.data.tokens.preparation import checked_files, token_files
 from lilm_lightning.data.tokens.shard_writer import runs, source_key
@@ -29,10 +34,12 @@ from lilm_lightning.errors import UserError
 SAMPLE_BYTES = 256 << 20
 
 _Input = tuple[list[DataFile], Source]
+#: A source's index, its max_tokens, and if it holds conversations, those with nothing to score.
+_Survey = tuple[Iterable[Index], int | None, set[int] | None]
 
 
 class HoldOut(Protocol):
-    def before_tokenizing(self, sources: Iterable[tuple[Iterable[Index], int | None]]) -> Held: ...
+    def before_tokenizing(self, sources: Iterable[_Survey]) -> Held: ...
 
 
 def requested_size(setting: str) -> int | None:
@@ -63,7 +70,7 @@ def _train(size: int, inputs: list[_Input], hold_out: HoldOut | None) -> dict[st
     print(f"Training a BPE vocabulary of {size:,} tokens.", file=sys.stderr)
     held: Held = {}
     if hold_out:
-        held = hold_out.before_tokenizing((_indexes(*one), one[1].max_tokens) for one in inputs)
+        held = hold_out.before_tokenizing(_survey(*one) for one in inputs)
     byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = byte_level
@@ -99,9 +106,18 @@ def _text_only(files: list[DataFile], source: Source) -> Iterator[Chunk]:
             yield chunk
 
 
-def _indexes(files: list[DataFile], source: Source) -> Iterator[Index]:
-    for run in runs(_text_only(files, source), min(1 << 24, source.max_tokens or sys.maxsize)):
-        yield np.array([(0, size, offset, document) for _, size, offset, document, *_ in run])
+def _survey(files: list[DataFile], source: Source) -> _Survey:
+    """The set fills as the index is read."""
+    prompts = set[int]()
+
+    def row(chunk: Chunk) -> tuple[int, int, int, int]:
+        if isinstance(chunk.content, Conversation) and not any(chunk.content.scored):
+            prompts.add(chunk.document)
+        return 0, chunk.size, chunk.offset, chunk.document
+
+    parts = runs(_text_only(files, source), min(1 << 24, source.max_tokens or sys.maxsize))
+    indexes = (np.array(list(map(row, run))) for run in parts)
+    return indexes, source.max_tokens, prompts if starts_with_conversation(files, source) else None
 
 
 def _sample(files: list[DataFile], source: Source, held: Held, share: int) -> Iterator[str]:
