@@ -36,7 +36,9 @@ NO_DROPOUT = ["--model.config.attn_dropout_p=0", "--model.config.resid_dropout_p
 STAGES = """\
 validate_every: 3
 stages:
-  text: {steps: 3, model.schedule: {class_path: WarmupStableDecay, warmup_steps: 1, decay_fraction: 0}}
+  text:
+    steps: 3
+    model.schedule: {class_path: WarmupStableDecay, warmup_steps: 1, decay_fraction: 0}
   chat: {steps: 4, data: {train: chats.jsonl, seq_len: 192, batch_size: 4}}
 """
 CONFIG = LilmConfig(259, 2, 16, 2, n_conv_layers=1, kv_heads=1, intermediate_size=16)
@@ -75,9 +77,8 @@ def sharpened():
 @pytest.mark.parametrize("micro_batch_size", [1, 3, 4])
 def test_packed_loss_and_gradients_are_those_of_separate_conversations(micro_batch_size):
     module, gradients = sharpened(), []
-    data = LilmDataModule("chats.jsonl", None, None, 0, seq_len=300, batch_size=4)
-    data.micro_batch_size = micro_batch_size
-    data.use_stages([replace(data.timeline.stages[0], micro_batch_size=micro_batch_size)])
+    sizes = {"seq_len": 300, "batch_size": 4, "micro_batch_size": micro_batch_size}
+    data = LilmDataModule("chats.jsonl", val_fraction=0, **sizes)
     before_step = module.on_before_optimizer_step
 
     def note(optimizer):
