@@ -1,5 +1,6 @@
-# The reference model on 5.2B tokens in three stages: web text, a longer context, and a decay on
-# textbooks and mathematics. Made for CUDA. It has not been trained, and its mixture is not tuned.
+# The reference model on 5.2B tokens in three stages (web text, a longer context, and a decay on
+# textbooks and mathematics), and then on conversations. --stages.chat null leaves those out.
+# Made for CUDA. It has not been trained, and its mixture is not tuned.
 seed_everything: 1
 validate_every: 250
 checkpoint_every: 250
@@ -40,3 +41,8 @@ stages:
       - {path: HuggingFaceTB/smollm-corpus, subset: cosmopedia-v2, max_tokens: 300000000, weight: 0.35}
       - {path: HuggingFaceTB/finemath, subset: finemath-4plus, max_tokens: 150000000, weight: 0.15}
     model.schedule: {class_path: WarmupStableDecay, decay_fraction: 1}
+  chat:  # The checkpoint before it is the base model, and is kept.
+    steps: 1000
+    data: {batch_size: 32, train: {path: HuggingFaceTB/smol-smoltalk, max_tokens: 300000000}}
+    model.optimizer.lr: 2.0e-4
+    model.schedule: {class_path: WarmupStableDecay, warmup_steps: 50, decay_fraction: 0.95}

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -21,14 +22,13 @@ _HEAD_NOISE = 0.1
 
 def match_tokenizer(data: LilmDataModule, weights: Weights) -> None:
     """Make `data.first_tokenizer` that of the weights, which may have the control tokens or not."""
-    ours = data.tokenizer
-    if ours.vocab_size > data.first_tokenizer.vocab_size and weights.rows() >= ours.vocab_size:
-        try:
-            weights.require_same_tokenizer(ours.fingerprint)
-        except UserError:
-            pass
-        else:
-            data.use_tokenizer(ours)
+    if weights.rows() > (size := data.first_tokenizer.vocab_size):
+        if not weights.checkpoint:
+            data.ask_servers()
+        if weights.rows() >= data.tokenizer.vocab_size > size:
+            with suppress(UserError):
+                weights.require_same_tokenizer(data.tokenizer.fingerprint)
+                data.use_tokenizer(data.tokenizer)
     weights.require_same_tokenizer(data.first_tokenizer.fingerprint)
 
 

@@ -34,6 +34,7 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
         retention.pin(checkpoint.path)
     if weights:
         retention.pin(weights.path)
+    data.ask_servers()
     experiment.build_module()
     notes = run_choice.go_back_if_stages_changed(experiment)
     module, checkpoint, data = experiment.module, experiment.checkpoint, experiment.datamodule
@@ -79,6 +80,7 @@ def evaluate(command: str, arguments: list[str]) -> int:
         raise UserError(f"There is no text to score.\nGive it with --data.{split} FILE.")
     trainer = experiment.build_trainer([recorder], [])
     capacity.require_room(experiment.settings(), data, trainer, trains=False)
+    data.ask_servers()
     module = experiment.build_module()
     data.prepare(command)
     notes, count = data.notes(), experiment.config.average

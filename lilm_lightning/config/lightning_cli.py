@@ -66,6 +66,7 @@ class Experiment(ParsedSettings):
         else:
             data.go_on_from(None)
         if hasattr(self, "module"):
+            data.ask_servers()
             self.build_module()
 
     def _take_tokenizer_of(self, source: Checkpoint) -> None:

@@ -150,10 +150,15 @@ class LilmDataModule(LightningDataModule):
         return self._chat
 
     def only_for(self, command: str) -> None:
-        """Look for conversations only in what this command reads. `plan` asks no server."""
+        """Look for conversations only in what this command reads, and until `ask_servers`, here."""
         if needed := _SPLITS_OF_COMMAND.get("fit" if command in ("plan", "inspect") else command):
             self._needed = (*needed, "train") if "val" in needed and self.holds_out else needed
-        self._asks_servers, self._chat = command != "plan", None
+        self._asks_servers, self._chat = False, None
+
+    def ask_servers(self) -> None:
+        """Before a model is built to be used: remote conversations may add to its vocabulary."""
+        if not self._asks_servers:
+            self._asks_servers, self._chat = True, None
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Use this one, from a checkpoint for instance, whatever the `tokenizer` setting says."""
@@ -185,8 +190,7 @@ class LilmDataModule(LightningDataModule):
     @property
     def prepared(self) -> PreparedData:
         if self._prepared is None:
-            if not self._asks_servers:
-                self._asks_servers, self._chat = True, None
+            self.ask_servers()
             first, history = list(self.timeline.stages[0].train), self.inherited or History()
             arguments = self._sources, first, self._hold_out, self.tokenizer, history
             self._prepared = PreparedData(*arguments)
@@ -408,6 +412,7 @@ class LilmDataModule(LightningDataModule):
     def _prepare_part(self, splits: list[str], part: tuple[int, int]) -> list[SourceSummary]:
         if not 0 <= part[0] < part[1]:
             raise UserError(f"There is no part {part[0]} of {part[1]}: parts count from 0.")
+        self.ask_servers()
         summaries = []
         for split in dict.fromkeys(split if self._sources[split] else "train" for split in splits):
             for name, source in self._sources[split].items():
