@@ -9,6 +9,7 @@ from typing import Any
 from lilm_lightning.config import sizing
 from lilm_lightning.config.checking import check_trainer_for_elsewhere
 from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.data.batches.conversation_rows import Packing
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.tokens.bpe import requested_size
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
@@ -41,6 +42,8 @@ class StageCost:
     flops: int
     mixture: dict[str, float | None]
     epochs: dict[str, float | None]
+    #: Of its sources of conversations, once they are prepared.
+    packing: dict[str, Packing]
     memory_bytes: dict[str, int]
     #: None where the device's memory is not known.
     fits: bool | None
@@ -199,6 +202,7 @@ def _stage_cost(
         flops=flops,
         mixture=epochs.shares(stage, data if opens_data else None),
         epochs=read,
+        packing=data.packings(stage) if opens_data else {},
         memory_bytes=parts,
         fits=parts["total"] <= room if room else None,
         advised_micro_batch_size=advised,

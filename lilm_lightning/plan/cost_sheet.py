@@ -133,6 +133,7 @@ def cost_sheet(cost: Cost) -> str:
         "Parameters": _column({part: f"{count:,}" for part, count in cost.parameters.items()}),
         "Training": _training(cost),
         "Epochs": [(name, _epochs(cost, epochs)) for name, epochs in cost.epochs.items()],
+        "Packing": [(n, str(packing)) for s in cost.stages for n, packing in s.packing.items()],
         "Memory per device" + (", in the stage that needs most" if is_staged else ""): memory,
         f"Time on {layout.world_size} x {speed.device}, at {speed.mfu:.0%} MFU of "
         f"{speed.peak_flops / 1e12:g} TFLOP/s": _time(cost),
@@ -156,4 +157,6 @@ def cost_sheet(cost: Cost) -> str:
         subject = f"Stage {stage.name}" if stage.name else "The run"
         for warning in filter(None, (_memory_warning(cost, stage), _network_warning(cost, stage))):
             lines += ["", f"warning: {subject} {warning}"]
+        for name, packing in stage.packing.items():
+            lines += ["", f"warning: {name}: {packing.losses()}."] * bool(packing.losses())
     return "\n".join(map(printable, lines))
