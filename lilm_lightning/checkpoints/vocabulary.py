@@ -51,7 +51,7 @@ class Growth:
     @classmethod
     def of(cls, config: LilmConfig, data: LilmDataModule) -> Self:
         new = range(data.first_tokenizer.vocab_size, data.tokenizer.vocab_size)
-        return cls(config, new, data.chat_start if new else 0)
+        return cls(config, new, (data.chat_start or 0) if new else 0)
 
     @property
     def rows(self) -> int:

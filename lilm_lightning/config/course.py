@@ -62,9 +62,9 @@ class Course:
             ]
             for stage, named in zip(self.timeline.stages, schedules, strict=True)
         ]
-        if tokenizer.added:
-            chat = next(stage for stage in self._stages if stage[0] == data.chat_start)
-            chat[1].append(tokenizer.added)
+        for start, sizes, *_ in self._stages:
+            if start == data.chat_start:
+                sizes.append(tokenizer.added)
         self._rates = {0: xxh3_128()}
 
     def rate(self, step: int) -> float:

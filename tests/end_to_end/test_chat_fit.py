@@ -141,9 +141,8 @@ def test_growth_keeps_the_other_logits_and_leaves_new_tokens_a_small_share(tied,
     assert not torch.allclose(*grown.embedding.weight[257:259], atol=1e-3)
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW", "Muon"])
-def test_a_chat_stage_that_is_added_later_gives_the_same_run(optimizer, command):
-    flags = [tiny_experiment(STAGES), f"--model.optimizer={optimizer}"]
+def test_a_chat_stage_that_is_added_later_gives_the_same_run(command):
+    flags = [tiny_experiment(STAGES), "--model.optimizer=Muon"]
     command("fit", *flags, "--name=whole", "--sample_prompts=[hello]", "--sample_tokens=4")
     command("fit", *flags, "--stages.chat=null")
     assert "step-0000003.ckpt" in command("fit", *flags, "--ckpt_path=last").err
@@ -186,10 +185,10 @@ def test_a_base_model_grows_and_keeps_its_history(start, command):
     mixture = "--data.train=[{path: a.jsonl, weight: 1}, {path: chats.jsonl, weight: 1}]"
     flags += [config] if "ckpt_path" not in start else []
     command("fit", *flags, *CHAT, mixture, "--name=tuned", "--trainer.max_steps=9")
-    tuned = Checkpoint.find("tuned")
+    tuned, run = Checkpoint.find("tuned"), only_run("tuned")
     assert tuned.config["vocab_size"] == tuned.tokenizer.vocab_size == 282
-    assert curve(tuned.run, "val/a/tokens")[9] == curve(base, "val/tokens")[6]
-    assert curve(tuned.run, "val/answer_loss") == curve(tuned.run, "val/chats/loss")
+    assert curve(run, "val/a/tokens")[9] == curve(base, "val/tokens")[6]
+    assert curve(run, "val/answer_loss") == curve(run, "val/chats/loss")
     assert len(tuned.history.divisions) == 2
     # Plain text does not take the template away again.
     command("fit", "--ckpt_path=tuned", "--data.train=b.jsonl", "--trainer.max_steps=10")

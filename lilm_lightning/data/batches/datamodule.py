@@ -96,7 +96,7 @@ class LilmDataModule(LightningDataModule):
         self._tokenizer_name = os.fspath(tokenizer)
         self._bpe_size = requested_size(self._tokenizer_name)
         self._tokenizer: Tokenizer | None = None
-        self._chat: tuple[Tokenizer, int] | None = None
+        self._chat: tuple[Tokenizer, int | None] | None = None
         self._needed: Collection[str] = tuple(self._sources)
         self._asks_servers = True
         #: What the weights had read before this run. None for new ones.
@@ -127,15 +127,15 @@ class LilmDataModule(LightningDataModule):
         return self._for_chat()[0]
 
     @property
-    def chat_start(self) -> int:
-        """The steps that go without that template. Only a later stage makes it more than 0."""
+    def chat_start(self) -> int | None:
+        """The steps before the first conversation, which go without that template."""
         return self._for_chat()[1]
 
     def tokenizer_at(self, step: int) -> Tokenizer:
         """That of a model which has taken so many steps."""
-        return self.first_tokenizer if 0 < self.chat_start >= step else self.tokenizer
+        return self.first_tokenizer if 0 < (self.chat_start or 0) >= step else self.tokenizer
 
-    def _for_chat(self) -> tuple[Tokenizer, int]:
+    def _for_chat(self) -> tuple[Tokenizer, int | None]:
         if self._chat is None:
             stages = self.timeline.stages if "train" in self._needed else ()
             splits = (split for split in self._needed if split != "train")
@@ -146,7 +146,7 @@ class LilmDataModule(LightningDataModule):
                 chat = for_chat(first, self.chat_template)
             # Labelled ids take a template too, but can hold no token that it would add.
             is_idle = start is None and chat.vocab_size > first.vocab_size
-            self._chat = first if is_idle else chat, start or 0
+            self._chat = first if is_idle else chat, start
         return self._chat
 
     def only_for(self, command: str) -> None:
