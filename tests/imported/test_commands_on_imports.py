@@ -14,7 +14,15 @@ import yaml
 
 from lilm_lightning.release import TrainedModel
 from tests.processes import callback, lightning, start_ranks
-from tests.published_models import BOS, END_OF_TEXT, END_OF_TURN, EOS, save_model, their_model
+from tests.published_models import (
+    BOS,
+    END_OF_TEXT,
+    END_OF_TURN,
+    EOS,
+    TEMPLATE,
+    save_model,
+    their_model,
+)
 from tests.records import assert_agree, assert_identical, curve, info, only_run, runs
 from tests.texts import TINY, random_documents, write_documents
 
@@ -246,3 +254,31 @@ def test_an_export_of_it_starts_and_stops_alike(command):
     theirs = transformers.AutoTokenizer.from_pretrained("out")
     assert (theirs.encode("a")[0], theirs.eos_token_id) == (BOS, EOS)
     assert theirs.pad_token_id not in first.tokenizer.stop_ids
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("has_template", [True, False])
+def test_it_learns_from_conversations_and_chats(command, kind, has_template):
+    tokenizer = {"template": TEMPLATE, "eos": "<|im_end|>"} if has_template else {}
+    theirs = their_model(save_model("base", kind, tokenizer=tokenizer, vocab_size=272))
+    chats = [
+        [{"role": "user", "content": f"{n}+1?"}, {"role": "assistant", "content": str(n + 1)}]
+        for n in range(12)
+    ]
+    for name, part in ("train", chats[3:]), ("val", chats[:3]):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"messages": c}) + "\n" for c in part))
+    flags = ["--config=tune.yaml", "--data.train=train.jsonl", "--data.val=val.jsonl"]
+    command("validate", *flags, "--ckpt_path=base")
+    encoder, losses = transformers.AutoTokenizer.from_pretrained("base"), []
+    for chat in chats[:3]:
+        ids = torch.tensor(encoder.apply_chat_template(chat, chat_template=TEMPLATE)["input_ids"])
+        # The answer is one digit and the end of its turn, and a line break follows.
+        losses.append(F.cross_entropy(theirs(ids[None]).logits[0, -4:-2], ids[-3:-1]).item())
+    before = curve(only_run("base-validate"), "val/loss")[0]
+    assert before == pytest.approx(sum(losses) / 3, abs=1e-5)
+
+    command("fit", *flags, "--ckpt_path=base", "--model.optimizer.lr=0.02")
+    assert curve(only_run("tune"), "val/loss")[4] < before
+    for name in ("tune", "base") if has_template else ("tune",):
+        command("chat", f"--ckpt_path={name}", "--prompt=1+1?", "--max_new_tokens=2")
+        assert TrainedModel.load(name).tokenizer.stop_ids == (END_OF_TURN, END_OF_TEXT)

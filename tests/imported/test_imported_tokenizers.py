@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from lilm_lightning import LilmDataModule
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.release import Sampling, TrainedModel, generate
 from tests.published_models import (
@@ -18,6 +19,7 @@ from tests.published_models import (
     edit_json,
     save_model,
 )
+from tests.texts import write_documents
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 
@@ -65,3 +67,17 @@ def test_a_start_token_that_only_the_config_asks_for():
     assert TrainedModel.load(folder).tokenizer.stop_ids == (EOS,)
     edit_json(folder / "tokenizer_config.json", add_bos_token=True)
     assert TrainedModel.load(folder).tokenizer.stop_ids == (EOS, BOS)
+
+
+def test_a_document_follows_the_start_token_and_is_followed_by_the_end_token():
+    save_model("model", tokenizer={"adds_start": True, "eos": "</s>"})
+    train = write_documents("train.jsonl", [letter * 3 for letter in "abcdefgh"])
+    val = write_documents("val.jsonl", ["xyz", "zyx", "yzx"])
+    data = LilmDataModule(train, val, seq_len=8, batch_size=1)
+    data.use_tokenizer(TrainedModel.load("model").tokenizer)
+    data.prepare("fit")
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        batch = next(iter(loader))
+        inputs, targets = batch["inputs"][0].tolist(), batch["targets"][0].tolist()
+        assert (inputs[::4], targets[3::4]) == ([BOS, BOS], [EOS, EOS])
+        assert targets[:3] == inputs[1:4]

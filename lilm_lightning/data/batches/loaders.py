@@ -122,7 +122,7 @@ class TrainLoader:
             return
         start, stop = window * len(inputs), (window + 1) * len(inputs) + 1
         ids = text.read(start, stop)
-        inputs[:], targets[:] = ids[:-1], ids[1:]
+        inputs[:], targets[:] = ids[:-1], text.tokenizer.as_targets(ids[1:])
         if text.corpus.has_labels:
             targets[~text.scored(start + 1, stop)] = IGNORE_INDEX
         if self.isolate_documents:
@@ -213,7 +213,8 @@ class EvalLoader:
                 ids = source.read(start, reach(window + 1))
                 # What an earlier window has scored is only context here.
                 new, end = self.seq_len - self.stride if window else 0, len(ids) - 1
-                wanted = np.where(source.scored(start, start + len(ids)), ids, IGNORE_INDEX)
+                scored = source.scored(start, start + len(ids))
+                wanted = np.where(scored, source.tokenizer.as_targets(ids), IGNORE_INDEX)
                 inputs[row, :end], targets[row, new:end] = ids[:-1], wanted[new + 1 :]
         if "documents" in batch:
             (inputs == source.tokenizer.eot_id).cumsum(axis=1, out=batch["documents"].numpy())
