@@ -77,9 +77,13 @@ def for_stock_class(
     return Usage("transformers", [], "\n".join(parts))
 
 
-def for_gguf(filler: Filler, dtype: str) -> Usage:
+def for_gguf(filler: Filler, dtype: str, notes: list[str]) -> Usage:
     stored = f"`model.gguf` has its matrices in {dtype.upper()}.\n"
-    return Usage("gguf", ["gguf"], "\n".join([stored, _GGUF, describe(filler)]))
+    return Usage(
+        "gguf",
+        ["gguf"],
+        "\n".join([stored, _GGUF, *(f"{note}\n" for note in notes), describe(filler)]),
+    )
 
 
 def describe(filler: Filler) -> str:

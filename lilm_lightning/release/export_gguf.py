@@ -12,7 +12,7 @@ from lilm_lightning.release.stock.blueprint import Blueprint, Filler
 from lilm_lightning.release.stock.gguf_file import Dtype, GgufFile
 from lilm_lightning.release.stock.gguf_layout import layout_of
 from lilm_lightning.release.stock.gguf_vocabulary import vocabulary
-from lilm_lightning.release.stock.modelfile import modelfile
+from lilm_lightning.release.stock.modelfile import modelfile, required_version
 from lilm_lightning.release.trained import TrainedModel
 
 
@@ -36,7 +36,8 @@ def export_gguf(
     if '"' in name or not name.isprintable():
         raise UserError("A Modelfile cannot name a file with quotes or controls. Change --out.")
     blueprint = Blueprint.of(trained.model, "gguf", tokenizer.vocab_size)
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in vocabulary(tokenizer).items()}
+    tokens = vocabulary(tokenizer)
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in tokens.items()}
     if tokenizer.chat:
         metadata["tokenizer.chat_template"] = tokenizer.chat.portable
     file = GgufFile(layout_of(blueprint), dtype)
@@ -44,13 +45,16 @@ def export_gguf(
     metadata["general.name"] = redact(str(trained.checkpoint.settings.get("name", "lilm")))
     metadata["general.description"] = " ".join(card_usage.describe(filler).split())
 
-    lines, texts = [str(filler)], {}
-    if recipe := modelfile(name, tokenizer, blueprint.config.max_seq_len):
+    texts, notes = {}, []
+    if ollama := required_version(blueprint.architecture, tokens):
+        notes.append(f"Ollama must be {ollama} or newer. Older ones split its text differently.")
+    if recipe := modelfile(name, tokenizer, blueprint.config.max_seq_len, ollama):
         texts[recipe_name] = recipe
     else:
-        lines.append("There is no Modelfile, as the chat template has no plain form for Ollama.")
+        notes = ["There is no Modelfile, as the chat template has no plain form for Ollama."]
+    lines = [str(filler), *notes]
     if not is_file:
-        texts["README.md"] = model_card(trained, card_usage.for_gguf(filler, dtype))
+        texts["README.md"] = model_card(trained, card_usage.for_gguf(filler, dtype, notes))
     with staged_files(out.parent) if is_file else staged_export(out, GGUF) as folder:
         for text_name, text in texts.items():
             (folder / text_name).write_bytes(text.encode())

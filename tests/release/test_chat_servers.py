@@ -116,3 +116,14 @@ def test_a_template_that_ollama_cannot_follow_gets_no_modelfile():
     numbered = AWKWARD.replace("m.role + ']", "m.role + loop.index|string + ']")
     assert modelfile("m.gguf", chat_tokenizer(numbered), 256) is None
     assert 'PARAMETER stop "<|end|>"' in modelfile("m.gguf", chat_tokenizer(AWKWARD), 256)
+
+
+@pytest.mark.parametrize(
+    ("mapping", "family", "is_required"),
+    [("lfm2", "byte-level", True), ("lfm2", "bytes", False), ("granite", "byte-level", False)],
+)
+def test_an_ollama_that_would_split_differently_is_ruled_out(mapping, family, is_required):
+    trained = runtimes.random_model(tokenizer_of(family), **runtimes.MAPPINGS[mapping])
+    printed = " ".join(export_gguf(trained, Path("out")))
+    for text in (printed, Path("out/Modelfile").read_text(), Path("out/README.md").read_text()):
+        assert ("0.30.0" in text) == is_required

@@ -30,7 +30,10 @@ class GgufFile:
 
     def __init__(self, layout: Layout, dtype: Dtype) -> None:
         self._layout, self._dtype = layout, dtype
-        self._shapes = {name: tuple(tensor.shape) for name, tensor in layout.tensors()}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        for name, tensor in layout.tensors():
+            self._shapes[name] = tuple(tensor.shape)
+            del tensor  # Before the next is made: the two largest come together.
 
     @property
     def parameters(self) -> int:
@@ -54,6 +57,7 @@ class GgufFile:
             writer.write_ti_data_to_file()
             for name, tensor in self._layout.tensors():
                 writer.write_tensor_data(_encoded(tensor, self._kind(name)))
+                del tensor
         finally:
             writer.close()
 

@@ -12,6 +12,9 @@ from lilm_lightning.release.stock.architecture import Inexact
 
 Spec = dict[str, Any]
 
+#: llama.cpp wants at least one merge. This one joins two tokens that do not exist.
+NO_MERGES = ["no merges"]
+
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _OTHERS = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA_3, _QWEN = (_WORDS + digits + _OTHERS for digits in (r"\p{N}{1,3}", r"\p{N}"))
@@ -59,6 +62,7 @@ def vocabulary(tokenizer: Tokenizer) -> dict[str, Any]:
         "token_type": [int(kind) for _, kind in rows],
         "bos_token_id": tokenizer.eot_id,
         **dict(zip(_STOP_KEYS, tokenizer.stop_ids, strict=False)),
+        "eos_token_ids": list(tokenizer.stop_ids),  # Where Ollama looks for the others.
         # A document follows an end of text. A conversation is just what its template writes.
         "add_bos_token": tokenizer.chat is None,
         "add_eos_token": False,
@@ -105,8 +109,7 @@ def _byte_level(spec: Spec) -> dict[str, Any]:
         steps = ("words", "bytes")  # Where nothing merges, it is all one how the text is split.
     if not (splitter := _SPLITTERS.get((steps, model["ignore_merges"]))):
         raise _refusal("its words are not those of GPT-2, SmolLM, Llama 3 or Qwen")
-    # llama.cpp wants at least one merge. This one joins two tokens that do not exist.
-    merges = [" ".join(pair) for pair in model["merges"]] or ["no merges"]
+    merges = [" ".join(pair) for pair in model["merges"]] or NO_MERGES
     return {"model": "gpt2", "pre": splitter, "merges": merges}
 
 

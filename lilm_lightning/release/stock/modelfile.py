@@ -3,20 +3,34 @@
 import json
 import re
 from itertools import pairwise
+from typing import Any
 
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.chat_template import ChatTemplate, TemplateFault
+from lilm_lightning.release.stock.gguf_vocabulary import NO_MERGES
 
 # What a template writes between the contents of two roles. "" is the start, or the end.
 Joints = dict[tuple[str, str], str]
 
+# Earlier releases run these in an engine of their own, with the splitter of the model's maker.
+_ALL_IN_LLAMA_CPP = "0.30.0"
+_FIXED_SPLITTERS = {"lfm2": "llama-bpe", "qwen3": "qwen2", "qwen35": "qwen2"}
 _TURNS = ["user", "assistant", "user", "assistant", "user"]
 _CONVERSATIONS = [
     [*opening, *_TURNS[:turns]] for opening in ([], ["system"]) for turns in (1, 3, 5)
 ]
 
 
-def modelfile(file_name: str, tokenizer: Tokenizer, context: int) -> str | None:
+def required_version(architecture: str, vocabulary: dict[str, Any]) -> str | None:
+    """The first Ollama that splits text as the tokenizer does, or None if all do."""
+    fixed = _FIXED_SPLITTERS.get(architecture)
+    is_same = fixed in (None, vocabulary["pre"]) or vocabulary.get("merges") == NO_MERGES
+    return None if is_same else _ALL_IN_LLAMA_CPP
+
+
+def modelfile(
+    file_name: str, tokenizer: Tokenizer, context: int, requires: str | None = None
+) -> str | None:
     """None if the chat template does more than put fixed text between the messages."""
     template, stops = "{{ .Prompt }}", []
     if chat := tokenizer.chat:
@@ -27,6 +41,7 @@ def modelfile(file_name: str, tokenizer: Tokenizer, context: int) -> str | None:
         stops = [token for token in chat.stop_tokens if token.isprintable() and '"' not in token]
     lines = [
         f'FROM "./{file_name}"',
+        *([f"REQUIRES {requires}"] if requires else []),
         f'TEMPLATE """{template}"""',
         *(f'PARAMETER stop "{token}"' for token in stops),
         f"PARAMETER num_ctx {context}",
