@@ -3,13 +3,16 @@ from pathlib import Path
 import gguf
 import pytest
 
+from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.errors import UserError
-from lilm_lightning.release import Sampling, generate
+from lilm_lightning.release import Sampling, TrainedModel, generate
 from lilm_lightning.release.export_gguf import export_gguf
 from lilm_lightning.release.self_check import Agreement, own_logits
 from lilm_lightning.release.stock import gguf_layout, llama_cpp
+from tests.published_models import BOS, EOS, save_model
 from tests.records import checkpoints
 from tests.release import runtimes
+from tests.release.families import tokenizer_of
 from tests.release.runtimes import MAPPINGS, ODD_SHAPES, enlarged, random_model, trained_model
 
 FILE = Path("tiny.gguf")
@@ -65,6 +68,23 @@ def test_the_command_checks_its_file(real, run, command):
     printed = command("export", "--ckpt_path", run, "--out", FILE, "--dtype=q8_0").out
     assert "Checked in llama.cpp: the same tokens" in printed
     assert "mean KL" in printed
+
+
+@pytest.mark.parametrize("family", ["bytes", "byte-level", "byte-fallback"])
+def test_a_chat_model_has_its_template_and_stop_tokens(real, family):
+    tokenizer = for_chat(tokenizer_of(family))
+    assert "and a conversation" in export_gguf(random_model(tokenizer), FILE, check=True)[-1]
+    stored = metadata(FILE)
+    assert stored["tokenizer.chat_template"] == tokenizer.chat.portable
+    assert stored["tokenizer.ggml.eos_token_id"] == tokenizer.token_id("<|im_end|>")
+    assert stored["tokenizer.ggml.eot_token_id"] == tokenizer.eot_id
+
+
+def test_an_imported_model_keeps_its_own_start_and_end(real):
+    save_model("theirs", tokenizer={"adds_start": True, "eos": "</s>"}, eos_token_id=EOS)
+    export_gguf(TrainedModel.load("./theirs", device="cpu"), FILE, check=True)
+    stored = metadata(FILE)
+    assert [stored[f"tokenizer.ggml.{end}_token_id"] for end in ("bos", "eos")] == [BOS, EOS]
 
 
 @pytest.mark.parametrize("dtype", ["f32", "q8_0"])

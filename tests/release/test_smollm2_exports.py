@@ -42,9 +42,10 @@ def test_the_folder_gives_the_original_logits(trained):
 def test_the_gguf_gives_the_original_logits(trained):
     runtimes.require("llama-results")
     file = Path("smol.gguf")
-    print(*export_gguf(trained, file, check=True))
-    text = TEXT + ".a.a"[: -(1 + len(trained.tokenizer.encode(TEXT))) % 4].replace(".", "1")
+    export_gguf(trained, file)
+    text = TEXT + "1" * (-(1 + len(trained.tokenizer.encode(TEXT))) % 4)  # A digit is a token.
     ids, theirs = llama_cpp.logits(file, text, 256)
     file.unlink()
-    print((theirs - logits(NAME, ids)).abs().max(), theirs.abs().max())
-    torch.testing.assert_close(theirs, logits(NAME, ids), rtol=0, atol=1e-4)
+    assert ids[1:] == trained.tokenizer.encode(text)
+    # Its logits reach 30, and transformers' own float32 is 1e-4 away from its float64.
+    torch.testing.assert_close(theirs, logits(NAME, ids), rtol=0, atol=2e-4)

@@ -5,8 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.errors import UserError
-from lilm_lightning.release import Sampling, generate
+from lilm_lightning.release import Sampling, TrainedModel, generate
 from lilm_lightning.release.export_folder import export
 from lilm_lightning.release.self_check import Agreement, own_logits
 from lilm_lightning.release.stock import transformers_form
@@ -52,6 +53,16 @@ def test_a_stock_class_computes_the_trained_model(mapping):
     rounded = loaded(trained, "bf16")
     assert rounded.dtype == torch.bfloat16
     assert agreement(trained, rounded).mean_kl < 1e-3
+
+
+@pytest.mark.parametrize("mapping", ["llama", "qwen3", "lfm2"])
+def test_a_chat_model_comes_back_in(mapping):
+    trained = random_model(for_chat(tokenizer_of("byte-level")), **MAPPINGS[mapping])
+    assert "and a conversation" in export(trained, Path("out"), stock=True, check=True)[-1]
+    stops = json.loads(Path("out/generation_config.json").read_text())["eos_token_id"]
+    back = TrainedModel.load("./out", device="cpu")
+    assert stops == list(trained.tokenizer.stop_ids) == list(back.tokenizer.stop_ids)
+    torch.testing.assert_close(own_logits(back, IDS), own_logits(trained, IDS))
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -54,8 +54,9 @@ def vocabulary(tokenizer: Tokenizer) -> dict[str, Any]:
         is_normalised = token["normalized"] and spec["normalizer"]
         if token["lstrip"] or token["rstrip"] or token["single_word"] or is_normalised:
             raise _refusal(f"its token {token['content']!r} depends on the text around it")
-    if len(tokenizer.stop_ids) > len(_STOP_KEYS):
-        raise _refusal(f"a GGUF file has room for {len(_STOP_KEYS)} stop tokens")
+    # The token that starts a document comes last, and is the one that an answer can do without.
+    if len(set(tokenizer.stop_ids) - {tokenizer.eot_id}) > len(_STOP_KEYS):
+        raise Inexact("gguf", "data.tokenizer", f"llama.cpp takes {len(_STOP_KEYS)} stop tokens")
     return {
         **splitting,
         "tokens": tokens,
