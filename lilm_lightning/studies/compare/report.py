@@ -29,7 +29,7 @@ def main_plot(comparison: Comparison, image_format: str) -> bytes | None:
 def _images(comparison: Comparison) -> Iterator[tuple[str, bytes | None, str]]:
     """Each with its heading and its caption."""
     if comparison.is_ladder:
-        caption = "Bars are 95% intervals over seeds. Hollow points are extrapolated."
+        caption = "Bars are the intervals given above. Hollow points are extrapolated."
         yield f"{comparison.metric} against FLOPs", main_plot(comparison, "svg"), caption
     caption = "A line is the mean of the seeds, and its band runs from the lowest to the highest."
     metrics = [plotted_metric(comparison), *["train/loss"] * (not comparison.is_ladder)]

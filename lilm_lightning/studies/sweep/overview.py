@@ -10,11 +10,8 @@ def overview(study: Study, checked: dict[str, list[CheckedVariant]]) -> list[str
     """`checked` has each variant under every choice of its tuned settings that was checked."""
     seeds = ", ".join(map(str, study.seeds))
     rungs = len({variant.rung.name for variant in study.variants if variant.rung.name})
-    count = (
-        f"{len(checked) // rungs} variants at {rungs} rungs"
-        if rungs
-        else f"{len(checked)} variants"
-    )
+    count = _counted(len(checked) // max(rungs, 1), "variant")
+    count += f" at {_counted(rungs, 'rung')}" if rungs else ""
     lines = [f"{study.name}: {count}, seeds {seeds}"]
     width = max(map(len, checked))
     for variant in study.variants:
@@ -43,6 +40,10 @@ def overview(study: Study, checked: dict[str, list[CheckedVariant]]) -> list[str
         condition = ", if tuning chooses alike for them" if trials else ""
         lines.append(f"With shared trunks, each seed costs {saving}{condition}.")
     return lines
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
 
 
 def _saving(runs: Sequence[CheckedVariant]) -> str | None:
