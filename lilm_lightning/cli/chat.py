@@ -25,6 +25,7 @@ def command(
     average: int = 1,
     name: str | None = None,
     device: str | None = None,
+    mixer: list[str] | None = None,
 ) -> None:
     """Talk to a model that was trained on conversations. Only its answers go to standard output.
 
@@ -39,10 +40,11 @@ def command(
         seed: Makes the answers repeatable.
         average: Use the mean of this many checkpoints, up to the one named.
         name: With `last`, the name whose newest run is meant. By default, any name.
+        mixer: The class path of a mixer to import, for someone else's checkpoint.
         device: Such as cpu or cuda:1. By default CUDA, if it is there.
     """
     sampling = checked_sampling(temperature, top_k, top_p, seed)
-    trained = load_and_announce(ckpt_path, name, device, average)
+    trained = load_and_announce(ckpt_path, name, device, average, mixer)
     chat = Chat(trained, system, max_new_tokens, sampling)
     if prompt is not None:
         _answer(chat, prompt, end="\n" * sys.stdout.isatty())

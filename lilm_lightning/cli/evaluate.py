@@ -20,6 +20,7 @@ def command(
     average: int = 1,
     name: str | None = None,
     device: str | None = None,
+    mixer: list[str] | None = None,
 ) -> None:
     """Run lm-evaluation-harness, and add the scores to the run that trained the model.
 
@@ -33,6 +34,7 @@ def command(
         no_template: Ask a chat model in plain text, as a base model is asked.
         average: Use the mean of this many checkpoints, up to the one named.
         name: With `last`, the name whose newest run is meant. By default, any name.
+        mixer: The class path of a mixer to import, for someone else's checkpoint.
         device: Such as cpu or cuda:1. By default CUDA, if it is there.
     """
     ranges = ("num_fewshot", num_fewshot, 0), ("limit", limit, 1), ("batch_size", batch_size, 1)
@@ -43,7 +45,7 @@ def command(
         raise UserError("--tasks is empty. Give names, such as --tasks hellaswag,arc_easy.")
 
     require_harness()
-    trained = load_and_announce(ckpt_path, name, device, average)
+    trained = load_and_announce(ckpt_path, name, device, average, mixer)
     # Now, since a run that is still training may delete the checkpoint in the meantime.
     run, step = trained.run(), trained.checkpoint.step
     scores = evaluate(

@@ -19,6 +19,7 @@ def command(
     mlflow: bool = False,
     register: str | None = None,
     name: str | None = None,
+    mixer: list[str] | None = None,
 ) -> None:
     """Write a trained model for transformers, llama.cpp or Ollama.
 
@@ -33,6 +34,7 @@ def command(
         mlflow: Also log it as an MLflow model of its run.
         register: Log it, and register it as a version of the model of this name.
         name: With `last`, the name whose newest run is meant. By default, any name.
+        mixer: The class path of a mixer to import, for someone else's checkpoint.
     """
     if register is not None and not re.fullmatch(r"\w[\w. -]*", register):
         raise UserError("--register takes a name of letters, digits, spaces and . _ - only.")
@@ -42,7 +44,7 @@ def command(
     if (mlflow or register) and format != "lilm":
         raise UserError("MLflow serves --format lilm only. Export again for it, to another folder.")
 
-    trained = load_and_announce(ckpt_path, name, "cpu", average)
+    trained = load_and_announce(ckpt_path, name, "cpu", average, mixer)
     if format == "gguf" or dtype == "q8_0":
         lines = export_gguf(trained, out, dtype, check=not skip_check)
     else:

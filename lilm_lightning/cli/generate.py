@@ -17,6 +17,7 @@ def command(
     average: int = 1,
     name: str | None = None,
     device: str | None = None,
+    mixer: list[str] | None = None,
 ) -> None:
     """Continue a prompt. Only the continuation goes to standard output.
 
@@ -30,10 +31,11 @@ def command(
         seed: Makes the text repeatable.
         average: Use the mean of this many checkpoints, up to the one named.
         name: With `last`, the name whose newest run is meant. By default, any name.
+        mixer: The class path of a mixer to import, for someone else's checkpoint.
         device: Such as cpu or cuda:1. By default CUDA, if it is there.
     """
     sampling = checked_sampling(temperature, top_k, top_p, seed)
-    trained = load_and_announce(ckpt_path, name, device, average)
+    trained = load_and_announce(ckpt_path, name, device, average, mixer)
     for text in stream(trained, prompt, max_new_tokens, sampling):
         show(text)
     show("\n" * sys.stdout.isatty())
@@ -54,10 +56,10 @@ def show(text: str) -> None:
 
 
 def load_and_announce(
-    ckpt_path: str, name: str | None, device: str | None, average: int
+    ckpt_path: str, name: str | None, device: str | None, average: int, mixer: list[str] | None
 ) -> TrainedModel:
     """Says which checkpoints it took, where the flags leave that open."""
-    trained = TrainedModel.load(ckpt_path, name, device, average)
+    trained = TrainedModel.load(ckpt_path, name, device, average, mixer or ())
     if ckpt_path == "last":
         print(printable(f"Using {trained.checkpoint.path}"), file=sys.stderr)
     if average > 1:

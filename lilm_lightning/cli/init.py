@@ -15,6 +15,8 @@ def command() -> None:
     """Copy the shipped experiments into ./experiments. Existing files are kept."""
     shipped = shipped_experiments()
     for source in sorted(path for path in shipped.rglob("*") if path.is_file()):
+        if source.suffix == ".pyc":
+            continue
         target = "experiments" / source.relative_to(shipped)
         if target.exists():
             print(f"kept    {target}")

@@ -72,7 +72,7 @@ def _parameters(flat: dict[str, Any]) -> int:
     vocabulary = flat["model.config.vocab_size"] or requested_size(flat["data.tokenizer"]) or 1
     tables = 1 if flat["model.config.tie_embeddings"] else 2
     kinds = flat["model.config.layer_types"] or ["conv"]
-    mixer = width if {"conv", "attention"}.issuperset(kinds) else 0
+    mixer = width if all(kind in ("conv", "attention") for kind in kinds) else 0
     per_layer = 3 * flat["model.config.intermediate_size"] + mixer
     rows = tables * vocabulary + flat["model.config.bigram_rows"]
     return int(width * (rows + layers * per_layer))

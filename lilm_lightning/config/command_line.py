@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from lilm_lightning.checkpoints.saved_mixers import mixer_paths
 from lilm_lightning.config.identity import is_under
 from lilm_lightning.config.merging import CLASS_KEYS, SOURCE_KEYS, given_keys
 from lilm_lightning.config.sizing import SIZE, TOKENS
@@ -15,6 +16,7 @@ from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
+LAYER_TYPES = "model.config.layer_types"
 _NUMBERS_OF_A_SOURCE = (".weight", ".max_tokens")
 
 
@@ -24,25 +26,32 @@ class CommandLine:
 
     arguments: list[str]
     files: list[Path] = field(default_factory=list)
-    #: Those for classes, sources and sizes, which jsonargparse would not merge as we do.
+    #: Those for classes, mixers, sources and sizes, which jsonargparse would not merge as we do.
     layer_flags: list[dict[str, Any]] = field(default_factory=list)
     other_flags: list[str] = field(default_factory=list)
+    #: The class paths that --mixer allows, or that a flag appends to layer_types.
+    mixers: set[str] = field(default_factory=set)
     #: Read once, as a file may be a pipe, or be edited while the data is prepared.
     _contents: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
-        words, wholes = iter(self.arguments), (*CLASS_KEYS, *SOURCE_KEYS, "stages", SIZE, TOKENS)
+        words = iter(self.arguments)
+        wholes = (*CLASS_KEYS, *SOURCE_KEYS, "stages", SIZE, TOKENS, LAYER_TYPES)
         for word in words:
             flag, has_value, value = word.partition("=")
             key = flag.removeprefix("--")
             is_config = flag in ("--config", "-c")
-            if not (is_config or is_under(key, wholes)) or key.endswith(".help"):
+            names_mixer = flag in ("--mixer", f"--{LAYER_TYPES}+")
+            if not (is_config or names_mixer or is_under(key, wholes)) or key.endswith(".help"):
                 self.other_flags.append(word)
                 continue
             if not has_value and not (value := next(words, "")):
                 raise UserError(f"{flag} needs a value.")
             if is_config:
                 self.files.append(Path(value))
+            elif names_mixer:
+                self.mixers |= mixer_paths(flag_value(key, value))
+                self.other_flags += [] if flag == "--mixer" else [f"{flag}={value}"]
             else:
                 self.layer_flags.append({key: flag_value(key, value)})
         stages = ["", *(_stage_of(next(iter(flag))) for flag in self.layer_flags)]

@@ -121,7 +121,10 @@ def _plain(saved: dict[str, Any]) -> dict[str, Any]:
 def _section(values: Any, name: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"The checkpoint's settings are damaged: {name} is {values!r}.")
-    return _checked({key: value for key, value in values.items() if key in _PLAIN[name]})
+    plain = {key: value for key, value in values.items() if key in _PLAIN[name]}
+    # The parser imports nothing for this one, and `require_named` guards the building.
+    _checked({key: value for key, value in plain.items() if key != "layer_types"})
+    return plain
 
 
 def _checked(values: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
     notes = run_choice.go_back_if_stages_changed(experiment)
     module, checkpoint, data = experiment.module, experiment.checkpoint, experiment.datamodule
     data.prepare("fit")
+    module.check_mixers(data, trainer.strategy.root_device)
     if experiment.weights:
         experiment.first_weights.require_unchanged()
     plan, reasons = run_choice.training_run(experiment, str(trainer.precision))

@@ -27,7 +27,7 @@ from lilm_lightning.config.stages import timeline_stages
 from lilm_lightning.config.user_code import class_paths, source_hash
 from lilm_lightning.data import LilmDataModule, Tokenizer
 from lilm_lightning.model import LilmConfig
-from lilm_lightning.model.layers import Block
+from lilm_lightning.model.user_mixers import layer_class
 from lilm_lightning.optim import parameter_groups
 from lilm_lightning.training import LilmModule
 from lilm_lightning.training.step_counting import planned_steps
@@ -191,9 +191,7 @@ class Experiment(ParsedSettings):
         classes: dict[str, list[Any]] = {
             "model.optimizer": [*class_paths(settings["model"]["optimizer"])],
             "model.schedule": [*class_paths(settings["model"]["schedule"])],
-            "model.config.layer_types": [
-                Block.kinds[kind] for kind in self.module.config.layer_kinds
-            ],
+            "model.config.layer_types": [*map(layer_class, self.module.config.layer_kinds)],
             "trainer.callbacks": [*class_paths(settings["trainer"]["callbacks"])],
             "stages": [*class_paths(self.stages)],
         }

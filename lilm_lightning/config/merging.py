@@ -43,6 +43,8 @@ def merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
             if (path := layer.get(f"data.{split}.path")) and isinstance(source, dict):
                 source["path"] = path
         merged = _overlay(merged, nested)
+        if isinstance(stray := merged.get("model", {}).get("config", {}).get("layer_types"), dict):
+            _with_arguments([], stray)  # Refused, as no list came before them.
     return _overlay(merged, {"model": {key: choice.spec() for key, choice in choices.items()}})
 
 
@@ -108,12 +110,33 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
             if isinstance(old, list):
                 raise UserError(f"data.{key} is a list of sources.\nGive the whole list again.")
             old = {"path": old} if isinstance(old, str) else old
+        if key == "layer_types" and isinstance(old, list) and isinstance(value, dict):
+            value = _with_arguments(old, value)
         if key == "schedule" and isinstance(old, str) and isinstance(value, dict):
             old = {"class_path": old}
         if isinstance(old, dict) and isinstance(value, dict) and _is_same_thing(old, value):
             value = _overlay(old, value)
         result[key] = value
     return result
+
+
+def _with_arguments(layer_types: list[Any], given: dict[str, Any]) -> list[Any]:
+    """`layer_types.NAME` sets an argument of each mixer that the list names by its class path."""
+    arguments = {key: value for key, value in given.items() if key != "init_args"}
+    arguments |= _section(given, "init_args")
+    changed = []
+    for entry in layer_types:
+        spec = {"class_path": entry} if isinstance(entry, str) and "." in entry else entry
+        if isinstance(spec, dict):
+            own = _section({"init_args": spec.get("init_args") or {}}, "init_args")
+            spec = spec | {"init_args": own | arguments}
+        changed.append(spec)
+    if not any(isinstance(spec, dict) for spec in changed):
+        raise UserError(
+            f"model.config.layer_types has no mixer of yours to take {', '.join(arguments)}.\n"
+            "Name one in the list, as in [mine.Decay, attention]."
+        )
+    return changed
 
 
 def _is_same_thing(old: dict[str, Any], new: dict[str, Any]) -> bool:

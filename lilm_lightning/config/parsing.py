@@ -16,11 +16,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lilm_lightning.checkpoints.checkpoint import RUNS
+from lilm_lightning.checkpoints.saved_mixers import mixer_paths, require_named
 from lilm_lightning.config import parse_errors, sizing, trainer_settings
-from lilm_lightning.config.command_line import CommandLine
+from lilm_lightning.config.command_line import LAYER_TYPES, CommandLine
 from lilm_lightning.config.first_weights import FirstWeights
 from lilm_lightning.config.limits import local_path
 from lilm_lightning.config.merging import given_keys, merge
+from lilm_lightning.config.mixer_trust import mixers_of_own, own_mixers
 from lilm_lightning.config.resumption import Resumption
 from lilm_lightning.config.stages import refuse_overruled, resolve
 from lilm_lightning.data import LilmDataModule, Source
@@ -128,6 +130,7 @@ class ParsedSettings(LightningCLI):
             name = self.first_weights.imported_name() or name
         self.config.name = self.config.name or name or "lilm"
         self._check()
+        self._require_named_mixers()
         if flags != self.command_line.other_flags:
             shown = redact(self._dump(self.config))
             if self.config.tokens_per_parameter:  # The length has yet to follow from it.
@@ -173,6 +176,19 @@ class ParsedSettings(LightningCLI):
                 "upload_checkpoints needs MLflow and checkpoints.\n"
                 "Set it to false, or leave trainer.logger and trainer.enable_checkpointing on."
             )
+
+    def _require_named_mixers(self) -> None:
+        """Before anything builds the model. Those of a checkpoint may be anyone's."""
+        layer_types, named = self.config.model.config.layer_types, set(self.command_line.mixers)
+        if not mixer_paths(layer_types):
+            return
+        for layer in self.command_line.layers():
+            named |= mixer_paths(given_keys([layer]).get(LAYER_TYPES))
+        earlier = self.resumption
+        named.update(own_mixers(earlier.run, earlier.settings, earlier.tags, self.root))
+        if not earlier.checkpoint and (weights := self.first_weights.weights()):
+            named.update(mixers_of_own(weights.checkpoint, self.root))
+        require_named(layer_types, named)
 
     def _apply_stages(self, layers: list[dict[str, Any]]) -> None:
         """The first stage's settings become the experiment's own."""

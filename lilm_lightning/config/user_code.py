@@ -47,7 +47,7 @@ def _collect(module: str, file: Path, name: str | None, found: dict[tuple[str, i
                 is_import = isinstance(statement, ast.Import | ast.ImportFrom)
                 found[module, number] = "" if is_import else ast.unparse(statement)
                 for other in _imported(statement, module, file):
-                    if (source := _source_file(other)) and not _is_installed(source):
+                    if (source := _source_file(other)) and not is_installed(source):
                         _collect(other, source, None, found)
 
 
@@ -57,14 +57,14 @@ def _source_file(module: str) -> Path | None:
     with suppress(ImportError, ValueError, AttributeError):
         # Finding a submodule imports its package, which a library's need not be for this.
         origin = getattr(find_spec(top), "origin", None)
-        is_library = origin and module not in sys.modules and _is_installed(Path(origin))
+        is_library = origin and module not in sys.modules and is_installed(Path(origin))
         if top not in _OWN_LIBRARIES and not is_library:
             file = getattr(find_spec(module), "origin", None) or ""
             return Path(file) if file.endswith(".py") else None
     return None
 
 
-def _is_installed(file: Path) -> bool:
+def is_installed(file: Path) -> bool:
     return "site-packages" in file.parts or any(map(file.is_relative_to, _INSTALLED))
 
 

@@ -102,10 +102,14 @@ class AttentionBlock(Block, kind="attention"):
     def __init__(self, config: LilmConfig) -> None:
         super().__init__(config)
         self.attn = GroupedQueryAttention(config)
+        self._width = config.attention_width
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         out: Tensor = self.attn(x, rotation)
         return out
+
+    def mixing_flops(self, seq_len: int) -> int:
+        return 12 * self._width * seq_len
 
     def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
         out: Tensor = self.attn(x, rotation, documents)

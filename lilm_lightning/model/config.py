@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 _SIZES = (
     "vocab_size",
@@ -13,6 +14,9 @@ _SIZES = (
     "kernel_size",
     "max_seq_len",
 )
+_Plain = bool | int | float | str | None
+#: `class_path` and `init_args`. Not of `Any`, in which the parser would import what a value names.
+ClassWithArguments = dict[str, str | dict[str, _Plain | list[_Plain]]]
 
 
 @dataclass
@@ -34,8 +38,9 @@ class LilmConfig:
         rope_theta: Base of the rotary position frequencies.
         use_native_gqa: Let the attention kernel share keys and values, instead of copying them.
         activation_checkpointing: Save memory by recomputing each layer in the backward pass.
-        layer_types: The kind of each layer, `conv` or `attention`. A shorter list repeats. It
-            takes the place of `n_conv_layers`, which then counts its convolutions.
+        layer_types: The kind of each layer: `conv`, `attention`, or a Block of your own, as
+            `mine.Decay` or with `class_path` and `init_args`. A shorter list repeats. It takes the
+            place of `n_conv_layers`, which then counts its convolutions.
         qk_norm: Normalise each head's queries and keys.
         tie_embeddings: Use the embedding as the output head.
         conv_gating: Gate the convolution's input and output, as LFM2 does, in place of its SiLU.
@@ -63,7 +68,7 @@ class LilmConfig:
     rope_theta: float = 10_000.0
     use_native_gqa: bool = True
     activation_checkpointing: bool = False
-    layer_types: list[str] | None = None
+    layer_types: list[str | ClassWithArguments] | None = None
     qk_norm: bool = False
     tie_embeddings: bool = False
     conv_gating: bool = False
@@ -98,6 +103,12 @@ class LilmConfig:
             fills_layers = bool(self.layer_types) and self.n_layer % len(self.layer_types) == 0
             rule = f"a list whose length divides n_layer ({self.n_layer})"
             self._require("layer_types", fills_layers, rule)
+            rule = "a list of names, or of mappings with a class_path and its init_args"
+            self._require("layer_types", all(map(_names_a_layer, self.layer_types)), rule)
+            self.layer_types = [
+                kind if isinstance(kind, str) or kind.get("init_args") else str(kind["class_path"])
+                for kind in self.layer_types
+            ]
             self.n_conv_layers = self.layer_kinds.count("conv")
         self._require(
             "n_conv_layers",
@@ -130,9 +141,24 @@ class LilmConfig:
     @property
     def layer_kinds(self) -> list[str]:
         if self.layer_types:
-            return list(self.layer_types) * (self.n_layer // len(self.layer_types))
+            kinds = [k if isinstance(k, str) else str(k["class_path"]) for k in self.layer_types]
+            return kinds * (self.n_layer // len(kinds))
         return ["conv"] * self.n_conv_layers + ["attention"] * (self.n_layer - self.n_conv_layers)
+
+    @property
+    def layer_arguments(self) -> list[dict[str, Any]]:
+        """What each layer's class takes beside the config."""
+        kinds: list[Any] = self.layer_types or [""]
+        arguments = [{} if isinstance(kind, str) else kind.get("init_args", {}) for kind in kinds]
+        return arguments * (self.n_layer // len(kinds))
 
     @property
     def n_attn_layers(self) -> int:
         return self.layer_kinds.count("attention")
+
+
+def _names_a_layer(entry: Any) -> bool:
+    if not isinstance(entry, dict):
+        return isinstance(entry, str)
+    is_whole = "class_path" in entry and entry.keys() <= {"class_path", "init_args"}
+    return is_whole and isinstance(entry.get("init_args") or {}, dict)

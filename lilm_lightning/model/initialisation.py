@@ -10,6 +10,7 @@ from .attention import AttentionBlock
 from .config import LilmConfig
 from .convolution import ConvBlock
 from .layers import INIT_STD, Block, BranchOutput, RMSNorm
+from .user_mixers import built_on_cpu, layer_class
 
 _BUILT_IN = (AttentionBlock, ConvBlock)
 _FIRST_MATCH_GAIN = 0.3
@@ -21,35 +22,29 @@ def build_layer(config: LilmConfig, index: int) -> Block:
     A user's mixer keeps its buffers. Their seed is the layer's index alone, since checkpoints
     leave some out, and those must be the same wherever the model is loaded.
     """
-    kind = Block.kinds[config.layer_kinds[index]]
-    if kind in _BUILT_IN:
+    kind = layer_class(config.layer_kinds[index])
+    if kind in _BUILT_IN and not config.layer_arguments[index]:
         with torch.device("meta"):
             return kind(config)
-    layer = _built_on_cpu(kind, config, seed=index)
+    layer, _ = built_on_cpu(config, index, seed=index)
     for module in layer.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
     return layer
 
 
-def _built_on_cpu(kind: type[Block], config: LilmConfig, seed: int) -> Block:
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        torch.default_generator.manual_seed(seed)
-        return kind(config)
-
-
 def initial_state(
     model: nn.Module, config: LilmConfig, generator: torch.Generator | None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Of a user's mixer, only the trained Linear weights are drawn here. The rest is its own."""
-    kinds = {f"layers.{i}.": Block.kinds[kind] for i, kind in enumerate(config.layer_kinds)}
-    users = {prefix: kind for prefix, kind in kinds.items() if kind not in _BUILT_IN}
+    """Of a user's mixer, only the Linear weights that it leaves alone are drawn here."""
+    kinds = enumerate(map(layer_class, config.layer_kinds))
+    users = {f"layers.{index}.": index for index, kind in kinds if kind not in _BUILT_IN}
+    unset = {p + name for p, i in users.items() for name in built_on_cpu(config, i, seed=i)[1]}
     drawn = set()
     for name, parameter in model.named_parameters():
         path, _, leaf = name.rpartition(".")
         owner = model.get_submodule(path)
-        is_linear = isinstance(owner, nn.Linear) and leaf == "weight" and parameter.requires_grad
-        if name.startswith(tuple(users)) and not is_linear:
+        if name.startswith(tuple(users)) and name not in unset:
             continue
         weight = torch.zeros(parameter.shape, device="cpu", dtype=torch.float32)
         if isinstance(owner, RMSNorm):
@@ -60,9 +55,9 @@ def initial_state(
             weight.normal_(0, std, generator=generator)
         drawn.add(name)
         yield name, weight
-    for prefix, kind in users.items():
+    for prefix, index in users.items():
         seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
-        layer = _built_on_cpu(kind, config, seed)
+        layer, _ = built_on_cpu(config, index, seed)
         saved = layer.state_dict()
         for name, value in (*layer.named_parameters(), *layer.named_buffers()):
             if name in saved and prefix + name not in drawn:

@@ -49,6 +49,8 @@ class Block(nn.Module):
     kinds: ClassVar[dict[str, type["Block"]]] = {}
     #: Whether `mix_documents` was written for this very mixer.
     knows_documents: ClassVar[bool] = False
+    #: By a parameter's name, `hidden`, `other` or `no_decay`, where its shape would mislead.
+    roles: dict[str, str] = {}  # noqa: RUF012 - replaced, never changed
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         """`kind` is the name by which `layer_types` asks for the subclass. FSDP's have none."""
@@ -76,6 +78,19 @@ class Block(nn.Module):
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Map (B, T, n_embd) to the same shape, with no position seeing a later one."""
         raise NotImplementedError
+
+    def mixing_flops(self, seq_len: int) -> int:
+        """For a token, forward and backward, in matrix products that have no `hidden` weight."""
+        return 0
+
+    def cannot_isolate(self) -> str | None:
+        """Why it cannot be run on packed documents, if it cannot."""
+        if type(self).forward is Block.forward or self.knows_documents:
+            return None
+        return (
+            f"{type(self).__name__} has a forward of its own, which could leak between documents."
+            "\nOverride mix in its place, or write mix_documents too."
+        )
 
     def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
         """`mix` for rows of several documents, each of which must come out as it would alone.

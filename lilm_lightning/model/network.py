@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ from .layers import Block, RMSNorm
 from .lookups import Lookups
 from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
+from .user_mixers import layer_class
 
 RECONFIGURABLE = ("attn_dropout_p", "resid_dropout_p", "rope_theta", "max_seq_len")
 
@@ -30,8 +31,9 @@ class LilmModel(nn.Module):
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
         self.config = config
-        if unknown := set(config.layer_kinds) - set(Block.kinds):
-            raise ValueError(f"layer_types has {sorted(unknown)}, not among {sorted(Block.kinds)}.")
+        for kind in config.layer_kinds:
+            with torch.device("cpu"):  # For the tensors at the top of a file that this imports.
+                layer_class(kind)
         device = torch.get_default_device()
         # Built without storage, so that torch's own initialisation costs nothing.
         with torch.device("meta"):
@@ -52,9 +54,9 @@ class LilmModel(nn.Module):
             self.reset_parameters()
 
     @property
-    def blocks(self) -> list[nn.Module]:
+    def blocks(self) -> list[Block]:
         """The units that are compiled and sharded one by one."""
-        return list(self.layers)
+        return cast(list[Block], list(self.layers))
 
     @property
     def embedding(self) -> nn.Module:
@@ -82,11 +84,16 @@ class LilmModel(nn.Module):
         and the convolution filters. `no_decay` has the norms and biases.
         """
         roles: dict[str, list[nn.Parameter]] = {"hidden": [], "other": [], "no_decay": []}
+        stated = {
+            block.get_parameter(name): role
+            for block in self.blocks
+            for name, role in block.roles.items()
+        }
         for name, parameter in self.named_parameters():
             owner = self.get_submodule(name.rpartition(".")[0])
             is_hidden = isinstance(owner, nn.Linear) and owner is not self.head
             role = "no_decay" if parameter.ndim < 2 else "hidden" if is_hidden else "other"
-            roles[role].append(parameter)
+            roles[stated.get(parameter, role)].append(parameter)
         return roles
 
     def finer_role(self, parameter: nn.Parameter) -> str:
@@ -101,7 +108,7 @@ class LilmModel(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward: 6 for each matmul weight, plus the attention scores."""
         weights = sum(w.numel() for w in (*self.parameter_roles()["hidden"], self.head.weight))
-        return 6 * weights + 12 * self.config.n_attn_layers * self.config.attention_width * seq_len
+        return 6 * weights + sum(block.mixing_flops(seq_len) for block in self.blocks)
 
     def initial_weights(
         self, generator: torch.Generator | None = None
@@ -212,12 +219,9 @@ class LilmModel(nn.Module):
         if labels.shape != input_ids.shape:
             shapes = tuple(labels.shape), tuple(input_ids.shape)
             raise ValueError(f"documents has the shape {shapes[0]}, and input_ids {shapes[1]}.")
-        for layer in self.layers:
-            if type(layer).forward is not Block.forward and not layer.knows_documents:
-                raise ValueError(
-                    f"{type(layer).__name__} has a forward of its own, which could leak between "
-                    "documents. Override mix in its place, or write mix_documents too."
-                )
+        for block in self.blocks:
+            if problem := block.cannot_isolate():
+                raise ValueError(problem)
         documents = Documents(labels)
         if self.config.n_attn_layers and has_kernel(self.final_norm.weight, self.config.head_dim):
             documents.block_mask = block_mask(documents.starts)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 import lilm_lightning.model
 from lilm_lightning.checkpoints import lineage
-from lilm_lightning.errors import UserError
 from lilm_lightning.release import card_usage
 from lilm_lightning.release.destination_folder import SAFETENSORS, staged_export
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
+from lilm_lightning.release.mixer_code import MixerCode
 from lilm_lightning.release.model_card import model_card
 from lilm_lightning.release.self_check import check_transformers
 from lilm_lightning.release.stock.blueprint import Blueprint, Filler
@@ -105,18 +105,17 @@ def _stored(weight: Tensor, dtype: str) -> Tensor:
 
 
 def _code(trained: TrainedModel) -> dict[str, str]:
-    """The files of model/ as they are, and the wrapper, which finds them beside it."""
-    for layer in trained.model.layers:
-        if not type(layer).__module__.startswith(f"{_PACKAGE}."):
-            raise UserError(
-                f"The mixer {type(layer).__name__} is defined outside {_PACKAGE}, so an export "
-                "cannot carry it.\nMove it there, and import it in network.py."
-            )
+    """The files of model/ as they are, users' mixers, and the wrapper that finds them beside it."""
+    model = trained.model
+    mixers = MixerCode(dict(zip(model.config.layer_kinds, map(type, model.layers), strict=True)))
     sources = sorted(Path(lilm_lightning.model.__file__).parent.glob("[!_]*.py"))
     wrapper = Path(__file__).with_name("modeling_lilm.py")
     files = {path.name: path.read_text(encoding="utf-8") for path in (*sources, wrapper)}
     files[wrapper.name] = files[wrapper.name].replace(f"from {_PACKAGE}.", "from .")
-    return files
+    files[wrapper.name] += mixers.registration()
+    if requirements := mixers.requirements():
+        files["requirements.txt"] = "".join(f"{name}\n" for name in requirements)
+    return files | mixers.files
 
 
 def _config(trained: TrainedModel) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The README of an export: how the model was trained, how it scored, and how to load it."""
 
 import re
+from collections import Counter
 from importlib.metadata import version
 from typing import Any
 
@@ -28,8 +29,8 @@ tags: [{tags}]
 
 # {name}
 
-A language model of {parameters:,} parameters, with {convolutions} convolution and {attentions} \
-attention layers. {origin} It {purpose}, and can repeat or imitate anything in its training data.
+A language model of {parameters:,} parameters, with {layers} layers. {origin} \
+It {purpose}, and can repeat or imitate anything in its training data.
 
 ## Use
 
@@ -54,8 +55,7 @@ def model_card(trained: TrainedModel, usage: Usage) -> str:
     return _CARD.format(
         name=markdown_text(redact(str(checkpoint.settings.get("name", "lilm")))),
         parameters=sum(parameter.numel() for parameter in trained.model.parameters()),
-        convolutions=config.n_conv_layers,
-        attentions=config.n_attn_layers,
+        layers=_layers(config.layer_kinds),
         origin=_origin(trained),
         library=usage.library,
         tags=", ".join(["lilm", *usage.tags]),
@@ -65,6 +65,13 @@ def model_card(trained: TrainedModel, usage: Usage) -> str:
         results=_results(run, trained.average),
         settings=_fenced(_public_settings(checkpoint.settings, run)),
     )
+
+
+def _layers(kinds: list[str]) -> str:
+    counts = Counter(kinds)
+    parts = [f"{counts.pop('conv', 0)} convolution", f"{counts.pop('attention', 0)} attention"]
+    parts += [f"{n} {markdown_text(kind.rpartition('.')[2])}" for kind, n in counts.items()]
+    return f"{', '.join(parts[:-1])} and {parts[-1]}"
 
 
 def _origin(trained: TrainedModel) -> str:

@@ -1,6 +1,8 @@
 """A model and its tokenizer, from a checkpoint alone."""
 
 import filecmp
+import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,8 +11,11 @@ import torch
 
 from lilm_lightning.checkpoints.averaging import Average, average_up_to
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
+from lilm_lightning.checkpoints.saved_mixers import require_named
 from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.config.limits import LIMITS
+from lilm_lightning.config.mixer_trust import mixers_of_own
+from lilm_lightning.config.user_code import source_hash
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
@@ -31,8 +36,9 @@ class TrainedModel:
         name: str | None = None,
         device: str | None = None,
         average: int = 1,
+        mixers: Collection[str] = (),
     ) -> Self:
-        """In float32 and eval mode. Nothing that the checkpoint names is imported.
+        """In float32 and eval mode. It imports no class but a mixer that the user has named.
 
         Args:
             ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, `last`, or a
@@ -40,12 +46,15 @@ class TrainedModel:
             name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
             device: CUDA by default, where there is one.
             average: Take the mean of this many checkpoints, up to the one named.
+            mixers: Class paths that may be imported, for a checkpoint that is not the user's own.
         """
         place = _usable_device(device)
         if name and ckpt_path != "last":
             raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
         newest = Checkpoint.find(ckpt_path, name=name, fetches=bool(name))
+        require_named(newest.config.get("layer_types"), {*mixers, *mixers_of_own(newest, RUNS)})
         model = _empty_model(newest)
+        _warn_of_edits(model, newest)
         mean = average_up_to(newest, average)
         model.load_state_dict(Weights(newest.path, mean.checkpoint).for_model(model), assign=True)
         model.to(place, torch.float32).eval()
@@ -99,6 +108,13 @@ def _empty_model(checkpoint: Checkpoint) -> LilmModel:
             "If the file is sound, upgrade lilm_lightning, or import the mixer that it was "
             "trained with."
         ) from error
+
+
+def _warn_of_edits(model: LilmModel, checkpoint: Checkpoint) -> None:
+    """Not a refusal, as an edit may only add a faster way to decode."""
+    then = checkpoint.tags.get("code.model.config.layer_types")
+    if then and then != source_hash(dict.fromkeys(map(type, model.layers))):
+        print("warning: the mixers' code has been edited since they were trained.", file=sys.stderr)
 
 
 def _usable_device(name: str | None) -> torch.device:

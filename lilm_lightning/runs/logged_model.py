@@ -63,13 +63,16 @@ def log_export(
             (code / "__init__.py").touch()
             _copy_with_imports("lilm_lightning.runs.served_model", code)
             is_chat = (export / "chat_template.jinja").is_file()
+            needs = [f"torch=={version('torch').partition('+')[0]}", transformers]
+            if (of_mixers := export / "requirements.txt").is_file():
+                needs += of_mixers.read_text(encoding="utf-8").split()
             mlflow.pyfunc.save_model(
                 packed,
                 loader_module=f"{_PACKAGE}.served_model",
                 code_paths=[str(code)],
                 data_path=str(export.resolve()),
                 signature=_CHAT_SIGNATURE if is_chat else _SIGNATURE,
-                pip_requirements=[f"torch=={version('torch').partition('+')[0]}", transformers],
+                pip_requirements=needs,
                 mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
             )
             with long_timeout():

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from lilm_lightning.checkpoints import lineage, weights
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.checkpoints.saved_mixers import require_named
 from lilm_lightning.checkpoints.vocabulary import Growth, match_tokenizer
 from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.data import Batch, History, LilmDataModule
@@ -26,7 +27,7 @@ from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import AdamW, Cosine, Muon, ParameterGroups, Schedule, parameter_groups
 from lilm_lightning.optim.shards import shard_like
-from lilm_lightning.training import hardware, lightning_private, step_counting
+from lilm_lightning.training import hardware, lightning_private, mixer_check, step_counting
 from lilm_lightning.training.compiling import compile_blocks
 from lilm_lightning.training.rehearsal import rehearse
 from lilm_lightning.training.saved_optimizer import PREFIX, SavedOptimizer, leave_out_new_rows
@@ -66,7 +67,8 @@ class LilmModule(LightningModule):
         compile: bool = False,
     ) -> None:
         super().__init__()
-        # load_from_checkpoint hands the config over as a dict.
+        if isinstance(config, Mapping):  # As load_from_checkpoint hands it over, from any file.
+            require_named(config.get("layer_types"), (), "import its module first.")
         self.config = LilmConfig(**config) if isinstance(config, Mapping) else config
         self.make_optimizer = optimizer
         self.schedule = schedule or Cosine()
@@ -85,7 +87,7 @@ class LilmModule(LightningModule):
         self._flops: dict[tuple[int, bool], int] = {}
         self._saved = SavedOptimizer()
         self._growth = Growth(self.config)
-        self._is_configured = False
+        self._is_configured = self._has_checked_mixers = False
         self._history: History | None = None
         with torch.device("meta"):
             self.model = LilmModel(self.config)
@@ -140,6 +142,17 @@ class LilmModule(LightningModule):
         if self.init_from:
             self.first_weights.for_model(self._growth.before(self.model))
 
+    def check_mixers(self, data: LilmDataModule, device: torch.device) -> None:
+        """Try a user's mixers at each length that they will train on, once the data is prepared."""
+        if self._has_checked_mixers or {"conv", "attention"}.issuperset(self.config.layer_kinds):
+            return
+        packs = data.isolate_documents
+        if packs is None:
+            packs = any(text.is_packed for text in data.prepared.train.values())
+        for length, stage in {stage.seq_len: stage for stage in data.timeline.stages}.items():
+            mixer_check.check(replace(self.config, **stage.model), length, device, packs=packs)
+        self._has_checked_mixers = True
+
     def _check_stages_fit(self, data: LilmDataModule) -> None:
         with torch.device("meta"):
             model = LilmModel(self.config)
@@ -162,6 +175,7 @@ class LilmModule(LightningModule):
             data.prepare(stage)
         if stage != TrainerFn.FITTING:
             return
+        self.check_mixers(data, trainer.strategy.root_device)
         callbacks = getattr(trainer, "callbacks", [])
         if not any(isinstance(callback, _SetRate) for callback in callbacks):
             callbacks.insert(0, _SetRate())

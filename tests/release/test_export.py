@@ -124,11 +124,12 @@ def test_a_failed_export_leaves_nothing(monkeypatch):
     assert not OUT.exists()
 
 
-def test_a_mixer_that_the_folder_would_lack_is_refused(monkeypatch):
+def test_a_mixer_that_is_in_no_file_is_refused(monkeypatch):
     monkeypatch.setattr(Block, "kinds", dict(Block.kinds))
 
     class Mine(Block, kind="mine"):
-        pass
+        def mix(self, x, rotation):
+            return x
 
     with pytest.raises(UserError, match="Mine is defined outside"):
         export(untrained(layer_types=["mine"]), OUT)

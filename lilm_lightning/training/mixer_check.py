@@ -1,0 +1,220 @@
+"""Trying a user's mixer before it trains. One that peeks ahead would win every study."""
+
+import random
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.model import Cache, LilmConfig
+from lilm_lightning.model.documents import Documents
+from lilm_lightning.model.layers import Block
+from lilm_lightning.model.rope import rotation_at
+from lilm_lightning.model.user_mixers import built_on_cpu
+from lilm_lightning.training import hardware
+
+# Of what the layer adds to a token. An FFT or a shared maximum leaks rounding errors far below it.
+_LEAK = 1e-4
+# The same, between two ways to work out one thing.
+_DISAGREEMENT = 2e-3
+# Up to this length, every position is tried as the first that changes.
+_SHORT = 128
+_TORCH = Path(torch.__file__).parent
+
+
+def check(config: LilmConfig, length: int, device: torch.device, *, packs: bool) -> None:
+    """Of each distinct mixer that is not ours, on rows of `length` tokens. It changes no state."""
+    device = torch.device("cpu") if device.type == "meta" else device
+    layers = list(zip(config.layer_kinds, config.layer_arguments, strict=True))
+    for index, (kind, _) in enumerate(layers):
+        if kind in ("conv", "attention") or layers.index(layers[index]) < index:
+            continue
+        with _exact_and_isolated(device), torch.no_grad():
+            try:
+                _Trial(config, index, length, device).check(packs)
+            except (RuntimeError, ValueError, TypeError, IndexError) as error:
+                frames = traceback.extract_tb(error.__traceback__)
+                outside = [f for f in frames if not Path(f.filename).is_relative_to(_TORCH)]
+                where = "".join(traceback.format_list(outside[-2:]))
+                raise UserError(
+                    f"The mixer {kind} fails when it is tried: {error}\n{where.rstrip()}"
+                ) from error
+
+
+@contextmanager
+def _exact_and_isolated(device: torch.device) -> Iterator[None]:
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with (
+            isolate_rng(include_cuda=False),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
+class _Trial:
+    """A copy of the layer with disturbed weights, as zeros at the start could hide a leak."""
+
+    def __init__(self, config: LilmConfig, index: int, length: int, device: torch.device) -> None:
+        self.config, self.kind, self.device = config, config.layer_kinds[index], device
+        self.generator = torch.Generator().manual_seed(0)
+        self.x = self._noise(2, length, config.n_embd)
+        # With a common part, which no mean over time averages away.
+        self.other = self._noise(*self.x.shape) + self._noise(config.n_embd)
+        # A recurrence may blow up under much noise, or under any in what it starts with.
+        for in_zeros, in_others in ((0.5, 0.5), (0.5, 0.02), (0.1, 0.0)):
+            self.layer = built_on_cpu(config, index, seed=0)[0].to(device)
+            for weight in self.layer.parameters():
+                fan_in = weight[0].numel() if weight.ndim > 1 else 4
+                spread = (in_others if weight.any() else in_zeros) / fan_in**0.5
+                weight.add_(spread * self._noise(*weight.shape))
+            self.buffers = {name: value.clone() for name, value in self.layer.named_buffers()}
+            if self.added(self.x).square().isfinite().all():
+                return
+        raise UserError(f"The mixer {self.kind} gives inf or NaN on {length:,} random tokens.")
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device="cpu").to(self.device)
+
+    def added(self, x: Tensor, positions: Tensor | None = None, *rest: Any) -> Tensor:
+        """What the layer adds to `x`, with the same buffers and random draws each time."""
+        for name, value in self.buffers.items():
+            if (buffer := self.layer.get_buffer(name)).shape == value.shape:
+                buffer.copy_(value)
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        hardware.seed_device(self.device, 0)
+        positions = torch.arange(x.size(1), device=x.device) if positions is None else positions
+        rotation = rotation_at(positions, self.config.head_dim, self.config.rope_theta)
+        out: Tensor = self.layer(x.clone(), rotation, *(rest or [None]))
+        return out - x
+
+    def check(self, packs: bool) -> None:
+        for trains in (True, False):
+            self.layer.train(trains)
+            self._require_causal(packed=False)
+            if packs and self.layer.knows_documents:
+                self._require_causal(packed=True)
+        if packs:
+            self._require_documents_apart()
+        self._require_same_decoding()
+
+    def _require_causal(self, packed: bool) -> None:
+        x, length = self.x, self.x.size(1)
+        whole = Documents(x.new_zeros(x.shape[:2]))
+        positions, rest = (whole.positions, (None, whole)) if packed else (None, ())
+        when = f"in {'training' if self.layer.training else 'evaluation'}"
+        when += ", in mix_documents" if packed else ""
+        before = self.added(x, positions, *rest)
+        for row in (0, 1):
+            changed = x.clone()
+            changed[1 - row] = self.other[1 - row]
+            if _moved(self.added(changed, positions, *rest), before, _LEAK)[row].any():
+                raise UserError(
+                    f"The mixer {self.kind} is not causal: {when}, one row of a batch depends on "
+                    "another, or on an earlier call.\nTake no statistics over the batch, as "
+                    "BatchNorm does, and keep no state outside the cache."
+                )
+        columns = torch.arange(length, device=x.device)
+        for pair in _cuts(length).split(2):
+            cuts = pair.expand(2).to(x.device)
+            is_later = columns >= cuts[:, None]
+            after = self.added(self.other.where(is_later[..., None], x), positions, *rest)
+            for row, token in (_moved(after, before, _LEAK) & ~is_later).nonzero()[:1].tolist():
+                raise UserError(
+                    f"The mixer {self.kind} is not causal: {when}, its output at token {token} "
+                    f"changes with the tokens from {int(cuts[row])} on.\nIt would read the answer. "
+                    "Look for padding on the right, a missing mask, or a mean or norm over time."
+                )
+
+    def _require_documents_apart(self) -> None:
+        if problem := self.layer.cannot_isolate():
+            raise UserError(problem)
+        length = self.x.size(1)
+        rows = [
+            sorted({min(end, length) for end in (*ends, length)} - {0})
+            for ends in ((1, 3, 8, 15, length // 2), (length // 3, length - 1))
+        ]
+        columns = torch.arange(length, device=self.device)
+        labels = torch.stack(
+            [torch.bucketize(columns, columns.new_tensor(r), right=True) for r in rows]
+        )
+        packed = Documents(labels)
+        alone = [
+            torch.cat([self.added(part[None])[0] for part in x.tensor_split(ends[:-1])])
+            for x, ends in zip(self.x, rows, strict=True)
+        ]
+        together = self.added(self.x, packed.positions, None, packed)
+        leaks = bool(_moved(together, torch.stack(alone), _DISAGREEMENT).any())
+        if self.layer.knows_documents:  # In training too, where dropout forbids that comparison.
+            self.layer.train()
+            is_odd = (labels % 2 == 1)[..., None]
+            inputs = self.x, self.other.where(is_odd, self.x)
+            first, second = (self.added(x, packed.positions, None, packed) for x in inputs)
+            leaks = leaks or bool((_moved(second, first, _LEAK) & ~is_odd[..., 0]).any())
+            self.layer.eval()
+        if leaks:
+            cause = "mix_documents gives" if self.layer.knows_documents else "length of a row gives"
+            raise UserError(
+                f"The mixer {self.kind} does not keep documents apart: the {cause} a packed "
+                "document other outputs than it has alone.\nMend that, or write no mix_documents "
+                "and use no length."
+            )
+
+    def _require_same_decoding(self) -> None:
+        has_own = type(self.layer).mix_after is not Block.mix_after
+        try:
+            problem = self._decoding_problem()
+        except (RuntimeError, AssertionError) as error:  # Such as a length that it cannot take.
+            problem = f"it fails on a short text ({error})"
+        if problem:
+            message = f"The mixer {self.kind} cannot generate text: {problem}."
+            # Those named by `kind` could always train regardless.
+            if has_own and "." in self.kind:
+                raise UserError(f"{message}\nMend its mix_after, or remove that.")
+            rank_zero_warn(message)
+
+    def _decoding_problem(self) -> str | None:
+        x = self.x[:, :12]
+        expected = self.added(self.x)[:, :12]
+        for padding in (0, 2) if x.size(1) > 3 else (0,):
+            real = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
+            real[0, :padding] = False
+            shifted, wanted = (torch.stack((t[0].roll(padding, 0), t[1])) for t in (x, expected))
+            cache, found = Cache(), []
+            pieces = (tensor.tensor_split([4, 5, 8, 9], dim=1) for tensor in (shifted, real))
+            for part, mask in zip(*pieces, strict=True):
+                if part.numel():
+                    positions = cache.advance(mask, mask if padding else None)
+                    found.append(self.added(part, positions, cache.for_layer(0)))
+            if (_moved(torch.cat(found, dim=1), wanted, _DISAGREEMENT) & real).any():
+                how = "after padding (see cache.real)" if padding else "piece by piece"
+                return f"its outputs {how} differ from those for a whole row"
+        return None
+
+
+def _moved(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    """For each token. NaN counts as a change."""
+    sizes = expected.norm(dim=-1)
+    return ~((found - expected).norm(dim=-1) <= tolerance * sizes.maximum(sizes.median()))
+
+
+def _cuts(length: int) -> Tensor:
+    """Where the changes begin: at both ends, at the edges of chunks, and between those."""
+    if length <= _SHORT:
+        return torch.arange(1, max(length, 2))
+    edges = {base << shift for base in (1, 3) for shift in range(length.bit_length())}
+    cuts = edges | {5, 7, 100, length // 3, length // 2 + 1, length - 2, length - 1}
+    return torch.tensor(sorted(cut for cut in cuts if cut < length))

@@ -1,0 +1,214 @@
+"""A mixer in the user's own file, which only the working folder leads to."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lilm_lightning import LilmModule
+from lilm_lightning.errors import UserError
+from lilm_lightning.release import TrainedModel
+from tests.processes import EXACT, QUICK, fit, fit_on
+from tests.records import assert_agree, checkpoints, curve, info, only_run, runs
+
+MINE = """
+from __future__ import annotations
+
+import torch
+import yaml
+from lightning.pytorch import Callback
+
+import lilm_lightning.model.layers as layers
+import tools.sums
+from lilm_lightning import LilmConfig, LilmModule
+from tools import halved
+
+PASSWORD = "not for the export"
+RATES = {}
+RATES["first"] = torch.tensor(yaml.safe_load("0.5"))
+
+
+class Decay(layers.Block):
+    def __init__(self, config: LilmConfig, reach=2, floor=0.0, label=None):
+        super().__init__(config)
+        self.reach, self.floor = reach, floor
+        self.out = layers.BranchOutput(config.n_embd, config.n_embd)
+        torch.nn.init.eye_(self.out.weight)
+        self.rate = torch.nn.Parameter(RATES["first"].repeat(config.n_embd))
+        self.register_buffer("signs", torch.randn(config.n_embd).sign(), persistent=False)
+
+    def mix(self, x, rotation):
+        mixed = halved(tools.sums.recent(x, self.reach))
+        return self.out(mixed * self.rate * self.signs + self.floor)
+
+
+class Peek(Decay):
+    def mix(self, x, rotation):
+        return super().mix(x.flip(1), rotation)
+
+
+class Spy(Callback):
+    watches = LilmModule
+
+
+if __name__ == "__main__":
+    print(Decay, PASSWORD)
+"""
+SUMS = """
+def recent(x, reach):
+    import torch.nn.functional as F
+
+    return sum(F.pad(x, (0, 0, by, 0))[:, : x.size(1)] for by in range(reach))
+
+
+def halved(x):
+    return x / 2
+"""
+RECEIVER = """
+import sys, torch
+from transformers import AutoModelForCausalLM
+sys.modules["lilm_lightning"] = sys.modules["lightning"] = None
+model = AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)
+ids = torch.arange(12)[None]
+torch.save(model(ids).logits.detach(), "logits.pt")
+model.generate(ids, max_new_tokens=2)
+model.save_pretrained("again")
+"""
+TYPES = "--model.config.layer_types"
+NAMED = [f"{TYPES}=[mine.Decay, attention]", f"{TYPES}.reach=3", "--trainer.max_steps=2"]
+
+
+def forget():
+    for name in ("mine", "tools", "tools.sums"):
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def users_files(isolated, monkeypatch):
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    Path("mine.py").write_text(MINE)
+    Path("tools").mkdir()
+    Path("tools/__init__.py").write_text("from .sums import halved\n")
+    Path("tools/sums.py").write_text(SUMS)
+    yield
+    forget()
+
+
+@pytest.fixture
+def run(command):
+    command("fit", *QUICK, *NAMED)
+    forget()
+    return only_run()
+
+
+def test_the_users_own_run_needs_no_flag(command, run):
+    for words in (
+        ["generate", "--max_new_tokens=3"],
+        ["validate", "--trainer.logger=false"],
+        ["inspect", "--step=1"],
+        ["fit", "--trainer.max_steps=3"],
+    ):
+        assert "edited" not in command(*words, f"--ckpt_path={run}").err
+        forget()
+    assert "mine.Decay" in command("plan", *QUICK, f"--model.init_from={run}").out
+    assert TrainedModel.load(run).model.layers[0].reach == 3
+
+
+def test_someone_elses_mixer_is_imported_only_when_it_is_named(command, run):
+    shutil.copy(checkpoints(run)[-1], "theirs.ckpt")
+    uses = [
+        [*words, "--ckpt_path=theirs.ckpt"]
+        for words in (
+            ["generate", "--max_new_tokens=1"],
+            ["validate"],
+            ["fit", "--trainer.max_steps=3"],
+        )
+    ]
+    uses += [["export", "--out=out", "--ckpt_path=theirs.ckpt"]]
+    uses += [["plan", *QUICK, "--model.init_from=theirs.ckpt"]]
+    for words in uses:
+        assert "add --mixer mine.Decay" in command(*words, code=1).err
+    with pytest.raises(UserError, match="import its module first"):
+        LilmModule.load_from_checkpoint("theirs.ckpt")
+    assert "mine" not in sys.modules
+    for words in (uses[0], uses[-1]):
+        command(*words, "--mixer", "mine.Decay")
+        forget()
+    command("plan", *QUICK, *NAMED, "--ckpt_path=theirs.ckpt")
+    assert LilmModule.load_from_checkpoint("theirs.ckpt").model.layers[0].reach == 3
+
+
+@pytest.mark.parametrize(
+    "layer_types",
+    [
+        ["marker.Anything"],
+        ["{class_path: marker.Anything}"],
+        "[marker.Anything]",
+        [{"class_path": "conv", "init_args": {"size": {"class_path": "marker.Anything"}}}],
+        [{"class_path": "conv", "init_args": {"size": "{class_path: marker.Anything}"}}],
+    ],
+    ids=str,
+)
+def test_a_checkpoint_that_was_edited_in_the_users_run_imports_nothing(command, run, layer_types):
+    Path("marker.py").touch()
+    sys.path.append(str(Path.cwd()))
+    content = torch.load(path := checkpoints(run)[-1])
+    content["hyper_parameters"]["config"]["layer_types"] = layer_types
+    torch.save(content, path)
+    for words in (["generate"], ["validate"]):
+        command(*words, f"--ckpt_path={run}", code=1)
+    command("plan", *QUICK, f"--model.init_from={run}", code=1)
+    assert "marker" not in sys.modules
+
+
+def test_arguments_come_from_files_and_flags_with_their_types(command):
+    Path("over.yaml").write_text(
+        "model.config.layer_types: [{class_path: mine.Decay, init_args: {floor: 1e-3}}, attention]"
+    )
+    flags = [f"{TYPES}.init_args.reach=4", f"{TYPES}.label=[a, 2.0, true]", "--trainer.max_steps=1"]
+    command("fit", *QUICK, "--config=over.yaml", *flags)
+    arguments = TrainedModel.load("last").model.config.layer_arguments[0]
+    assert json.dumps(arguments) == '{"floor": 0.001, "reach": 4, "label": ["a", 2.0, true]}'
+    assert "no mixer of yours" in command("plan", *QUICK, f"{TYPES}.reach=4", code=1).err
+    assert "'raech'" in command("plan", *QUICK, *NAMED, f"{TYPES}.raech=4", code=1).err
+
+
+def test_other_arguments_or_edited_code_make_another_experiment(command, run):
+    command("fit", *QUICK, *NAMED, f"{TYPES}.reach=4")
+    Path("tools/sums.py").write_text(SUMS.replace("x / 2", "x / 4.0"))
+    forget()
+    command("fit", *QUICK, *NAMED)
+    assert len({info(each)["tags"]["experiment.id"] for each in runs()}) == 3
+    assert "edited since" in command("generate", f"--ckpt_path={run}", "--max_new_tokens=1").err
+
+
+def test_a_mixer_that_peeks_leaves_no_run(command):
+    assert "not causal" in command("fit", *QUICK, f"{TYPES}=[mine.Peek]", code=1).err
+    assert not runs()
+
+
+@pytest.mark.slow
+def test_the_export_needs_neither_the_file_nor_this_package(command, run):
+    command("export", f"--ckpt_path={run}", "--out=out", "--skip_check")
+    expected = TrainedModel.load(run).model(torch.arange(12)[None])
+    published = "".join(path.read_text() for path in Path("out").glob("*.py"))
+    assert "not for the export" not in published and "Spy" not in published
+    assert Path("out/requirements.txt").read_text() == "PyYAML\n"
+    Path("mine.py").unlink()
+    shutil.rmtree("tools")
+    subprocess.run([sys.executable, "-c", RECEIVER], check=True)
+    torch.testing.assert_close(torch.load("logits.pt"), expected)
+
+
+@pytest.mark.slow
+def test_it_trains_alike_on_packed_documents_under_fsdp():
+    same = [*EXACT, *NAMED, "--data.isolate_documents=true", "--model.optimizer=Muon"]
+    same += ["--model.config.activation_checkpointing=true"]
+    fit(*same)
+    fit_on("fsdp", 2, *same, "--name=sharded")
+    assert curve(only_run(), "val/loss")
+    assert_agree(only_run("sharded"), only_run(), 1e-4)
