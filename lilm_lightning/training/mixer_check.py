@@ -1,5 +1,6 @@
 """Trying a user's mixer before it trains. One that peeks ahead would win every study."""
 
+import os
 import random
 import traceback
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ _LEAK = 1e-4
 _DISAGREEMENT = 2e-3
 # Up to this length, every position is tried as the first that changes.
 _SHORT = 128
-_TORCH = Path(torch.__file__).parent
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def check(config: LilmConfig, length: int, device: torch.device, *, packs: bool) -> None:
@@ -42,7 +43,7 @@ def check(config: LilmConfig, length: int, device: torch.device, *, packs: bool)
                 _Trial(config, index, length, device).check(packs)
             except (RuntimeError, ValueError, TypeError, IndexError) as error:
                 frames = traceback.extract_tb(error.__traceback__)
-                outside = [f for f in frames if not Path(f.filename).is_relative_to(_TORCH)]
+                outside = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
                 where = "".join(traceback.format_list(outside[-2:]))
                 raise UserError(
                     f"The mixer {kind} fails when it is tried: {error}\n{where.rstrip()}"
