@@ -29,13 +29,22 @@ def layer_bytes(config: LilmConfig, mixer: float, precision: str, *, compiles: b
 
 
 def mixer_bytes(
-    config: LilmConfig, kind: str, layer: nn.Module, length: int, precision: str, *, compiles: bool
+    config: LilmConfig,
+    kind: str,
+    layer: nn.Module,
+    length: int,
+    precision: str,
+    *,
+    compiles: bool,
+    isolates: bool = False,
 ) -> float:
     """What a mixer keeps of one token, its input included."""
     wide, narrow = value_bytes(precision)
     width = config.n_embd
     if kind == "conv":
-        return narrow * width * (7 if config.conv_gating else 3)
+        # Between documents, each earlier tap has a masked copy of the input, unless they are fused.
+        copies = config.kernel_size - 1 if isolates and not compiles else 0
+        return narrow * width * (copies + (7 if config.conv_gating else 3))
     if kind != "attention" and (traced := _kept_by_mix(config, layer, length)):
         return narrow * traced / length
     queries, keys = config.attention_width, config.kv_heads * config.head_dim
@@ -43,6 +52,11 @@ def mixer_bytes(
     return norms + narrow * (
         width + (2 + compiles) * queries + 2 * (keys if config.use_native_gqa else queries)
     )
+
+
+def lookup_bytes(config: LilmConfig, precision: str) -> int:
+    """Of one token. A match keeps both embeddings and its gains, and a bigram only its row."""
+    return 3 * config.n_embd * value_bytes(precision)[0] if config.match_length else 0
 
 
 def _kept_by_mix(config: LilmConfig, layer: nn.Module, length: int) -> int | None:
@@ -68,6 +82,7 @@ def pass_bytes(
     is_cpu: bool,
     compiles: bool,
     casts_weights: bool,
+    isolates: bool = False,
 ) -> float:
     """The peak, beyond weights and gradients, for a micro-batch of (rows, length)."""
     wide, narrow = value_bytes(precision)
@@ -76,7 +91,9 @@ def pass_bytes(
     kept = {
         kind: layer_bytes(
             config,
-            mixer_bytes(config, kind, layer, shape[1], precision, compiles=compiles),
+            mixer_bytes(
+                config, kind, layer, shape[1], precision, compiles=compiles, isolates=isolates
+            ),
             precision,
             compiles=compiles,
         )
@@ -95,6 +112,7 @@ def pass_bytes(
         going_back += round(tokens * max(kept.values()))
     else:
         held = round(tokens * sum(kept[kind] * count for kind, count in counts.items()))
+    held += tokens * lookup_bytes(config, precision)
     if casts_weights and narrow < wide:  # Autocast keeps a copy of each matrix.
         held += narrow * sum(weight.numel() for weight in model.parameter_roles()["hidden"])
         scoring += narrow * head

@@ -110,7 +110,13 @@ def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = Fa
         data.prepare("fit")
     steps = planned_steps(config.trainer.max_steps, config.trainer.max_epochs, data)
     saves = config.trainer.enable_checkpointing is not False
-    memory = Memory(module, layout, saves=saves)
+    isolates = data.isolate_documents
+    isolating = [
+        stage.name
+        for stage in data.timeline.stages
+        if isolates or (isolates is None and opens_data and data.packings(stage))
+    ]
+    memory = Memory(module, layout, saves=saves, isolating=isolating)
     stages = [
         _stage_cost(experiment, stage, stage.end or steps, memory, layout, speed, opens_data)
         for stage in data.timeline.stages
@@ -235,6 +241,7 @@ def _checkpoints_kept(config: Any, steps: int, milestones: list[int]) -> tuple[i
 
 def parameters_by_part(model: LilmModel) -> dict[str, int]:
     outer = {"embed_tokens": "embedding", "lm_head": "head", "final_norm": "norms"}
+    outer["lookups"] = "lookups"
     inner = {"mlp": "feed-forward", "norm1": "norms", "norm2": "norms"}
     parts, kinds = Counter[str](), model.config.layer_kinds
     for name, parameter in model.named_parameters():

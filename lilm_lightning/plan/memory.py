@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import torch
@@ -28,7 +28,11 @@ _COPIES_IN_MUON = 5
 
 
 class Memory:
-    def __init__(self, module: LilmModule, layout: Layout, *, saves: bool) -> None:
+    def __init__(
+        self, module: LilmModule, layout: Layout, *, saves: bool, isolating: Collection[str] = ()
+    ) -> None:
+        """`isolating` names the stages whose rows keep documents apart."""
+        self._isolating = isolating
         self._module, self._layout, self._saves = module, layout, saves
         self._kind = "cpu" if layout.accelerator == "cpu" else "cuda"
         self._width = value_bytes(layout.precision)[0]
@@ -61,6 +65,7 @@ class Memory:
             is_cpu=is_cpu,
             compiles=module.compiles,
             casts_weights=layout.shards == 1,
+            isolates=stage.name in self._isolating,
         )
         if len(rows) == 1 and layout.strategy != "ddp":  # DDP keeps them in its buckets.
             working -= parts["gradients"]  # They arrive only as the activations go.

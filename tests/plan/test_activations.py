@@ -6,7 +6,7 @@ import torch
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.layers import Block, BranchOutput
 from lilm_lightning.model.rope import rotation_at
-from lilm_lightning.plan.activations import layer_bytes, mixer_bytes
+from lilm_lightning.plan.activations import layer_bytes, lookup_bytes, mixer_bytes
 
 CONFIG = LilmConfig(vocab_size=9, n_layer=1, n_conv_layers=1, n_embd=128, n_head=4, kv_heads=2)
 CONFIG.intermediate_size = 192
@@ -57,3 +57,29 @@ def test_the_count_is_what_a_real_layer_saves_for_the_backward_pass(kind, option
     one_row = really_kept(config, precision, 2) - really_kept(config, precision, 1)
     counted = LENGTH * layer_bytes(config, mixer, precision, compiles=False)
     assert counted == pytest.approx(one_row, rel=0.02)
+
+
+def kept_for_a_token(config, *, isolates=False):
+    """By the whole model, in float32."""
+
+    def kept(rows):
+        ids, saved = torch.zeros(rows, LENGTH, dtype=torch.long), []
+        documents = (torch.arange(LENGTH) // 40).expand_as(ids) if isolates else None
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda tensor: tensor):
+            LilmModel(config)(ids, documents=documents)
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in saved}
+        return sum(storage.nbytes() for storage in storages.values())
+
+    return (kept(2) - kept(1)) / LENGTH
+
+
+def test_lookups_and_isolated_documents_add_what_is_counted_for_them():
+    plain, tables = kept_for_a_token(CONFIG), replace(CONFIG, match_length=3, bigram_rows=50)
+    added = kept_for_a_token(tables) - plain
+    assert lookup_bytes(tables, "32-true") == pytest.approx(added, rel=0.05)
+    apart, together = (
+        mixer_bytes(CONFIG, "conv", None, LENGTH, "32-true", compiles=False, isolates=isolates)
+        for isolates in (True, False)
+    )
+    added = kept_for_a_token(CONFIG, isolates=True) - plain
+    assert apart - together == pytest.approx(added, rel=0.05)

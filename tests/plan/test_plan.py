@@ -173,3 +173,15 @@ def test_a_slow_network_is_found_from_the_bytes_of_a_step(plan, command):
     assert hybrid["communication"]["node_bytes"] == pytest.approx(ring * (7 / 8) / (63 / 64))
     (alone,) = plan(*FULL_SIZE, "--gpu=H100")["stages"]
     assert alone["communication"] is None
+
+
+def test_lookup_tables_and_isolated_documents_are_planned_for(plan):
+    recipe = [*FULL_SIZE, "--gpu=H100", "--size=4", "--model.optimizer=ScaledMuon"]
+    plain = plan(*recipe)
+    tables = plan(*recipe, "--model.config.bigram_rows=1000", "--model.config.match_length=4")
+    assert tables["parameters"]["lookups"] == 1004 * 256
+    assert (
+        tables["memory_bytes"]["optimizer"] - plain["memory_bytes"]["optimizer"] == 8 * 1004 * 256
+    )
+    for other in (tables, plan(*recipe, "--data.isolate_documents=true")):
+        assert other["memory_bytes"]["activations"] > plain["memory_bytes"]["activations"]
