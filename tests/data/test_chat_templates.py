@@ -9,6 +9,8 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lilm_lightning.data import Tokenizer
+from lilm_lightning.data.token_cache import cache_root, digest, write_record
+from lilm_lightning.data.tokens import published
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.data.tokens.published import load_pretrained
@@ -214,3 +216,24 @@ def test_a_tokenizer_keeps_its_own_template_until_it_is_needed(place):
     assert (for_chat(own).chat.source, for_chat(own).added) == (source, ())
     assert for_chat(own, "chatml").chat.is_chatml
     assert set(for_chat(ByteTokenizer(), "model").added) == {"[INST]", "[/INST]", "</s>"}
+
+
+def test_a_tokenizer_that_an_earlier_release_downloaded_gains_its_template(monkeypatch, capsys):
+    Path("tokenizer.json").write_text(tokenizer_of("byte-level").to_json())
+    Path("chat_template.jinja").write_text(TEMPLATES["marked"])
+    record = cache_root() / "tokenizers" / f"{digest('owner/name')}.json"
+    record.parent.mkdir(parents=True)
+    write_record(record, tokenizer_of("byte-level").state() | {"commit": "abc"})
+    downloads = iter([OSError("The Hub is down"), Path("tokenizer.json")])
+
+    def fetch(repo, revision):
+        assert (repo, revision) == ("owner/name", "abc")
+        if isinstance(result := next(downloads), OSError):
+            raise result
+        return result
+
+    monkeypatch.setattr(published, "_fetch", fetch)
+    assert load_pretrained("owner/name").own_template is None
+    for _ in range(2):
+        assert load_pretrained("owner/name").own_template.source == TEMPLATES["marked"]
+    assert capsys.readouterr().err.count("cannot ask the Hub") == 1

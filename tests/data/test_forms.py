@@ -309,3 +309,16 @@ def test_a_url_is_known_for_conversations_when_its_server_is_gone(serve):
     before = prepared(url).fingerprint
     server.stop()
     assert holds_conversations(Source(url), "train") and prepared(url).fingerprint == before
+
+
+def test_data_sets_as_the_datasets_library_saves_them():
+    import datasets
+
+    rows = [{"messages": turns(*pair)} for pair in PAIRS]
+    rows[0]["messages"][1]["weight"] = 1
+    expected, saved = prepared(table("jsonl", rows)), datasets.Dataset.from_list(rows)
+    datasets.DatasetDict(train=saved).save_to_disk("saved")
+    saved.to_parquet("layout/data/train-00000-of-00001.parquet")
+    saved.to_csv("saved.csv")
+    for path in "saved", "layout", "saved.csv":
+        assert prepared(path).fingerprint == expected.fingerprint

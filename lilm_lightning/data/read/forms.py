@@ -155,4 +155,6 @@ def missing_columns(found: Sequence[str], source: Source, place: str) -> UserErr
         fix += " For questions and their answers, set `form: prompt-completion`."
     elif spelling(found, "instruction", "prompt"):
         fix += " A conversation needs an answer too, in `output` or `completion`."
+    elif not (source.column or source.form):
+        fix += " Conversations need `messages`, or an `instruction` or `prompt` with its answer."
     return UserError(f"{place}: no column {source.column or 'text'!r}. {listed} {fix}")
