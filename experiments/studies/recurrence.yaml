@@ -1,6 +1,7 @@
 # Does a gated linear recurrence (experiments/recurrence.py) beat the convolution at equal FLOPs?
 # Run it from the folder that holds experiments/.
 base: base/linux-doc.yaml
+settings: {trainer.max_steps: 300}
 seeds: [1, 2, 3]
 equal: flops
 variants:

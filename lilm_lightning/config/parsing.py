@@ -64,7 +64,8 @@ class ParsedSettings(LightningCLI):
             load_from_checkpoint_support=False,
             parser_kwargs={
                 "prog": f"lightning {command}",
-                "description": "Later config files win over earlier ones, and flags over files.",
+                "description": "Later config files win over earlier ones, and flags over files. "
+                "--mixer CLASS_PATH allows someone else's checkpoint to import that mixer.",
                 "exit_on_error": False,
                 "allow_abbrev": False,
                 "dump_header": None,

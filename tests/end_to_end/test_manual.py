@@ -9,12 +9,9 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
-from lilm_lightning import LilmConfig, LilmModel
 from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.model.layers import Block
 from lilm_lightning.runs.flat_settings import flatten
 from tests.processes import EXPERIMENTS, REPOSITORY, SMOKE, lightning
 from tests.records import curve, info, only_run
@@ -129,12 +126,13 @@ def test_the_examples_of_using_a_model(command, capfd):
     assert "generated_text" in capfd.readouterr().out
 
 
-def test_the_example_mixer_is_causal(monkeypatch):
-    monkeypatch.setattr(Block, "kinds", dict(Block.kinds))
-    exec(*examples("docs/architecture.md", "python"), {})
-    model = LilmModel(LilmConfig(9, 2, 32, layer_types=["mean", "attention"])).eval()
-    ids = torch.arange(9)[None]
-    torch.testing.assert_close(model(ids[:, :4]), model(ids)[:, :4])
+def test_the_first_mixer():
+    Path("mine.py").write_text(*examples("docs/mixers.md", "python"))
+    lightning("init")
+    train, generate, *_ = commands_of("docs/mixers.md", "lightning")
+    lightning(*train, "--trainer.max_steps=2", "--trainer.logger=false")
+    assert "RunningMean" in (only_run() / "config.yaml").read_text()
+    lightning(*generate, "--max_new_tokens=2")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

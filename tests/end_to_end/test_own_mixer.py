@@ -12,7 +12,7 @@ import torch
 from lilm_lightning import LilmModule
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import TrainedModel
-from tests.processes import EXACT, QUICK, fit, fit_on
+from tests.processes import EXACT, QUICK, SMOKE, fit, fit_on
 from tests.records import assert_agree, checkpoints, curve, info, only_run, runs
 
 MINE = """
@@ -202,6 +202,31 @@ def test_the_export_needs_neither_the_file_nor_this_package(command, run):
     shutil.rmtree("tools")
     subprocess.run([sys.executable, "-c", RECEIVER], check=True)
     torch.testing.assert_close(torch.load("logits.pt"), expected)
+
+
+@pytest.mark.slow
+def test_mlflows_model_has_the_mixer_and_asks_for_its_libraries(command, store, run):
+    import mlflow
+
+    printed = command("export", f"--ckpt_path={run}", "--out=out", "--mlflow").out
+    words = ["--prompt=def", "--max_new_tokens=4", "--temperature=0"]
+    expected = command("generate", f"--ckpt_path={run}", *words).out
+    Path("mine.py").unlink()
+    forget()
+    folder = mlflow.artifacts.download_artifacts(printed.split()[-1])
+    assert "PyYAML" in Path(folder, "requirements.txt").read_text()
+    settings = {"max_new_tokens": 4, "temperature": 0.0}
+    assert mlflow.pyfunc.load_model(folder).predict(["def"], params=settings) == [expected]
+
+
+def test_a_study_can_tune_an_argument(command):
+    variants = f"{{plain: {{}}, tuned: {{tune: {{{TYPES[2:]}.raech: [2, 3]}}}}}}"
+    settings = f"{{{TYPES[2:]}: [mine.Decay, attention]}}"
+    study = f"base: {SMOKE[1]}\nseeds: [1, 2]\nsettings: {settings}\nvariants: {variants}"
+    Path("study.yaml").write_text(study)
+    assert "'raech'" in command("sweep", "--config=study.yaml", "--check", code=1).err
+    Path("study.yaml").write_text(study.replace("raech", "reach"))
+    assert "tuned" in command("sweep", "--config=study.yaml", "--check").out
 
 
 @pytest.mark.slow
