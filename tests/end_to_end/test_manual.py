@@ -91,6 +91,7 @@ def test_every_command_names_real_flags_and_shipped_files(page):
     settings = flatten(Experiment("test", []).settings())
     # What stands below a source, a class or a stage is the user's to name.
     known = {*settings, "config", "ckpt_path", "average", "print_config", "help", "trainer.help"}
+    known |= {"size", "tokens_per_parameter"}  # The settings have what these come to.
     open_ended = ("stages.", "data.train.", "model.optimizer.", "model.schedule.", "tags")
     for name, *words in commands_of(page, "lightning"):
         parameters = inspect.signature(
