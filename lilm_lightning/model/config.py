@@ -50,8 +50,8 @@ class LilmConfig:
         init: The first weights. `fixed` draws them all at about 0.02. `scaled` follows the width,
             and goes with the optimizer ScaledMuon.
         bigram_rows: Rows of a table that adds to each token a vector for it and the one before.
-        match_length: Add to each token what followed the last time that its latest tokens
-            occurred, matching up to so many of them.
+        match_length: Offer as guesses the tokens that followed the latest ones earlier in the
+            context, matching up to so many of those.
     """
 
     vocab_size: int = 49152

@@ -10,10 +10,10 @@ from .attention import AttentionBlock
 from .config import LilmConfig
 from .convolution import ConvBlock
 from .layers import INIT_STD, Block, BranchOutput, RMSNorm
+from .lookups import Lookups
 from .user_mixers import built_on_cpu, layer_class
 
 _BUILT_IN = (AttentionBlock, ConvBlock)
-_FIRST_MATCH_GAIN = 0.3
 
 
 def build_layer(config: LilmConfig, index: int) -> Block:
@@ -49,8 +49,8 @@ def initial_state(
         weight = torch.zeros(parameter.shape, device="cpu", dtype=torch.float32)
         if isinstance(owner, RMSNorm):
             weight.fill_(1)
-        elif path == "lookups.match_gains":
-            weight.fill_(_FIRST_MATCH_GAIN)
+        elif isinstance(owner, Lookups) and leaf == "gains":
+            weight.copy_(owner.first_gains())
         elif leaf != "bias" and (std := _deviation(path, owner, weight, config)):
             weight.normal_(0, std, generator=generator)
         drawn.add(name)
@@ -65,8 +65,8 @@ def initial_state(
 
 
 def _deviation(path: str, owner: nn.Module, weight: Tensor, config: LilmConfig) -> float:
-    if path == "lookups.bigrams":
-        return 0  # A bigram that training never meets then adds nothing.
+    if path.startswith("lookups"):
+        return 0  # So that a bigram that training never meets adds nothing.
     if config.init == "fixed":
         # Two branches a layer add to the residual stream; this keeps its variance level.
         return INIT_STD / math.sqrt(2 * config.n_layer if isinstance(owner, BranchOutput) else 1)

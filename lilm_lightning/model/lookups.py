@@ -1,4 +1,6 @@
-"""What a token's embedding can be given for no FLOPs: its bigram, and what followed it before."""
+"""What a model gets for no FLOPs: a vector for each bigram, and guesses from its own context."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -6,83 +8,88 @@ from torch import Tensor, nn
 
 from .cache import LayerCache, in_order
 from .config import LilmConfig
+from .ngrams import GUESSES, bigram_rows, guesses
 
-# Checkpoints depend on the hash: two primes, neither of which follows from the vocabulary's size.
-_MULTIPLIER, _MODULUS = 1_000_000_007, 2**31 - 1
-_ABOVE_ANY_ID = 2**32
-
-
-def bigram_rows(ids: Tensor, is_first: Tensor, rows: int) -> Tensor:
-    """A row of the table for each token together with the one before it, if there is one."""
-    before = (ids.roll(1, dims=1) + 1).masked_fill(is_first, 0)
-    return (before * _MULTIPLIER + ids) % _MODULUS * _MULTIPLIER % _MODULUS % rows
+_FIRST_GAINS = (0.3, 0.15)
+# These two size the boost so that its weights learn at the rate of a norm's gains.
+_BOOST_SCALE, _GATE_SCALE = 0.25, 8.0
+# A row of the head counts in full once its entries are well above this over the width.
+_SMALL_ROW = 4.0
 
 
-def longest_matches(ids: Tensor, is_first: Tensor, longest: int) -> tuple[Tensor, Tensor]:
-    """For each token, the longest n-gram that ends there and also earlier in its document.
-
-    Gives its length, up to `longest`, and the token after its latest earlier occurrence. Both
-    are 0 for a token that is new. It sorts once for each length, so it needs no (T, T) table.
-    """
-    columns = torch.arange(ids.size(1), device=ids.device)
-    lengths, following = torch.zeros_like(ids), torch.zeros_like(ids)
-    prefixes = is_first.cumsum(1)
-    for length in range(1, longest + 1):
-        ngrams, order = (prefixes * _ABOVE_ANY_ID + ids).sort(dim=1, stable=True)
-        repeats = F.pad(ngrams[:, 1:] == ngrams[:, :-1], (1, 0), value=False)
-        # A stable sort puts each occurrence right after the one before it.
-        after_earlier = ids.gather(1, (order.roll(1, dims=1) + 1) * repeats)
-        back = torch.empty_like(order).scatter_(1, order, columns.expand_as(order))
-        is_match = repeats.gather(1, back)
-        lengths = lengths.masked_fill(is_match, length)
-        following = after_earlier.gather(1, back).where(is_match, following)
-        numbers = (~repeats).cumsum(1).gather(1, back)
-        # An n-gram that would reach into another document gets a number of its own.
-        prefixes = numbers.roll(1, dims=1).where(~is_first, -1 - columns)
-    return lengths, following
+class Found(NamedTuple):
+    rows: Tensor  # (B, T, 1), of the bigram table
+    tokens: Tensor  # (B, T, GUESSES)
+    lengths: Tensor  # (B, T, GUESSES), 0 where there is no guess
 
 
 class Lookups(nn.Module):
-    """Embeds tokens, and adds what `bigram_rows` and `match_length` ask for."""
+    """What `bigram_rows` and `match_length` add before the first layer and after the last."""
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
-        self.match_length = config.match_length
-        self.bigrams = _table(config.bigram_rows, config.n_embd)
-        #: How much of each channel of the matched token to add, for each length of match.
-        self.match_gains = _table(config.match_length, config.n_embd)
+        width, self.match_length = config.n_embd, config.match_length
+        self.bigrams: nn.Embedding | None = None
+        if config.bigram_rows:
+            table = torch.empty(config.bigram_rows, width)
+            self.bigrams = nn.Embedding.from_pretrained(table, freeze=False)
+        if self.match_length:
+            # For each guess and length of match: its share of the input, and its boost.
+            self.gains = nn.Parameter(torch.empty(GUESSES * self.match_length, width))
+            self.boosts = nn.Parameter(torch.empty(GUESSES * self.match_length, 1))
+            #: How the final hidden state raises or lowers each guess's boost.
+            self.gates = nn.Parameter(torch.empty(GUESSES, width))
 
-    def forward(
-        self, ids: Tensor, embed: nn.Module, is_first: Tensor | None, cache: LayerCache | None
-    ) -> Tensor:
+    def first_gains(self) -> Tensor:
+        """The only weights here that do not start at 0."""
+        return torch.tensor(_FIRST_GAINS, device="cpu").repeat_interleave(self.match_length)[
+            :, None
+        ]
+
+    def find(self, ids: Tensor, is_first: Tensor | None, cache: LayerCache | None) -> Found:
         """`is_first` marks where documents begin, in rows that pack several."""
-        found = self._find(ids[..., None], is_first) if cache is None else self._after(ids, cache)
-        rows, lengths, following = found.unbind(-1)
-        x: Tensor
-        if self.match_gains is None:
-            x = embed(ids)
+        if cache is None:
+            found = self._search(ids[..., None], is_first)
         else:
-            # In one call, since FSDP expects a unit to run once.
-            x, matched = embed(torch.stack((ids, following))).unbind()
-            gains = F.pad(self.match_gains.weight, (0, 0, 1, 0))
-            x = x + F.embedding(lengths, gains) * matched
-        return x if self.bigrams is None else x + self.bigrams(rows)
+            known, real = cache.extend("ids", ids[..., None], dim=1), cache.real
+            found = self._search(known) if real is None else in_order(self._search, known, ~real)
+        return Found(*found[:, -ids.size(1) :].split((1, GUESSES, GUESSES), dim=-1))
 
-    def _after(self, ids: Tensor, cache: LayerCache) -> Tensor:
-        known = cache.extend("ids", ids[..., None], dim=1)
-        found = (
-            self._find(known) if cache.real is None else in_order(self._find, known, ~cache.real)
-        )
-        return found[:, -ids.size(1) :]
-
-    def _find(self, tokens: Tensor, is_first: Tensor | None = None) -> Tensor:
-        """From (B, T, 1) ids to (B, T, 3): the bigram's row, the match's length and its token."""
+    def _search(self, tokens: Tensor, is_first: Tensor | None = None) -> Tensor:
         ids = tokens[..., 0].long()
         if is_first is None:
             is_first = (torch.arange(ids.size(1), device=ids.device) == 0).expand_as(ids)
         rows = bigram_rows(ids, is_first, self.bigrams.num_embeddings if self.bigrams else 1)
-        return torch.stack((rows, *longest_matches(ids, is_first, self.match_length)), dim=-1)
+        return torch.cat((rows[..., None], *guesses(ids, is_first, self.match_length)), dim=-1)
 
+    def embed(self, ids: Tensor, found: Found, embedding: nn.Module) -> Tensor:
+        x: Tensor
+        if self.match_length:
+            # In one call, since FSDP expects a unit to run once.
+            x, *guessed = embedding(torch.stack((ids, *found.tokens.unbind(-1)))).unbind()
+            for guess, vectors in enumerate(guessed):
+                x = x.addcmul(self._by_length(self.gains, found, guess), vectors)
+        else:
+            x = embedding(ids)
+        return x if self.bigrams is None else x + self.bigrams(found.rows[..., 0])
 
-def _table(rows: int, width: int) -> nn.Embedding | None:
-    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False) if rows else None
+    def boost(self, hidden: Tensor, found: Found, head: Tensor) -> Tensor:
+        """Move the final hidden states toward the head's rows of the guesses.
+
+        That raises their logits, so even a rare token can be copied before its embedding is learnt.
+        """
+        if not self.match_length:
+            return hidden
+        width, boosted = hidden.size(-1), hidden
+        for guess, gate in enumerate(self.gates.unbind()):
+            rows = F.embedding(found.tokens[..., guess], head.detach()).to(hidden.dtype)
+            rows = F.rms_norm(rows.to(gate.dtype), (width,), eps=(_SMALL_ROW / width) ** 2)
+            size = _GATE_SCALE * (hidden * gate).mean(-1, keepdim=True)
+            size = size + self._by_length(self.boosts, found, guess)
+            has_guess = found.lengths[..., guess, None] > 0
+            boosted = boosted + (_BOOST_SCALE * size * has_guess) * rows
+        return boosted.to(hidden.dtype)
+
+    def _by_length(self, table: Tensor, found: Found, guess: int) -> Tensor:
+        with_none = F.pad(table.chunk(GUESSES)[guess], (0, 0, 1, 0))
+        return F.embedding(found.lengths[..., guess], with_none)

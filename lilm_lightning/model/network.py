@@ -202,9 +202,8 @@ class LilmModel(nn.Module):
             x = self.embed_tokens(input_ids)
         else:
             kept = cache.for_layer(len(self.layers)) if cache else None
-            x = self.lookups(
-                input_ids, self.embed_tokens, packed.is_first if packed else None, kept
-            )
+            found = self.lookups.find(input_ids, packed.is_first if packed else None, kept)
+            x = self.lookups.embed(input_ids, found, self.embed_tokens)
         avoids_cudnn = cache is not None and not torch.compiler.is_compiling()
         with _without_cudnn_attention() if avoids_cudnn else nullcontext():
             for index, layer in enumerate(self.layers):
@@ -213,7 +212,10 @@ class LilmModel(nn.Module):
                     x = checkpoint(layer, x, rotation, *rest, use_reentrant=False)
                 else:
                     x = layer(x, rotation, *rest)
-        return read_out(self.final_norm(x), self.head.weight)
+        hidden = self.final_norm(x)
+        if self.lookups is not None:
+            hidden = self.lookups.boost(hidden, found, self.head.weight)
+        return read_out(hidden, self.head.weight)
 
     def _packed(self, labels: Tensor, input_ids: Tensor) -> Documents:
         if labels.shape != input_ids.shape:

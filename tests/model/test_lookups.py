@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from lilm_lightning.model import LilmModel
 from lilm_lightning.model.documents import Documents
-from lilm_lightning.model.lookups import bigram_rows, longest_matches
+from lilm_lightning.model.ngrams import bigram_rows, guesses
 from tests import golden
 
 # So few kinds of token that long matches are common.
@@ -23,21 +23,31 @@ def build(**options):
 
 
 def searched(document, longest):
-    """The match of a document's last token, by trying every length and place."""
+    """The guesses after a document's last token, by trying every length and place."""
+    found = {}
     for length in range(min(longest, len(document)), 0, -1):
         for end in range(len(document) - 1, length - 1, -1):
             if document[end - length : end] == document[-length:]:
-                return length, document[end]
-    return 0, 0
+                found.setdefault(document[end], length)
+    return [*map(list, found.items()), [0, 0], [0, 0]][:2]
 
 
 @pytest.mark.parametrize("longest", [1, 2, 5])
-def test_matches_are_those_of_a_plain_search(longest):
-    documents = Documents(LABELS)
-    found = torch.stack(longest_matches(IDS, documents.is_first, longest), dim=-1).tolist()
-    for row, starts, matches in zip(IDS.tolist(), documents.starts.tolist(), found, strict=True):
-        expected = [searched(row[start : t + 1], longest) for t, start in enumerate(starts)]
-        assert list(map(tuple, matches)) == expected
+@pytest.mark.parametrize("kinds", [2, 4, 12])
+def test_guesses_are_those_of_a_plain_search(longest, kinds):
+    generator = torch.Generator().manual_seed(kinds)
+    ids = torch.randint(kinds, (8, 80), generator=generator)
+    documents = Documents((torch.rand(8, 80, generator=generator) < 0.04).cumsum(1))
+    found = torch.stack(guesses(ids, documents.is_first, longest), dim=-1).tolist()
+    for row, starts, pairs in zip(ids.tolist(), documents.starts.tolist(), found, strict=True):
+        assert pairs == [searched(row[start : t + 1], longest) for t, start in enumerate(starts)]
+
+
+def test_a_boost_makes_the_guess_the_likeliest_token():
+    model = build()
+    model.lookups.gates.data.zero_()
+    model.lookups.boosts.data[:] = 1000
+    assert model(torch.tensor([[4, 9, 7, 4, 9]]))[0, 3:].argmax(-1).tolist() == [9, 7]
 
 
 def test_the_hash_that_checkpoints_depend_on_stays_and_spreads():

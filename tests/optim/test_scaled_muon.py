@@ -43,8 +43,8 @@ def test_each_role_has_its_rate_and_only_matrices_decay():
     assert settings[model.layers[0].mlp.w_up.weight] == (0.1, 0.5)
     assert settings[model.embed_tokens.weight] == settings[model.lookups.bigrams.weight] == (1.5, 0)
     assert settings[model.head.weight] == (0.1, 0)
-    for gains in (model.lookups.match_gains, model.final_norm, model.layers[0].conv1d.conv):
-        assert settings[gains.weight] == (0.02, 0)
+    for gains in (model.lookups.gains, model.final_norm.weight, model.layers[0].conv1d.conv.weight):
+        assert settings[gains] == (0.02, 0)
 
 
 def test_a_tied_embedding_takes_the_heads_rate():
