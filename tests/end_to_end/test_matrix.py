@@ -138,6 +138,10 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         direct = command("generate", f"--ckpt_path={checkpoints(run)[-1]}", *words).out
         assert direct and command("generate", given, *words).out == direct
     elif action == "export":
+        assert "Checked in" in command("export", given, "--out=stock", "--format=transformers").out
+        is_exact = family in ("bytes", "bpe")
+        printed = command("export", given, "--out=gguf", "--format=gguf", code=int(not is_exact))
+        assert is_exact or "data.tokenizer" in printed.err
         command("export", given, "--out=out")
         command("validate", *flags, "--model.init_from=out", "--data.tokenizer=out")
         assert curve(only_run("tiny-validate"), "val/loss") == {0: pytest.approx(loss, abs=1e-6)}
@@ -145,5 +149,7 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         assert command("inspect", given, "--step=3").out.count("\nRow ") == 8
     else:
         assert json.loads(command("plan", given, "--format=json").out)["tokens"] == 6 * 8 * 16
-    stored = (file for folder in ("runs", "out") for file in Path(folder).rglob("*"))
+    stored = (
+        file for folder in ("runs", "out", "stock", "gguf") for file in Path(folder).rglob("*")
+    )
     assert not any(file.is_file() and b"hunter2" in file.read_bytes() for file in stored)
