@@ -103,7 +103,7 @@ def _results(run: RunFolder | None, average: Average) -> str:
         # A step has the results of its checkpoint, and of each average that ends there.
         is_ours = scores.get(f"{task}/{AVERAGED_FROM}") == averaged_from and average.suffix in task
         if is_result and is_ours and metric not in LABELS and not metric.endswith("_stderr"):
-            shown = f"{value:,.0f}" if metric == "tokens" else f"{value:.4f}"
+            shown = f"{value:,.0f}" if metric.endswith("tokens") else f"{value:.4f}"
             error = f"{scores[f'{key}_stderr']:.4f}" if f"{key}_stderr" in scores else ""
             lines.append(f"| {markdown_text(redact(key))} | {shown} | {error} |")
     if not lines:
