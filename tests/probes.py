@@ -153,6 +153,11 @@ class NoteReading(Callback):
     def on_validation_batch_start(self, trainer, module, batch, *_):
         self.note(trainer, scored=batch["targets"][batch["targets"] >= 0].tolist())
 
+    def on_validation_start(self, trainer, module):
+        for loader in module.data.later_loaders(trainer.global_step, is_fitting=True).values():
+            for batch in loader:
+                self.on_validation_batch_start(trainer, module, batch)
+
     def note(self, trainer, **entry):
         with Path(trainer.logger.save_dir, "reading.jsonl").open("a") as file:
             file.write(json.dumps(entry) + "\n")

@@ -28,6 +28,7 @@ _NOT_ARCHITECTURE = {
     "rope_theta",
     "use_native_gqa",
     "activation_checkpointing",
+    "init",
 }
 _FIRST_KEY = "embed_tokens.weight"
 

@@ -25,7 +25,15 @@ from lilm_lightning.data import Batch, History, LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.optim import AdamW, Cosine, Muon, ParameterGroups, Schedule, parameter_groups
+from lilm_lightning.optim import (
+    AdamW,
+    Cosine,
+    Muon,
+    ParameterGroups,
+    ScaledMuon,
+    Schedule,
+    parameter_groups,
+)
 from lilm_lightning.optim.shards import shard_like
 from lilm_lightning.training import hardware, lightning_private, mixer_check, step_counting
 from lilm_lightning.training.compiling import compile_blocks
@@ -51,7 +59,7 @@ class LilmModule(LightningModule):
 
     Args:
         config: The shape of the model.
-        optimizer: AdamW, Muon, or the class path of any torch optimizer.
+        optimizer: AdamW, Muon, ScaledMuon, or the class path of any torch optimizer.
         schedule: Cosine (the default), WarmupStableDecay, or the class path of a Schedule.
         init_from: Weights to start from: a checkpoint, a run folder, an export, a state_dict, or
             a Hugging Face model's name or folder.
@@ -281,7 +289,11 @@ class LilmModule(LightningModule):
         return optimizer
 
     def _build_optimizer(self) -> Optimizer:
-        if getattr(self.make_optimizer, "func", self.make_optimizer) not in (AdamW, Muon):
+        if getattr(self.make_optimizer, "func", self.make_optimizer) not in (
+            AdamW,
+            Muon,
+            ScaledMuon,
+        ):
             device = self.trainer.strategy.root_device
             rehearse(self.make_optimizer, parameter_groups(self.model), device, self._shards)
         optimizer = self.make_optimizer(parameter_groups(self.model))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections import Counter, defaultdict
@@ -19,11 +20,14 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tests.dialogues import write_dialogues
 from tests.processes import callback, lightning
 from tests.records import checkpoints, curve, info, runs, saved_steps
 from tests.texts import random_documents, tiny_experiment, write_documents
 
 EOT = 256
+# So terse that a row of 16 tokens holds one conversation or two.
+TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
 picks = st.integers(0, 1000)
 changes = st.fixed_dictionaries(
     {},
@@ -37,6 +41,24 @@ changes = st.fixed_dictionaries(
 )
 mixtures = st.lists(st.tuples(picks, st.integers(1, 5)), min_size=1, max_size=3)
 stops = st.sampled_from([None, None, "SIGTERM", "SIGKILL"])
+
+
+def random_chats(count, seed):
+    """Each is known by its answer, in capitals, which the plain text lacks."""
+    words = (text.strip().upper() for text in random_documents(count, f"chats {seed}", words=2))
+    return [("?", word.replace(" ", "")[: 5 + number % 4]) for number, word in enumerate(words)]
+
+
+def is_chat(name):
+    return name.startswith("q")
+
+
+def write_source(name, texts):
+    return (write_dialogues if is_chat(name) else write_documents)(f"{name}.jsonl", texts)
+
+
+def answers_in(text):
+    return re.findall("[A-Z]+", text)
 
 
 def reading(run):
@@ -55,6 +77,9 @@ class Research(RuleBasedStateMachine):
         os.chdir(self.folder)
         tiny_experiment("checkpoint_every: 2\nkeep_checkpoints: 1\nvalidate_every: 1\n")
         self.texts = {name: random_documents(40, n, words=10) for n, name in enumerate("abc")}
+        self.texts = {"q": random_chats(30, 0), **self.texts}
+        write_source("q", self.texts["q"])
+        Path("terse.jinja").write_text(TEMPLATE)
         #: For each run, the run and step that it began at, and whether it counts on from there.
         self.parents = {}
         self.kept = set()
@@ -70,6 +95,7 @@ class Research(RuleBasedStateMachine):
 
     def fit(self, *flags, change=None, start=0, stop=None, parent=None):
         flags += tuple(f"--{key}={value}" for key, value in (change or {}).items())
+        flags += ("--data.chat_template=terse.jinja",)
         probes = [json.loads(callback("NoteReading").partition("=")[2])]
         if stop:
             signal = callback("Signal", step=start + 3, name=stop)
@@ -141,13 +167,14 @@ class Research(RuleBasedStateMachine):
         run, step, path = self.checkpoint(pick)
         name = next(iter(json.loads(info(run)["tags"]["data.train.fingerprint"])))
         old = self.texts[name]
-        grown = (old[::-1] if reverses else old) + random_documents(30, len(self.texts), words=10)
-        write_documents(f"{name}.jsonl", grown)
+        seed = len(self.texts)
+        more = random_chats(30, seed) if is_chat(name) else random_documents(30, seed, words=10)
+        write_source(name, grown := (old[::-1] if reverses else old) + more)
         refused = lightning("validate", f"--ckpt_path={path}", "--trainer.logger=false", code=1)
         assert "corpus has changed" in refused.stderr
-        write_documents(f"{name}.jsonl", old)
+        write_source(name, old)
         self.texts[new := f"{name}{len(self.texts)}"] = grown
-        flags = ["--stages=null", f"--data.train={write_documents(f'{new}.jsonl', grown)}"]
+        flags = ["--stages=null", f"--data.train={write_source(new, grown)}"]
         flags += [f"--ckpt_path={path}", f"--trainer.max_steps={step + 4}"]
         self.fit(*flags, parent=(run, step, True))
 
@@ -167,6 +194,13 @@ class Research(RuleBasedStateMachine):
             for rows, scored, _ in self.lineage(run):
                 held += scored
                 for name, row in rows:
+                    if is_chat(name):
+                        kept = [a for _, a in self.texts[name] if a not in answers_in(held)]
+                        counts = read[name, len(row)]
+                        counts.update(answers_in("".join(map(chr, row))))
+                        times = [counts[answer] for answer in windows.setdefault(name, kept)]
+                        assert max(times) - min(times) <= 1 and sum(times) == counts.total()
+                        continue
                     tokens = sum(len(t) + 1 for t in self.texts[name] if t not in held)
                     tokens = windows.setdefault(name, tokens)
                     counts = read[name, len(row)]
@@ -181,7 +215,8 @@ class Research(RuleBasedStateMachine):
             *_, (_, scored, _) = lineage = self.lineage(run)
             passages = {scored[at : at + 12] for at in range(len(scored) - 11)}
             for rows, _, _ in lineage:
-                texts = ("".join(map(chr, row)) for _, row in rows)
+                texts = ["".join(map(chr, row)) for _, row in rows]
+                assert set(answers_in(scored)).isdisjoint(answers_in(" ".join(texts)))
                 assert not any(t[at : at + 12] in passages for t in texts for at in (0, 4))
 
     @invariant()
