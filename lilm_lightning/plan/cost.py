@@ -114,7 +114,7 @@ def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = Fa
     isolating = [
         stage.name
         for stage in data.timeline.stages
-        if isolates or (isolates is None and opens_data and data.packings(stage))
+        if isolates or (isolates is None and opens_data and data.prepared.packings(stage))
     ]
     memory = Memory(module, layout, saves=saves, isolating=isolating)
     stages = [
@@ -208,7 +208,7 @@ def _stage_cost(
         flops=flops,
         mixture=epochs.shares(stage, data if opens_data else None),
         epochs=read,
-        packing=data.packings(stage) if opens_data else {},
+        packing=data.prepared.packings(stage) if opens_data else {},
         memory_bytes=parts,
         fits=parts["total"] <= room if room else None,
         advised_micro_batch_size=advised,

@@ -3,8 +3,8 @@
 import sys
 
 from lilm_lightning.data import LilmDataModule
-from lilm_lightning.data.batches.chat_start import is_here
 from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.data.batches.tokenizer_choice import is_here
 from lilm_lightning.data.read.listing import list_files
 from lilm_lightning.errors import UserError
 

@@ -37,6 +37,7 @@ from lilm_lightning.optim import (
 from lilm_lightning.optim.shards import shard_like
 from lilm_lightning.training import hardware, lightning_private, mixer_check, step_counting
 from lilm_lightning.training.compiling import compile_blocks
+from lilm_lightning.training.fit_checks import require_fit
 from lilm_lightning.training.rehearsal import rehearse
 from lilm_lightning.training.saved_optimizer import PREFIX, SavedOptimizer, leave_out_new_rows
 from lilm_lightning.training.scoring import Scoring
@@ -129,21 +130,7 @@ class LilmModule(LightningModule):
         return Weights.find(str(self.init_from))
 
     def check_fits(self, data: LilmDataModule) -> None:
-        if (needed := data.tokenizer.vocab_size) > self.config.vocab_size:
-            raise UserError(
-                f"model.config.vocab_size is {self.config.vocab_size}, but the tokenizer has "
-                f"{needed} entries.\nSet vocab_size to {needed}, or leave it out of the YAML."
-            )
-        for stage in data.timeline.stages:
-            # Validation keeps to the first stage's length.
-            length = max(stage.seq_len, data.seq_len)
-            if length > (limit := replace(self.config, **stage.model).max_seq_len):
-                raise UserError(
-                    f"{stage.key('data.seq_len')} is {length}, but model.config.max_seq_len is "
-                    f"{limit}.\nLower the first or raise the second."
-                )
-        if data.timeline.ends:
-            self._check_stages_fit(data)
+        require_fit(self.config, data)
         if self.init_from:
             match_tokenizer(data, self.first_weights)
         self._growth = Growth.of(self.config, data)
@@ -160,15 +147,6 @@ class LilmModule(LightningModule):
         for length, stage in {stage.seq_len: stage for stage in data.timeline.stages}.items():
             mixer_check.check(replace(self.config, **stage.model), length, device, packs=packs)
         self._has_checked_mixers = True
-
-    def _check_stages_fit(self, data: LilmDataModule) -> None:
-        with torch.device("meta"):
-            model = LilmModel(self.config)
-        for stage in data.timeline.stages:
-            try:
-                model.reconfigure(replace(self.config, **stage.model))
-            except ValueError as error:
-                raise UserError(f"{stage.key('model.config')}: {error}") from error
 
     def setup(self, stage: str) -> None:
         self.check_fits(self.data)
@@ -384,9 +362,8 @@ class LilmModule(LightningModule):
     def _note_step(self, rate: float | None) -> None:
         stage, stages = self.stage, self.data.timeline.stages
         self.tokens_seen += stage.tokens_per_step
-        self.flops_seen += stage.tokens_per_step * self._flops_per_token(
-            stage.seq_len, self.global_step + 1
-        )
+        flops = self._flops_per_token(stage.seq_len, self.global_step + 1)
+        self.flops_seen += stage.tokens_per_step * flops
         self._rate = None if rate is None else float(rate)
         diagnostics, shared = self.totals.diagnostics, self.trainer.callback_metrics
         for key in self.step_metrics:

@@ -46,7 +46,7 @@ def test_each_conversation_comes_once_whole_and_with_its_mask(block, monkeypatch
     train, val = one_pass(data), held_out(data)
     assert Counter(train + val) == Counter(map(as_segment, DIALOGUES))
     assert 4 <= len(val) <= 9
-    packing = data.packings(data.timeline.stages[0])["chats"]
+    packing = data.prepared.packings(data.timeline.stages[0])["chats"]
     assert packing.fill == sum(len(inputs) for inputs, _ in train) / packing.rows / 256 > 0.95
     assert not packing.losses()
 
@@ -81,7 +81,7 @@ def test_the_hold_out_is_the_same_under_any_tokenizer_and_never_a_mere_prompt():
     assert held_out(plain) and plain.prepared.history.held == learnt.prepared.history.held
     assert (
         "200 left out, with nothing to score"
-        in plain.packings(plain.timeline.stages[0])["chats"].losses()
+        in plain.prepared.packings(plain.timeline.stages[0])["chats"].losses()
     )
 
 

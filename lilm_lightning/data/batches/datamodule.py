@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from lightning.pytorch import LightningDataModule
 
-from lilm_lightning.data.batches.chat_start import first_chat_step
-from lilm_lightning.data.batches.conversation_rows import Packing, evaluation_rows, training_rows
+from lilm_lightning.data.batches import data_notes
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader
@@ -16,12 +15,10 @@ from lilm_lightning.data.batches.prepared import PreparedData
 from lilm_lightning.data.batches.selection import EvalText
 from lilm_lightning.data.batches.splits import SourceSummary
 from lilm_lightning.data.batches.timeline import Stage, Timeline
+from lilm_lightning.data.batches.tokenizer_choice import Chat, TokenizerSetting, chat_for, is_here
 from lilm_lightning.data.read.source import Source, named_sources
-from lilm_lightning.data.tokens.bpe import requested_size, train_bpe
-from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.data.tokens.preparation import prepare_share, writing_cache
-from lilm_lightning.data.tokens.published import load_pretrained
-from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, Tokenizer
+from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 
 _SPLITS_OF_COMMAND = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
@@ -93,10 +90,9 @@ class LilmDataModule(LightningDataModule):
             self._hold_out = HoldOut(val_fraction, share)
         self.holds_out = self._hold_out is not None
         self.hold_out_settings = {"val_fraction": val_fraction, "val_max_bytes": val_max_bytes}
-        self._tokenizer_name = os.fspath(tokenizer)
-        self._bpe_size = requested_size(self._tokenizer_name)
+        self._tokenizer_setting = TokenizerSetting(tokenizer)
         self._tokenizer: Tokenizer | None = None
-        self._chat: tuple[Tokenizer, int | None] | None = None
+        self._chat: Chat | None = None
         self._needed: Collection[str] = tuple(self._sources)
         self._asks_servers = True
         #: What the weights had read before this run. None for new ones.
@@ -111,42 +107,32 @@ class LilmDataModule(LightningDataModule):
     def first_tokenizer(self) -> Tokenizer:
         """As it is before this run adds a chat template. Loaded, or trained, on first use."""
         if self._tokenizer is None:
-            with writing_cache():
-                if self._bpe_size:
-                    sources = list(self.timeline.stages[0].train.values())
-                    self._tokenizer = train_bpe(self._bpe_size, sources, self._hold_out)
-                elif self._tokenizer_name == "bytes":
-                    self._tokenizer = ByteTokenizer()
-                else:
-                    self._tokenizer = load_pretrained(self._tokenizer_name)
+            train = self.sources("train").values()
+            self._tokenizer = self._tokenizer_setting.load(train, self._hold_out)
         return self._tokenizer
 
     @property
     def tokenizer(self) -> Tokenizer:
         """With a chat template and its control tokens, if any source holds conversations."""
-        return self._for_chat()[0]
+        return self._for_chat().tokenizer
 
     @property
     def chat_start(self) -> int | None:
         """The steps before the first conversation, which go without that template."""
-        return self._for_chat()[1]
+        return self._for_chat().start
 
     def tokenizer_at(self, step: int) -> Tokenizer:
         """That of a model which has taken so many steps."""
         return self.first_tokenizer if 0 < (self.chat_start or 0) >= step else self.tokenizer
 
-    def _for_chat(self) -> tuple[Tokenizer, int | None]:
+    def _for_chat(self) -> Chat:
         if self._chat is None:
             stages = self.timeline.stages if "train" in self._needed else ()
-            splits = (split for split in self._needed if split != "train")
-            scored = [(split, s) for split in splits for s in self._sources[split].values()]
-            start = first_chat_step(stages, scored, asks_servers=self._asks_servers)
-            first = chat = self.first_tokenizer
-            if start is not None or self.chat_template:
-                chat = for_chat(first, self.chat_template)
-            # Labelled ids take a template too, but can hold no token that it would add.
-            is_idle = start is None and chat.vocab_size > first.vocab_size
-            self._chat = first if is_idle else chat, start
+            scored = (split for split in self._needed if split != "train")
+            sources = [(0, split, s) for split in scored for s in self._sources[split].values()]
+            sources += [(stage.start, "train", s) for stage in stages for s in stage.train.values()]
+            at_hand = (entry for entry in sources if self._asks_servers or is_here(entry[2]))
+            self._chat = chat_for(self.first_tokenizer, self.chat_template, at_hand)
         return self._chat
 
     def only_for(self, command: str) -> None:
@@ -220,44 +206,14 @@ class LilmDataModule(LightningDataModule):
 
     def notes(self) -> list[str]:
         """What the user should know of the prepared data."""
-        notes, before = [*self.prepared.notes, *self.packing_notes()], self.inherited
-        if before is None or self._plan is None:
-            return notes
-        names = [n for n in self.source_names("train") if self.prepared.was_divided_before(n)]
-        if names and before.held and not self._hold_out:
-            notes.append(f"What was held out of {', '.join(names)} stays out of training.")
-        elif names and self._hold_out and before.hold_out_settings != self.hold_out_settings:
-            notes.append(
-                f"data.val_fraction and data.val_max_bytes cannot change the hold-out of "
-                f"{', '.join(names)}: the model has been trained on the rest."
-            )
-        now = self.plan.segment(before.step)
-        lengths = {s.seq_len for s in before.segments if set(s.contents) & set(now.contents)}
-        if lengths and now.seq_len not in lengths:
-            notes.append(f"data.seq_len {now.seq_len} cuts other windows, so a new pass starts.")
+        notes = [*self.prepared.notes, *self.packing_notes()]
+        if self.inherited and self._plan:
+            hold_out = self.hold_out_settings if self.holds_out else None
+            notes += data_notes.on_history(self.prepared, self.inherited, self._plan, hold_out)
         return notes
 
-    def packings(self, stage: Stage) -> dict[str, Packing]:
-        """How each of a stage's sources of conversations fills its rows."""
-        texts = ((name, self.prepared.train[name]) for name in stage.train)
-        return {
-            n: training_rows(text, stage.seq_len).packing for n, text in texts if text.is_packed
-        }
-
     def packing_notes(self) -> list[str]:
-        """Of the prepared splits: how full the rows are, and what did not fit."""
-        notes, splits = [], self.prepared.splits
-        for stage in self.timeline.stages if self._plan else ():
-            for name, packing in self.packings(stage).items():
-                notes.append(f"{name}: {packing}.")
-                notes += [f"warning: {name}: {packing.losses()}."] * bool(packing.losses())
-        for split in ("val", "test"):
-            for name, text in splits.get(split, {}).items():
-                if text.is_packed:
-                    rows = evaluation_rows(text, self.seq_len, self._stride(split))
-                    notes += [
-                        f"{name} ({split}): {said}." for said in [rows.packing.losses()] if said
-                    ]
+        notes = data_notes.on_packing(self.prepared, self.timeline, self.test_stride)
         return list(dict.fromkeys(notes))
 
     def has_split(self, split: str) -> bool:
@@ -381,9 +337,8 @@ class LilmDataModule(LightningDataModule):
         """A rank's pass over "val" or "test", without a trainer."""
         sources, first = list(self._split(split).values()), self.timeline.stages[0]
         placement = _rows_to_score(first, world_size), rank, world_size, pin
-        return EvalLoader(
-            sources, self.seq_len, *placement, self._stride(split), self.isolate_documents
-        )
+        stride = self.test_stride if split == "test" else None
+        return EvalLoader(sources, self.seq_len, *placement, stride, self.isolate_documents)
 
     def later_loaders(self, step: int, *, is_fitting: bool) -> dict[str, EvalLoader]:
         """A rank's passes over what later stages have held out by a step, in rows of its length."""
@@ -397,9 +352,6 @@ class LilmDataModule(LightningDataModule):
             arguments = length, rows, rank, world_size, pin, None, self.isolate_documents
             loaders[name] = EvalLoader([text], *arguments)
         return loaders
-
-    def _stride(self, split: str) -> int | None:
-        return self.test_stride if split == "test" else None
 
     def _require(self, split: str) -> None:
         if not self.has_split(split):

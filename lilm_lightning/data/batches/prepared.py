@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from lilm_lightning.data.batches import splits
-from lilm_lightning.data.batches.conversation_rows import training_rows
+from lilm_lightning.data.batches.conversation_rows import Packing, training_rows
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.overlap import check_overlap
@@ -119,6 +119,11 @@ class PreparedData:
             windows[name] = f"{content}/{copies[content]}", _count_windows(text, source, stage)
             copies[content] += 1
         return windows
+
+    def packings(self, stage: Stage) -> dict[str, Packing]:
+        """How each of a stage's sources of conversations fills its rows."""
+        packed = (name for name in stage.train if self.train[name].is_packed)
+        return {name: training_rows(self.train[name], stage.seq_len).packing for name in packed}
 
     def split(self, split: str) -> dict[str, EvalText]:
         if split == "train":
