@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from torch._dynamo.utils import counters
 
 from lilm_lightning import LilmConfig, LilmDataModule, LilmModel, LilmModule
@@ -104,6 +104,23 @@ def test_validation_counts_the_answers_and_only_isolation_keeps_them_apart():
     assert scores[None]["val/loss"] == pytest.approx(expected, abs=1e-5)
     assert scores[False]["val/loss"] != pytest.approx(expected, abs=1e-3)
     assert scores[None]["val/tokens"] == answer_tokens(DIALOGUES)
+
+
+def test_labelled_ids_that_a_run_read_in_windows_stay_so_and_an_empty_step_has_no_loss():
+    row = {"input_ids": [*range(60)], "labels": [-100] * 58 + [58, 59]}
+    Path("a.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    data = LilmDataModule("a.jsonl", val_fraction=0, seq_len=20, batch_size=1)
+    earlier = data.prepared.history
+    del next(iter(earlier.divisions.values())).train["is_packed"]
+    data.go_on_from(earlier)
+    data.has_fixed_start, reported = True, []
+
+    class NoteLoss(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, _):
+            reported.append((batch["step_targets"] > 0, "train/loss" in trainer.callback_metrics))
+
+    plain_trainer(max_steps=6, callbacks=[NoteLoss()]).fit(LilmModule(CONFIG), data)
+    assert set(reported) == {(True, True), (False, False)}
 
 
 def test_the_head_meets_only_scored_tokens_with_no_recompile_or_wait(monkeypatch):
