@@ -292,7 +292,7 @@ def test_a_study_of_chat_stages_shares_the_pretraining(store):
         name: {"stages.chat.model.optimizer.lr": lr} for name, lr in [("a", 0.01), ("b", 0.03)]
     }
     Path("s.yaml").write_text(json.dumps({"base": "tiny.yaml", "seeds": [1], "variants": variants}))
-    lightning("sweep", "s.yaml")
+    lightning("sweep", "--config=s.yaml")
     trials = [info(path.parent)["tags"] for path in Path("runs/studies").rglob("run.json")]
     assert sum("parent.run" in tags for tags in trials) >= 1
     compared = lightning("compare", "runs/studies/s", "--metric=val/answer_loss").stdout
