@@ -3,10 +3,10 @@
 name: race-portable
 model:
   config:
-    n_layer: 4
-    kv_heads: 1
     rope_theta: 1000000  # leaves more channels all but unturned, for matching tokens at any distance
     bigram_rows: 0
     match_length: 0
+  optimizer:
+    init_args: {lr: 0.04}
 trainer:
   max_steps: 500

@@ -5,17 +5,17 @@ seed_everything: 1
 
 model:
   config:
-    n_layer: 3
+    n_layer: 4
     n_conv_layers: 2
     n_embd: 128
     n_head: 2
-    kv_heads: 2
+    kv_heads: 1
     intermediate_size: 352
     max_seq_len: 256
     attn_dropout_p: 0
     resid_dropout_p: 0
     init: scaled
-    bigram_rows: 9728  # the parameters that are left of nanochat's 2.88M, with 4,096 tokens
+    bigram_rows: 9000  # the parameters that are left of nanochat's 2.88M, with 4,096 tokens
     match_length: 4
   optimizer:
     class_path: ScaledMuon

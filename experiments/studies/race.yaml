@@ -9,3 +9,7 @@ variants:
     model.config.init: fixed
     model.optimizer: Muon
     tune: {model.optimizer.lr: [0.005, 0.01, 0.02]}
+  portable:  # as race-portable.yaml
+    model.config: {bigram_rows: 0, match_length: 0, rope_theta: 1000000}
+    model.optimizer.lr: 0.04
+    trainer.max_steps: 500
