@@ -21,7 +21,7 @@ from lilm_lightning.errors import UserError
 TURN_COLUMNS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response", "answer")
 #: For each form, the parts that it must have, and the columns that may hold each.
-_REQUIRED = {
+_REQUIRED: dict[str, dict[str, tuple[str, ...]]] = {
     "messages": {"turns": TURN_COLUMNS},
     "sharegpt": {"turns": ("conversations", *TURN_COLUMNS)},
     "alpaca": {"prompt": ("instruction",), "answer": ("output", "response", *_ANSWERS)},

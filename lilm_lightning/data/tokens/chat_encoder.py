@@ -232,10 +232,11 @@ def _with_aliases(
     """
     backend = tokenizers.Tokenizer.from_str(tokenizer_json)
     flags = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    real = {token: backend.token_to_id(token) for token in aliases}
+    real = backend.get_vocab()
     backend.add_special_tokens(list(aliases))
     backend = without_control_tokens(backend)
     for token, alias in aliases.items():
         sides = {side: getattr(flags.get(token), side, False) for side in ("lstrip", "rstrip")}
         backend.add_tokens([tokenizers.AddedToken(alias, normalized=False, **sides)])
-    return backend, {backend.token_to_id(alias): real[token] for token, alias in aliases.items()}
+    ids = backend.get_vocab()
+    return backend, {ids[alias]: real[token] for token, alias in aliases.items()}
