@@ -87,7 +87,8 @@ def source_flags(kind, tokenizer, request):
     mixture = "[{path: a.jsonl, weight: 2}, {path: b.jsonl, weight: 1}]"
     return {
         "file": [],
-        "folder": ["--data.train=texts"],
+        # With a user's mixer, which so meets every command and --ckpt_path without more cases.
+        "folder": ["--data.train=texts", "--model.config.layer_types=[tests.mixers.Decayed]"],
         "tokens": ["--data.train=a.bin"],
         "mixture": [f"--data.train={mixture}"],
         "stages": [f"--stages={{one: {{steps: 2}}, two: {{steps: 4, data.train: {mixture}}}}}"],
