@@ -149,8 +149,8 @@ class LilmConfig:
     def layer_arguments(self) -> list[dict[str, Any]]:
         """What each layer's class takes beside the config."""
         kinds: list[Any] = self.layer_types or [""]
-        arguments = [{} if isinstance(kind, str) else kind.get("init_args", {}) for kind in kinds]
-        return arguments * (self.n_layer // len(kinds))
+        kinds = kinds * (self.n_layer // len(kinds))
+        return [{} if isinstance(kind, str) else kind.get("init_args", {}) for kind in kinds]
 
     @property
     def n_attn_layers(self) -> int:

@@ -176,7 +176,7 @@ def _needed(statements: list[ast.stmt], wanted: set[str]) -> list[ast.stmt]:
     statements = [line for line in statements if not _is_script(line)]
     imports = [line for line in statements if isinstance(line, ast.Import | ast.ImportFrom)]
     own = {name for line in statements if line not in imports for name in _defined(line)}
-    kept = set(imports)  # `_Imports` drops the names that go unused.
+    kept: set[ast.stmt] = set(imports)  # `_Imports` drops the names that go unused.
     count = -1
     while count < (count := len(kept)):
         for line in statements:

@@ -146,6 +146,7 @@ class Research(RuleBasedStateMachine):
     def train_in_stages(self, first, second, batch, stop):
         flags = ["--config=tiny.yaml", f"--data.train={self.mixture(first)}"]
         flags += ["--stages.one.steps=3", "--stages.two.steps=3"]
+        flags += ["--model.config.layer_types=[tests.mixers.Decayed, attention]"]
         flags += [f"--stages.two.data.train={self.mixture(second)}"]
         self.fit(*flags, f"--stages.two.data.batch_size={batch}", stop=stop)
 
