@@ -33,3 +33,10 @@ def tiny_experiment(more=""):
         write_documents(f"{name}.jsonl", random_documents(40, seed, words=10))
     Path("tiny.yaml").write_text(TINY + more)
     return "--config=tiny.yaml"
+
+
+#: What experiments/race.yaml adds to the reference, at the size of a test.
+RACE_OPTIONS = [
+    *("--model.config.init=scaled", "--model.optimizer=ScaledMuon"),
+    *("--model.config.bigram_rows=31", "--model.config.match_length=3"),
+]

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from lilm_lightning import LilmDataModule
 from tests.processes import callback, lightning
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
-from tests.texts import random_documents, tiny_experiment, write_documents
+from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
 
 AXES = (
     ("resume", "branch", "init_from", "validate", "test", "generate", "export", "inspect", "plan"),
@@ -89,7 +89,7 @@ def source_flags(kind, tokenizer, request):
         "file": [],
         # With a user's mixer, which so meets every command and --ckpt_path without more cases.
         "folder": ["--data.train=texts", "--model.config.layer_types=[tests.mixers.Decayed]"],
-        "tokens": ["--data.train=a.bin"],
+        "tokens": ["--data.train=a.bin", *RACE_OPTIONS],
         "mixture": [f"--data.train={mixture}"],
         "stages": [f"--stages={{one: {{steps: 2}}, two: {{steps: 4, data.train: {mixture}}}}}"],
     }[kind]

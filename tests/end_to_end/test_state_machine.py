@@ -23,7 +23,7 @@ from hypothesis.stateful import (
 from tests.dialogues import write_dialogues
 from tests.processes import callback, lightning
 from tests.records import checkpoints, curve, info, runs, saved_steps
-from tests.texts import random_documents, tiny_experiment, write_documents
+from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
 
 EOT = 256
 # So terse that a row of 16 tokens holds one conversation or two.
@@ -118,7 +118,8 @@ class Research(RuleBasedStateMachine):
 
     @initialize(entries=mixtures, stop=stops)
     def begin(self, entries, stop):
-        self.fit("--config=tiny.yaml", f"--data.train={self.mixture(entries)}", stop=stop)
+        flags = [f"--data.train={self.mixture(entries)}", *RACE_OPTIONS * (len(entries) == 2)]
+        self.fit("--config=tiny.yaml", *flags, stop=stop)
 
     @precondition(lambda self: self.unfinished())
     @rule(pick=picks)

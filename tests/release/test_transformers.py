@@ -27,6 +27,8 @@ EVERY_OPTION = {
     "qk_norm": True,
     "tie_embeddings": True,
     "conv_gating": True,
+    "bigram_rows": 31,
+    "match_length": 3,
 }
 
 

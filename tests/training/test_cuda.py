@@ -50,7 +50,7 @@ def test_float32_gradients_match_the_reference(compiled):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_packed_documents_match_the_cpu_in_one_graph(compiled):
-    model = documents.build(head_width=32)
+    model = documents.build(head_width=32, bigram_rows=31, match_length=3)
     batches = [documents.batch(seed) for seed in range(3)]
     expected = [documents.with_gradients(model, *batch) for batch in batches]
     torch.compiler.reset()
