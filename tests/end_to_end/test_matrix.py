@@ -139,10 +139,15 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         direct = command("generate", f"--ckpt_path={checkpoints(run)[-1]}", *words).out
         assert direct and command("generate", given, *words).out == direct
     elif action == "export":
-        assert "Checked in" in command("export", given, "--out=stock", "--format=transformers").out
-        is_exact = family in ("bytes", "bpe")
-        printed = command("export", given, "--out=gguf", "--format=gguf", code=int(not is_exact))
-        assert is_exact or "data.tokenizer" in printed.err
+        stock = ["export", given, "--out=stock", "--format=transformers"]
+        gguf = ["export", given, "--out=gguf", "--format=gguf"]
+        if source == "folder":
+            assert "tests.mixers.Decayed" in command(*stock, code=1).err
+        else:
+            assert "Checked in" in command(*stock).out
+            is_exact = family in ("bytes", "bpe")
+            printed = command(*gguf, code=int(not is_exact))
+            assert is_exact or "data.tokenizer" in printed.err
         command("export", given, "--out=out")
         command("validate", *flags, "--model.init_from=out", "--data.tokenizer=out")
         assert curve(only_run("tiny-validate"), "val/loss") == {0: pytest.approx(loss, abs=1e-6)}
