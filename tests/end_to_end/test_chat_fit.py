@@ -295,5 +295,5 @@ def test_a_study_of_chat_stages_shares_the_pretraining(store):
     lightning("sweep", "--config=s.yaml")
     trials = [info(path.parent)["tags"] for path in Path("runs/studies").rglob("run.json")]
     assert sum("parent.run" in tags for tags in trials) >= 1
-    compared = lightning("compare", "runs/studies/s", "--metric=val/answer_loss").stdout
+    compared = lightning("compare", "s", "--metric=val/answer_loss").stdout
     assert "val/answer_loss" in compared
