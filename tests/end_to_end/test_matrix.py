@@ -13,13 +13,14 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lilm_lightning import LilmDataModule
+from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import callback, lightning
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
 from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
 
 AXES = (
     ("resume", "branch", "init_from", "validate", "test", "generate", "export", "inspect", "plan"),
-    ("file", "folder", "mixture", "password", "tokens", "stages"),
+    ("file", "folder", "mixture", "password", "tokens", "stages", "chats"),
     ("bytes", "bpe", "spaced", "wordpiece", "unigram"),
     ("file", "run", "name folder", "name", "last", "mlflow"),
 )
@@ -84,6 +85,11 @@ def source_flags(kind, tokenizer, request):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         request.addfinalizer(server.shutdown)
         return [f"--data.train=http://ann:hunter2@127.0.0.1:{server.server_port}/a.jsonl"]
+    if kind == "chats":
+        write_dialogues("chats.jsonl", [["a", text[:9]] for _, text in random_dialogues(200, 0, 1)])
+        Path("terse.jinja").write_text("{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
+        both = "[{path: a.jsonl, weight: 1}, {path: chats.jsonl, weight: 1}]"
+        return [f"--data.train={both}", "--data.chat_template=terse.jinja"]
     mixture = "[{path: a.jsonl, weight: 2}, {path: b.jsonl, weight: 1}]"
     return {
         "file": [],
