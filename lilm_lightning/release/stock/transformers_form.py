@@ -45,6 +45,9 @@ def stock_config(blueprint: Blueprint) -> dict[str, Any]:
         "conv_L_cache": config.kernel_size,
         "conv_bias": config.conv_bias,
         "block_auto_adjust_ff_dim": False,
+        # The names under which vLLM looks for the width.
+        "conv_dim": config.n_embd,
+        "block_dim": config.n_embd,
     }
 
 
