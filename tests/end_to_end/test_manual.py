@@ -44,6 +44,10 @@ def test_the_readmes_commands(own_text, store):
     lightning("init")
     for name in ("quickstart", "lilm1-200m"):
         shutil.copy(EXPERIMENTS / "smoke.yaml", f"experiments/{name}.yaml")
+    chat = yaml.safe_load(Path("experiments/chat.yaml").read_text())
+    chat["stages"]["pretrain"]["steps"], chat["stages"]["chat"]["steps"] = 22, 8
+    chat["trainer"], chat["data"]["tokenizer"] = {"precision": "32-true"}, "bytes"
+    Path("experiments/chat.yaml").write_text(yaml.safe_dump(chat, sort_keys=False))
     Path("other.txt").write_text("Some other text.\n")
     # A local task stands in for the one on the Hub.
     source = {"dataset_path": "text", "dataset_kwargs": {"data_files": {"test": "other.txt"}}}
@@ -62,8 +66,9 @@ def test_the_readmes_commands(own_text, store):
     assert curve(only_run("mine"), "eval/lambada_openai-limit100/bits_per_byte")
     assert curve(only_run("mine-test"), "test/tokens") == {30: 17}
     assert info(only_run("lilm1-200m"))["status"] == "FINISHED"
-    assert Path("my-model/model.safetensors").is_file()
-    assert printed["inspect"].startswith("Step 7: 12 rows")
+    assert Path("my-model/model.safetensors").is_file() and Path("mine.gguf").is_file()
+    assert curve(only_run("mine"), "val/answer_loss") and printed["chat"]
+    assert printed["inspect"].startswith("Step 7: 6 rows")
     assert printed["generate"] and "Parameters" in printed["plan"]
     assert re.search(r"^narrow +3 .* baseline\nwide +3 ", printed["compare"], re.MULTILINE)
 

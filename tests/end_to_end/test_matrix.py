@@ -14,12 +14,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lilm_lightning import LilmDataModule
 from tests.dialogues import random_dialogues, write_dialogues
+from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import callback, lightning
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
 from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
 
 AXES = (
-    ("resume", "branch", "init_from", "validate", "test", "generate", "export", "inspect", "plan"),
+    (
+        *("resume", "branch", "init_from", "validate", "test"),
+        *("generate", "chat", "export", "inspect", "plan"),
+    ),
     ("file", "folder", "mixture", "password", "tokens", "stages", "chats"),
     ("bytes", "bpe", "spaced", "wordpiece", "unigram"),
     ("file", "run", "name folder", "name", "last", "mlflow"),
@@ -144,6 +148,14 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         words = ["--prompt=ab", "--max_new_tokens=8", "--seed=1"]
         direct = command("generate", f"--ckpt_path={checkpoints(run)[-1]}", *words).out
         assert direct and command("generate", given, *words).out == direct
+    elif action == "chat":
+        chats = write_dialogues("chats.jsonl", random_dialogues(30, most_turns=1, most_words=2))
+        longer = ["--data.seq_len=96", "--model.config.max_seq_len=96", "--stages=null"]
+        tuning = [f"--data.train={chats}", "--trainer.max_steps=5", "--trainer.callbacks=[]"]
+        lightning("fit", given, *longer, *tuning, "--name=tuned", "--data.chat_template=chatml")
+        assert curve(only_run("tuned"), "val/answer_tokens")[5] > 0
+        words = ["--prompt=ab", "--max_new_tokens=8", "--seed=1"]
+        assert command("chat", "--ckpt_path=tuned", *words).out.endswith("\n")
     elif action == "export":
         stock = ["export", given, "--out=stock", "--format=transformers"]
         gguf = ["export", given, "--out=gguf", "--format=gguf"]
