@@ -14,7 +14,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lilm_lightning import LilmDataModule
 from tests.dialogues import random_dialogues, write_dialogues
-from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import callback, lightning
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
 from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
