@@ -32,7 +32,8 @@ def model_tokenizer(
     )
     if tokenizer.own_template:
         try:
-            return for_chat(tokenizer, stop_ids=map(backend.token_to_id, others))
+            ids = backend.get_vocab()
+            return for_chat(tokenizer, stop_ids=[ids[token] for token in others])
         except UserError as error:  # It still serves for plain text.
             print(f"warning: {error}", file=sys.stderr)
     return tokenizer
@@ -41,7 +42,7 @@ def model_tokenizer(
 def _eos_tokens(backend: tokenizers.Tokenizer, model_configs: list[dict[str, Any]]) -> list[str]:
     """Only control tokens count, as a config often keeps a default id of another vocabulary."""
     stated = (config.get("eos_token_id") for config in model_configs)
-    ids = next((value for value in stated if value is not None), [])
+    ids: Any = next((value for value in stated if value is not None), [])
     added = backend.get_added_tokens_decoder()
     ids = ids if isinstance(ids, list) else [ids]
     return [added[i].content for i in ids if isinstance(i, int) and i in added]

@@ -73,5 +73,5 @@ def _reordered(name: str, weight: Tensor, config: LilmConfig, grid: tuple[int, i
     """RoPE pairs a head's adjacent channels here, and its two halves in transformers."""
     if not name.endswith(_ROTATED):
         return weight
-    heads = weight.unflatten(0, (-1, config.head_dim))
-    return heads.unflatten(1, grid).transpose(1, 2).reshape(weight.shape).contiguous()
+    heads: Tensor = weight.unflatten(0, (-1, config.head_dim)).unflatten(1, grid)
+    return heads.transpose(1, 2).reshape(weight.shape).contiguous()

@@ -71,7 +71,9 @@ class Lookups(nn.Module):
                 x = x.addcmul(self._by_length(self.gains, found, guess), vectors)
         else:
             x = embedding(ids)
-        return x if self.bigrams is None else x + self.bigrams(found.rows[..., 0])
+        if self.bigrams is not None:
+            x = x + self.bigrams(found.rows[..., 0])
+        return x
 
     def boost(self, hidden: Tensor, found: Found, head: Tensor) -> Tensor:
         """Move the final hidden states toward the head's rows of the guesses.

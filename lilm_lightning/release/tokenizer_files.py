@@ -28,7 +28,7 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
         pair="start $A start $B",
         special_tokens=[{"id": "start", "ids": [tokenizer.eot_id], "tokens": [eot]}],
     )
-    config = {
+    config: dict[str, object] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": eot,
         "eos_token": eot,

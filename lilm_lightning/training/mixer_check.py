@@ -209,7 +209,8 @@ class _Trial:
 def _moved(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
     """For each token. NaN counts as a change."""
     sizes = expected.norm(dim=-1)
-    return ~((found - expected).norm(dim=-1) <= tolerance * sizes.maximum(sizes.median()))
+    stayed: Tensor = (found - expected).norm(dim=-1) <= tolerance * sizes.maximum(sizes.median())
+    return ~stayed
 
 
 def _cuts(length: int) -> Tensor:

@@ -148,10 +148,10 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         direct = command("generate", f"--ckpt_path={checkpoints(run)[-1]}", *words).out
         assert direct and command("generate", given, *words).out == direct
     elif action == "chat":
-        chats = write_dialogues("chats.jsonl", random_dialogues(30, most_turns=1, most_words=2))
+        chats = write_dialogues("more.jsonl", random_dialogues(30, 1, most_turns=1, most_words=2))
         longer = ["--data.seq_len=96", "--model.config.max_seq_len=96", "--stages=null"]
         tuning = [f"--data.train={chats}", "--trainer.max_steps=5", "--trainer.callbacks=[]"]
-        lightning("fit", given, *longer, *tuning, "--name=tuned", "--data.chat_template=chatml")
+        lightning("fit", given, *longer, *tuning, "--name=tuned")
         assert curve(only_run("tuned"), "val/answer_tokens")[5] > 0
         words = ["--prompt=ab", "--max_new_tokens=8", "--seed=1"]
         assert command("chat", "--ckpt_path=tuned", *words).out.endswith("\n")
