@@ -85,6 +85,11 @@ def _require_alike(earlier: Checkpoint, newest: Checkpoint, steps: list[int]) ->
             f"Cannot average step {earlier.step} with step {newest.step}: rope_theta changed from "
             f"{theta:g} to {config.rope_theta:g} between them.\n{fix}"
         )
+    if earlier.tokenizer_state != newest.tokenizer_state and newest.tokenizer.chat:
+        raise UserError(
+            f"Cannot average step {earlier.step} with step {newest.step}: the model took on its "
+            f"chat template between them.\n{fix}"
+        )
     require_same_architecture(earlier.config, config, str(earlier.path))
     shapes = [{key: w.shape for key, w in each.weights.items()} for each in (earlier, newest)]
     if shapes[0] != shapes[1] or earlier.tokenizer_state != newest.tokenizer_state:

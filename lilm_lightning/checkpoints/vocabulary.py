@@ -47,17 +47,21 @@ class Growth:
     new: range = range(0)
     #: The steps that are taken without them.
     step: int = 0
+    #: The size of the vocabulary before, padding included, where that is known.
+    base_rows: int = 0
 
     @classmethod
-    def of(cls, config: LilmConfig, data: LilmDataModule) -> Self:
+    def of(cls, config: LilmConfig, data: LilmDataModule, base_rows: int = 0) -> Self:
         new = range(data.first_tokenizer.vocab_size, data.tokenizer.vocab_size)
-        return cls(config, new, (data.chat_start or 0) if new else 0)
+        return cls(config, new, (data.chat_start or 0) if new else 0, base_rows)
 
     @property
     def rows(self) -> int:
         """Before. A vocabulary that was padded far enough keeps its size."""
         size = self.config.vocab_size
-        return self.new.start if self.new and size == self.new.stop else size
+        if self.new and size == self.new.stop:
+            return min(max(self.new.start, self.base_rows), size)
+        return size
 
     @property
     def config_before(self) -> LilmConfig:

@@ -152,12 +152,14 @@ class Experiment(ParsedSettings):
             arguments["config"] = LilmConfig(**vars(config) | {"vocab_size": size})
             module = self.module = LilmModule(**arguments)
         config.n_conv_layers = module.config.n_conv_layers  # layer_types may have decided it.
+        module.base_rows = checkpoint.config["vocab_size"] if checkpoint else config.vocab_size
         if checkpoint:
-            before = Growth.of(module.config, self.datamodule).config_before
+            before = Growth.of(module.config, self.datamodule, module.base_rows).config_before
             require_same_architecture(checkpoint.config, before, str(checkpoint.path))
             module.init_from = None
         elif self.weights and self._needs_no_weights():
-            require_same_architecture(self.weights.config(), module.config, str(self.weights))
+            before = Growth.of(module.config, self.datamodule, self.weights.rows()).config_before
+            require_same_architecture(self.weights.config(), before, str(self.weights))
             module.init_from = None
         elif self.weights:
             module.first_weights = self.weights

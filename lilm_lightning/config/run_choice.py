@@ -138,7 +138,10 @@ def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[
 
     if checkpoint.step >= course.steps:
         fix = "Add a stage" if experiment.stages else "Raise trainer.max_steps"
-        fix = "Raise trainer.max_epochs" if (config.trainer.max_epochs or 0) > 0 else fix
+        if (config.trainer.max_epochs or 0) > 0:
+            is_capped = 0 < config.trainer.max_steps <= checkpoint.step
+            lift = "Add --trainer.max_steps -1 so that max_epochs alone counts"
+            fix = lift if is_capped else "Raise trainer.max_epochs"
         raise UserError(
             f"{checkpoint.path} is at step {checkpoint.step}, and this run would end at "
             + "\n".join(

@@ -95,6 +95,8 @@ class LilmModule(LightningModule):
         self._rate: float | None = None
         self._flops: dict[tuple[int, bool], int] = {}
         self._saved = SavedOptimizer()
+        #: Of the vocabulary before it gains control tokens. Saved weights overrule it.
+        self.base_rows = 0
         self._growth = Growth(self.config)
         self._is_configured = self._has_checked_mixers = False
         self._history: History | None = None
@@ -133,7 +135,8 @@ class LilmModule(LightningModule):
         require_fit(self.config, data)
         if self.init_from:
             match_tokenizer(data, self.first_weights)
-        self._growth = Growth.of(self.config, data)
+            self.base_rows = self.first_weights.rows()
+        self._growth = Growth.of(self.config, data, self.base_rows)
         if self.init_from:
             self.first_weights.for_model(self._growth.before(self.model))
 
@@ -470,7 +473,8 @@ class LilmModule(LightningModule):
             is_settled = self.data.has_fixed_start or saved.tokenizer.chat is None
             if not is_settled and saved.tokenizer.extends(self.data.first_tokenizer):
                 self.data.use_tokenizer(saved.tokenizer)
-            self._growth = Growth.of(self.config, self.data)
+            self.base_rows = saved.config["vocab_size"]
+            self._growth = Growth.of(self.config, self.data, self.base_rows)
         weights.require_same_architecture(saved.config, self._growth.config_before, str(saved.path))
         self.tokens_seen, self._rate = saved.tokens_seen, saved.lr
         self.flops_seen = saved.flops_seen or saved.tokens_seen * self._flops_per_token(

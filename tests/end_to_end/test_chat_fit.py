@@ -212,6 +212,30 @@ def test_a_base_model_grows_and_keeps_its_history(start, command):
     assert Checkpoint.find("tuned").tokenizer.state() == tuned.tokenizer.state()
 
 
+@pytest.mark.parametrize("rows", [258, 259])
+def test_padding_that_the_control_tokens_just_fill_or_outgrow(rows, command):
+    Path("stages.yaml").write_text(STAGES + "checkpoint_every: 3\nkeep_checkpoints: 3\n")
+    same = [tiny_experiment(), f"--model.config.vocab_size={rows}"]
+    command("fit", *same, "--config=stages.yaml", "--trainer.max_steps=7")
+    base = checkpoints(only_run("tiny"))[0]
+    assert Checkpoint.find(base).config["vocab_size"] == rows
+    command("fit", *same, *CHAT, f"--model.init_from={base}", "--name=tuned")
+    command("fit", f"--ckpt_path={base}", "--name=branch")
+    assert Checkpoint.find("tuned").config["vocab_size"] == 259
+    weights = [Checkpoint.find(name).weights for name in ("tiny", "branch")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    refusal = command("generate", "--ckpt_path=tiny", "--average=3", code=1).err
+    assert "chat template" in refusal and "--average 2" in refusal
+
+
+def test_a_branch_of_some_epochs_is_told_of_the_steps_that_it_inherits(command):
+    command("fit", tiny_experiment())
+    branch = ["fit", "--ckpt_path=tiny", *CHAT, "--trainer.max_epochs=1", "--name=tuned"]
+    assert "--trainer.max_steps -1" in command(*branch, code=1).err
+    assert "1 of chats" in "".join(command(*branch, "--trainer.max_steps", "-1"))
+
+
 def test_a_plain_trainer_grows_first_weights_and_resumes(command):
     command("fit", tiny_experiment())
     config = LilmConfig(**Checkpoint.find("tiny").config | {"vocab_size": 259})

@@ -170,6 +170,19 @@ def test_plan_needs_no_weights(command):
     assert json.loads(cost)["parameters"]["total"] == parameters
 
 
+def test_plan_counts_the_control_tokens_that_it_will_gain(command):
+    parameters = their_model(save_model("base")).num_parameters()
+    Path("turns.jinja").write_text(TEMPLATE.replace("im_", "turn_"))
+    Path("chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 9)
+    chat = [
+        "--data.train=chats.jsonl",
+        "--data.val=chats.jsonl",
+        "--data.chat_template=turns.jinja",
+    ]
+    cost = command("plan", "--config=tune.yaml", "--ckpt_path=base", *chat, "--format=json").out
+    assert json.loads(cost)["parameters"]["total"] == parameters + 2 * 2 * 16
+
+
 def test_a_bare_name_means_the_run_where_there_is_a_folder_too(command):
     save_model("tune")
     command("fit", "--config=tune.yaml", "--model.init_from=tune")
