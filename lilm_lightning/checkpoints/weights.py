@@ -36,7 +36,7 @@ _FIRST_KEY = "embed_tokens.weight"
 def learnt_with(saved: dict[str, Any]) -> dict[str, Any]:
     """The settings that a run takes over from its first weights, unless it gives others."""
     default = asdict(LilmConfig())
-    kept = (default.keys() - _NOT_ARCHITECTURE | {"rope_theta"}) & saved.keys()
+    kept = (default.keys() - _NOT_ARCHITECTURE | {"rope_theta", "init"}) & saved.keys()
     longest = max(default["max_seq_len"], saved.get("max_seq_len", 0))
     return {key: saved[key] for key in sorted(kept)} | {"max_seq_len": longest}
 

@@ -56,6 +56,7 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
                 path.replace(path.with_suffix(".damaged"))
     course = experiment.course()
     notes += [*reasons, *experiment.resumption.notes, *data.notes(), *course.warnings()]
+    notes += _on_scaled_rates(experiment)
     return Launch(
         module,
         data,
@@ -64,6 +65,21 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
         notes + summary.opening(trainer, module, data, course.steps, plan.first_step),
         experiment.command_line.resuming,
     )
+
+
+def _on_scaled_rates(experiment: Experiment) -> list[str]:
+    """Weights that exist have the scale that they began with, whatever the settings now say."""
+    module, checkpoint, weights = experiment.module, experiment.checkpoint, experiment.weights
+    saved = checkpoint.config if checkpoint else weights.config() if weights else {}
+    init = saved.get("init", "fixed") if saved else module.config.init
+    optimizer = experiment.settings()["model"]["optimizer"]["class_path"]
+    if not optimizer.endswith(".ScaledMuon") or init == "scaled":
+        return []
+    fix = "Use AdamW or Muon" if saved else "Set that"
+    return [
+        "warning: ScaledMuon's rates are for weights that began with `model.config.init: scaled`, "
+        f"and are far too high for these. {fix}."
+    ]
 
 
 def evaluate(command: str, arguments: list[str]) -> int:

@@ -9,7 +9,7 @@ from lilm_lightning import LilmDataModule
 from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import EXACT, callback, fit, fit_on
 from tests.records import assert_agree, assert_identical, curve, only_run
-from tests.texts import RACE_OPTIONS, random_documents
+from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 SAME = [*EXACT, *RACE_OPTIONS, "--model.optimizer.lr=0.01"]
@@ -24,6 +24,19 @@ def test_a_resume_is_bit_identical_through_a_chat_stage():
         fit(*same, "--ckpt_path=last", callback("Signal", step=step), code=143)
     fit(*same, "--ckpt_path=last")
     assert_identical(only_run(), only_run("whole"))
+
+
+def test_scaled_rates_on_other_weights_are_warned_of(command):
+    def warns(name, *flags):
+        quick = [tiny_experiment(), "--trainer.max_steps=1", f"--name={name}"]
+        return "far too high" in "".join(command("fit", *quick, *flags))
+
+    muon, init = "--model.optimizer=ScaledMuon", "--model.config.init=scaled"
+    assert warns("fixed", muon)
+    assert warns("from-fixed", muon, init, "--model.init_from=fixed")
+    assert not warns("scaled", muon, init)
+    assert not warns("tuned", "--model.init_from=scaled")
+    assert not warns("tuned-again", muon, "--model.init_from=tuned")
 
 
 @pytest.mark.slow
