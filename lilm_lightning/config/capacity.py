@@ -75,7 +75,13 @@ def _parameters(flat: dict[str, Any]) -> int:
     mixer = width if all(kind in ("conv", "attention") for kind in kinds) else 0
     per_layer = 3 * flat["model.config.intermediate_size"] + mixer
     rows = tables * vocabulary + flat["model.config.bigram_rows"]
-    return int(width * (rows + layers * per_layer))
+    # Heads of a stated width can outweigh all the rest.
+    heads = flat["model.config.n_head"] * (flat["model.config.head_width"] or 0)
+    if listed := flat["model.config.layer_types"]:
+        attends = layers * listed.count("attention") // len(listed)
+    else:
+        attends = max(layers - flat["model.config.n_conv_layers"], 0)
+    return int(width * (rows + layers * per_layer + attends * heads))
 
 
 def _bytes_per_token(flat: dict[str, Any], precision: str, trains: bool) -> int:

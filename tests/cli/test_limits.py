@@ -42,12 +42,14 @@ def test_a_size_past_its_limit_is_refused_before_any_work(command, name, flag):
     ("flags", "advice"),
     [
         (HUGE, "trainer.strategy fsdp"),
+        (["--model.config.head_width=131072", "--model.config.n_head=4096"], "strategy fsdp"),
         (["--data.batch_size=1000000"], "Lower data.micro_batch_size"),
         (
             [
                 "--data.seq_len=16000000",
                 "--model.config.max_seq_len=16000000",
                 "--data.batch_size=1",
+                "--trainer.precision=32-true",
             ],
             "Lower data.seq_len",
         ),
