@@ -1,5 +1,6 @@
 """An imported model starts, stops and chats as it was trained to."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from lilm_lightning import LilmDataModule
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
+from lilm_lightning.data.tokens.published import template_beside
+from lilm_lightning.errors import UserError
 from lilm_lightning.release import Sampling, TrainedModel, generate
 from tests.published_models import (
     BOS,
@@ -81,3 +84,14 @@ def test_a_document_follows_the_start_token_and_is_followed_by_the_end_token():
         inputs, targets = batch["inputs"][0].tolist(), batch["targets"][0].tolist()
         assert (inputs[::4], targets[3::4]) == ([BOS, BOS], [EOS, EOS])
         assert targets[:3] == inputs[1:4]
+
+
+def test_named_templates_are_read_and_a_malformed_config_is_named():
+    path = Path("tokenizer_config.json")
+    for named in ({"default": TEMPLATE}, [{"name": "default", "template": TEMPLATE}]):
+        path.write_text(json.dumps({"chat_template": named}))
+        assert template_beside(path).source == TEMPLATE
+    for odd in ({"chat_template": [{}]}, {"chat_template": ["a"]}, {"pad_token": {"id": 1}}):
+        path.write_text(json.dumps(odd))
+        with pytest.raises(UserError, match="is not a tokenizer's config"):
+            template_beside(path)

@@ -85,13 +85,18 @@ def template_beside(config_path: Path) -> ChatTemplate | None:
     """The chat template in a tokenizer_config.json, or in the file that goes with it."""
     try:
         config = dict(json.loads(config_path.read_bytes())) if config_path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{config_path} is not a tokenizer's config ({error}).") from None
-    source, file = config.get("chat_template"), config_path.with_name(_TEMPLATE)
-    if file.is_file():
-        source = template_source(file)
-    elif isinstance(source, list):
-        source = next((one["template"] for one in source if one["name"] == "default"), None)
+        return _template_in(config, config_path.with_name(_TEMPLATE))
+    except (ValueError, TypeError, KeyError) as error:
+        cause = f"it lacks a key {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{config_path} is not a tokenizer's config ({cause}).") from None
+
+
+def _template_in(config: dict[str, Any], file: Path) -> ChatTemplate | None:
+    source = template_source(file) if file.is_file() else config.get("chat_template")
+    if isinstance(source, list):
+        source = {one["name"]: one["template"] for one in source}
+    if isinstance(source, dict):
+        source = source.get("default")
     tokens = {name: config.get(f"{name}_token") for name in ("bos", "eos", "pad", "unk", "sep")}
     variables = {f"{name}_token": _spelt(token) for name, token in tokens.items() if token}
     if source and (ours := config.get("lilm")):  # An export knows its tokens' roles.
