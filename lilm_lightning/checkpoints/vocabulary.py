@@ -22,6 +22,9 @@ _HEAD_NOISE = 0.1
 
 def match_tokenizer(data: LilmDataModule, weights: Weights) -> None:
     """Make `data.first_tokenizer` that of the weights, which may have the control tokens or not."""
+    if (taught := weights.with_template(data.first_tokenizer)) is not data.first_tokenizer:
+        weights.require_same_tokenizer(taught.fingerprint)
+        data.use_tokenizer(taught)
     if weights.rows() > (size := data.first_tokenizer.vocab_size):
         if not weights.checkpoint:
             data.ask_servers()

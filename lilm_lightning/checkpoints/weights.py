@@ -15,7 +15,7 @@ from xxhash import xxh3_128
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO, read_torch_file
 from lilm_lightning.checkpoints.imported import ImportedModel
-from lilm_lightning.data import History
+from lilm_lightning.data import History, Tokenizer
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
@@ -147,6 +147,18 @@ class Weights:
             return
         saved = self.checkpoint.tokenizer.fingerprint if self.checkpoint else saved
         require_same_tokenizer(saved, fingerprint, f"model.init_from ({self})")
+
+    def with_template(self, given: Tokenizer) -> Tokenizer:
+        """With the chat template and control tokens of an export, if it has learned any."""
+        file = self.path / "tokenizer.json"
+        if given.chat or not (self.export and file.is_file()):
+            return given
+        exported = load_pretrained(str(file))
+        new = [exported.spelling(token) for token in range(given.vocab_size, exported.vocab_size)]
+        chat = exported.own_template
+        if not (chat and chat.stop_tokens and exported.added_vocabulary.keys() >= set(new)):
+            return given
+        return given.extended(new).with_chat(chat)
 
     def for_model(self, model: LilmModel) -> dict[str, Tensor]:
         where = f"model.init_from ({self})"

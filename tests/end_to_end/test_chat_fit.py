@@ -14,6 +14,8 @@ from torch._dynamo.utils import counters
 from lilm_lightning import LilmConfig, LilmDataModule, LilmModel, LilmModule
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.vocabulary import Growth
+from lilm_lightning.release import TrainedModel
+from lilm_lightning.release.export_folder import export
 from lilm_lightning.training import loss
 from tests.dialogues import answer_tokens, random_dialogues, segments, write_dialogues
 from tests.processes import callback, lightning, start_ranks
@@ -227,6 +229,18 @@ def test_padding_that_the_control_tokens_just_fill_or_outgrow(rows, command):
 
     refusal = command("generate", "--ckpt_path=tiny", "--average=3", code=1).err
     assert "chat template" in refusal and "--average 2" in refusal
+
+
+@pytest.mark.parametrize("more", [CHAT, [], ["--data.tokenizer=out"]])
+def test_an_export_brings_the_template_that_it_has_learned(more, command):
+    own = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    Path("own.jinja").write_text(own)
+    same = [tiny_experiment(), "--trainer.max_steps=1"]
+    command("fit", *same, *CHAT, "--data.chat_template=own.jinja")
+    export(TrainedModel.load("tiny"), Path("out"))
+    command("fit", *same, *more, "--model.init_from=out", "--name=tuned")
+    assert Checkpoint.find("tuned").tokenizer.chat == Checkpoint.find("tiny").tokenizer.chat
+    assert "already complete" in command("fit", "--ckpt_path=tuned").out
 
 
 def test_a_branch_of_some_epochs_is_told_of_the_steps_that_it_inherits(command):
