@@ -21,7 +21,7 @@ BASE = [2.00, 2.10, 2.20]
 def record(name, losses, *, lr=0.1, steps=20, text="A", tokenizer="bytes", extra=None, **states):
     for seed, loss in enumerate(losses, 1):
         tags = {
-            "command": "fit",
+            "command": states.get("command", "fit"),
             "model.parameters": "1000",
             "model.flops_per_token": "6000",
             "data.tokenizer.fingerprint": tokenizer,
@@ -129,6 +129,13 @@ def test_scored_checkpoints_keep_their_variant_and_seed(compare):
     slow, fast = compare("slow-test", "fast-test")
     assert list(slow["scores"]) == list(fast["scores"]) == ["1", "2"]
     assert fast["metric"] == "test/loss" and fast["difference"] < 0
+
+
+def test_a_run_that_only_scores_is_shown_without_a_rate(compare):
+    record("trained", [2.0], lr=0.04)
+    record("scored", [2.1], lr=0.001, command="validate")
+    trained, scored = compare("trained", "scored")
+    assert (trained["settings"], scored["settings"]) == ({"model.optimizer.lr": 0.04}, {})
 
 
 def test_a_child_has_its_parents_curve_and_budget(compare):

@@ -169,7 +169,7 @@ def differing_settings(rows: Sequence[Row]) -> list[tuple[Row, Settings]]:
         for key, value in row.variant.runs[0].settings.items()
         if any(run.settings.get(key) != value for run in row.variant.runs)
     }
-    settings = [_without_repeats(row.variant.runs[0].settings) for row in rows]
+    settings = [_without_repeats(_in_use(row.variant.runs[0])) for row in rows]
     differing = []
     for key in dict.fromkeys(key for own in settings for key in own if key not in hidden):
         values = [own[key] for own in settings if key in own]
@@ -184,6 +184,13 @@ def differing_settings(rows: Sequence[Row]) -> list[tuple[Row, Settings]]:
         (row, {key: own[key] for key in differing if key in own})
         for row, own in zip(rows, settings, strict=True)
     ]
+
+
+def _in_use(run: Run) -> Settings:
+    """A run that only scores records a default optimizer and schedule, which trained nothing."""
+    if run.tags.get("command") not in ("test", "validate"):
+        return run.settings
+    return {key: value for key, value in run.settings.items() if not key.startswith(CLASS_KEYS)}
 
 
 def _without_repeats(settings: Settings) -> Settings:
