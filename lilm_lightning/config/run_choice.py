@@ -131,7 +131,8 @@ def training_run(experiment: Experiment, precision: str) -> tuple[RunPlan, list[
         is_done = checkpoint.step >= course.steps and not checkpoint.owes_validation()
         if is_done or is_finished:
             ended_early = checkpoint.step < course.steps
-            raise AlreadyComplete(run, ended_early=ended_early, use_mlflow=plan.use_mlflow)
+            last = course.timeline.stages[-1].name if experiment.stages else None
+            raise AlreadyComplete(run, last, ended_early=ended_early, use_mlflow=plan.use_mlflow)
         _continue(plan, run, experiment.root)
         plan.tags = config.tags | of_this_start
         return plan, [f"Continuing {run.path} from step {checkpoint.step}."]

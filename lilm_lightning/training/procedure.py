@@ -44,13 +44,18 @@ class Launch:
 
 
 class AlreadyComplete(Exception):
-    def __init__(self, run: RunFolder, *, ended_early: bool, use_mlflow: bool) -> None:
+    def __init__(
+        self, run: RunFolder, last_stage: str | None, *, ended_early: bool, use_mlflow: bool
+    ) -> None:
         self.run, self.use_mlflow = run, use_mlflow
+        # Stages set the length, and refuse trainer.max_steps.
+        length = f"stages.{last_stage}.steps" if last_stage else "trainer.max_steps"
+        other_way = ", or add a stage" if last_stage else " or max_epochs"
         self.advice = (
             "It ended early. To go on, raise trainer.max_time, or change the callback that "
-            "ended it and trainer.max_steps."
+            f"ended it and {length}."
             if ended_early
-            else "To go on, raise trainer.max_steps or max_epochs, or add a stage."
+            else f"To go on, raise {length}{other_way}."
         )
 
 

@@ -218,6 +218,12 @@ def test_inspect_shows_each_steps_rows_through_stages_and_branches(fit, command)
     assert "has 15 steps" in command("inspect", "--ckpt_path=tiny", "--step=16", code=1).err
 
 
+def test_a_complete_run_names_a_setting_that_makes_it_longer(command):
+    command("fit", tiny_experiment(STAGES), "--trainer.logger=false")
+    key = re.search(r"To go on, raise ([\w.]+)", command("fit", LAST).out)[1]
+    assert "Finished at step 13" in command("fit", LAST, f"--{key}=6").out
+
+
 def test_stages_from_flags_keep_their_order():
     flags = ["--stages.one.steps=3", "--stages.two.steps=3", "--stages.two.data.train=b.jsonl"]
     shown = lightning("fit", tiny_experiment(), *flags, "--print_config").stdout
