@@ -41,6 +41,7 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
     texts = {"tokenizer.json": backend.to_str()}
     if tokenizer.end_tokens:
         config |= {"eos_token": tokenizer.end_tokens[0], "lilm": {}}
+        config["lilm_ends"] = {"all": tokenizer.end_tokens, "closing": tokenizer.closing_token}
     if chat := tokenizer.chat:
         texts["chat_template.jinja"] = chat.portable
         roles = {key: value for key, value in chat.state().items() if key != "source"}

@@ -9,10 +9,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from lilm_lightning import LilmDataModule
+from lilm_lightning.checkpoints.imported import ImportedModel
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
-from lilm_lightning.data.tokens.published import template_beside
+from lilm_lightning.data.tokens.published import load_pretrained, template_beside
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import Sampling, TrainedModel, generate
+from lilm_lightning.release.tokenizer_files import tokenizer_files
 from tests.published_models import (
     BOS,
     END_OF_TEXT,
@@ -95,3 +97,13 @@ def test_named_templates_are_read_and_a_malformed_config_is_named():
         path.write_text(json.dumps(odd))
         with pytest.raises(UserError, match="is not a tokenizer's config"):
             template_beside(path)
+
+
+def test_an_exports_tokenizer_still_ends_a_text_as_the_model_does():
+    folder = save_model("base", tokenizer={"adds_start": True, "eos": "</s>"})
+    original = ImportedModel(folder).tokenizer
+    for name, text in tokenizer_files(original, 64).texts.items():
+        Path(name).write_text(text)
+    back = load_pretrained(".")
+    assert (back.eot_id, back.closing_token) == (original.eot_id, "</s>")
+    assert back.stop_ids == original.stop_ids

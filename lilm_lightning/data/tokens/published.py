@@ -74,7 +74,11 @@ def _from_file(path: Path) -> Tokenizer:
         spec = json.loads(path.read_bytes())
         # Spelt one way, so that the fingerprint ignores how the file was saved.
         definition = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
-        tokenizer = HuggingFaceTokenizer(definition, _eot_token(spec, path))
+        file = path.with_name(_CONFIG)
+        config = json.loads(file.read_bytes()) if file.is_file() else {}
+        tokenizer = HuggingFaceTokenizer(definition, _eot_token(spec, config))
+        if ends := config.get("lilm_ends"):  # An export of a model that was imported.
+            tokenizer.end_tokens, tokenizer.closing_token = tuple(ends["all"]), ends["closing"]
     except Exception as error:  # `tokenizers` raises the base class
         raise UserError(f"data.tokenizer: {path} is not a tokenizer.json ({error}).") from None
     tokenizer.own_template = template_beside(path.with_name(_CONFIG))
@@ -119,9 +123,7 @@ def _spelt(token: Any) -> str:
     return str(token["content"] if isinstance(token, dict) else token)
 
 
-def _eot_token(spec: dict[str, Any], path: Path) -> str:
-    file = path.with_name(_CONFIG)
-    config = json.loads(file.read_bytes()) if file.is_file() else {}
+def _eot_token(spec: dict[str, Any], config: dict[str, Any]) -> str:
     # The `eos_token` of a chat model's export ends a turn, and not a text.
     if token := config.get("bos_token" if "lilm" in config else "eos_token"):
         return _spelt(token)
