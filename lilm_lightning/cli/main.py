@@ -27,7 +27,7 @@ COMMANDS = {
     "generate": "Continue a prompt with a trained model.",
     "chat": "Talk to a model that was trained on conversations.",
     "evaluate": "Score a trained model with lm-evaluation-harness.",
-    "export": "Write a trained model as a Hugging Face folder.",
+    "export": "Write a trained model as a Hugging Face folder or a GGUF file.",
     "sync": "Send run folders to MLflow.",
 }
 

@@ -71,7 +71,8 @@ def _layers(kinds: list[str]) -> str:
     counts = Counter(kinds)
     parts = [f"{counts.pop('conv', 0)} convolution", f"{counts.pop('attention', 0)} attention"]
     parts += [f"{n} {markdown_text(kind.rpartition('.')[2])}" for kind, n in counts.items()]
-    return f"{', '.join(parts[:-1])} and {parts[-1]}"
+    *others, last = (part for part in parts if not part.startswith("0 "))
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _origin(trained: TrainedModel) -> str:

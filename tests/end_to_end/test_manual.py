@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def test_the_readmes_commands(own_text, store):
     assert curve(only_run("mine-test"), "test/tokens") == {30: 17}
     assert info(only_run("lilm1-200m"))["status"] == "FINISHED"
     assert Path("my-model/model.safetensors").is_file() and Path("mine.gguf").is_file()
-    assert curve(only_run("mine"), "val/answer_loss") and printed["chat"]
+    assert curve(only_run("mine"), "val/answer_loss")
     assert printed["inspect"].startswith("Step 7: 6 rows")
     assert printed["generate"] and "Parameters" in printed["plan"]
     assert re.search(r"^narrow +3 .* baseline\nwide +3 ", printed["compare"], re.MULTILINE)
@@ -127,12 +128,17 @@ def test_the_notebook_example(own_text):
 def test_the_examples_of_using_a_model(command, capfd):
     lightning("fit", *SMOKE, "--name=quickstart", "--trainer.logger=false")
     command("export", "--ckpt_path=last", "--out=my-model")
+    chats = [f"--data.train={EXPERIMENTS}/chats/toy.jsonl", "--trainer.logger=false"]
+    longer = ["--data.seq_len=256", "--model.config.max_seq_len=256", "--data.batch_size=1"]
+    command("fit", *SMOKE, "--name=chat", *chats, *longer, "--trainer.max_steps=2")
     for example in examples("docs/using-a-model.md", "python"):
         exec(example, {})
     assert "generated_text" in capfd.readouterr().out
 
 
-def test_the_first_mixer():
+def test_the_first_mixer(request):
+    request.addfinalizer(lambda: sys.modules.pop("mine", None))
+    sys.modules.pop("mine", None)
     Path("mine.py").write_text(*examples("docs/mixers.md", "python"))
     lightning("init")
     train, generate, *_ = commands_of("docs/mixers.md", "lightning")

@@ -154,7 +154,8 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         lightning("fit", given, *longer, *tuning, "--name=tuned")
         assert curve(only_run("tuned"), "val/answer_tokens")[5] > 0
         words = ["--prompt=ab", "--max_new_tokens=8", "--seed=1"]
-        assert command("chat", "--ckpt_path=tuned", *words).out.endswith("\n")
+        reply = command("chat", "--ckpt_path=tuned", *words).out
+        assert "<|im_" not in reply and command("chat", "--ckpt_path=last", *words).out == reply
     elif action == "export":
         stock = ["export", given, "--out=stock", "--format=transformers"]
         gguf = ["export", given, "--out=gguf", "--format=gguf"]

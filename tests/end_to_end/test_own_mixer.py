@@ -90,6 +90,7 @@ def forget():
 @pytest.fixture(autouse=True)
 def users_files(isolated, monkeypatch):
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    forget()
     Path("mine.py").write_text(MINE)
     Path("tools").mkdir()
     Path("tools/__init__.py").write_text("from .sums import halved\n")

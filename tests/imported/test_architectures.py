@@ -153,8 +153,11 @@ def test_a_folder_that_is_not_whole_says_what_it_lacks():
 @pytest.mark.slow
 def test_it_needs_no_transformers():
     save_model("model")
+    # torchmetrics goes first, as it imports transformers wherever that is listed as installed.
     program = (
-        "import sys; sys.modules['transformers'] = None\n"
+        "import sys, torchmetrics\n"
+        "loaded = [name for name in sys.modules if name.startswith('transformers.')]\n"
+        "sys.modules.update(dict.fromkeys(['transformers', *loaded]))\n"
         "from lilm_lightning.cli.main import main\n"
         "sys.exit(main(['generate', '--ckpt_path=model', '--max_new_tokens=2']))"
     )
