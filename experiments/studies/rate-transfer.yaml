@@ -5,7 +5,7 @@ settings:
   model: {compile: false, config: {head_width: 32, bigram_rows: 0, match_length: 0}}
   data: {tokenizer: "bpe:1024", seq_len: 128, batch_size: 8, val_max_bytes: 150000}
   trainer.max_steps: 300
-seeds: [1]  # the trials are the result
+seeds: [1, 2, 3]
 ladder:
   width 64: {model.config.n_embd: 64}
   width 128: {model.config.n_embd: 128}

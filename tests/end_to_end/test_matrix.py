@@ -159,8 +159,8 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
     elif action == "export":
         stock = ["export", given, "--out=stock", "--format=transformers"]
         gguf = ["export", given, "--out=gguf", "--format=gguf"]
-        if source == "folder":
-            assert "tests.mixers.Decayed" in command(*stock, code=1).err
+        if obstacle := {"folder": "tests.mixers.Decayed", "tokens": "bigram_rows"}.get(source):
+            assert obstacle in command(*stock, code=1).err
         else:
             assert "Checked in" in command(*stock).out
             is_exact = family in ("bytes", "bpe")
