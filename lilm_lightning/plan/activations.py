@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lilm_lightning.model import LilmConfig, LilmModel
+from lilm_lightning.model.ngrams import GUESSES
 from lilm_lightning.model.rope import rotation_at
 from lilm_lightning.training import loss
 
@@ -55,8 +56,10 @@ def mixer_bytes(
 
 
 def lookup_bytes(config: LilmConfig, precision: str) -> int:
-    """Of one token. A match keeps both embeddings and its gains, and a bigram only its row."""
-    return 3 * config.n_embd * value_bytes(precision)[0] if config.match_length else 0
+    """Of one token: its embedding and final state, and each guess's embedding, gains and row."""
+    return (
+        (2 + 3 * GUESSES) * config.n_embd * value_bytes(precision)[0] if config.match_length else 0
+    )
 
 
 def _kept_by_mix(config: LilmConfig, layer: nn.Module, length: int) -> int | None:

@@ -179,9 +179,8 @@ def test_lookup_tables_and_isolated_documents_are_planned_for(plan):
     recipe = [*FULL_SIZE, "--gpu=H100", "--size=4", "--model.optimizer=ScaledMuon"]
     plain = plan(*recipe)
     tables = plan(*recipe, "--model.config.bigram_rows=1000", "--model.config.match_length=4")
-    assert tables["parameters"]["lookups"] == 1004 * 256
-    assert (
-        tables["memory_bytes"]["optimizer"] - plain["memory_bytes"]["optimizer"] == 8 * 1004 * 256
-    )
+    added = 1000 * 256 + 2 * (4 * 256 + 4 + 256)  # For each guess: gains, boosts and a gate.
+    assert tables["parameters"]["lookups"] == added
+    assert tables["memory_bytes"]["optimizer"] - plain["memory_bytes"]["optimizer"] == 8 * added
     for other in (tables, plan(*recipe, "--data.isolate_documents=true")):
         assert other["memory_bytes"]["activations"] > plain["memory_bytes"]["activations"]
