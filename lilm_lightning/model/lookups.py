@@ -66,7 +66,8 @@ class Lookups(nn.Module):
         x: Tensor
         if self.match_length:
             # In one call, since FSDP expects a unit to run once.
-            x, *guessed = embedding(torch.stack((ids, *found.tokens.unbind(-1)))).unbind()
+            embedded: Tensor = embedding(torch.stack((ids, *found.tokens.unbind(-1))))
+            x, *guessed = embedded.unbind()
             for guess, vectors in enumerate(guessed):
                 x = x.addcmul(self._by_length(self.gains, found, guess), vectors)
         else:

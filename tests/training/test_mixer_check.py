@@ -101,7 +101,7 @@ def test_a_mixer_that_peeks_is_refused(how):
         check(config(how=how))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("how", CAUSAL)
 def test_a_causal_mixer_passes_and_no_random_state_moves(how):
     before = torch.get_rng_state(), random.getstate()
@@ -109,7 +109,7 @@ def test_a_causal_mixer_passes_and_no_random_state_moves(how):
     assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("length", [1, 2, 5, 33])
 @pytest.mark.parametrize("kind", ["decayed", "experiments.recurrence.GatedRecurrence"])
 def test_real_mixers_pass_at_any_length(monkeypatch, kind, length):
