@@ -27,6 +27,7 @@ def isolated(tmp_path, monkeypatch):
         if name.startswith(("MLFLOW_", "SLURM_", "PL_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("COLUMNS", "80")  # Or what is printed depends on how pytest was started.
     monkeypatch.setenv("PYTHONPATH", str(processes.REPOSITORY))
     environment = dict(os.environ)
     yield

@@ -17,7 +17,7 @@ from lilm_lightning.runs.flat_settings import flatten
 
 # Lightning's keys that an experiment commonly sets, with what they mean here.
 _TRAINER_KEYS = {
-    "max_steps": "The run's length in optimizer steps. Give it, or another length.",
+    "max_steps": "The run's length in optimizer steps.",
     "max_epochs": "The run's length in passes over the training text.",
     "max_time": "Stop after this long, as DD:HH:MM:SS.",
     "accelerator": f"One of {', '.join(trainer_settings.ACCELERATORS)}.",
@@ -25,8 +25,8 @@ _TRAINER_KEYS = {
     "num_nodes": "How many machines.",
     "strategy": f"One of {', '.join(trainer_settings.STRATEGIES)}.",
     "precision": "By default bf16-mixed where the device has bfloat16, or else 32-true.",
-    "gradient_clip_val": "The limit of the gradient's norm. 0 turns clipping off.",
-    "log_every_n_steps": "Optimizer steps between points of the curves.",
+    "gradient_clip_val": "The gradient norm's limit, or 0 for none.",
+    "log_every_n_steps": "Optimizer steps between logged points.",
     "default_root_dir": "Where run folders go.",
     "logger": "false keeps the run out of MLflow. A class path adds a logger.",
     "callbacks": "Class paths, of Lightning's callbacks or your own.",
@@ -38,7 +38,7 @@ _TEXTS = {
     "trainer.enable_progress_bar": "false shows no progress.",
     "trainer.gradient_clip_algorithm": "`value` clips each element, and not the norm.",
     "seed_everything": "Fixes the initial weights, the data order and dropout.",
-    "model.config.vocab_size": "Rows of the embedding and the head. By default the tokenizer's.",
+    "model.config.vocab_size": "Embedding rows. By default, the tokenizer's.",
 }
 _SCORING_KEYS = (
     *("ckpt_path", "average", "name", "tags", "model.init_from"),

@@ -82,13 +82,13 @@ class ParsedSettings(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for flag, kind, default, text in (
-            ("name", str | None, None, "Names the run. By default, the first config file's stem."),
+            ("name", str | None, None, "Names the run. By default, as the first config file."),
             ("ckpt_path", str | None, None, "A checkpoint, a run, runs:/ID, `last` or OWNER/NAME."),
             (
                 "size",
                 int | None,
                 None,
-                "Layers. Width, heads and the rest follow; 16 is lilm1-200m.",
+                "Layers, from which the rest follows. 16 is lilm1-200m.",
             ),
             ("tokens_per_parameter", float | None, None, "The run's length, by the model's size."),
             ("stages", dict[str, Any], {}, "By name, each stage's `steps` and what changes there."),

@@ -28,30 +28,32 @@ class LilmConfig:
         n_layer: Layers of both kinds together.
         n_embd: Width of the residual stream.
         n_head: Query heads.
-        kv_heads: Key and value heads, each shared by a group of query heads.
-        intermediate_size: Hidden width of the SwiGLU feed-forward network.
-        kernel_size: Tokens that a convolution sees, the current one included.
+        kv_heads: Key and value heads. A group of query heads shares each.
+        intermediate_size: Hidden width of SwiGLU.
+        kernel_size: Tokens that a convolution sees. The current one counts.
         attn_dropout_p: Dropout on attention weights.
-        resid_dropout_p: Dropout on each branch, before it joins the residual stream.
-        n_conv_layers: The first so many layers are convolutions; the rest are attention.
-        max_seq_len: The longest sequence that the model accepts.
-        rope_theta: Base of the rotary position frequencies.
-        use_native_gqa: Let the attention kernel share keys and values, instead of copying them.
-        activation_checkpointing: Save memory by recomputing each layer in the backward pass.
-        layer_types: The kind of each layer: `conv`, `attention`, or a Block of your own, as
-            `mine.Decay` or with `class_path` and `init_args`. A shorter list repeats. It takes the
-            place of `n_conv_layers`, which then counts its convolutions.
+        resid_dropout_p: Dropout on each branch. It comes before the residual stream.
+        n_conv_layers: Convolutions at the start. The other layers are attention.
+        max_seq_len: The longest sequence accepted.
+        rope_theta: Base of RoPE's frequencies.
+        use_native_gqa: Share keys and values in the kernel. Otherwise they are copied.
+        activation_checkpointing: Recompute to save memory. The backward pass runs each layer again.
+        layer_types: Each layer's kind: `conv`, `attention` or your class. Name a Block of your own
+            as `mine.Decay`, or with `class_path` and `init_args`. A shorter list repeats. It takes
+            the place of `n_conv_layers`, which then counts its convolutions.
         qk_norm: Normalise each head's queries and keys.
         tie_embeddings: Use the embedding as the output head.
-        conv_gating: Gate the convolution's input and output, as LFM2 does, in place of its SiLU.
+        conv_gating: Gate the convolution, as LFM2 does. Gates on its input and output take the
+            place of its SiLU.
         conv_bias: Give the convolution's filter a bias.
         head_width: Channels in each attention head. By default, n_embd / n_head.
         norm_eps: What each RMSNorm adds to the mean square.
-        init: The first weights. `fixed` draws them all at about 0.02. `scaled` follows the width,
-            and goes with the optimizer ScaledMuon.
-        bigram_rows: Rows of a table that adds to each token a vector for it and the one before.
-        match_length: Offer as guesses the tokens that followed the latest ones earlier in the
-            context, matching up to so many of those.
+        init: The first weights: `fixed` or `scaled`. The one draws them all at about 0.02. The
+            other follows the width, and goes with the optimizer ScaledMuon.
+        bigram_rows: Rows of a hashed table of bigrams. It adds to each token a vector for it and
+            the one before.
+        match_length: The longest n-gram to look up in the context. The tokens that followed the
+            latest ones earlier on are offered as guesses.
     """
 
     vocab_size: int = 49152

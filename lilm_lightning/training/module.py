@@ -61,7 +61,7 @@ class LilmModule(LightningModule):
     Args:
         config: The shape of the model.
         optimizer: AdamW, Muon, ScaledMuon, or the class path of any torch optimizer.
-        schedule: Cosine (the default), WarmupStableDecay, or the class path of a Schedule.
+        schedule: Cosine, WarmupStableDecay, or the class path of a Schedule.
         init_from: Weights to start from: a checkpoint, a run folder, an export, a state_dict, or
             a Hugging Face model's name or folder.
         compile: Compile each layer and the loss with torch.compile.
