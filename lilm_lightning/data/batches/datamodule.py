@@ -13,11 +13,10 @@ from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader
 from lilm_lightning.data.batches.prepared import PreparedData
 from lilm_lightning.data.batches.selection import EvalText
-from lilm_lightning.data.batches.splits import SourceSummary
+from lilm_lightning.data.batches.source_summary import SourceSummary, prepare_part
 from lilm_lightning.data.batches.timeline import Stage, Timeline
 from lilm_lightning.data.batches.tokenizer_choice import Chat, TokenizerSetting, chat_for, is_here
 from lilm_lightning.data.read.source import Source, named_sources
-from lilm_lightning.data.tokens.preparation import prepare_share, writing_cache
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 
@@ -155,17 +154,8 @@ class LilmDataModule(LightningDataModule):
 
     def use_stages(self, stages: Sequence[Stage]) -> None:
         """The first must have this module's own settings. Validation keeps to those."""
-        known, renamed = dict[str, Source](), []
-        for stage in stages:
-            train = {}
-            for name, source in stage.train.items():
-                plain = replace(source, weight=None)
-                # A name stands for one source in the metrics of the whole run.
-                while known.setdefault(name, plain) != plain or name in train:
-                    name += f"-{stage.name}"
-                train[name] = source
-            renamed.append(replace(stage, train=train))
-        self.timeline, self._sources["train"] = Timeline(renamed), known
+        self.timeline = Timeline.with_unique_names(stages)
+        self._sources["train"] = self.timeline.sources
         self._prepared = self._plan = self._chat = None
 
     def go_on_from(self, history: History | None) -> None:
@@ -336,7 +326,7 @@ class LilmDataModule(LightningDataModule):
     ) -> EvalLoader:
         """A rank's pass over "val" or "test", without a trainer."""
         sources, first = list(self._split(split).values()), self.timeline.stages[0]
-        placement = _rows_to_score(first, world_size), rank, world_size, pin
+        placement = first.rows_to_score(world_size), rank, world_size, pin
         stride = self.test_stride if split == "test" else None
         return EvalLoader(sources, self.seq_len, *placement, stride, self.isolate_documents)
 
@@ -347,7 +337,7 @@ class LilmDataModule(LightningDataModule):
         if not self.timeline.ends and self.inherited and self.inherited.segments:
             length = self.inherited.segments[-1].seq_len
         rank, world_size, pin = self._placement()
-        rows = max(1, _rows_to_score(stage, world_size) * stage.seq_len // length)
+        rows = max(1, stage.rows_to_score(world_size) * stage.seq_len // length)
         for name, text in self._later_hold_out(step, is_fitting=is_fitting).items():
             arguments = length, rows, rank, world_size, pin, None, self.isolate_documents
             loaders[name] = EvalLoader([text], *arguments)
@@ -365,16 +355,12 @@ class LilmDataModule(LightningDataModule):
         if not 0 <= part[0] < part[1]:
             raise UserError(f"There is no part {part[0]} of {part[1]}: parts count from 0.")
         self.ask_servers()
-        summaries = []
-        for split in dict.fromkeys(split if self._sources[split] else "train" for split in splits):
-            for name, source in self._sources[split].items():
-                with writing_cache():
-                    shards = prepare_share(name, source, split, self.tokenizer, part)
-                documents = sum(shard.documents for shard in shards)
-                tokens = sum(shard.tokens for shard in shards)
-                size = sum(shard.size for shard in shards if shard.kinds == ["text"])
-                summaries.append(SourceSummary(split, name, documents, tokens, size or None))
-        return summaries
+        read = dict.fromkeys(split if self._sources[split] else "train" for split in splits)
+        return [
+            prepare_part(split, name, source, self.tokenizer, part)
+            for split in read
+            for name, source in self._sources[split].items()
+        ]
 
     def _global_step(self) -> int:
         return self.trainer.global_step if self.trainer else self.plan.step
@@ -384,10 +370,6 @@ class LilmDataModule(LightningDataModule):
         if (trainer := self.trainer) is None:
             return 0, 1, False
         return trainer.global_rank, trainer.world_size, trainer.strategy.root_device.type == "cuda"
-
-
-def _rows_to_score(stage: Stage, world_size: int) -> int:
-    return replace(stage, batch_size=max(1, stage.batch_size // world_size)).micro_batches(1)[0]
 
 
 def _global_seed() -> int:

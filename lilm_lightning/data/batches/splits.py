@@ -1,7 +1,7 @@
 """Dividing the training sources so that nothing that a model has read is validated on."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,17 +25,6 @@ from lilm_lightning.errors import UserError
 
 #: A checkpoint does not carry a larger hold-out.
 _MOST_KEPT_TOKENS = 1 << 23
-
-
-@dataclass(frozen=True)
-class SourceSummary:
-    """What one source gives to one split. `tokens` counts end-of-text tokens too."""
-
-    split: str
-    name: str
-    documents: int | None
-    tokens: int
-    text_bytes: int | None
 
 
 def whole(corpus: Corpus) -> Selection:

@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
@@ -47,6 +47,10 @@ class Stage:
         count = -(-share // (self.micro_batch_size or share))
         return [share // count + (number < share % count) for number in range(count)]
 
+    def rows_to_score(self, world_size: int) -> int:
+        """As many as one device trains on at once."""
+        return replace(self, batch_size=max(1, self.batch_size // world_size)).micro_batches(1)[0]
+
     def key(self, setting: str) -> str:
         """How a message names one of its settings."""
         return f"stages.{self.name}.{setting}" if self.name else setting
@@ -55,6 +59,26 @@ class Stage:
 @dataclass(frozen=True)
 class Timeline:
     stages: Sequence[Stage]
+
+    @classmethod
+    def with_unique_names(cls, stages: Sequence[Stage]) -> Self:
+        """A name stands for one source in the metrics of the whole run."""
+        known, renamed = dict[str, Source](), []
+        for stage in stages:
+            train = {}
+            for name, source in stage.train.items():
+                plain = replace(source, weight=None)
+                while known.setdefault(name, plain) != plain or name in train:
+                    name += f"-{stage.name}"
+                train[name] = source
+            renamed.append(replace(stage, train=train))
+        return cls(renamed)
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """Those of all stages, without their weights."""
+        named = (entry for stage in self.stages for entry in stage.train.items())
+        return {name: replace(source, weight=None) for name, source in named}
 
     @property
     def ends(self) -> list[int]:
