@@ -228,6 +228,8 @@ def said(**changes):
         ({"prompt": "q", "completion": ["a", "b"]}, "`completion` holds a list"),
         ({"prompt": "q", "completion": "a", "label": False}, "a bad one"),
         (said() | {"label": False}, "a bad one"),
+        (said() | {"kto_tag": "FALSE"}, "`kto_tag` marks the answer as a bad one"),
+        (said() | {"images": [], "audios": ["a.wav"]}, "`audios`.*only text"),
         ({"messages": turns("q", "a", "q"), "chosen": "a"}, "last answer is in `chosen`"),
         ({"prompt": "q"}, "needs an answer too"),
         ({"question": "q", "answer": "a"}, "form: prompt-completion"),
@@ -322,3 +324,50 @@ def test_data_sets_as_the_datasets_library_saves_them():
     saved.to_csv("saved.csv")
     for path in "saved", "layout", "saved.csv":
         assert prepared(path).fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+@pytest.mark.parametrize(
+    "text",
+    ['{"from": "Oslo", "to": "Rome"}', '[{"role": "cook", "text": "Ann"}]', '{"role": "user"}'],
+)
+def test_a_text_that_is_json_stays_a_text(extension, text):
+    corpus = prepared(table(extension, [{"prompt": text, "completion": text}]))
+    expected = prepared(table("jsonl", [{"messages": turns(text, text)}], "b"))
+    assert answers(corpus) == [text] and corpus.fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+@pytest.mark.parametrize(
+    ("prompt", "chosen"),
+    [("q", "a"), ("q", turns("q", "a")), (turns("q"), turns("q", "a"))],
+    ids=["texts", "whole", "whole after turns"],
+)
+def test_the_advice_for_a_preference_set_gives_each_question_once(extension, prompt, chosen):
+    path = table(extension, [{"prompt": prompt, "chosen": chosen, "rejected": "no"}])
+    with pytest.raises(UserError, match="that is `chosen`, with `form: prompt-completion`"):
+        prepared(path)
+    corpus = prepared(path, column="chosen", form="prompt-completion")
+    expected = prepared(table("jsonl", [{"messages": turns("q", "a")}], "b"))
+    assert corpus.fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+def test_exchanges_keep_the_system_column_and_their_weights(extension):
+    pairs = [{"human": "a", "assistant": "b", "weight": 0}, {"human": "c", "assistant": "d"}]
+    messages = turns("a", "b", "c", "d", system="s")
+    messages[2]["weight"] = 0
+    corpus = prepared(table(extension, [{"system": "s", "conversation": pairs}]))
+    assert corpus.fingerprint == prepared(table("jsonl", [{"messages": messages}], "b")).fingerprint
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+def test_a_system_message_and_tools_among_the_templates_arguments(extension):
+    plain = {"messages": turns("q", "a", system="s\n\n<tools>f</tools>")}
+    expected = prepared(table("jsonl", [plain] * 2, "b"))
+    extras = {"custom_instructions": "s", "xml_tools": ["<tools>f</tools>"], "python_tools": []}
+    rows = [
+        {"messages": turns("q", "a", system=system), "chat_template_kwargs": extras}
+        for system in (None, "s")
+    ]
+    assert prepared(table(extension, rows)).fingerprint == expected.fingerprint

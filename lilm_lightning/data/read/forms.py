@@ -9,6 +9,7 @@ from lilm_lightning.data.read.messages import (
     Conversation,
     Message,
     conversation_of,
+    holds_known_turns,
     holds_turns,
     parsed,
     role_of,
@@ -32,11 +33,13 @@ _ONLY_IF_ASKED = {
     "prompt": ("question", "query", "problem", "input", "inputs"),
     "answer": ("solution", "target", "targets"),
 }
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _OPTIONAL = {
     "system": ("system", "system_prompt", "system_message"),
     "tools": ("tools", "functions"),
-    "media": ("image", "images", "audio", "audios", "video", "videos"),
     "label": ("label", "kto_tag"),
+    "extras": ("chat_template_kwargs",),
+    **{name: (name,) for name in _MEDIA},
 }
 _BESIDE_A_PROMPT = {
     "input": ("input", "context"),
@@ -87,14 +90,15 @@ class Form:
     def conversation(self, row: dict[str, Any], place: str) -> Conversation:
         cells = {part: row.get(name) for part, name in self._parts.items()}
         try:
-            if cells.get("media") not in (None, "", "[]", []):
-                raise BadRecord(f"it has `{self._parts['media']}`, but only text can be read")
-            if cells.get("label") in ("False", "false") or cells.get("label") is False:
-                raise BadRecord("its `label` marks the answer as a bad one. Remove such records")
+            for part in _MEDIA:
+                if cells.get(part) not in (None, "", "[]", []):
+                    raise BadRecord(f"it has `{self._parts[part]}`, but only text can be read")
+            if str(cells.get("label")).strip().casefold() == "false":
+                name = self._parts["label"]
+                raise BadRecord(f"its `{name}` marks the answer as a bad one. Remove such records")
             context, turns = self._listed(cells) if "turns" in cells else self._exchange(cells)
-            opening = context or turns
-            if cells.get("system") and opening and role_of(opening[0]) != "system":
-                opening.insert(0, {"role": "system", "content": cells["system"]})
+            if opening := context or turns:
+                _add_system(opening, cells)
         except BadRecord as error:
             raise UserError(f"{place}: {error}.") from None
         return conversation_of(turns, cells.get("tools"), place, context)
@@ -112,15 +116,18 @@ class Form:
         if all(cell in (None, "") for cell in cells.values()):
             return [], []
         answer = self._turns(cells, "answer", "assistant")
-        if holds_turns(cells["prompt"]):
-            return self._turns(cells, "prompt", "user"), answer
+        if holds_known_turns(cells["prompt"]):
+            prompt = self._turns(cells, "prompt", "user")
+            return prompt, answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer
+        if any(role_of(turn) == "user" and cells["prompt"] in turn.values() for turn in answer):
+            return [], answer  # It is the whole conversation, as `chosen` often is.
         given = [part for part in ("prompt", "input") if cells.get(part) not in (None, "")]
         texts = [self._text(cells, part) for part in given or ["prompt"]]
         asked = "\n\n".join(texts[:1] + [text for text in texts[1:] if text.strip()])
         return [], [*_history(cells.get("history")), {"role": "user", "content": asked}, *answer]
 
     def _turns(self, cells: dict[str, Any], part: str, role: str) -> list[Message]:
-        if holds_turns(cells[part]):
+        if holds_known_turns(cells[part]):
             return list(turn_list(cells[part]))
         return [{"role": role, "content": self._text(cells, part)}]
 
@@ -131,6 +138,22 @@ class Form:
             return text_of(cells[part])
         except BadRecord as error:
             raise BadRecord(f"`{self._parts[part]}` {error}") from None
+
+
+def _add_system(turns: list[Message], cells: dict[str, Any]) -> None:
+    """SmolTalk 2 has it among the arguments of its template, with the tools described in prose."""
+    extras = parsed(cells.get("extras"), "`chat_template_kwargs`")
+    extras = extras if isinstance(extras, dict) else {}
+    system = cells.get("system") or extras.get("custom_instructions")
+    tools = [extras[key] for key in ("xml_tools", "python_tools") if extras.get(key)]
+    if role_of(turns[0]) == "system":
+        if not tools:
+            return
+        first = turns.pop(0)
+        system = first.get("content") or first.get("value")
+    if parts := [part for part in (system, *tools) if part]:
+        content = "\n\n".join(map(text_of, parts)) if tools else system
+        turns.insert(0, {"role": "system", "content": content})
 
 
 def _history(cell: Any) -> list[Message]:
@@ -149,8 +172,12 @@ def missing_columns(found: Sequence[str], source: Source, place: str) -> UserErr
         needed = " and ".join(repr(names[0]) for names in _REQUIRED[source.form].values())
         return UserError(f"{place}: `form: {source.form}` needs {needed}. {listed}")
     fix = "Set the source's `column` to the one with the text."
-    if spelling(found, "chosen"):
-        fix += " For the preferred conversations, that is `chosen`."
+    if chosen := spelling(found, "chosen", "chosen_messages"):
+        fix += f" For the preferred conversations, that is `{chosen}`"
+        # Where it holds a text, `column` alone would train on answers without their questions.
+        has_prompt = spelling(found, "prompt", *_ONLY_IF_ASKED["prompt"])
+        form = "alpaca" if spelling(found, "instruction") else has_prompt and "prompt-completion"
+        fix += f", with `form: {form}`." if form else "."
     elif not source.form and Form.recognised(found, replace(source, form="prompt-completion")):
         fix += " For questions and their answers, set `form: prompt-completion`."
     elif spelling(found, "instruction", "prompt"):

@@ -18,13 +18,17 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
-    **dict.fromkeys(("bing", "bard", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("chatbot", "bing", "bard", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "environment"), "tool"),
     **dict.fromkeys(("tool_response", "function_response"), "tool"),
 }
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
 #: The keys by which a turn says whether it is trained on, and the value that means yes.
-_WEIGHTS = {"weight": 1, "loss_weight": 1, "train": 1, "training": 1, "loss": 1, "masked": 0}
+_WEIGHTS = {
+    **dict.fromkeys(("weight", "loss_weight", "loss_mask", "train", "training", "loss"), 1),
+    "masked": 0,
+}
+_CONTENT = ("content", "value", "text", "refusal")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _CALL_ROLES = ("function_call", "tool_call")
 
@@ -119,6 +123,16 @@ def holds_turns(value: Any) -> bool:
     return is_turn_list(value)
 
 
+def holds_known_turns(value: Any) -> bool:
+    """For a cell that may as well be a text which happens to be JSON, as `{"from": "Oslo"}` is."""
+    if not (isinstance(value, str) and holds_turns(value)):
+        return is_turn_list(value)
+    keys = {*_CONTENT, "tool_calls", "function_call"}
+    with suppress(BadRecord):
+        return any(role_of(turn) and keys & turn.keys() for turn in turn_list(value))
+    return False
+
+
 def turn_list(value: Any) -> Iterator[Message]:
     turns = parsed(value, "the list of messages")
     if isinstance(turns, dict) and isinstance(_first(turns, "role", "from"), str):
@@ -139,9 +153,11 @@ def turn_list(value: Any) -> Iterator[Message]:
             raise BadRecord(f"message {number} needs a role and content, but is {_shown(turn)}")
         pair = next((keys for keys in _EXCHANGES if turn.keys() >= set(keys)), None)
         if pair and _first(turn, "role", "from") is None:
-            yield {"role": "system", "content": turn.get("system") or None}
+            if turn.get("system"):
+                yield {"role": "system", "content": turn["system"]}
             yield {"role": "user", "content": turn[pair[0]]}
-            yield {"role": "assistant", "content": turn[pair[1]]}
+            weights = {key: turn[key] for key in _WEIGHTS if key in turn}
+            yield {"role": "assistant", "content": turn[pair[1]], **weights}
         else:
             yield turn
 
@@ -197,7 +213,7 @@ def _message(turn: Message) -> Message | None:
     for key in "audio", "images", "function_calls":
         if turn.get(key):
             raise BadRecord(f"has `{key}`, but only text and `tool_calls` can be read")
-    content = _first(turn, "content", "value", "text", "refusal")
+    content = _first(turn, *_CONTENT)
     calls = turn.get("tool_calls") or turn.get("function_call")
     if role_name(turn) in _CALL_ROLES and not calls:
         content, calls = None, content
