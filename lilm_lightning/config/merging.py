@@ -20,6 +20,7 @@ _SHORT_NAMES = {
 }
 CLASS_KEYS = tuple(f"model.{key}" for key in _SHORT_NAMES)
 _SPLITS = ("train", "val", "test")
+_SOURCE_NAMES = {"path", "stage"}
 SOURCE_KEYS = tuple(f"data.{split}" for split in _SPLITS)
 
 
@@ -106,7 +107,7 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     result = dict(below)
     for key, value in above.items():
         old = result.get(key)
-        if key in _SPLITS and isinstance(value, dict) and "path" not in value:
+        if key in _SPLITS and isinstance(value, dict) and not value.keys() & _SOURCE_NAMES:
             if isinstance(old, list):
                 raise UserError(f"data.{key} is a list of sources.\nGive the whole list again.")
             old = {"path": old} if isinstance(old, str) else old
@@ -141,6 +142,8 @@ def _with_arguments(layer_types: list[Any], given: dict[str, Any]) -> list[Any]:
 
 def _is_same_thing(old: dict[str, Any], new: dict[str, Any]) -> bool:
     """Another class or another source is a whole new value, not a change to the old one."""
+    if ("stage" in old and "path" in new) or ("path" in old and "stage" in new):
+        return False
     return all(old[key] == new[key] for key in ("class_path", "path") if key in old and key in new)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from lilm_lightning.config.identity import is_under
 from lilm_lightning.config.merging import given_keys, merge
+from lilm_lightning.config.stage_sources import mixed, without_stages
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
@@ -37,12 +38,16 @@ def resolve(
         keys = _checked_keys(name, given.get("steps"), changes)
         below = copy.deepcopy(wholes[-1] if wholes else base)
         try:
+            earlier, changes = without_stages(changes, recorded)
             if _SCHEDULE in keys:
                 _reset_schedule(below, changes, keeps_warmup=not wholes)
             wholes.append(parse(merge([below, changes])))
         except UserError as error:
             raise UserError(f"In stages.{name}: {error}") from error
         recorded[name] = {"steps": given["steps"], **{key: _value(wholes[-1], key) for key in keys}}
+        if earlier:
+            # By name, so that it follows that stage's text when a later command moves it.
+            recorded[name]["data.train"] = [*earlier, *recorded[name]["data.train"]]
     return recorded, wholes
 
 
@@ -104,17 +109,23 @@ def _value(settings: Any, key: str) -> Any:
 def timeline_stages(recorded: Settings, wholes: list[Settings]) -> list[Stage]:
     stages: list[Stage] = []
     for (name, given), settings in zip(recorded.items(), wholes, strict=True):
-        start = (stages[-1].end or 0) if stages else 0
         try:
-            stages.append(_stage(name, start, given, settings, wholes[0]))
+            stages.append(_stage(name, stages, given, settings, wholes[0]))
         except (UserError, ValueError) as error:
             raise UserError(f"In stages.{name}: {error}") from error
     return stages
 
 
-def _stage(name: str, start: int, given: Settings, settings: Settings, first: Settings) -> Stage:
+def _stage(
+    name: str, before: list[Stage], given: Settings, settings: Settings, first: Settings
+) -> Stage:
     data, config = LilmDataModule(**settings["data"]), settings["model"]["config"]
-    if not data.has_split("train"):
+    start = (before[-1].end or 0) if before else 0
+    if before and "data.train" not in given:
+        train, pools = before[-1].train, before[-1].pools
+    else:
+        train, pools = mixed(given.get("data.train"), data.sources("train"), before)
+    if not train:
         raise UserError("data.train is not set. Give it a file, folder, URL or data set.")
     LilmConfig(**config | {"vocab_size": 1})
     schedule = ratio = None
@@ -128,4 +139,4 @@ def _stage(name: str, start: int, given: Settings, settings: Settings, first: Se
     lengths = data.seq_len, data.batch_size, data.micro_batch_size
     model = {key: config[key] for key in RECONFIGURABLE}
     end = start + given["steps"]
-    return Stage(name, start, end, data.sources("train"), *lengths, model, ratio, schedule)
+    return Stage(name, start, end, train, *lengths, model, ratio, schedule, pools)

@@ -26,10 +26,10 @@ def is_quick_to_prepare(data: LilmDataModule) -> bool:
 
 def shares(stage: Stage, data: LilmDataModule | None) -> dict[str, float | None]:
     """Each source's part of a stage. Without prepared data, if each reaches its max_tokens."""
-    sizes = {name: source.max_tokens for name, source in stage.train.items()}
+    sizes = [source.max_tokens or 0 for source in stage.train.values()]
     if data:
-        sizes = {name: windows for name, (_, windows) in data.prepared.windows(stage).items()}
-    weights = {name: source.weight or sizes[name] or 0 for name, source in stage.train.items()}
+        sizes = [windows for _, windows in data.prepared.windows(stage).values()]
+    weights = dict(zip(stage.train, stage.weights(sizes), strict=True))
     if not all(weights.values()):
         return dict.fromkeys(weights, 1.0 if len(weights) == 1 else None)
     return {name: weight / sum(weights.values()) for name, weight in weights.items()}

@@ -7,6 +7,7 @@ import yaml
 
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
+from lilm_lightning.plan import epochs
 from lilm_lightning.runs.run_folder import RunFolder
 from tests.processes import callback, lightning, start_ranks
 from tests.records import (
@@ -238,3 +239,56 @@ def test_an_edit_does_not_start_again_while_the_checkpoint_for_it_is_only_in_mlf
     folder.checkpoint_path(2).unlink()
     refused = lightning("fit", *flags, LAST, "--stages.two.data.batch_size=4", code=1)
     assert "only in MLflow" in refused.stderr and len(runs("tiny")) == 1
+
+
+def shares_of(*flags):
+    """Of the last stage's rows, by source."""
+    data = Experiment("fit", [tiny_experiment(STAGES), *flags]).datamodule
+    segment = data.plan.segments[-1]
+    shares = [weight / sum(segment.weights) for weight in segment.weights]
+    planned = epochs.shares(data.timeline.stages[-1], data)
+    assert list(planned.values()) == pytest.approx(shares)
+    return planned, [
+        windows for _, windows in data.prepared.windows(data.timeline.stages[-1]).values()
+    ]
+
+
+TAKES_MAIN = "--stages.anneal.data.train=[{path: b.jsonl, weight: 3}, {stage: main, weight: 1}]"
+
+
+def test_a_stage_takes_an_earlier_ones_sources_in_their_own_proportions():
+    assert shares_of(TAKES_MAIN, "--data.train=c.jsonl")[0] == {"c": 0.25, "b": 0.75}
+    weighed = "--data.train=[{path: a.jsonl, weight: 4}, {path: c.jsonl, weight: 1}]"
+    assert shares_of(TAKES_MAIN, weighed)[0] == pytest.approx({"a": 0.2, "c": 0.05, "b": 0.75})
+    write_documents("small.jsonl", random_documents(5, seed=9))
+    for last in "{steps: 1}", "{steps: 1, data.train: {stage: anneal}}":
+        flags = TAKES_MAIN, "--data.train=[a.jsonl, small.jsonl]", f"--stages.more={last}"
+        shares, (a, small, _) = shares_of(*flags)
+        assert a > 2 * small
+        expected = {"a": a / (a + small) / 4, "small": small / (a + small) / 4, "b": 0.75}
+        assert shares == pytest.approx(expected)
+
+
+def test_naming_a_stage_is_naming_its_sources_and_follows_them_when_they_move(fit, command):
+    spelt = "--stages.anneal.data.train=[{path: a.jsonl, weight: 1}, {path: b.jsonl, weight: 3}]"
+    fit(spelt, "--name=whole")
+    fit(TAKES_MAIN, stop(9), code=143)
+    Path("moved").mkdir()
+    Path("a.jsonl").rename("moved/a.jsonl")
+    lightning("fit", "--ckpt_path=tiny", "--trainer.callbacks=null", "--data.train=moved/a.jsonl")
+    assert_identical(only_run("tiny"), only_run("whole"))
+    assert ": a, " in command("inspect", "--ckpt_path=tiny", "--step=10").out
+
+
+@pytest.mark.parametrize(
+    ("sources", "shown"),
+    [
+        ("{stage: anneal}", r"'anneal', which is no earlier stage.\nName one .main, long"),
+        ("[{stage: main}, b.jsonl]", "give `stage: main` a weight"),
+        ("[{stage: main, weight: 1}, b.jsonl]", "a weight to every source"),
+        ("{stage: main, max_tokens: 9}", "but no max_tokens"),
+    ],
+)
+def test_a_mistake_in_naming_a_stage(sources, shown):
+    with pytest.raises(UserError, match=f"In stages.anneal: .*{shown}"):
+        Experiment("fit", [tiny_experiment(STAGES), f"--stages.anneal.data.train={sources}"])

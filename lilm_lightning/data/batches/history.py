@@ -150,7 +150,7 @@ class History:
             reached.get((content, stage.seq_len), Cursor(windows, place, [[0, seed]])).seeded(seed)
             for place, (content, windows) in enumerate(sources.values())
         ]
-        weights = [stage.train[name].weight or windows for name, (_, windows) in sources.items()]
+        weights = stage.weights([windows for _, windows in sources.values()])
         contents = [content for content, _ in sources.values()]
         segment = Segment(
             start, stage.batch_size, stage.seq_len, list(sources), contents, weights, cursors

@@ -30,6 +30,17 @@ class Stage:
     lr_ratio: float | None = None
     #: If a new schedule begins with it.
     schedule: Schedule | None = None
+    #: Stretches of `train` whose sources share the sum of their weights by their sizes.
+    pools: tuple[range, ...] = ()
+
+    def weights(self, sizes: Sequence[int]) -> list[float]:
+        """Of its sources, given their sizes. It is 0 where a size of 0 leaves it unknown."""
+        sources = zip(self.train.values(), sizes, strict=True)
+        weights = [source.weight or size for source, size in sources]
+        for pool in self.pools:
+            whole, size = sum(weights[n] for n in pool), sum(sizes[n] for n in pool)
+            weights[pool.start : pool.stop] = [whole * sizes[n] / (size or 1) for n in pool]
+        return weights
 
     @property
     def tokens_per_step(self) -> int:
