@@ -79,12 +79,14 @@ class Chat:
         kept, prompt = self._fitted(earlier, question)
         self.forgotten, self.was_cut = (len(earlier) - len(kept)) // 2, False
         answer = Continuation(self._trained.tokenizer, prompt)
-        shown = ""
+        shown, lead = "", self._encoder.answer_lead
         try:
             for token in self._tokens(prompt):
                 answer.add(token)
-                if new := answer.text[len(shown) :]:
-                    shown = answer.text
+                # Kept in the history, the template's own space would be doubled there.
+                said = "" if lead.startswith(answer.text) else answer.text.removeprefix(lead)
+                if new := said[len(shown) :]:
+                    shown = said
                     yield new
                 if answer.has_ended:
                     return

@@ -41,7 +41,8 @@ class Continuer:
                 for one in _conversations(_plain(model_input))
             ]
         with self._lock:
-            return [self._continue(prompt, **settings) for prompt, settings in asked]
+            texts = [self._continue(prompt, **settings) for prompt, settings in asked]
+        return [text.removeprefix(self._chat.answer_lead if self._chat else "") for text in texts]
 
     def _continue(
         self,
@@ -114,8 +115,9 @@ def _conversations(given: Any) -> list[dict[str, Any]]:
 
 
 def _length(request: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's clients have a name of their own for it."""
-    return {"max_new_tokens": request["max_tokens"]} if request.get("max_tokens") else {}
+    """OpenAI's clients have names of their own for it."""
+    most = request.get("max_completion_tokens") or request.get("max_tokens")
+    return {"max_new_tokens": most} if most else {}
 
 
 def _load_pyfunc(folder: str) -> Continuer:

@@ -27,7 +27,7 @@ from lilm_lightning.release import Chat, Sampling, TrainedModel
 from lilm_lightning.release.export_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
 from lilm_lightning.runs.logged_model import _copy_with_imports
-from tests.chats import turns, with_template
+from tests.chats import encoded, turns, with_template
 from tests.processes import PATIENCE, fit
 from tests.records import curve, only_run
 from tests.release.families import FAMILIES, tokenizer_of
@@ -82,6 +82,16 @@ def test_the_cache_changes_no_answer(template):
         expected = from_the_start(trained, [*chat.messages, *turns(text)], 6)
         assert chat.reply(text) == expected != ""
     assert len(chat.messages) == 7
+
+
+@pytest.mark.parametrize(("template", "written"), [("brackets", b" ok"), (None, b"ok")])
+def test_the_templates_space_before_an_answer_is_no_part_of_it(template, written, monkeypatch):
+    tokenizer = with_template(template)
+    chat, tokens = Chat(untrained(tokenizer, max_seq_len=128)), [*written, tokenizer.stop_ids[0]]
+    monkeypatch.setattr(Sampling, "choose", lambda *_: torch.tensor([tokens.pop(0)]))
+    assert list(chat.stream("hi")) == ["o", "k"]
+    ids, scored = encoded(tokenizer, chat.messages)
+    assert bytes(ids[scored][:-1].tolist()) == written
 
 
 def test_no_token_is_read_twice(chat_run):
@@ -238,6 +248,7 @@ def test_a_served_model_takes_messages(chat_run, store, command):
         return json.loads(invocations(json.dumps(body), "application/json", model, None).response)
 
     assert posted(messages=later, temperature=0, max_tokens=2) == ["mo"]
+    assert posted(messages=later, temperature=0, max_completion_tokens=3) == ["mor"]
     for inputs in [{"messages": later}], {"messages": later}:
         assert posted(inputs=inputs, params=greedy) == {"predictions": ["more"]}
     several = posted(inputs=[{"messages": later}, {"messages": told}], params=greedy)

@@ -8,7 +8,7 @@ import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count, pairwise
 from typing import Any, Protocol
 
@@ -63,6 +63,15 @@ class ChatEncoder:
         keys = ("reasoning_content", "thinking", "reasoning")
         used = (k for k in keys if re.search(rf"""[.'"]{k}\b""", self._template.source))
         self._reasoning_key = next(used, None)
+
+    @cached_property
+    def answer_lead(self) -> str:
+        """The white space that a model writes before an answer, but is the template's own."""
+        question, answer = ({"role": r, "content": self._break} for r in ("user", "assistant"))
+        prompt = self._template.render([question], (), True)
+        lead = self._template.render([question, answer]).rpartition(self._break)[0]
+        lead = lead.removeprefix(prompt)
+        return lead if lead.isspace() else ""
 
     def prompt(self, messages: Any, tools: Any = None, begun: str = "") -> list[int]:
         """The ids after which a model writes an answer, or the rest of one that is `begun`."""
