@@ -29,6 +29,7 @@ AVERAGED_FROM = "averaged_from_step"
 LABELS = (FINGERPRINT, AVERAGED_FROM)
 _BOOTSTRAP_DRAWS = 1000
 _PER_UNIT_OF_TEXT = ("word_perplexity", "byte_perplexity", "bits_per_byte")
+_CODE_LENGTHS = (*_PER_UNIT_OF_TEXT, "perplexity")
 
 
 class Score(NamedTuple):
@@ -92,9 +93,16 @@ def evaluate(
             ) from error
     scores = {}
     for task in results["results"]:
-        if not (metrics := dict(_scores_of(task, results))):
+        metrics, parts = dict(_scores_of(task, results)), _parts(task, results)
+        flattered = [name for name in metrics if name.partition("-")[0] in _CODE_LENGTHS]
+        if flattered and model.altered_tasks.intersection(parts):
+            metrics = {name: score for name, score in metrics.items() if name not in flattered}
+            _note(
+                f"{task}: the tokens do not decode to the same text, as when a tokenizer "
+                f"lowercases. That would flatter {', '.join(flattered)}, so they are left out."
+            )
+        if not metrics:
             continue
-        parts = _parts(task, results)
         cut = sum(len(model.cut_documents[part]) for part in parts)
         # A perplexity has no prompt, so the template plays no part in it.
         kinds = {results["configs"][part]["output_type"] for part in parts}
@@ -117,6 +125,8 @@ def evaluate(
             )
         if unknown := model.unknown_bytes[task]:
             _note(f"{name}: the tokenizer has no token for {unknown:,} bytes. Each cost 8 bits.")
+    if not scores and model.altered_tasks:
+        raise UserError("No score is left.\nWith this tokenizer, use tasks that measure accuracy.")
     return scores
 
 

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.continuation import Continuation
+from lilm_lightning.data.tokens.round_trip import gives_back
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.likelihood import log_likelihoods
 from lilm_lightning.release.trained import TrainedModel
@@ -40,6 +41,8 @@ class HarnessModel(LM):  # type: ignore[misc]
         self.cut_documents: defaultdict[Any, set[Any]] = defaultdict(set)
         #: By task, the scored bytes that the tokenizer has no token for.
         self.unknown_bytes: Counter[Any] = Counter()
+        #: The tasks with a scored text that its tokens do not give back.
+        self.altered_tasks: set[Any] = set()
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -80,6 +83,8 @@ class HarnessModel(LM):  # type: ignore[misc]
                     # White space, which some tokenizers drop.
                     unknown[index] = len(choice.encode())
                 self.unknown_bytes[task] += unknown[index]
+                if not gives_back(self._trained.tokenizer, choice):
+                    self.altered_tasks.add(task)
                 if start > 1 and len(tokens) > self._trained.seq_len + 1:
                     self.cut_documents[task].add(document)
         ordered = [pairs[index] for index in range(len(requests))]

@@ -14,6 +14,7 @@ from lilm_lightning.data.tokens import chunks, preparation
 from lilm_lightning.data.tokens.preparation import prepare_corpus
 from lilm_lightning.errors import UserError
 from tests.data.corpora import documents, scored, tokens_of, training_tokens, write
+from tests.release.families import tokenizer_of
 
 TEXTS = documents(60)
 KINDS = ["byte-level", "wordpiece", "unigram", "prepending"]
@@ -97,14 +98,42 @@ def test_text_that_the_tokenizer_loses_is_counted(kind, capfd):
         text = "the model of stone " * 1000 + "ωχψ " * greek_words
         return prepare_corpus("a", Source(write("a.jsonl", [text])), "train", tokenizer)
 
-    assert prepared(0).lost_share == 0 and capfd.readouterr().err == ""
-    for words, is_faithful in (1, True), (100, False):
+    assert prepared(0).lost_share == 0 and "unknown token" not in capfd.readouterr().err
+    for words in 1, 100:
         corpus = prepared(words)
         assert corpus.lost_share == pytest.approx(6 * words / corpus.size)
-        assert corpus.is_faithful == is_faithful
+        assert not corpus.is_faithful
         assert "unknown token" in capfd.readouterr().err
     with pytest.raises(UserError, match=r"a\.jsonl: the tokenizer drops 23\.1% .*data\.tokenizer"):
         prepared(1000)
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "kept", "altered"),
+    [
+        (None, "The  cat\n\ufb01", None),
+        (normalizers.NFC(), "The  cafe\u0301\n\ufb01", None),
+        (normalizers.NFKC(), "The  cat\n", "The \ufb01n"),
+        (normalizers.Lowercase(), "the  cat\n", "The cat"),
+        (normalizers.Replace(tokenizers.Regex(r"\s+"), " "), "The cat", "The\n\ncat"),
+        (normalizers.Strip(), "The  cat", "The cat\n"),
+    ],
+    ids=["none", "nfc", "nfkc", "lowercase", "white space", "strip"],
+)
+def test_bytes_are_counted_only_where_tokens_give_the_text_back(normalizer, kept, altered, capfd):
+    backend = tokenizers.Tokenizer.from_file(saved_tokenizer("byte-level"))
+    backend.normalizer = normalizer
+    path = write("changing.json", backend.to_str())
+
+    def counted(text):
+        data = LilmDataModule(test=write("a.jsonl", ["a", text]), tokenizer=path)
+        (selection,) = data.prepared.split("test").values()
+        return selection.bytes_between(0, len(selection))
+
+    assert counted(kept) == 1 + len(kept.encode()) and not capfd.readouterr().err
+    for _ in range(2 if altered else 0):  # the second time from the cache
+        assert counted(altered) is None
+        assert "do not decode to the same text" in capfd.readouterr().err
 
 
 def test_a_tokenizer_that_fails_on_unknown_text():
@@ -136,11 +165,15 @@ def test_the_text_of_a_special_token_stays_text(kind):
         assert load(name).decode(tokens_of(path, tokenizer=name)) == text
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_text_bytes_add_up_to_the_true_length(kind, small_shards):
+@pytest.mark.parametrize("kind", [*KINDS, "byte-fallback", "byte-level-with-space"])
+def test_text_bytes_add_up_to_the_true_length_or_are_unknown(kind, small_shards):
     texts = ["\u200b", *TEXTS, "ＦＵＬＬ   width ﬁ Ünknown ☃   ", "".join(documents(300))]  # noqa: RUF001
-    data = LilmDataModule(test=write("a.jsonl", texts), tokenizer=saved_tokenizer(kind), seq_len=50)
+    path = saved_tokenizer(kind) if kind in KINDS else write("t.json", tokenizer_of(kind).to_json())
+    data = LilmDataModule(test=write("a.jsonl", texts), tokenizer=path, seq_len=50)
     batches = [batch for rank in range(3) for batch in data.eval_loader("test", rank, 3)]
+    if kind in KINDS[1:]:  # They lose some of this text.
+        assert {batch["text_bytes"] for batch in batches} == {-1}
+        return
     assert sum(batch["text_bytes"] for batch in batches) == len("".join(texts).encode())
     if kind == "byte-level":
         library = tokenizers.Tokenizer.from_file("tokenizer/tokenizer.json")

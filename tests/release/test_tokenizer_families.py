@@ -13,13 +13,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLan
 
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.data.tokens.published import load_pretrained
+from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release import generate, stream
+from lilm_lightning.release.evaluation import evaluate
 from lilm_lightning.release.export_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
 from lilm_lightning.runs.served_model import Continuer
 from tests.release.families import FAMILIES, LOSSLESS, SENTENCES, tokenizer_of
 from tests.release.models import DOCUMENT, untrained
+from tests.release.test_evaluate import write_tasks
 
 OUT = Path("out")
 TEXTS = [*SENTENCES, DOCUMENT, "", " two  spaces\r\n\t\0 ÿõ", "☕☕\n🙂 \ufffd a", "日本語" * 30]
@@ -140,6 +143,20 @@ def test_text_without_a_token_costs_eight_bits_a_byte(family):
     assert total == pytest.approx(expected, abs=1e-3)
     rest = token_scores(trained, text)[len(trained.tokenizer.encode(f"the {greek}")) :].sum().item()
     assert scored(trained, f"the {greek}", " sea") == pytest.approx([rest], abs=1e-3)
+
+
+def test_a_benchmark_has_no_perplexity_for_text_that_the_tokenizer_changes(capsys):
+    trained = untrained(tokenizer_of("wordpiece"), max_seq_len=64)
+
+    def metrics(text, *tasks):
+        write_tasks([{"start": "the", "rest": " sea", "good": text, "bad": "a cat"}] * len(text))
+        return {task: set(found) for task, found in evaluate(trained, tasks, Path("tasks")).items()}
+
+    assert "bits_per_byte" in metrics("the sea", "text")["text"]
+    assert metrics("The  Sea", "text", "pairs").keys() == {"pairs"}
+    assert "text: the tokens do not decode to the same text" in capsys.readouterr().err
+    with pytest.raises(UserError, match="No score is left"):
+        metrics("The  Sea", "text")
 
 
 def test_white_space_that_is_dropped_is_not_certain():

@@ -18,7 +18,6 @@ Index = NDArray[np.int64]
 TOKENS, SIZE, OFFSET, DOCUMENT = range(4)
 #: For each document hash, the offsets between which its copies are held out.
 Held = dict[int, tuple[int, int]]
-_MOST_LOST_FOR_BITS_PER_BYTE = 0.01
 
 
 def save_index(path: Path, index: Index) -> None:
@@ -51,8 +50,8 @@ class Corpus:
     """Opens the record that preparation leaves. Paths in it are relative to `root`.
 
     The record has `files` (TokenFile fields), `indexes` (path, rows, tokens, size), `documents`,
-    `is_text` (whether sizes are bytes, not tokens), `fingerprint` and, for text, `lost_bytes`.
-    Conversations have `is_templated`, and sizes in bytes.
+    `is_text` (whether sizes are bytes, not tokens), `fingerprint` and, for text, `lost_bytes`
+    and `is_altered`. Conversations have `is_templated`, and sizes in bytes.
     """
 
     def __init__(
@@ -81,8 +80,8 @@ class Corpus:
         self._token_edges, self._size_edges = totals.T.tolist()
         #: The part of its text that the tokenizer drops or turns into its unknown token.
         self.lost_share: float = min(1, record.get("lost_bytes", 0) / max(1, self.size))
-        #: Whether the tokens stand for so much of the text that bits per byte means something.
-        self.is_faithful = self.lost_share <= _MOST_LOST_FOR_BITS_PER_BYTE
+        #: Whether the tokens give the text back, without which bits per byte would be too low.
+        self.is_faithful = not (self.lost_share or record.get("is_altered"))
         self._loaded: tuple[int, Index] | None = None
 
     @property

@@ -141,6 +141,11 @@ def prepare_corpus(
 
 
 def _loss(corpus: Corpus, source: Source) -> str:
+    if not corpus.lost_share:
+        return (
+            f"{source.shown}: its tokens do not decode to the same text, as when a tokenizer "
+            "lowercases or merges white space"
+        )
     return (
         f"{source.shown}: the tokenizer drops {100 * corpus.lost_share:.3g}% of the text, "
         "or turns it into its unknown token"
@@ -167,9 +172,9 @@ def _from_files(
         root / f"{stem}.json", make, lambda found: Corpus(found, root, tokenizer).is_whole()
     )
     corpus = Corpus(record, root, tokenizer, (file.identity for file in files))
-    if 0 < corpus.lost_share <= _MOST_LOST_SHARE:
-        result = "" if corpus.is_faithful else " Bits per byte would be too low, and is left out."
-        print(f"warning: {_loss(corpus, source)}.{result}", file=sys.stderr)
+    if not corpus.is_faithful and corpus.lost_share <= _MOST_LOST_SHARE:
+        result = "Bits per byte would be too low, and is left out."
+        print(f"warning: {_loss(corpus, source)}. {result}", file=sys.stderr)
     return corpus, record
 
 

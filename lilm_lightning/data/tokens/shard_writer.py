@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import count, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ from lilm_lightning.data.tokens.corpus import (
 )
 from lilm_lightning.data.tokens.earlier_entries import READERS_VERSION, were_read_right
 from lilm_lightning.data.tokens.progress import progress_bar
+from lilm_lightning.data.tokens.round_trip import gives_all_back, gives_back
 from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 from lilm_lightning.errors import UserError
@@ -57,6 +59,8 @@ class Shard(NamedTuple):
     kinds: list[str]
     has_mask: bool = False
     lost_bytes: int = 0
+    #: Whether some of its text does not come back from its tokens.
+    is_altered: bool = False
 
 
 class _Encoded(NamedTuple):
@@ -65,6 +69,7 @@ class _Encoded(NamedTuple):
     kinds: set[str]
     scored: NDArray[np.bool_]
     lost_bytes: int
+    is_altered: bool
 
 
 def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> str:
@@ -72,7 +77,8 @@ def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> s
     options = source.column, source.encoding, source.separator_text, source.max_tokens, source.dtype
     stamps = [(file.identity, file.format, file.stamp) for file in files]
     chat = [tokenizer.fingerprint, tokenizer.chat.state()] if tokenizer.chat else None
-    later = filter(None, (source.form, chat))  # which leave the keys of plain text as they were
+    check = None if gives_all_back(tokenizer) else "round trip"
+    later = filter(None, (source.form, chat, check))  # which leave the usual keys as they were
     return token_cache.digest(SHARD_BYTES, tokenizer.text_fingerprint, options, stamps, *later)
 
 
@@ -162,6 +168,7 @@ class ShardWriter:
             "is_text": kinds == {"text"},
             "is_templated": kinds == {"conversations"},
             "lost_bytes": sum(shard.lost_bytes for shard in shards),
+            "is_altered": any(shard.is_altered for shard in shards),
             "fingerprint": stream.fingerprint(),
         }
 
@@ -238,7 +245,7 @@ class ShardWriter:
                 advance(shard.tokens, shard.size)
                 return shard
             record.unlink(missing_ok=True)
-            rows, masks, kinds, tokens, lost = [], [], set(), 0, 0
+            rows, masks, kinds, tokens, lost, is_altered = [], [], set(), 0, 0, False
             with replacing(self.root / f"{stem}.bin") as file:
                 for batch in self._encoded(chunks, min(_BATCH_BYTES, room)):
                     file.write(batch.ids.data)
@@ -246,11 +253,12 @@ class ShardWriter:
                     masks.append(batch.scored)
                     kinds |= batch.kinds
                     lost += batch.lost_bytes
+                    is_altered |= batch.is_altered
                     advance(len(batch.ids), int(batch.rows[:, SIZE].sum()))
                     if (tokens := tokens + len(batch.ids)) >= room:
                         break
             has_mask = not all(mask.all() for mask in masks)
-            shard = Shard(stem, 0, 0, 0, 0, sorted(kinds), has_mask, lost)
+            shard = Shard(stem, 0, 0, 0, 0, sorted(kinds), has_mask, lost, is_altered)
             if shard.has_mask:
                 with replacing(self.root / f"{stem}.mask") as file:
                     file.writelines(mask.data for mask in masks)
@@ -298,6 +306,7 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> _Encoded:
     contexts = [chunk.context for chunk in batch if isinstance(chunk.content, str)]
     text_ids = tokenizer.encode_continuations(texts, contexts)
     lost = 0 if tokenizer.covers_all_text else sum(map(tokenizer.lost_bytes, texts, text_ids))
+    is_altered = not all(map(partial(gives_back, tokenizer), texts, text_ids))
     encoded = iter(text_ids)
     eot = np.array([tokenizer.eot_id])
     parts: list[Ids] = []
@@ -318,7 +327,7 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> _Encoded:
     for mask, end in zip(masks, index[:, TOKENS].cumsum().tolist(), strict=True):
         if mask is not None:
             scored[end - len(mask) - 1 : end] = np.concatenate([[False], mask])
-    return _Encoded(ids, index, kinds, scored, lost)
+    return _Encoded(ids, index, kinds, scored, lost, is_altered)
 
 
 def _encode_conversation(

@@ -143,7 +143,8 @@ def _row(variant: VariantRuns, metric: str) -> Row:
     row = Row(variant, {}, list(variant.absences), notes=list(variant.notes))
     for run in variant.runs:
         if (score := run.final(metric)) is None:
-            row.absences.append(Absence(run.seed, "not scored", f"Its last step has no {metric}."))
+            problem = f"Its last step has no {metric}. {fairness.why_absent(run, metric)}"
+            row.absences.append(Absence(run.seed, "not scored", problem.strip()))
         elif not math.isfinite(score):
             row.absences.append(Absence(run.seed, "diverged", f"Its {metric} is {score}."))
         else:

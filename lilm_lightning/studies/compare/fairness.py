@@ -36,7 +36,16 @@ def require_metric(runs: Sequence[Run], metric: str) -> None:
         hint = suggestion(metric, known) or f"They have {', '.join(sorted(known))}."
         if metric.startswith("eval/") and not any(key.startswith("eval/") for key in known):
             hint = "Run `lightning evaluate` on each of them first."
+        hint = why_absent(runs[0], metric) or hint
         raise UserError(f"None of the runs has the metric {metric}.\n{hint}")
+
+
+def why_absent(run: Run, metric: str) -> str:
+    """Empty unless the metric was left out on purpose."""
+    scored, _, unit = metric.rpartition("/")
+    if unit == "bits_per_byte" and f"{scored}/loss" in run.curves:
+        return "It is left out where tokens do not give back the text, as it would be too low."
+    return ""
 
 
 def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
