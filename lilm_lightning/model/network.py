@@ -14,15 +14,17 @@ from .attention import AttentionBlock  # noqa: F401 - registers its kind
 from .cache import Cache
 from .config import LilmConfig
 from .convolution import ConvBlock  # noqa: F401 - registers its kind
+from .counted_flops import counted_flops
 from .documents import Documents
 from .initialisation import build_layer, initial_state
 from .layers import Block, RMSNorm
 from .lookups import Lookups
 from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
-from .user_mixers import layer_class
+from .user_mixers import contents, layer_class, plain_attributes
 
 RECONFIGURABLE = ("attn_dropout_p", "resid_dropout_p", "rope_theta", "max_seq_len")
+_SETTINGS = (bool, int, float, str, type(None), Tensor, LilmConfig)
 
 
 class LilmModel(nn.Module):
@@ -107,8 +109,19 @@ class LilmModel(nn.Module):
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward: 6 for each matmul weight, plus the attention scores."""
-        weights = sum(w.numel() for w in (*self.parameter_roles()["hidden"], self.head.weight))
-        return 6 * weights + sum(block.mixing_flops(seq_len) for block in self.blocks)
+        config, hidden = self.config, set(self.parameter_roles()["hidden"])
+        layers = list(zip(config.layer_kinds, config.layer_arguments, strict=True))
+        flops: list[int] = []
+        for index, block in enumerate(self.blocks):
+            weights = sum(weight.numel() for weight in block.parameters() if weight in hidden)
+            stated = 6 * weights + block.mixing_flops(seq_len)
+            if "." not in layers[index][0] or type(block).mixing_flops is not Block.mixing_flops:
+                flops.append(stated)
+            elif (first := layers.index(layers[index])) < index:
+                flops.append(flops[first])
+            else:  # Or a study at equal FLOPs would give its other products for free.
+                flops.append(counted_flops(config, index, seq_len) or stated)
+        return 6 * self.head.weight.numel() + sum(flops)
 
     def initial_weights(
         self, generator: torch.Generator | None = None
@@ -153,8 +166,8 @@ class LilmModel(nn.Module):
                     path, _, leaf = name.rpartition(".")
                     setattr(layer.get_submodule(path), leaf, buffer.to(layer.get_buffer(name)))
             for path, module in rebuilt.named_modules():
-                for key, value in vars(module).items():
-                    if type(value) in (int, float, tuple, Tensor, LilmConfig):
+                for key, value in plain_attributes(module).items():
+                    if all(type(item) in _SETTINGS for item in contents(value)):
                         setattr(layer.get_submodule(path), key, value)
 
     def gradient_checkpointing_enable(self) -> None:

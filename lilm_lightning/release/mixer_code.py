@@ -7,6 +7,7 @@ transformers follows. So the callbacks, scripts and comments beside a mixer are 
 import ast
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from importlib import import_module
 from importlib.metadata import packages_distributions
@@ -15,8 +16,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lilm_lightning.config.user_code import is_installed
+from lilm_lightning.config.user_code import globals_in, is_installed, statements_of
 from lilm_lightning.errors import UserError
+from lilm_lightning.model.user_mixers import contents
 
 _OURS = "lilm_lightning"
 _MODEL = f"{_OURS}.model."
@@ -31,6 +33,8 @@ class MixerCode:
         self._packages = {mixer.__module__.partition(".")[0] for mixer in self._mixers.values()}
         self._wanted: dict[str, set[str]] = {}
         self._libraries: set[str] = set()
+        #: The functions and classes in the lists and dicts that are taken, with their modules.
+        self._registered: set[tuple[str, str]] = set()
         #: By file name.
         self.files: dict[str, str] = {}
         for mixer in self._mixers.values():
@@ -45,6 +49,8 @@ class MixerCode:
     def registration(self) -> str:
         """The lines after which the exported model knows them, and imports nothing by name."""
         lines = ["", "", "from .layers import Block as _Block"] if self._mixers else []
+        for module, name in sorted(self._registered):
+            lines.append(f"from .{_flat(module)} import {name} as _registered")
         for kind, mixer in self._mixers.items():
             lines.append(f"from .{_flat(mixer.__module__)} import {mixer.__name__} as _mixer")
             lines.append(f"_Block.kinds[{kind!r}] = _mixer\n")
@@ -62,20 +68,55 @@ class MixerCode:
         wanted = self._wanted[module] = self._wanted.get(module, set()) | names
         if not (source := _source(import_module(module))):
             raise UserError(f"A mixer uses {module}, which has no Python source to export.")
-        tree = ast.Module(_needed(ast.parse(source.read_bytes()).body, set(wanted)), [])
-        imports = _Imports(self, module, tree, wanted)
+        needed, used = self._needed(statements_of(source), wanted)
+        imports, tree = _Imports(self, module, used), ast.Module(needed, [])
         self.files[f"{_flat(module)}.py"] = ast.unparse(imports.visit(deepcopy(tree))) + "\n"
         for other, name in imports.uses:
             self._take(other, {name})
+        # A decorator may have put them there, and then no statement that is needed names them.
+        for member in contents([vars(sys.modules[module]).get(name) for name in used]):
+            home, name = getattr(member, "__module__", ""), getattr(member, "__qualname__", "")
+            is_top_level = callable(member) and getattr(sys.modules.get(home), name, None) is member
+            if is_top_level and self._is_users(home) and name not in used:
+                self._registered.add((home, name))
+                self._take(home, {name})
+
+    def _needed(self, lines: list[ast.stmt], wanted: set[str]) -> tuple[list[ast.stmt], set[str]]:
+        """Those that define a wanted name or do something to it, and those that these need.
+
+        With them come all the names that they use.
+        """
+        imports = [line for line in lines if isinstance(line, ast.Import | ast.ImportFrom)]
+        own = {name for line in lines if line not in imports for name in _defined(line)}
+        for line in imports:
+            for alias in line.names:
+                origin = getattr(line, "module", None) or alias.name
+                if getattr(line, "level", 0) or self._is_users(origin):
+                    own.update(_defined(alias))
+        kept: set[ast.stmt] = set(imports)  # `_Imports` drops the names that go unused.
+        count = -1
+        while count < (count := len(kept)):
+            for line in lines:
+                if line not in kept and (set(_defined(line)) | (_touched(line) & own)) & wanted:
+                    kept.add(line)
+                    wanted = wanted | globals_in(line)
+        return [line for line in lines if line in kept], wanted
+
+    def _is_users(self, module: str) -> bool:
+        top = module.partition(".")[0]
+        if top in (_OURS, "torch", "__main__", *sys.stdlib_module_names):
+            return top in self._packages
+        spec = find_spec(top)
+        places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+        is_local = places and not any(is_installed(Path(place)) for place in places)
+        return top in self._packages or bool(is_local)
 
     def is_carried(self, module: str) -> bool:
-        top = module.partition(".")[0]
-        if top == _OURS or top in self._packages:
-            return True
-        spec = None if top in ("torch", *sys.stdlib_module_names) else find_spec(top)
-        places = spec and (spec.submodule_search_locations or [spec.origin or ""])
-        if places and not any(is_installed(Path(place)) for place in places):
-            return True
+        """Any other becomes a requirement."""
+        if (top := module.partition(".")[0]) == _OURS or self._is_users(top):
+            with suppress(ImportError):  # Such as optional kernels, which then fail there as here.
+                return bool(import_module(module))
+            return False
         self._libraries.add(top)
         return False
 
@@ -83,9 +124,8 @@ class MixerCode:
 class _Imports(ast.NodeTransformer):
     """Points imports at the export's files, and turns `module.name` into an imported name."""
 
-    def __init__(self, code: MixerCode, module: str, tree: ast.Module, wanted: set[str]) -> None:
-        self._code, self._module = code, module
-        self._used = wanted | _mentioned(tree)
+    def __init__(self, code: MixerCode, module: str, used: set[str]) -> None:
+        self._code, self._module, self._used = code, module, used
         self._modules: dict[str, str] = {}
         self._added: dict[str, ast.stmt] = {}
         #: The modules of the user's that this one needs, each with a name in it.
@@ -105,7 +145,6 @@ class _Imports(ast.NodeTransformer):
         for alias in node.names:
             name = alias.asname or alias.name.partition(".")[0]
             if name in self._used and self._code.is_carried(alias.name):
-                import_module(alias.name)
                 self._modules[name] = alias.name if alias.asname else name
             elif name in self._used:
                 kept.append(ast.Import([alias]))
@@ -171,21 +210,6 @@ class _Imports(ast.NodeTransformer):
         return ast.ImportFrom(module.removeprefix(_MODEL), [ast.alias(name, alias)], 1)
 
 
-def _needed(statements: list[ast.stmt], wanted: set[str]) -> list[ast.stmt]:
-    """Those that define a wanted name or do something to it, and those that these need."""
-    statements = [line for line in statements if not _is_script(line)]
-    imports = [line for line in statements if isinstance(line, ast.Import | ast.ImportFrom)]
-    own = {name for line in statements if line not in imports for name in _defined(line)}
-    kept: set[ast.stmt] = set(imports)  # `_Imports` drops the names that go unused.
-    count = -1
-    while count < (count := len(kept)):
-        for line in statements:
-            if line not in kept and (set(_defined(line)) | (_touched(line) & own)) & wanted:
-                kept.add(line)
-                wanted |= _mentioned(line)
-    return [line for line in statements if line in kept]
-
-
 def _defined(node: ast.AST) -> Iterator[str]:
     if isinstance(node, _DEFINITIONS):
         yield node.name
@@ -193,7 +217,7 @@ def _defined(node: ast.AST) -> Iterator[str]:
         yield (node.asname or node.name).partition(".")[0]
     elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
         yield node.id
-    else:
+    elif not isinstance(node, ast.comprehension):
         for child in ast.iter_child_nodes(node):
             yield from _defined(child)
 
@@ -201,18 +225,10 @@ def _defined(node: ast.AST) -> Iterator[str]:
 def _touched(line: ast.stmt) -> set[str]:
     """What it may change, as `TABLE[key] = ...`, `op.register(...)` or `@register` would."""
     if isinstance(line, _DEFINITIONS):
-        return {name for decorator in line.decorator_list for name in _mentioned(decorator)}
+        return {name for decorator in line.decorator_list for name in globals_in(decorator)}
     if isinstance(line, ast.Assign):
-        return {name for target in line.targets for name in _mentioned(target)}
-    return set() if isinstance(line, ast.AnnAssign) else _mentioned(line)
-
-
-def _mentioned(node: ast.AST) -> set[str]:
-    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
-
-
-def _is_script(line: ast.stmt) -> bool:
-    return isinstance(line, ast.If) and ast.unparse(line.test) == "__name__ == '__main__'"
+        return {name for target in line.targets for name in globals_in(target)}
+    return set() if isinstance(line, ast.AnnAssign) else globals_in(line)
 
 
 def _source(module: ModuleType | None) -> Path | None:

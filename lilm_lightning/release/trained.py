@@ -57,7 +57,7 @@ class TrainedModel:
         _warn_of_edits(model, newest)
         mean = average_up_to(newest, average)
         model.load_state_dict(Weights(newest.path, mean.checkpoint).for_model(model), assign=True)
-        model.to(place, torch.float32).eval()
+        model.float().to(place).eval()  # `to` with a dtype would make complex buffers real.
         return cls(model, newest.tokenizer, mean)
 
     @property

@@ -1,17 +1,14 @@
 """Trying a user's mixer before it trains. One that peeks ahead would win every study."""
 
 import os
-import random
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lilm_lightning.errors import UserError
@@ -19,7 +16,7 @@ from lilm_lightning.model import Cache, LilmConfig
 from lilm_lightning.model.documents import Documents
 from lilm_lightning.model.layers import Block
 from lilm_lightning.model.rope import rotation_at
-from lilm_lightning.model.user_mixers import built_on_cpu
+from lilm_lightning.model.user_mixers import built_on_cpu, seeded
 from lilm_lightning.training import hardware
 
 # Of what the layer adds to a token. An FFT or a shared maximum leaks rounding errors far below it.
@@ -28,6 +25,8 @@ _LEAK = 1e-4
 _DISAGREEMENT = 2e-3
 # Up to this length, every position is tried as the first that changes.
 _SHORT = 128
+# A weight beyond this may hold a gate shut at first, which training can then open.
+_SHUT = 4.0
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
@@ -55,10 +54,7 @@ def _exact_and_isolated(device: torch.device) -> Iterator[None]:
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
-        with (
-            isolate_rng(include_cuda=False),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-        ):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
         torch.set_float32_matmul_precision(precision)
@@ -76,14 +72,19 @@ class _Trial:
         # A recurrence may blow up under much noise, or under any in what it starts with.
         for in_zeros, in_others in ((0.5, 0.5), (0.5, 0.02), (0.1, 0.0)):
             self.layer = built_on_cpu(config, index, seed=0)[0].to(device)
-            for weight in self.layer.parameters():
+            # A frozen one, such as a mask, stays what it is.
+            self.weights = [weight for weight in self.layer.parameters() if weight.requires_grad]
+            for weight in self.weights:
                 fan_in = weight[0].numel() if weight.ndim > 1 else 4
                 spread = (in_others if weight.any() else in_zeros) / fan_in**0.5
                 weight.add_(spread * self._noise(*weight.shape))
             self.buffers = {name: value.clone() for name, value in self.layer.named_buffers()}
-            if self.added(self.x).square().isfinite().all():
+            if self._is_finite():
                 return
         raise UserError(f"The mixer {self.kind} gives inf or NaN on {length:,} random tokens.")
+
+    def _is_finite(self) -> bool:
+        return bool(self.added(self.x).square().isfinite().all())
 
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device="cpu").to(self.device)
@@ -91,26 +92,33 @@ class _Trial:
     def added(self, x: Tensor, positions: Tensor | None = None, *rest: Any) -> Tensor:
         """What the layer adds to `x`, with the same buffers and random draws each time."""
         for name, value in self.buffers.items():
-            if (buffer := self.layer.get_buffer(name)).shape == value.shape:
-                buffer.copy_(value)
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
+            path, _, leaf = name.rpartition(".")
+            if (owner := self.layer.get_submodule(path)).get_buffer(leaf).shape == value.shape:
+                setattr(owner, leaf, value.clone())
         hardware.seed_device(self.device, 0)
         positions = torch.arange(x.size(1), device=x.device) if positions is None else positions
         rotation = rotation_at(positions, self.config.head_dim, self.config.rope_theta)
-        out: Tensor = self.layer(x.clone(), rotation, *(rest or [None]))
+        with seeded(0):
+            out: Tensor = self.layer(x.clone(), rotation, *(rest or [None]))
         return out - x
 
     def check(self, packs: bool) -> None:
+        self._require_always_causal(packs)
+        if packs:
+            self._require_documents_apart()
+        self._require_same_decoding()
+        if shut := [weight for weight in self.weights if (weight.abs() > _SHUT).any()]:
+            for weight in shut:
+                weight.clamp_(-1, 1)
+            if self._is_finite():
+                self._require_always_causal(packs)
+
+    def _require_always_causal(self, packs: bool) -> None:
         for trains in (True, False):
             self.layer.train(trains)
             self._require_causal(packed=False)
             if packs and self.layer.knows_documents:
                 self._require_causal(packed=True)
-        if packs:
-            self._require_documents_apart()
-        self._require_same_decoding()
 
     def _require_causal(self, packed: bool) -> None:
         x, length = self.x, self.x.size(1)

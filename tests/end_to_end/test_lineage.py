@@ -149,11 +149,15 @@ def test_a_warm_up_that_outlasts_the_run_is_pointed_out(fit):
 SCHEDULE = """\
 from lilm_lightning.optim import Cosine
 from helper import floor
+from math import floor as rounded
+self = 'of the file'
 SCALE = 1.0
 class Other: pass
 class Mine(Cosine):
     def height(self, *_):
-        return SCALE * floor()
+        return SCALE * floor() * rounded(1.5) * bool(self)
+if __name__ == "__main__":
+    print(1)
 """
 
 
@@ -163,6 +167,11 @@ class Mine(Cosine):
         ("mine.py", "SCALE = 1.0", "SCALE = 0.5", True),
         ("helper.py", "0.5", "0.4", True),
         ("mine.py", "SCALE *", "SCALE +", True),
+        ("mine.py", "floor as rounded", "ceil as rounded", True),
+        ("mine.py", "class Other", "@floor.register\ndef entry(): pass\nclass Other", True),
+        ("mine.py", "floor as rounded", "floor as rounded, pi as unused", False),
+        ("mine.py", "of the file", "of no method", False),
+        ("mine.py", "print(1)", "print(2)", False),
         ("mine.py", "class Other: pass", "# A comment.\nclass Other: x = 1", False),
     ],
 )

@@ -26,10 +26,24 @@ import lilm_lightning.model.layers as layers
 import tools.sums
 from lilm_lightning import LilmConfig, LilmModule
 from tools import halved
+from tools.sums import SHAPES, shape
+
+try:
+    from tools.kernels import quick
+except ImportError:
+    quick = None
 
 PASSWORD = "not for the export"
+config = {"key": PASSWORD}
+LETTERS = [x for x in PASSWORD]
+SHAPES["weight"] = 1.5
 RATES = {}
 RATES["first"] = torch.tensor(yaml.safe_load("0.5"))
+
+
+@shape
+def soft(x):
+    return x.tanh()
 
 
 class Decay(layers.Block):
@@ -40,9 +54,11 @@ class Decay(layers.Block):
         torch.nn.init.eye_(self.out.weight)
         self.rate = torch.nn.Parameter(RATES["first"].repeat(config.n_embd))
         self.register_buffer("signs", torch.randn(config.n_embd).sign(), persistent=False)
+        self.register_buffer("turn", torch.randn(1, dtype=torch.cfloat), persistent=False)
 
     def mix(self, x, rotation):
-        mixed = halved(tools.sums.recent(x, self.reach))
+        mixed = halved((quick or tools.sums.recent)(x, self.reach))
+        mixed = SHAPES["soft"](mixed) * SHAPES["weight"] * (self.turn * self.turn).real
         return self.out(mixed * self.rate * self.signs + self.floor)
 
 
@@ -59,6 +75,13 @@ if __name__ == "__main__":
     print(Decay, PASSWORD)
 """
 SUMS = """
+SHAPES = {}
+
+
+def shape(function):
+    return SHAPES.setdefault(function.__name__, function)
+
+
 def recent(x, reach):
     import torch.nn.functional as F
 
@@ -95,6 +118,7 @@ def users_files(isolated, monkeypatch):
     Path("tools").mkdir()
     Path("tools/__init__.py").write_text("from .sums import halved\n")
     Path("tools/sums.py").write_text(SUMS)
+    Path("tools/kernels.py").write_text("from a_library_for_gpus import quick")
     yield
     forget()
 

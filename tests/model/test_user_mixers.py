@@ -1,7 +1,10 @@
+import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from lilm_lightning.model import LilmModel
@@ -49,6 +52,49 @@ class OtherAttention(AttentionBlock):
     pass
 
 
+class Holding(Block):
+    def __init__(self, config, what):
+        super().__init__(config)
+        self.gain, self.out = nn.Parameter(torch.ones(1)), nn.Linear(config.n_embd, config.n_embd)
+        self.held = {
+            "alias": lambda: [self.gain],
+            "unregistered": lambda: {"a": nn.Linear(2, 2)},
+            "product": lambda: nn.Parameter(torch.ones(1)) * 0.1,
+            "complex": lambda: nn.Parameter(torch.ones(1, dtype=torch.cfloat)),
+            "twice": lambda: self.out,
+            "children": lambda: (self.out, nn.Tanh()),
+            "settings": lambda: [config.max_seq_len, config.attn_dropout_p > 0],
+            "draws": lambda: [np.random.rand(), random.random()],
+        }[what]()
+
+    def mix(self, x, rotation):
+        return self.held[0](x)
+
+
+def holding(what):
+    return {"class_path": f"{__name__}.Holding", "init_args": {"what": what}}
+
+
+class Uncounted(Block):
+    """It says nothing of its FLOPs, and has no Linear."""
+
+    def __init__(self, config, how):
+        super().__init__(config)
+        self.how, width = how, config.n_embd
+        self.heads = nn.Parameter(torch.randn(4, width // 4, width // 4))
+        self.lstm = nn.LSTM(width, width, batch_first=True)
+        self.filter = nn.Conv1d(width, width, 1, groups=width)
+
+    def mix(self, x, rotation):
+        return {
+            "heads": lambda: torch.einsum("bthi,hij->bthj", x.unflatten(2, (4, -1)), self.heads),
+            "lstm": lambda: self.lstm(x)[0],
+            "scores": lambda: F.scaled_dot_product_attention(*[x[None]] * 3, is_causal=True),
+            "filter": lambda: self.filter(x.mT).mT,
+            "no CPU": lambda: x.cuda(99),
+        }[self.how]().reshape(x.shape)
+
+
 def build(kind, **arguments):
     named = {"class_path": f"{__name__}.{kind}", "init_args": arguments}
     return LilmModel(replace(golden.CONFIG, n_layer=2, layer_types=[named, "conv"]))
@@ -77,6 +123,41 @@ def test_a_mixer_adds_its_own_flops(kind, flops):
 
 
 @pytest.mark.parametrize(
+    ("how", "length", "flops"),
+    [
+        ("heads", 8, 6 * 4 * 8 * 8),
+        ("lstm", 8, 6 * 8 * 32 * 32),
+        ("scores", 8, 12 * 32 * 8),
+        ("scores", 100_000, 12 * 32 * 100_000),
+        ("filter", 8, 0),
+        ("no CPU", 8, 0),
+    ],
+)
+def test_products_that_a_mixer_does_not_state_are_counted(how, length, flops):
+    model = build("Uncounted", how=how)
+    weights = sum(w.numel() for w in (*model.parameter_roles()["hidden"], model.head.weight))
+    before = torch.get_rng_state()
+    assert model.flops_per_token(length) == 6 * weights + flops
+    assert torch.equal(before, torch.get_rng_state()) and torch.backends.mkldnn.enabled
+
+
+def test_a_stage_renews_what_came_from_the_config_and_leaves_modules_alone():
+    model = LilmModel(
+        replace(golden.CONFIG, layer_types=[holding("children"), holding("settings")])
+    )
+    model.reconfigure(replace(model.config, max_seq_len=777, attn_dropout_p=0.5))
+    assert model.layers[0].held[0] is model.layers[0].out and model.layers[1].held == [777, True]
+
+
+def test_numpys_and_pythons_draws_are_the_same_wherever_the_model_is_built():
+    before = np.random.get_state()[1].tolist(), random.getstate()
+    first = build("Holding", what="draws").layers[0].held
+    assert before == (np.random.get_state()[1].tolist(), random.getstate())
+    np.random.rand(), random.random()
+    assert build("Holding", what="draws").layers[0].held == first
+
+
+@pytest.mark.parametrize(
     ("kind", "message"),
     [
         ("nowhere.Decay", "No module named 'nowhere'"),
@@ -89,6 +170,9 @@ def test_a_mixer_adds_its_own_flops(kind, flops):
         ({"class_path": f"{__name__}.Own", "init_args": {"strat": 1}}, "'strat'"),
         ({"class_path": "conv", "init_args": {"size": 1}}, "'size'"),
         ({"class_path": f"{__name__}.Own", "start": 1}, "its init_args"),
+        *((holding(w), "plain attribute held") for w in ("alias", "unregistered", "product")),
+        (holding("twice"), "out.weight again as held.weight"),
+        (holding("complex"), "held of .* is complex"),
         (3, "a list of names"),
     ],
     ids=str,

@@ -38,6 +38,7 @@ PEEKING = {
     "batch": lambda layer, x: x + x.roll(1, 0),
     "batch norm": lambda layer, x: layer.norm(x.mT).mT,
     "behind a zero": lambda layer, x: x + layer.gate * ahead(x),
+    "behind a shut gate": lambda layer, x: x + layer.shut.sigmoid() * ahead(x),
     "in training": lambda layer, x: ahead(x) if layer.training else x,
     "in evaluation": lambda layer, x: x if layer.training else ahead(x),
     "no gradient": lambda layer, x: x * (ahead(x) > 0),
@@ -52,6 +53,7 @@ CAUSAL = {
         F.dropout(x, 0.5, layer.training) * (1 + layer.training * random.random())
     ),
     "shared maximum": lambda layer, x: (e := (x - x.max()).exp()) / e.cumsum(1),
+    "frozen mask": lambda layer, x: layer.mask[: x.size(1), : x.size(1)] @ x * layer.repeated,
     "near one": lambda layer, x: (layer.rate ** torch.arange(x.size(1))[:, None] * x).cumsum(1),
 }
 OTHERS = {"length": lambda layer, x: x.cumsum(1) / x.size(1), "shape": lambda layer, x: x[..., 1:]}
@@ -63,6 +65,9 @@ class Mixer(Block):
         self.how, self.norm = (PEEKING | CAUSAL | OTHERS)[how], nn.BatchNorm1d(config.n_embd)
         self.gate = nn.Parameter(torch.zeros(1))
         self.rate = nn.Parameter(torch.full((config.n_embd,), 0.999))
+        self.shut = nn.Parameter(torch.full((1,), -15.0))
+        self.mask = nn.Parameter(torch.ones(300, 300).tril(), requires_grad=False)
+        self.register_buffer("repeated", torch.ones(1).expand(config.n_embd))
         self.out = BranchOutput(config.n_embd, config.n_embd)
         nn.init.zeros_(self.out.weight)
 
