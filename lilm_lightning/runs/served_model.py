@@ -2,7 +2,7 @@
 
 import json
 import threading
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lilm_lightning.data.tokens.backend import without_control_tokens
 from lilm_lightning.data.tokens.chat_encoder import ChatEncoder
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
+from lilm_lightning.data.tokens.continuation import Continuation
 
 
 class Continuer:
@@ -25,7 +26,6 @@ class Continuer:
             roles and {"source": self._tokenizer.chat_template, **roles}
         )
         self._chat = ChatEncoder(definition, template) if template else None
-        self._has_byte_fallback = "<0x80>" in self._tokenizer.get_vocab()
         model: Any = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
         self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
         # A server answers in threads, and transformers draws from the global random state.
@@ -71,19 +71,18 @@ class Continuer:
                 max_new_tokens=int(count),
                 **(sampling if temperature else {"do_sample": False}),
             )
-        stops = self._model.generation_config.eos_token_id
-        stops = stops if isinstance(stops, list) else [stops]
-        return self._text(prompt, [i for i in ids[len(prompt) :].tolist() if i not in stops])
+        answer = Continuation(self, prompt)
+        for token in ids[len(prompt) :].tolist():
+            answer.add(token)
+        return answer.text
 
-    def _text(self, prompt: list[int], new: list[int]) -> str:
-        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
-        if self._has_byte_fallback:
-            # There, an incomplete character garbles the whole ones in front of it.
-            ends = range(len(new), max(len(new) - 4, -1), -1)
-            new = next((new[:end] for end in ends if decode(new[:end])[-1:] != "\ufffd"), new)
-        before, after = decode(prompt), decode(prompt + new)
-        text = after[len(before) :] if after.startswith(before) else decode(new)
-        return str(text.rstrip("\ufffd"))
+    @property
+    def stop_ids(self) -> list[int]:
+        stops = self._model.generation_config.eos_token_id
+        return stops if isinstance(stops, list) else [stops]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.backend_tokenizer.decode(ids))
 
 
 def _plain(value: Any) -> Any:

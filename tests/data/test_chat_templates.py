@@ -13,6 +13,7 @@ from lilm_lightning.data.token_cache import cache_root, digest, write_record
 from lilm_lightning.data.tokens import published
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.chat_setup import for_chat
+from lilm_lightning.data.tokens.chat_template import CHATML
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
@@ -214,7 +215,7 @@ def test_a_tokenizer_keeps_its_own_template_until_it_is_needed(place):
     own = Tokenizer.from_state(load_pretrained("model").state())
     assert own.chat is None and own.fingerprint == plain.fingerprint
     assert (for_chat(own).chat.source, for_chat(own).added) == (source, ())
-    assert for_chat(own, "chatml").chat.is_chatml
+    assert for_chat(own, "chatml").chat.source == CHATML
     assert set(for_chat(ByteTokenizer(), "model").added) == {"[INST]", "[/INST]", "</s>"}
 
 

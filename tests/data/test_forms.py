@@ -173,6 +173,7 @@ def test_history_system_and_weights(extension):
         ({"messages": [json.dumps(turn) for turn in turns("q", "42")]}, {}),
         ({"messages": repr(turns("q", "42")).replace("}, {", "}\n {")}, {"column": "messages"}),
         ({"messages": turns("q", "42"), "tools": None, "system": "", "images": []}, {}),
+        ({"messages": [turn | {"weight": "1"} for turn in turns("q", "42")]}, {}),
         ({"instruction": "q", "input": None, "output": 42}, {}),
         ({"text": "x", "instruction": "q", "output": "42"}, {"form": "alpaca"}),
         ({"text": "x", "messages": turns("q", "42")}, {"column": "messages"}),

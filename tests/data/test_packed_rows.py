@@ -1,6 +1,7 @@
 """From cached conversations to batches."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -105,6 +106,23 @@ def test_long_conversations_are_cut_at_a_turn_where_one_fits_and_are_counted():
     )
     whole = chats(LONG.values(), seq_len=longest, val_fraction=0)
     assert sorted(one_pass(whole)) == sorted(map(as_segment, LONG.values()))
+
+
+def test_empty_answers_are_counted():
+    data = chats([["a", "", "b", "c"], ["d", ""], ["", "e"]], val_fraction=0)
+    data.prepare("fit")
+    assert data.notes()[-1] == "warning: chats: 2 empty answers, scored as a stop."
+
+
+def test_rows_of_one_conversation_each_name_the_length_that_would_fill_them():
+    def note(seq_len):
+        data = chats([["q" * 100, "a" * n] for n in (20, 21, 22)], seq_len=seq_len, val_fraction=0)
+        data.prepare("fit")
+        return data.notes()[-1]
+
+    length, fill = re.search(r"At a seq_len of (\d+) they would be (.+%) full", note(256)).groups()
+    assert f"3 rows of {length} tokens, {fill} full" in note(int(length))
+    assert "would" not in note(int(length)) + note(512)
 
 
 def test_a_source_of_which_nothing_fits_is_refused_with_the_length_it_needs():

@@ -41,6 +41,8 @@ class Packing:
     too_long: int = 0
     in_windows: int = 0
     unscored: int = 0
+    #: Answers that are only the token that ends them, as a blank cell gives.
+    empty_answers: int = 0
 
     @property
     def fill(self) -> float:
@@ -48,20 +50,25 @@ class Packing:
 
     def __str__(self) -> str:
         kept = self.conversations - self.too_long - self.unscored
-        return (
+        said = (
             f"{kept:,} conversation{'s' * (kept != 1)} in {self.rows:,} "
             f"row{'s' * (self.rows != 1)} of {self.seq_len:,} tokens, {self.fill:.1%} full and "
             f"{self.scored_tokens / (self.rows * self.seq_len):.0%} scored"
         )
+        # Where no two share a row, the rest of each is padding that a shorter row would not have.
+        snug = self.tokens / (self.rows * self.longest)
+        is_roomy = 1 < self.rows == kept and snug > self.fill + 0.05
+        return said + f". At a seq_len of {self.longest:,} they would be {snug:.1%} full" * is_roomy
 
     def losses(self) -> str:
-        """Empty if every conversation is there, and whole."""
+        """Empty if every conversation is there and whole, and every answer says something."""
         counts = {
             "cut after a turn": self.cut_at_turn,
             "cut inside the first answer": self.cut_in_answer,
             "left out, as no answer starts within a row": self.too_long,
             "scored in several windows": self.in_windows,
             "left out, with nothing to score": self.unscored,
+            f"empty answer{'s' * (self.empty_answers != 1)}, scored as a stop": self.empty_answers,
         }
         said = "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
         is_short = self.longest > self.seq_len
@@ -139,6 +146,7 @@ def _packed(text: EvalText, seq_len: int, stride: int | None) -> ConversationRow
         scored = text.scored(int(bounds[0]), int(bounds[-1])).copy()
         scored[bounds[:-1] - bounds[0]] = False  # The separator of a row that has no labels.
         spans = _answered(scored, bounds - bounds[0], counts)
+        counts.update(empty_answers=_empty_answers(text, scored, int(bounds[0])))
         longest = max(longest, int((spans[:, STOP] - spans[:, START] - 1).max(initial=0)))
         if stride:
             spans = _in_windows(spans, scored, seq_len, stride, counts)
@@ -162,6 +170,14 @@ def _blocks(bounds: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
         last = min(int(bounds.searchsorted(bounds[first] + _BLOCK_TOKENS)), len(bounds) - 1)
         yield bounds[first : last + 1]
         first = last
+
+
+def _empty_answers(text: EvalText, scored: NDArray[np.bool_], start: int) -> int:
+    is_alone = scored & ~np.r_[False, scored[:-1]] & ~np.r_[scored[1:], False]
+    if not is_alone.any():
+        return 0
+    ids = text.read(start, start + len(scored))[is_alone]
+    return int(np.isin(ids, text.tokenizer.stop_ids).sum())
 
 
 def _last_turn_end(scored: NDArray[np.bool_], limits: NDArray[np.int64]) -> NDArray[np.int64]:

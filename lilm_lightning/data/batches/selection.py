@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from lilm_lightning.data.batches.packed import pack, unpack
+from lilm_lightning.data.batches.array_text import pack, unpack
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, TOKENS, Corpus, sizes_before
 from lilm_lightning.data.tokens.stream import overlaps

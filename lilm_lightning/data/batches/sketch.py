@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from lilm_lightning.data import token_cache
+from lilm_lightning.data.batches.array_text import pack, unpack
 from lilm_lightning.data.batches.holdout import divide, held_chunks
-from lilm_lightning.data.batches.packed import pack, unpack
 from lilm_lightning.data.batches.selection import EvalText, Selection
 from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, Corpus, Held
 from lilm_lightning.data.tokens.progress import progress_bar

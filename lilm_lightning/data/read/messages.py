@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 #: Finding the answers takes time in the square of this.
 MOST_MESSAGES = 2000
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -218,7 +219,7 @@ def _message(turn: Message) -> Message | None:
     if role_name(turn) in _CALL_ROLES and not calls:
         content, calls = None, content
     calls = [_call(call) for call in _items(calls, "has a tool call that")]
-    reasoning = _first(turn, "reasoning_content", "reasoning", "thinking")
+    reasoning = _first(turn, *REASONING_KEYS)
     if calls and role != "assistant":
         raise BadRecord("has tool calls, which only the assistant can make")
     if content is None and role == "system":
@@ -259,9 +260,9 @@ def _part_text(part: Any) -> str:
 def _is_weighted(turn: Message) -> bool:
     for key, yes in _WEIGHTS.items():
         if (value := turn.get(key)) is not None:
-            if value not in (0, 1):
+            if value not in (0, 1, "0", "1"):
                 raise BadRecord(f"has the {key} {_shown(value)}, but it can only be 0 or 1")
-            return bool(value == yes)
+            return int(value) == yes
     return True
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from lilm_lightning.data.read.messages import Conversation, Message, conversation_of
+from lilm_lightning.data.read.messages import REASONING_KEYS, Conversation, Message, conversation_of
 from lilm_lightning.data.tokens.backend import Ids, encode_with, without_control_tokens
 from lilm_lightning.data.tokens.chat_template import ChatTemplate, TemplateFault
 from lilm_lightning.errors import UserError
@@ -60,8 +60,7 @@ class ChatEncoder:
         self._aliases = {token: f"{secret}{number:05}" for number, token in enumerate(control)}
         self._backend, self._ids = _with_aliases(tokenizer_json, self._aliases)
         self._shown: set[tuple[Any, ...]] = set()
-        keys = ("reasoning_content", "thinking", "reasoning")
-        used = (k for k in keys if re.search(rf"""[.'"]{k}\b""", self._template.source))
+        used = (k for k in REASONING_KEYS if re.search(rf"""[.'"]{k}\b""", self._template.source))
         self._reasoning_key = next(used, None)
 
     @cached_property
@@ -225,7 +224,7 @@ def _require_whole(turns: list[Message], number: int, span: str) -> None:
     parts = [said, *(call["function"]["name"] for call in turn.get("tool_calls", ()))]
     if is_last:
         parts += [thought.partition("</think>")[0].rpartition("<think>")[2]]
-        parts += [turn.get(key, "") for key in ("reasoning_content", "thinking", "reasoning")]
+        parts += [turn.get(key, "") for key in REASONING_KEYS]
     shown = "".join(span.split())
     if not all("".join(part.split()) in shown for part in parts):
         raise TemplateFault(f"it does not put all of message {number + 1} before its stop token")

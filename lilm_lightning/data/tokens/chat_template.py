@@ -76,11 +76,6 @@ class ChatTemplate:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
 
     @property
-    def is_chatml(self) -> bool:
-        """Whether it is the built-in one."""
-        return self.source == CHATML
-
-    @property
     def portable(self) -> str:
         """The source with its variables set, so that no other program's idea of them counts."""
         lines = (

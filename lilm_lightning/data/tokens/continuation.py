@@ -1,13 +1,21 @@
 """The text of tokens that a model writes one by one."""
 
 from collections.abc import Sequence
-
-from lilm_lightning.data.tokens.tokenizer import Tokenizer
+from typing import Protocol
 
 # What the first bytes of a character decode as.
 _INCOMPLETE = "\ufffd"
 _LONGEST_CHARACTER = 4
 _MOST_PENDING = 32
+
+
+class _Tokenizer(Protocol):
+    """Not the class itself, which a served model has to do without."""
+
+    @property
+    def stop_ids(self) -> Sequence[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 class Continuation:
@@ -19,7 +27,7 @@ class Continuation:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str] = ()
+        self, tokenizer: _Tokenizer, prompt: Sequence[int], stops: Sequence[str] = ()
     ) -> None:
         self.text = ""
         self.has_ended = False
