@@ -10,6 +10,7 @@ from lilm_lightning.data.read.hub_files import download_if_there
 from lilm_lightning.data.read.impostors import refuse_impostor
 from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
+from lilm_lightning.data.tokens.template_file import template_source
 from lilm_lightning.data.tokens.tokenizer import EOT_TOKEN, HuggingFaceTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
 
@@ -70,6 +71,7 @@ def _fetch(repo: str, revision: str | None) -> Path:
 
 def _from_file(path: Path) -> Tokenizer:
     refuse_impostor(f"data.tokenizer: {path}", path.read_bytes(), "json", True, False)
+    template = template_beside(path.with_name(_CONFIG))
     try:
         spec = json.loads(path.read_bytes())
         # Spelt one way, so that the fingerprint ignores how the file was saved.
@@ -81,7 +83,7 @@ def _from_file(path: Path) -> Tokenizer:
             tokenizer.end_tokens, tokenizer.closing_token = tuple(ends["all"]), ends["closing"]
     except Exception as error:  # `tokenizers` raises the base class
         raise UserError(f"data.tokenizer: {path} is not a tokenizer.json ({error}).") from None
-    tokenizer.own_template = template_beside(path.with_name(_CONFIG))
+    tokenizer.own_template = template
     return tokenizer
 
 
@@ -105,18 +107,8 @@ def _template_in(config: dict[str, Any], file: Path) -> ChatTemplate | None:
     variables = {f"{name}_token": _spelt(token) for name, token in tokens.items() if token}
     if source and (ours := config.get("lilm")):  # An export knows its tokens' roles.
         return ChatTemplate.from_state({"source": source, **ours})
-    return ChatTemplate(source, variables) if source else None
-
-
-def template_source(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        raise UserError(f"The chat template {path} is not UTF-8. Save it as that.") from None
-    return text.replace("\r\n", "\n")
+    # An empty file is a faulty template, where no file means that there is none.
+    return ChatTemplate(source or "", variables) if source or file.is_file() else None
 
 
 def _spelt(token: Any) -> str:
