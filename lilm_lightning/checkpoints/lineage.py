@@ -76,7 +76,7 @@ def _worked_out(checkpoint: Checkpoint, data: LilmDataModule) -> History:
     # Source's own equality would take a starred password for a difference.
     if list(map(repr, then["train"])) == list(map(repr, now["train"])):
         data.prepared.corpus("train", data.source_names("train")[0])  # Its own error is better.
-        raise CorpusChanged("train", now["train"][0])
+        raise CorpusChanged("train", now["train"][0], is_format_1=True)
     if data.holds_out:
         print(_UNKNOWN.format(checkpoint.path), file=sys.stderr)
     return unknown

@@ -10,7 +10,8 @@ from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.data import History, LilmDataModule, Source, Tokenizer
 from lilm_lightning.data.batches.conversation_rows import training_rows
 from lilm_lightning.data.batches.selection import Selection, document_starts, documents
-from lilm_lightning.data.tokens.preparation import prepare_corpus, writing_cache
+from lilm_lightning.data.tokens.earlier_runs import prepare_as_before
+from lilm_lightning.data.tokens.preparation import writing_cache
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.training.step_counting import planned_steps
@@ -107,7 +108,7 @@ def _open(data: LilmDataModule, history: History, name: str, content: str) -> Se
     for source in [*given[:1], *([Source(**known)] if known else [])]:
         try:
             with writing_cache():
-                corpus = prepare_corpus(name, source, "train", data.tokenizer, fingerprint)
+                corpus = prepare_as_before(name, source, "train", data.tokenizer, fingerprint)
         except UserError as error:
             problem = str(error).rstrip(".")
             continue

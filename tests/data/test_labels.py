@@ -9,6 +9,9 @@ import pyarrow.parquet
 import pytest
 
 from lilm_lightning.data import Source
+from lilm_lightning.data.read.listing import list_files
+from lilm_lightning.data.tokens import preparation, shard_writer
+from lilm_lightning.data.tokens.earlier_runs import prepare_as_before
 from lilm_lightning.data.tokens.preparation import prepare_corpus
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
@@ -102,3 +105,24 @@ def test_a_lost_mask_is_made_again():
     table("a.jsonl", [{"input_ids": [1, 2, 3], "labels": [NO, NO, 3]}])
     Path(prepared("a.jsonl").stream.files[0].mask.path).unlink()
     assert targets(prepared("a.jsonl")) == [3]
+
+
+def test_entries_of_the_second_readers_serve_text_and_the_runs_that_began_on_them(monkeypatch):
+    ids = table("a.jsonl", [{"input_ids": [EOT, 1, 2], "labels": [NO, NO, 2]}])
+    text = table("b.jsonl", [{"text": "ab"}])
+    with monkeypatch.context() as patch:
+        for module in preparation, shard_writer:
+            patch.setattr(module, "READERS_VERSION", 2)
+        text_then = prepared(text)
+        key = shard_writer.source_key(
+            list_files(Source(ids), "train"), Source(ids), ByteTokenizer()
+        )
+        for module in preparation, shard_writer:
+            patch.setattr(module, "source_key", lambda *_: key)
+        patch.setattr(Source, "readers_version", 2)
+        ids_then = prepared(ids)
+    assert prepared(text).stream.files == text_then.stream.files
+    assert ids_then.stream.read(0, 3).tolist() == [EOT, 1, 2]
+    assert prepared(ids).stream.read(0, 4).tolist() == [EOT, EOT, 1, 2]
+    again = prepare_as_before("a", Source(ids), "train", ByteTokenizer(), ids_then.fingerprint)
+    assert again.fingerprint == ids_then.fingerprint

@@ -8,12 +8,15 @@ import pytest
 import torch
 
 from lilm_lightning import LilmDataModule
+from lilm_lightning.checkpoints import lineage
+from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from tests import stored_server
 from tests.processes import REPOSITORY, callback, lightning
 from tests.records import checkpoints, curve, info, mlflow_curve, mlflow_runs, only_run
 
 # Each run was stopped after step 2 of 4. Uninterrupted, it ends with this validation loss.
 RUNS = {"adamw": 5.292531, "fsdp-muon": 5.318775}
+LABELLED = 5.439648
 STORED = REPOSITORY / "tests/fixtures/format-1"
 # What the release that wrote the fixtures computes from them.
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -70,6 +73,48 @@ def test_a_stored_config_repeats_its_run(name):
     lightning("fit", "--config", run / "config.yaml", "--name=again", code=None)
     again = curve(only_run("again"))
     assert {step: again[step] for step in curve(run)} == pytest.approx(curve(run), abs=1e-5)
+
+
+def test_a_stored_run_goes_on_without_the_labels_that_it_began_without(command):
+    run, given = only_run("labelled"), "--ckpt_path=labelled"
+    command("validate", given, "--trainer.logger=false")
+    assert curve(only_run("labelled-validate"), "val/loss")[2] == pytest.approx(
+        curve(run, "val/loss")[2], abs=1e-5
+    )
+    rows = command("inspect", given, "--step=1").out
+    assert "labels of labelled.jsonl are ignored" in command("fit", given).err
+    assert curve(only_run("labelled"), "val/loss")[4] == pytest.approx(LABELLED, abs=1e-5)
+    # Its checkpoint now has a history, which must lead to the same tokens.
+    assert command("inspect", given, "--step=1").out == rows
+    assert "are ignored" in command("fit", given, "--trainer.max_steps=5", "--name=longer").err
+    assert curve(only_run("longer"), "val/tokens")[5] == curve(run, "val/tokens")[2]
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.3])
+def test_a_run_from_its_weights_follows_the_labels_and_keeps_the_hold_out(command, fraction):
+    start = ["--model.init_from=labelled", "--name=child", f"--data.val_fraction={fraction}"]
+    assert (
+        "warning"
+        not in command("fit", "--config", only_run("labelled") / "config.yaml", *start).err
+    )
+    before, after = (Checkpoint.find(name) for name in ("labelled", "child"))
+    data = LilmDataModule(**before.settings["data"])
+    lineage.go_on_from(data, before)
+    assert [entry[0] for entry in after.history.held] == [entry[0] for entry in data.inherited.held]
+    # Each row has a start and four tokens of a prompt. The end of the last one now counts too.
+    unlabelled = 4 * len(after.history.held) - 1
+    scored = curve(only_run("labelled"), "val/tokens")[2] - unlabelled
+    assert curve(only_run("child"), "val/answer_tokens")[4] == scored
+
+
+@pytest.mark.parametrize(("columns", "code"), [(["labels"], 0), (["labels", "input_ids"], 1)])
+def test_only_an_edit_of_what_a_stored_run_read_stops_it(command, columns, code):
+    """Labels that are shifted by one are refused today, and were not looked at then."""
+    rows = list(map(json.loads, Path("labelled.jsonl").read_text().splitlines()))
+    shifted = (row | {name: [*row[name][1:], 97] for name in columns} for row in rows)
+    Path("labelled.jsonl").write_text("".join(json.dumps(row) + "\n" for row in shifted))
+    printed = command("fit", "--ckpt_path=labelled", code=code).err
+    assert ("corpus has changed" if code else "are ignored") in printed
 
 
 def test_a_stored_study_is_not_run_again():

@@ -16,7 +16,8 @@ from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.data.tokens.corpus import Corpus
-from lilm_lightning.data.tokens.preparation import prepare_corpus, writing_cache
+from lilm_lightning.data.tokens.earlier_runs import prepare_as_before
+from lilm_lightning.data.tokens.preparation import writing_cache
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import is_redacted, redact
@@ -25,10 +26,15 @@ from lilm_lightning.redaction import is_redacted, redact
 class CorpusChanged(UserError):
     """Other data under another setting is a new experiment. Under the same, it is an accident."""
 
-    def __init__(self, split: str, source: Source) -> None:
+    def __init__(self, split: str, source: Source, *, is_format_1: bool = False) -> None:
+        misread = (
+            "\nIf they are as they were, version 0.1 misread them, and CHANGELOG.md has the way on."
+        )
         super().__init__(
             f"The corpus has changed since the checkpoint was saved: {source.shown} (data.{split})."
             "\nRestore the files, or put the new text under a new path to start a new run."
+            + misread
+            * is_format_1
         )
 
 
@@ -60,7 +66,10 @@ class PreparedData:
             source = self._sources[split][name]
             expected = self._expected(split, name)
             with writing_cache():
-                corpus = prepare_corpus(name, source, split, self._tokenizer, expected)
+                arguments = name, source, split, self._tokenizer, expected
+                corpus = prepare_as_before(
+                    *arguments, is_format_1=self.is_format_1, notes=self.notes
+                )
             if expected not in (None, corpus.fingerprint):
                 raise CorpusChanged(split, source)
             self._corpora[split, name] = corpus

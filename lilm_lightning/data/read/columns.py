@@ -20,6 +20,10 @@ _TARGET_MASKS = (
 )
 
 
+class BadLabels(UserError):
+    """A row's labels cannot be followed."""
+
+
 class Record(NamedTuple):
     #: Such as "a.jsonl, line 7".
     place: str
@@ -56,9 +60,10 @@ class Columns:
         plain = self.ids.strip().casefold()
         # chosen_input_ids goes with chosen_labels.
         prefix = plain.removesuffix(_IDS) if plain.endswith(_IDS) else ""
+        labels = () if source.readers_version == 1 else (*_LABELS, *_TARGET_MASKS)
         self._companions = {
             kind: name
-            for kind in (_ATTENTION, *_LABELS, *_TARGET_MASKS)
+            for kind in (_ATTENTION, *labels)
             if (name := spelling(found, prefix + kind)) and name != self.ids
         }
         if self._companions.keys() <= {_ATTENTION}:
@@ -83,7 +88,7 @@ class Columns:
         if self.ids == self.content:
             return Record(place, ids, scored)
         if scored and not all(scored[1:]):
-            raise UserError(
+            raise BadLabels(
                 f"{place} has both text and token ids of which only some are labelled. Set the "
                 f"source's `column` to {self.ids} to train on those, or {self.content} for all."
             )
@@ -99,7 +104,7 @@ class Columns:
             if not isinstance(values := row[name], list):
                 continue  # the class or weight of a whole row says nothing of its tokens
             if len(values) != len(ids):
-                raise UserError(
+                raise BadLabels(
                     f"{place}: {name} has {len(values)} values, but {self.ids} has {len(ids)}. "
                     "Give one value for each token, or remove that column."
                 )
@@ -111,7 +116,7 @@ class Columns:
             elif all(value in (0, 1) for value in values):
                 counted = list(map(bool, values))
             else:
-                raise UserError(
+                raise BadLabels(
                     f"{place}: {name} may hold only 0 and 1, since all targets weigh the same."
                 )
             scored = list(map(min, scored, counted)) if scored else counted
@@ -122,7 +127,7 @@ def _labelled(ids: list[Any], labels: list[Any], place: str) -> list[bool]:
     for position, (token, label) in enumerate(zip(ids, labels, strict=True)):
         if label not in (token, _NO_LABEL):
             shifted = all(a in (b, _NO_LABEL) for a, b in zip(labels, ids[1:], strict=False))
-            raise UserError(
+            raise BadLabels(
                 f"{place} has {label!r} at position {position}, where the token is {token!r}. "
                 + "The labels look shifted by one, which training does itself. " * shifted
                 + f"A label must be its own token's id, or {_NO_LABEL} to leave the token unscored."

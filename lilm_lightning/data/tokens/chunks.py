@@ -60,7 +60,7 @@ def read_chunks(
                 elif isinstance(value, Conversation):
                     yield from _conversation_chunks(value)
                 elif value is not None and value != []:
-                    yield from _id_chunks(value, scored, tokenizer, place)
+                    yield from _id_chunks(value, scored, tokenizer, place, source)
             except UnicodeEncodeError as error:
                 raise UserError(
                     f"{place}: {error.object[error.start]!a} is half of a "
@@ -229,7 +229,7 @@ def _cut(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _id_chunks(
-    value: Any, scored: list[bool] | None, tokenizer: Tokenizer, place: str
+    value: Any, scored: list[bool] | None, tokenizer: Tokenizer, place: str, source: Source
 ) -> Iterator[Chunk]:
     if not isinstance(value, list) or set(map(type, value)) != {int}:
         raise UserError(
@@ -247,7 +247,7 @@ def _id_chunks(
         # A labelled end-of-text stays in its row, and so is a target whatever row comes next.
         stop = len(ids) if scored[-1] else start + len(body)
         # A row leaves out the stream's end-of-text before a prompt, so the prompt keeps its own.
-        if start and not scored[start]:
+        if start and not scored[start] and source.readers_version != 2:
             start, scored = 0, [False, *scored[1:]]
         mask = np.array(scored[start:stop])
         yield Chunk(ids[start:stop], len(mask) + 1, 0, hash_ids(body), mask)

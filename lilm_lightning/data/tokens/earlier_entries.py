@@ -1,7 +1,8 @@
 """Which of the cache entries that version 0.1 made can still be trusted.
 
 It ignored labels, took a bare quote for the start of a field, read whatever stood in for a file,
-and did not count the text that a tokenizer loses.
+and did not count the text that a tokenizer loses. The readers after it, of version 2, read text as
+today's do, but dropped the token that starts a labelled prompt.
 """
 
 from contextlib import closing
@@ -15,7 +16,7 @@ from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 
 #: Part of the keys of newer entries. Raise it whenever the same input would give other tokens.
-READERS_VERSION = 2
+READERS_VERSION = 3
 _LARGEST_STAND_IN = 1 << 16
 
 

@@ -78,7 +78,8 @@ def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> s
     stamps = [(file.identity, file.format, file.stamp) for file in files]
     chat = [tokenizer.fingerprint, tokenizer.chat.state()] if tokenizer.chat else None
     check = None if gives_all_back(tokenizer) else "round trip"
-    later = filter(None, (source.form, chat, check))  # which leave the usual keys as they were
+    # These leave the usual keys as they were.
+    later = filter(None, (source.form, chat, check, source.readers_version))
     return token_cache.digest(SHARD_BYTES, tokenizer.text_fingerprint, options, stamps, *later)
 
 
@@ -202,6 +203,9 @@ class ShardWriter:
         first = self._finished(f"{earlier}/0")
         if first and first.kinds == ["text"] and were_read_right(task, self.source, self.tokenizer):
             return earlier
+        second = f"shards/{token_cache.digest(*key, 2)}"
+        if (first := self._finished(f"{second}/0")) and first.kinds == ["text"]:
+            return second
         return f"shards/{token_cache.digest(*key, READERS_VERSION)}"
 
     def _shard_contents(
