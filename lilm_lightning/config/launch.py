@@ -105,6 +105,7 @@ def evaluate(command: str, arguments: list[str]) -> int:
         raise UserError("--average needs a run.\nGive it with --ckpt_path.")
     plan = run_choice.new_run(experiment, str(trainer.precision))
     plan.name += f"-{command}"
+    plan.tags |= _training_cost(experiment)
     if checkpoint and count > 1:
         average = average_up_to(checkpoint, count)
         trainer.strategy.checkpoint_io = ReplacingWeights(average.checkpoint.weights)
@@ -114,3 +115,15 @@ def evaluate(command: str, arguments: list[str]) -> int:
     path = checkpoint.path if checkpoint else None
     score(command, trainer, recorder, Launch(module, data, plan, path, notes, str))
     return 0
+
+
+def _training_cost(experiment: Experiment) -> dict[str, str]:
+    """What the run of the scored weights had spent on them, where that is known."""
+    saved = experiment.checkpoint or (experiment.weights.checkpoint if experiment.weights else None)
+    if not (saved and saved.tokens_seen):
+        return {}
+    estimate = saved.tokens_seen * experiment.module.model.flops_per_token(saved.seq_len)
+    return {
+        "scored.tokens": str(saved.tokens_seen),
+        "scored.flops": str(round(saved.flops_seen or estimate)),
+    }

@@ -19,6 +19,8 @@ from lilm_lightning.studies.sweep.trial_dir import FAILED
 
 RUNS = Path("runs")
 _STATES = {"RUNNING": "running", "KILLED": "interrupted", "FAILED": "crashed"}
+# A run that only scores has the cost of its weights in these tags.
+_SCORED_COST = {"train/tokens": "scored.tokens", "train/flops": "scored.flops"}
 
 
 class Run:
@@ -34,7 +36,7 @@ class Run:
     def final(self, metric: str) -> float | None:
         """The value at the last step. The score of an earlier checkpoint is not the run's."""
         if not (curve := self.curves.get(metric)):
-            return None
+            return self.count(_SCORED_COST[metric]) if metric in _SCORED_COST else None
         if metric in ("perf/tokens_per_second", "perf/mfu"):
             values = list(curve.values())
             return statistics.median(values[1:] or values)  # The first step warms up.
