@@ -21,6 +21,8 @@ from lilm_lightning.checkpoints.checkpoint_file import (
     read_checkpoint,
 )
 from lilm_lightning.checkpoints.imported import IMPORTED_TAG, ImportedModel
+from lilm_lightning.checkpoints.imported_tokenizer import has_tokens_of
+from lilm_lightning.checkpoints.own_export import ExportedTokenizer, refuse_gguf
 from lilm_lightning.data import History, LilmDataModule, Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.run_folder import RunFolder
@@ -86,6 +88,7 @@ class Checkpoint:
         """
         if model := ImportedModel.find(ckpt_path, root):
             return replace(cls.of_imported(model), weights=model.weights())
+        refuse_gguf(Path(ckpt_path).expanduser())
         if Path(ckpt_path).expanduser().is_file():
             return cls.read(Path(ckpt_path).expanduser())
         run = _find_run(str(ckpt_path), root, name, fetches)
@@ -178,6 +181,21 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_state(self.tokenizer_state)
+
+    def tokenizer_for(self, given: Tokenizer) -> Tokenizer | None:
+        """Its own, if `given` is that one as a setting loads it."""
+        saved = self.tokenizer
+        if (model := self.imported) and model.is_export:
+            exported = ExportedTokenizer(saved, model.published.get("tokenizer_fingerprint"))
+            return exported.in_place_of(given)
+        # An imported model's files alone do not say how its texts start and stop.
+        starts_alike = IMPORTED_TAG in self.tags or saved.eot_id == given.eot_id
+        if not (starts_alike and has_tokens_of(saved, given)):
+            return None
+        if given.own_template and not saved.own_template:
+            saved = saved.with_chat(saved.chat)
+            saved.own_template = given.own_template
+        return saved
 
     @cached_property
     def history(self) -> History | None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lilm_lightning.checkpoints.hub_model import HubModel, is_hub_model
 from lilm_lightning.checkpoints.imported_tokenizer import TOKENIZER_FILES, model_tokenizer
+from lilm_lightning.checkpoints.own_export import WAY_BACK, check_export_format
 from lilm_lightning.checkpoints.transformers_config import Unsupported, lilm_config
 from lilm_lightning.checkpoints.transformers_layout import from_transformers, transformers_name
 from lilm_lightning.data import Tokenizer
@@ -29,6 +30,7 @@ IMPORTED_TAG = "init_from.model_type"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_LIMIT = "lilm computes the plain forms of Llama, Qwen3 and LFM2, and no others."
 
 
 @dataclass
@@ -63,8 +65,8 @@ class ImportedModel:
         if not (path / "config.json").is_file() or (path / "run.json").is_file():
             return None
         found = cls(path)
-        # A config of the reference model has our fields, and no model_type.
-        default = "lilm" if "n_conv_layers" in found.published else None
+        # A state_dict may lie beside a config of its maker's own, which has no model_type.
+        default = None if found.published.keys() & {"architectures", "hidden_size"} else "lilm"
         return None if found.published.get("model_type", default) == "lilm" else found
 
     def __str__(self) -> str:
@@ -83,15 +85,19 @@ class ImportedModel:
     def published(self) -> dict[str, Any]:
         return self.read_json("config.json")
 
+    @property
+    def is_export(self) -> bool:
+        """Whether `export --format transformers` wrote it."""
+        return "export_format" in self.published
+
     @cached_property
     def config(self) -> LilmConfig:
+        check_export_format(self.published, self)
         try:
             return lilm_config(self.published)
         except Unsupported as error:
-            raise UserError(
-                f"{self} cannot be brought in: {error}.\n"
-                "lilm computes the plain forms of Llama, Qwen3 and LFM2, and no others."
-            ) from None
+            advice = WAY_BACK if self.is_export else _LIMIT
+            raise UserError(f"{self} cannot be brought in: {error}.\n{advice}") from None
         except ValueError as error:
             raise UserError(f"The config.json of {self} is faulty: {error}") from None
 

@@ -1,5 +1,6 @@
 """The tokenizer of an imported model, set up as that model expects its text."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
 _ENDS_OF_TEXTS = ("<|endoftext|>", "<|end_of_text|>")
 
@@ -22,7 +24,13 @@ def model_tokenizer(
     """`model_configs` are its generation_config.json and config.json."""
     state = load_pretrained(str(folder)).state()
     backend, eos = tokenizers.Tokenizer.from_str(state["json"]), state["eot_token"]
-    closing = _end_of_text(backend, eos)
+    try:
+        if _add_listed_tokens(backend, tokenizer_config):
+            state["json"] = backend.to_str()
+    except (AttributeError, KeyError, TypeError):
+        where = folder / "tokenizer_config.json"
+        raise UserError(f"The added_tokens_decoder of {where} is not a table of tokens.") from None
+    closing = state.get("closing_token") or _end_of_text(backend, eos)
     start = _start_token(backend, tokenizer_config) or closing
     ends = dict.fromkeys([eos, *_eos_tokens(backend, model_configs), closing])
     others = [token for token in ends if token != start and backend.token_to_id(token) is not None]
@@ -48,9 +56,28 @@ def _eos_tokens(backend: tokenizers.Tokenizer, model_configs: list[dict[str, Any
     return [added[i].content for i in ids if isinstance(i, int) and i in added]
 
 
-def has_same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
-    """Whether they come from one tokenizer.json, whichever token starts a text."""
-    return one.state().get("json") == other.state().get("json")
+def has_tokens_of(saved: Tokenizer, given: Tokenizer) -> bool:
+    """Whether it splits text as `given` does, and has that one's ids and perhaps more.
+
+    How their files were saved does not count, and nor does the token that starts a text.
+    """
+    if saved.extends(given):
+        return True
+    if any(saved.token_id(token) != given.token_id(token) for token in given.added_vocabulary):
+        return False
+    ours, theirs = (json.loads(tokenizer.to_json()) for tokenizer in (saved, given))
+    return all(ours[part] == theirs[part] for part in ("normalizer", "pre_tokenizer", "model"))
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> bool:
+    """transformers adds those that only tokenizer_config.json lists. True if there are any."""
+    listed, size = config.get("added_tokens_decoder") or {}, backend.get_vocab_size()
+    while entry := listed.get(str(index := backend.get_vocab_size())):
+        options = {key: bool(entry[key]) for key in _TOKEN_OPTIONS if key in entry}
+        backend.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
+        if backend.get_vocab_size() == index:
+            break
+    return bool(backend.get_vocab_size() > size)
 
 
 def _start_token(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> str | None:

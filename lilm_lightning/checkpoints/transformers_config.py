@@ -79,7 +79,9 @@ def _unsupported(given: dict[str, Any]) -> Iterator[str]:
     if given["num_hidden_layers"] > _MOST_LAYERS:
         yield f"more than {_MOST_LAYERS:,} layers"
         return
-    if (classes := given.get("architectures")) and ARCHITECTURES[kind] not in classes:
+    # Early checkpoints spell it LLaMA or LFM2.
+    classes = given.get("architectures")
+    if classes and ARCHITECTURES[kind].lower() not in map(str.lower, classes):
         yield shown("architectures", classes)
     if (given.get("auto_map") or {}).keys() & {"AutoConfig", "AutoModelForCausalLM"}:
         yield "code of its own (auto_map), which is never run"
@@ -92,7 +94,11 @@ def _unsupported(given: dict[str, Any]) -> Iterator[str]:
         1,
     ):
         yield shown("partial_rotary_factor", part)
-    for key in ("attention_bias", "mlp_bias", "conv_bias"):
+    if any(isinstance(value, dict) for value in rope.values()):
+        yield "rope_parameters for each kind of layer"
+    if given.get("is_causal") is False:
+        yield shown("is_causal", False)
+    for key in ("attention_bias", "mlp_bias", "conv_bias", "per_layer_config"):
         if given.get(key):
             yield shown(key, given[key])
     if (activation := given.get("hidden_act", "silu")) not in ("silu", "swish"):

@@ -22,13 +22,16 @@ _HEAD_NOISE = 0.1
 
 def match_tokenizer(data: LilmDataModule, weights: Weights) -> None:
     """Make `data.first_tokenizer` that of the weights, which may have the control tokens or not."""
-    if (taught := weights.with_template(data.first_tokenizer)) is not data.first_tokenizer:
-        weights.require_same_tokenizer(taught.fingerprint)
-        data.use_tokenizer(taught)
-    if weights.rows() > (size := data.first_tokenizer.vocab_size):
-        if not weights.checkpoint:
-            data.ask_servers()
-        if weights.rows() >= data.tokenizer.vocab_size > size:
+    given = data.first_tokenizer
+    if own := weights.tokenizer_for(given):
+        is_ahead = given.chat and given.fingerprint == own.fingerprint
+        if not is_ahead and own.state() != given.state():
+            data.use_tokenizer(own)
+        return
+    # Weights without a tokenizer show their control tokens only by their rows.
+    if weights.rows() > given.vocab_size:
+        data.ask_servers()
+        if weights.rows() >= data.tokenizer.vocab_size > given.vocab_size:
             with suppress(UserError):
                 weights.require_same_tokenizer(data.tokenizer.fingerprint)
                 data.use_tokenizer(data.tokenizer)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,9 +14,14 @@ from xxhash import xxh3_128
 
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO, read_torch_file
-from lilm_lightning.checkpoints.imported import ImportedModel
+from lilm_lightning.checkpoints.imported import IMPORTED_TAG, ImportedModel
+from lilm_lightning.checkpoints.own_export import (
+    DESCENT,
+    ExportedTokenizer,
+    check_export_format,
+    refuse_gguf,
+)
 from lilm_lightning.data import History, Tokenizer
-from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 
@@ -64,7 +69,7 @@ def require_same_tokenizer(saved: str | None, current: str | None, where: str) -
         raise UserError(
             f"The tokenizer differs from that of {where}:\n"
             f"  fingerprint: {saved} there, {current} here\n"
-            "Set data.tokenizer to the one that it was trained with, or to an export's folder."
+            "Leave data.tokenizer out, or set it to the one that it was trained with."
         )
 
 
@@ -85,6 +90,7 @@ class Weights:
             return cls.of_imported(model)
         if _safetensors_at(path):
             return cls(path, export=_export_config(path))
+        refuse_gguf(path)
         if path.is_file():
             content = read_torch_file(path)
             if not (isinstance(content, dict) and "lilm" in content):
@@ -139,26 +145,36 @@ class Weights:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{file} is damaged ({error}). Copy or export it again.") from error
 
+    def descent(self) -> dict[str, str]:
+        """The tag for the imported model that they descend from, if they do."""
+        kind = (
+            self.checkpoint.tags.get(IMPORTED_TAG) if self.checkpoint else self.export.get(DESCENT)
+        )
+        return {IMPORTED_TAG: str(kind)} if kind else {}
+
+    def tokenizer_setting(self) -> str | None:
+        """The `data.tokenizer` that gives theirs, if they say which that is."""
+        if self.checkpoint:
+            setting = self.checkpoint.settings["data"].get("tokenizer")
+            return setting if isinstance(setting, str) else None
+        return self._exported and ("bytes" if self._exported.was_bytes else str(self.path))
+
+    def tokenizer_for(self, given: Tokenizer) -> Tokenizer | None:
+        """Theirs, if they carry one and `given` is that one as a setting loads it."""
+        if self.checkpoint:
+            return self.checkpoint.tokenizer_for(given)
+        return self._exported and self._exported.in_place_of(given)
+
     def require_same_tokenizer(self, fingerprint: str) -> None:
         saved = self.export.get("tokenizer_fingerprint")
-        file = self.path / "tokenizer.json"
-        # An export's tokenizer.json gives the ids of the original, but is another file.
-        if self.export and file.is_file() and load_pretrained(str(file)).fingerprint == fingerprint:
-            return
         saved = self.checkpoint.tokenizer.fingerprint if self.checkpoint else saved
         require_same_tokenizer(saved, fingerprint, f"model.init_from ({self})")
 
-    def with_template(self, given: Tokenizer) -> Tokenizer:
-        """With the chat template and control tokens of an export, if it has learned any."""
-        file = self.path / "tokenizer.json"
-        if given.chat or not (self.export and file.is_file()):
-            return given
-        exported = load_pretrained(str(file))
-        new = [exported.spelling(token) for token in range(given.vocab_size, exported.vocab_size)]
-        chat = exported.own_template
-        if not (chat and chat.stop_tokens and exported.added_vocabulary.keys() >= set(new)):
-            return given
-        return given.extended(new).with_chat(chat)
+    @cached_property
+    def _exported(self) -> ExportedTokenizer | None:
+        fingerprint = self.export.get("tokenizer_fingerprint")
+        has_files = fingerprint and (self.path / "tokenizer.json").is_file()
+        return ExportedTokenizer.read(self.path, fingerprint) if has_files else None
 
     def for_model(self, model: LilmModel) -> dict[str, Tensor]:
         where = f"model.init_from ({self})"
@@ -220,6 +236,7 @@ def _export_config(folder: Path) -> dict[str, Any]:
         config = dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"Cannot read {file}: {error}.") from error
+    check_export_format(config, folder)
     return config
 
 

@@ -54,9 +54,7 @@ class FirstWeights:
             return {}
         if _FINGERPRINT not in self._tags:
             self._tags[_FINGERPRINT] = weights.fingerprint()
-        inherited = weights.checkpoint.tags if weights.checkpoint else {}
-        descent = {IMPORTED_TAG: inherited[IMPORTED_TAG]} if IMPORTED_TAG in inherited else {}
-        return {_GIVEN: str(self.typed)} | descent | self._tags
+        return {_GIVEN: str(self.typed)} | weights.descent() | self._tags
 
     def require_unchanged(self) -> None:
         if (weights := self.weights()) and weights.fingerprint() != self.tags()[_FINGERPRINT]:
@@ -76,26 +74,25 @@ class FirstWeights:
 
     def defaults(self, command: str, optimizer: str) -> dict[str, Any]:
         """The layer that goes under all others. `optimizer` is the class that they choose."""
-        if source := self.resumption.checkpoint:  # The run may have outlived its first weights.
+        weights: Weights | None
+        if checkpoint := self.resumption.checkpoint:  # The run may have outlived its first weights.
             if not self.resumption.settings["model"].get("init_from"):
                 return {}
+            weights = Weights(checkpoint.path, checkpoint)
             config = self.resumption.settings["model"]["config"]
-        elif (weights := self.weights()) and (config := weights.config()):
-            source = weights.checkpoint
-        else:
+        elif not ((weights := self.weights()) and (config := weights.config())):
             return {}
         layer: dict[str, Any] = {"model.config": learnt_with(config)}
-        if source and isinstance(tokenizer := source.settings["data"].get("tokenizer"), str):
+        if tokenizer := weights.tokenizer_setting():
             layer["data.tokenizer"] = tokenizer
-        if source and IMPORTED_TAG in source.tags:
+        if weights.descent():
             # Such models are trained without dropout, and for a length that their config states.
             longest = config["max_seq_len"]
             own = {"attn_dropout_p": 0.0, "resid_dropout_p": 0.0, "max_seq_len": longest}
             layer["model.config"] |= own
-            goes_on = source is self.resumption.checkpoint
             usual = min(longest, _USUAL_SEQ_LEN)
-            layer["data.seq_len"] = source.settings["data"]["seq_len"] if goes_on else usual
-            if command == "test" and source.imported:
+            layer["data.seq_len"] = checkpoint.settings["data"]["seq_len"] if checkpoint else usual
+            if command == "test" and weights.imported:
                 layer["data.micro_batch_size"] = 1  # Nobody has chosen one that fits this model.
             if optimizer.endswith(".AdamW"):
                 layer["model.optimizer.lr"] = _FINE_TUNING_RATE

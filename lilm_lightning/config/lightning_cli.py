@@ -12,7 +12,6 @@ from lightning.pytorch.loggers import Logger
 from lilm_lightning.checkpoints import lineage
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.imported import IMPORTED_TAG
-from lilm_lightning.checkpoints.imported_tokenizer import has_same_tokens
 from lilm_lightning.checkpoints.vocabulary import Growth, match_tokenizer
 from lilm_lightning.checkpoints.weights import (
     Weights,
@@ -25,7 +24,7 @@ from lilm_lightning.config.identity import Identity
 from lilm_lightning.config.parsing import ParsedSettings, blame
 from lilm_lightning.config.stages import timeline_stages
 from lilm_lightning.config.user_code import class_paths, source_hash
-from lilm_lightning.data import LilmDataModule, Tokenizer
+from lilm_lightning.data import LilmDataModule
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.model.user_mixers import layer_class
 from lilm_lightning.optim import parameter_groups
@@ -76,14 +75,10 @@ class Experiment(ParsedSettings):
         is_named = named == self.config.data.tokenizer
         if not (is_named and (IMPORTED_TAG in source.tags or not Path(named).exists())):
             given = data.first_tokenizer
-            # An imported model's files alone do not say how its texts start and stop.
-            is_imported = IMPORTED_TAG in source.tags and has_same_tokens(given, saved)
-            if not (is_imported or saved.extends(given)):
+            if not (own := source.tokenizer_for(given)):
                 where = f"{source.imported or source.path}, which has {named}"
                 require_same_tokenizer(saved.fingerprint, given.fingerprint, where)
-            if given.own_template and not saved.own_template:
-                saved = Tokenizer.from_state(saved.state())
-                saved.own_template = given.own_template
+            saved = own or saved
         data.use_tokenizer(saved)
         template = data.chat_template
         is_saved = saved.chat and template == settings.get("chat_template")

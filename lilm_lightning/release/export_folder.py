@@ -13,6 +13,8 @@ from torch import Tensor
 
 import lilm_lightning.model
 from lilm_lightning.checkpoints import lineage
+from lilm_lightning.checkpoints.imported import IMPORTED_TAG
+from lilm_lightning.checkpoints.own_export import DESCENT, EXPORT_FORMAT
 from lilm_lightning.release import card_usage
 from lilm_lightning.release.destination_folder import SAFETENSORS, staged_export
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
@@ -24,7 +26,6 @@ from lilm_lightning.release.stock.transformers_form import stock_config, stock_w
 from lilm_lightning.release.tokenizer_files import tokenizer_files
 from lilm_lightning.release.trained import TrainedModel
 
-FORMAT = 2
 TRANSFORMERS = "transformers>=5.27,<6"
 
 _PACKAGE = lilm_lightning.model.__name__
@@ -67,10 +68,12 @@ def export(
         "pad_token_id": tokenizer.pad_id,
     }
     config |= special_ids | {
-        "export_format": FORMAT,
+        "export_format": EXPORT_FORMAT,
         "tokenizer_fingerprint": trained.tokenizer.fingerprint,
         "dtype": str(_DTYPES[dtype]).removeprefix("torch."),
     }
+    if kind := trained.checkpoint.tags.get(IMPORTED_TAG):
+        config[DESCENT] = kind
     generation = special_ids | _generation_config(trained, config["vocab_size"])
     if len(stop_ids) > 1:
         generation["eos_token_id"] = stop_ids

@@ -78,6 +78,17 @@ def test_the_widths_of_lfm2(settings):
     assert_same_logits(save_model("model", "lfm2", **settings))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_published_keys_that_change_nothing_are_let_through(kind):
+    idle = {
+        "llama": {"architectures": ["LLaMAForCausalLM"], "pretraining_tp": 2},
+        "qwen3": {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 1},
+        "lfm2": {"architectures": ["LFM2ForCausalLM"], "block_use_swiglu": True, "conv_dim": 16},
+    }
+    edit_json(save_model("model", kind) / "config.json", attention_dropout=0.1, **idle[kind])
+    assert_same_logits("model")
+
+
 @pytest.mark.parametrize(
     ("kind", "changes", "named"),
     [
@@ -98,6 +109,9 @@ def test_the_widths_of_lfm2(settings):
             "sliding window",
         ),
         ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("qwen3", {"is_causal": False}, "is_causal: false"),
+        ("qwen3", {"rope_parameters": {"full_attention": ROPE}}, "for each kind of layer"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"hidden_size": "16"}, "config.json of model is faulty"),
         ("llama", {"num_attention_heads": 0}, "config.json of model is faulty"),
         ("llama", {"num_hidden_layers": 10**9}, "more than 1,024 layers"),

@@ -204,6 +204,10 @@ def test_it_is_a_baseline_in_compare(command):
     for metric, names in ("test", ("base-test", "tune-test")), ("val", ("base-validate", "tune")):
         losses = {name: [*curve(only_run(name), f"{metric}/loss").values()][-1] for name in names}
         assert compared(command, *names) == pytest.approx(losses)
+    table = command("compare", "base-test", "tune-test", "--format=csv").out.splitlines()
+    costs = [(row["tokens"], row["flops"]) for row in csv.DictReader(table)]
+    flops = curve(only_run("tune"), "train/flops")[4]
+    assert costs == [("", ""), (str(4 * 4 * 64), f"{flops:.0f}")]
 
 
 @pytest.mark.slow
@@ -263,6 +267,7 @@ def test_an_export_of_it_starts_and_stops_alike(command):
     command("export", "--ckpt_path=base", "--format=transformers", "--out=out")
     first, back = (TrainedModel.load(name) for name in ("base", "out"))
     assert first.tokenizer.stop_ids == back.tokenizer.stop_ids == (EOS, END_OF_TURN, BOS)
+    assert first.tokenizer.closing_token == back.tokenizer.closing_token == "</s>"
     torch.testing.assert_close(back.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
     theirs = transformers.AutoTokenizer.from_pretrained("out")
     assert (theirs.encode("a")[0], theirs.eos_token_id) == (BOS, EOS)

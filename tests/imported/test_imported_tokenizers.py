@@ -21,6 +21,7 @@ from tests.published_models import (
     END_OF_TURN,
     EOS,
     TEMPLATE,
+    TOKENS,
     edit_json,
     save_model,
 )
@@ -45,9 +46,10 @@ def test_a_prompt_has_the_ids_of_its_own_template(place, adds_start):
     assert tokenizer.stop_ids == (END_OF_TURN, EOS, END_OF_TEXT, *[BOS] * adds_start)
 
 
-def test_a_faulty_template_leaves_plain_text_usable(capfd):
+@pytest.mark.parametrize("source", ["{% for m in messages %}", ""])
+def test_a_faulty_template_leaves_plain_text_usable(capfd, source):
     save_model("model")
-    Path("model/chat_template.jinja").write_text("{% for m in messages %}")
+    Path("model/chat_template.jinja").write_text(source)
     assert TrainedModel.load("model").tokenizer.chat is None
     assert "template" in capfd.readouterr().err
 
@@ -107,3 +109,20 @@ def test_an_exports_tokenizer_still_ends_a_text_as_the_model_does():
     back = load_pretrained(".")
     assert (back.eot_id, back.closing_token) == (original.eot_id, "</s>")
     assert back.stop_ids == original.stop_ids
+
+
+def test_tokens_that_only_the_config_lists_are_added_as_transformers_adds_them():
+    folder = save_model("model", vocab_size=272)
+    listed = {TOKENS: {"content": "<think>", "special": False, "normalized": False}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed)
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode("a<think>")
+    assert ImportedModel(folder).tokenizer.encode("a<think>") == expected == [64, TOKENS]
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={TOKENS: "<think>"})
+    with pytest.raises(UserError, match="added_tokens_decoder"):
+        TrainedModel.load(folder)
+
+
+def test_a_faulty_config_is_not_blamed_on_the_tokenizer_beside_it():
+    (save_model("model") / "tokenizer_config.json").write_text("{,}")
+    with pytest.raises(UserError, match=r"tokenizer_config\.json is not a tokenizer's config"):
+        load_pretrained("model")
