@@ -15,15 +15,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from lilm_lightning import LilmDataModule
 from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import callback, lightning
+from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
-from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
+from tests.texts import RACE_OPTIONS, TINY, random_documents, tiny_experiment, write_documents
 
 AXES = (
     (
         *("resume", "branch", "init_from", "validate", "test"),
         *("generate", "chat", "export", "inspect", "plan"),
     ),
-    ("file", "folder", "mixture", "password", "tokens", "stages", "chats"),
+    ("file", "folder", "mixture", "password", "tokens", "stages", "chats", "imported"),
     ("bytes", "bpe", "spaced", "wordpiece", "unigram"),
     ("file", "run", "name folder", "name", "last", "mlflow"),
 )
@@ -64,6 +65,20 @@ def tokenizer_setting(kind):
     return "tokenizer.json"
 
 
+def imported_model(family):
+    """Each architecture, with a tokenizer of this family. Gives the setting for that."""
+    kind = {"bytes": "llama", "spaced": "llama", "bpe": "qwen3"}.get(family, "lfm2")
+    if family in ("bytes", "bpe"):
+        save_model("base", kind, tokenizer={"adds_start": family == "bytes", "eos": "</s>"})
+    else:
+        own = Tokenizer.from_file(tokenizer_setting(family))
+        save_model("base", kind, tokenizer={"eos": "</s>"}, vocab_size=own.get_vocab_size())
+        own.save("base/tokenizer.json")
+    shape = TINY.splitlines()[1]
+    Path("tiny.yaml").write_text(Path("tiny.yaml").read_text().replace(shape, "  init_from: base"))
+    return "base"
+
+
 class Guarded(SimpleHTTPRequestHandler):
     def send_head(self):
         if self.headers["Authorization"] != f"Basic {base64.b64encode(b'ann:hunter2').decode()}":
@@ -96,6 +111,7 @@ def source_flags(kind, tokenizer, request):
     mixture = "[{path: a.jsonl, weight: 2}, {path: b.jsonl, weight: 1}]"
     return {
         "file": [],
+        "imported": [],
         # With a user's mixer, which so meets every command and --ckpt_path without more cases.
         "folder": ["--data.train=texts", "--model.config.layer_types=[tests.mixers.Decayed]"],
         "tokens": ["--data.train=a.bin", *RACE_OPTIONS],
@@ -107,8 +123,10 @@ def source_flags(kind, tokenizer, request):
 @pytest.mark.slow
 @pytest.mark.parametrize(("action", "source", "family", "path_kind"), list(pairwise_cases()))
 def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, store, request):
-    config, tokenizer = tiny_experiment("validate_every: 3\n"), tokenizer_setting(family)
-    flags = [config, f"--data.tokenizer={tokenizer}", *source_flags(source, tokenizer, request)]
+    config = tiny_experiment("validate_every: 3\n")
+    tokenizer = (imported_model if source == "imported" else tokenizer_setting)(family)
+    but_tokenizer = [config, *source_flags(source, tokenizer, request)]
+    flags = [*but_tokenizer, f"--data.tokenizer={tokenizer}"]
     lightning("fit", *flags, callback("NoteRows"), callback("Signal", step=3), code=143)
     run, loss = only_run("tiny"), curve(only_run("tiny"), "val/loss")[3]
     path = {"file": checkpoints(run)[-1], "run": run, "name folder": run.parent, "name": "tiny"}
@@ -141,7 +159,9 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         command("test", given, quiet, f"--data.test={write_documents('t.jsonl', texts)}")
         encoder = LilmDataModule("a.jsonl", tokenizer=tokenizer).tokenizer
         tokens = curve(only_run("tiny-test"), "test/tokens")[3]
-        assert family == "bpe" or tokens == sum(len(encoder.encode(t)) + 1 for t in texts) - 1
+        assert (
+            tokenizer == "bpe:280" or tokens == sum(len(encoder.encode(t)) + 1 for t in texts) - 1
+        )
         assert curve(only_run("tiny-test"), "test/loss")[3] == pytest.approx(loss, abs=0.5)
     elif action == "generate":
         words = ["--prompt=ab", "--max_new_tokens=8", "--seed=1"]
@@ -167,8 +187,10 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
             printed = command(*gguf, code=int(not is_exact))
             assert is_exact or "data.tokenizer" in printed.err
         command("export", given, "--out=out")
-        command("validate", *flags, "--model.init_from=out", "--data.tokenizer=out")
-        assert curve(only_run("tiny-validate"), "val/loss") == {0: pytest.approx(loss, abs=1e-6)}
+        for start in ("out", "stock") if source == "imported" else ("out",):
+            command("validate", *but_tokenizer, f"--model.init_from={start}", f"--name={start}")
+            scored = curve(only_run(f"{start}-validate"), "val/loss")
+            assert scored == {0: pytest.approx(loss, abs=1e-6)}
     elif action == "inspect":
         assert command("inspect", given, "--step=3").out.count("\nRow ") == 8
     else:
