@@ -2,8 +2,6 @@
 # A V100 needs torch's CUDA 12.6 build (cu126). The default build starts at the T4.
 model:
   compile: false  # Triton needs compute capability 8.0 for full support
-  config:
-    use_native_gqa: false  # their memory-saving attention kernel needs equal head counts
 data:
   micro_batch_size: 2
 trainer:

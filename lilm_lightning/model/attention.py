@@ -13,6 +13,8 @@ from .projection import Projection
 from .rope import Rotation, rotate
 from .sparse_attention import attend_sparsely
 
+_WIDEST_FLASH_HEAD = 192  # That every GPU from Ampere on can train with dropout.
+
 
 class GroupedQueryAttention(nn.Module):
     def __init__(self, config: LilmConfig) -> None:
@@ -45,7 +47,7 @@ class GroupedQueryAttention(nn.Module):
         if self.training and is_faster_in_blocks(q, p):
             return self._out(attend_in_blocks(q, k, v, p))
         # The fused kernel that takes a mask cannot share keys.
-        shares_keys = self.native_gqa and documents is None
+        shares_keys = self.native_gqa and documents is None and can_share_keys(v)
         if not shares_keys:
             k = k.repeat_interleave(self.group_size, dim=2)
             v = v.repeat_interleave(self.group_size, dim=2)
@@ -84,6 +86,16 @@ class GroupedQueryAttention(nn.Module):
             is_causal=is_causal,
         )
         return self._out(mixed.flatten(1)[:, None] if new == 1 else mixed.transpose(1, 2))
+
+
+def can_share_keys(v: Tensor) -> bool:
+    """On CUDA only flash attention can. Asked to anyway, torch would keep every score in memory."""
+    if not v.is_cuda:
+        return True
+    is_16_bit = v.dtype in (torch.bfloat16, torch.float16)
+    # Unlike get_device_capability, this is a constant to torch.compile.
+    is_ampere = torch.cuda.get_device_properties(v.device).major >= 8
+    return is_16_bit and is_ampere and v.size(-1) <= _WIDEST_FLASH_HEAD
 
 
 def _visible(new: int, total: int, real: Tensor | None, device: torch.device) -> Tensor | None:

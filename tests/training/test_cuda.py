@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.training.loss import summed_loss, token_losses
@@ -60,6 +61,15 @@ def test_packed_documents_match_the_cpu_in_one_graph(compiled):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             found = documents.with_gradients(model.cuda(), ids.cuda(), labels.cuda())
         documents.assert_same([tensor.cpu() for tensor in found], expected[number], 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_attention_has_a_fused_kernel_in_one_graph(dtype):
+    model = documents.build(head_width=32).to("cuda", dtype)
+    for layer in model.layers:
+        layer.compile(fullgraph=True, backend="eager")
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        assert model(documents.batch(0)[0].cuda()).isfinite().all()
 
 
 def test_the_sparse_kernel_drops_attention_weights():
