@@ -21,6 +21,17 @@ _SAFE_PARAMETER = re.compile(
 )
 _SAFE_FRAGMENT = re.compile(r"(?:/experiments/\d+)?(?:/runs(?:/[0-9a-f]{32})?)?")
 
+# In the path of a web address, as share links and webhooks have them.
+_PATH_WORD = re.compile(r"[\w-]{15,}", re.ASCII)
+_UUID_OR_HEX = re.compile(
+    r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d*[a-f])[0-9a-f]{20,}"
+)
+_PUBLIC_ID = re.compile(r".*/(?:[0-9a-f]{40}|(?:runs|subscriptions)/[0-9a-f-]{32,36})")
+_SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_FAILED_REQUEST = re.compile(r"(?<=\burl: )/[^\s?]*")
+
+_HAS_STARS = r"^\*{3}$|[=?&;#]\*{3}|[/:]\*{3}@|(?i:https?)://\S*\*{3}"
+
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:secrets?|credentials?|creds|webhooks?)(?:_|$)|passw(?:or)?d|passphrase"
     r"|(?:^|_)(?:pwd|pass|pat|sas|jwt|dsn|auth|authorization|bearer|headers|cookies?)$"
@@ -63,7 +74,7 @@ def is_redacted(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(is_redacted, value))
     # Released versions kept the user, as in `ann:***@`.
-    return isinstance(value, str) and bool(re.search(r"^\*{3}$|[=?&;#]\*{3}|[/:]\*{3}@", value))
+    return isinstance(value, str) and bool(re.search(_HAS_STARS, value))
 
 
 def without_redacted(settings: Any) -> Any:
@@ -119,6 +130,7 @@ def _redact_text(text: str, assignments: tuple[str, ...]) -> str:
     text = _PASSWORD_WITH_SPACES.sub(rf"\1{STARS}@", text)
     text = _URL.sub(_redact_url, text)
     text = _REQUEST.sub(lambda match: _redact_parameters(match[0], is_web=True), text)
+    text = _FAILED_REQUEST.sub(lambda match: _redact_path(match[0]), text)
     for pattern in assignments:
         secrets: list[tuple[int, int]] = []
         for match in re.finditer(pattern, text, re.MULTILINE):
@@ -144,7 +156,34 @@ def _redact_url(url: re.Match[str]) -> str:
         # that a host follows, or else at the last.
         address = re.search(r"@([\w.:\[\]-]+(?:/[^@]*|/[^@]*\?.*|\?[\w.-]+=.*)?)$", rest)
         rest = f"{STARS}@{address[1] if address else rest.rpartition('@')[2]}"
-    return f"{scheme}://{_redact_parameters(rest, is_web=scheme.lower().startswith('http'))}"
+    # In a bucket, a path gives no access by itself.
+    if is_web := scheme.lower().startswith("http"):
+        rest = re.sub(r"^([^/?#]*)([^?#]*)", lambda parts: parts[1] + _redact_path(parts[2]), rest)
+    return f"{scheme}://{_redact_parameters(rest, is_web=is_web)}"
+
+
+def _redact_path(path: str) -> str:
+    def hide(word: re.Match[str]) -> str:
+        is_public = _PUBLIC_ID.fullmatch(path, 0, word.end())  # A commit says which data it was.
+        return STARS if _looks_random(word[0]) and not is_public else word[0]
+
+    return _PATH_WORD.sub(hide, path)
+
+
+def _looks_random(word: str) -> bool:
+    """Names have long stretches of letters or digits, and tokens keep changing between them."""
+
+    def is_choppy(text: str, most: float) -> bool:
+        syllables = _SYLLABLE.findall(text)
+        return sum(map(len, syllables)) < most * len(syllables)
+
+    # A short hash ends the name of many a public shard.
+    for part in re.split("[_-]", re.sub(r"[_-][0-9a-f]{16}$", "", word)):
+        numbers = len(re.findall(r"\d+", part))
+        if len(part) >= 15 and (is_choppy(part, 3.6) or (len(part) >= 20 and numbers > 2)):
+            return True
+    has_case = len(re.findall("[a-z][_-]?[A-Z]", word)) > 2
+    return bool(_UUID_OR_HEX.search(word)) or (has_case and is_choppy(word, 2.6))
 
 
 def _redact_parameters(text: str, *, is_web: bool) -> str:

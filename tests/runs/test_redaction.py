@@ -1,6 +1,7 @@
 import json
 import random
 import shlex
+import string
 
 import pytest
 
@@ -28,6 +29,13 @@ from lilm_lightning.redaction import is_redacted, redact, without_redacted
         ("at http://a:b@c and ann@d", "at http://***@c and ann@d"),
         ("Cannot read 'http://h/a?x=1': gone.", "Cannot read 'http://h/a?x=***': gone."),
         ("with url: /a.txt?auth=X (Caused by", "with url: /a.txt?auth=*** (Caused by"),
+        ("https://host/s/q7Rk2mXw9ZpL4vB/a.txt?dl=1", "https://host/s/***/a.txt?dl=1"),
+        (
+            f"https://host/ann/{'5e' * 16}/raw/{'a1' * 20}/a",
+            f"https://host/ann/***/raw/{'a1' * 20}/a",
+        ),
+        ("http://host/123e4567-e89b-12d3-a456-426614174000.txt.gz", "http://host/***.txt.gz"),
+        ("https://u:p@host/bot12:AAHdq-TcvCH1vGWJxfSeof_SAs0K5P/x", "https://***@host/bot12:***/x"),
         ("AccountName=lab;AccountKey=a/b==;Port=1", "AccountName=lab;AccountKey=***;Port=1"),
     ],
 )
@@ -44,6 +52,11 @@ def test_only_what_is_known_to_be_safe_stays_of_a_url(text, shown):
         "http://127.0.0.1:8000/@ann/a.txt",
         "https://host/a.parquet?download=true",
         f"`mlflow ui`, then http://127.0.0.1:5000/#/experiments/1/runs/{'0a' * 16}",
+        f"https://host/a/b/resolve/{'a1' * 20}/train-00000-of-00001-5e7cb295b9cff0bf.parquet",
+        "https://host/1707947473347.0/CC-MAIN-20240220211055-20240221001055-00000.warc.wet.gz",
+        "https://host/OpenWebText2Corpus2024/SmolLM2-135M-Instruct/TinyStoriesV2-GPT4-train.txt",
+        f"https://host/ml/experiments/7/runs/{'0a' * 16}",
+        f"s3://bucket/{'0a' * 16}/a.txt",
         "s3://bucket/year=2020/part-??.parquet",
         "abfs://corpus@lab.dfs.core.windows.net/a.txt",
         "sqlite:////home/ann@lab/mlflow.db",
@@ -65,6 +78,24 @@ def test_no_password_survives_whatever_its_characters():
         shown = redact(url)
         assert "PW" not in shown and "USER" not in shown, url
         assert redact(shown) == shown, url
+
+
+@pytest.mark.parametrize(
+    ("alphabet", "least"),
+    [
+        (string.ascii_letters + string.digits, 0.99),
+        (string.ascii_letters + string.digits + "-_", 0.98),
+        (string.ascii_lowercase + string.digits, 0.98),
+        ("0123456789abcdef", 1),
+    ],
+    ids=["base62", "base64url", "base36", "hex"],
+)
+def test_random_tokens_in_a_path_are_found(alphabet, least):
+    generator = random.Random(0)
+    tokens = ["".join(generator.choices(alphabet, k=32)) for _ in range(1000)]
+    texts = [f"https://host/s/{token}/a.txt failed with url: /s/{token}/a.txt" for token in tokens]
+    hidden = "https://host/s/***/a.txt failed with url: /s/***/a.txt"
+    assert list(map(redact, texts)).count(hidden) >= least * len(texts)
 
 
 SECRETS = {
