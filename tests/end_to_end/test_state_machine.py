@@ -20,8 +20,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from tests.dialogues import write_dialogues
 from tests.processes import callback, lightning
+from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, runs, saved_steps
 from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
 
@@ -41,6 +43,16 @@ changes = st.fixed_dictionaries(
 )
 mixtures = st.lists(st.tuples(picks, st.integers(1, 5)), min_size=1, max_size=3)
 stops = st.sampled_from([None, None, "SIGTERM", "SIGKILL"])
+
+
+def imported_model():
+    """An LFM2 of the shape in tiny.yaml, whose ids are bytes too."""
+    if not Path("base").exists():
+        shape = {"hidden_size": 8, "intermediate_size": 8, "block_auto_adjust_ff_dim": False}
+        save_model("base", "lfm2", vocab_size=EOT + 1, **shape)
+        Path("base/tokenizer.json").write_text(ByteTokenizer().to_json())
+        Path("base/tokenizer_config.json").unlink()
+    return "base"
 
 
 def random_chats(count, seed):
@@ -93,7 +105,7 @@ class Research(RuleBasedStateMachine):
         weights = {names[pick % len(names)]: weight for pick, weight in entries}
         return json.dumps([{"path": f"{name}.jsonl", "weight": w} for name, w in weights.items()])
 
-    def fit(self, *flags, change=None, start=0, stop=None, parent=None):
+    def fit(self, *flags, change=None, start=0, stop=None, parent=None, is_export=False):
         flags += tuple(f"--{key}={value}" for key, value in (change or {}).items())
         flags += ("--data.chat_template=terse.jinja",)
         probes = [json.loads(callback("NoteReading").partition("=")[2])]
@@ -102,10 +114,14 @@ class Research(RuleBasedStateMachine):
             probes.append(json.loads(signal.partition("=")[2]))
         before = set(runs("tiny"))
         code = {None: 0, "SIGTERM": 143, "SIGKILL": -9}[stop]
-        lightning("fit", *flags, f"--trainer.callbacks={json.dumps(probes)}", code=code)
+        done = lightning("fit", *flags, f"--trainer.callbacks={json.dumps(probes)}", code=None)
+        # An export does not carry the held-out text, on which a checkpoint can fall back.
+        assert done.code == code or (is_export and "Nothing can be held out" in done.stderr), (
+            done.stderr
+        )
         for run in set(runs("tiny")) - before:
             self.parents[run] = parent
-            if parent:
+            if parent and not is_export:
                 self.kept.add(parent[0] / "checkpoints" / f"step-{parent[1]:07d}.ckpt")
 
     def checkpoint(self, pick):
@@ -116,10 +132,11 @@ class Research(RuleBasedStateMachine):
     def unfinished(self):
         return [r for r in runs("tiny") if info(r)["status"] != "FINISHED" and checkpoints(r)]
 
-    @initialize(entries=mixtures, stop=stops)
-    def begin(self, entries, stop):
-        flags = [f"--data.train={self.mixture(entries)}", *RACE_OPTIONS * (len(entries) == 2)]
-        self.fit("--config=tiny.yaml", *flags, stop=stop)
+    @initialize(entries=mixtures, stop=stops, is_imported=st.booleans())
+    def begin(self, entries, stop, is_imported):
+        start = RACE_OPTIONS * (len(entries) == 2)
+        start = [f"--ckpt_path={imported_model()}"] if is_imported else start
+        self.fit("--config=tiny.yaml", f"--data.train={self.mixture(entries)}", *start, stop=stop)
 
     @precondition(lambda self: self.unfinished())
     @rule(pick=picks)
@@ -143,12 +160,35 @@ class Research(RuleBasedStateMachine):
         flags.append(f"--data.train={self.mixture(entries)}")
         self.fit(*flags, change=change, parent=(run, step, False))
 
-    @rule(first=mixtures, second=mixtures, batch=st.sampled_from([5, 30]), stop=stops)
-    def train_in_stages(self, first, second, batch, stop):
+    @rule(pick=picks, change=changes, entries=mixtures, stop=stops)
+    def start_from_an_export(self, pick, change, entries, stop):
+        """What descends from the imported model comes back as an imported model."""
+        run, step, path = self.checkpoint(pick)
+        form = "transformers" if "init_from.model_type" in info(run)["tags"] else "lilm"
+        out = tempfile.mkdtemp(dir=".")
+        lightning(
+            "export", f"--ckpt_path={path}", f"--out={out}", f"--format={form}", "--skip_check"
+        )
+        flags = ["--config=tiny.yaml", f"--model.init_from={out}", "--mixer=tests.mixers.Decayed"]
+        flags.append(f"--data.train={self.mixture(entries)}")
+        self.fit(*flags, change=change, stop=stop, parent=(run, step, False), is_export=True)
+
+    @rule(
+        first=mixtures,
+        second=mixtures,
+        batch=st.sampled_from([5, 30]),
+        stop=stops,
+        is_imported=st.booleans(),
+    )
+    def train_in_stages(self, first, second, batch, stop, is_imported):
         flags = ["--config=tiny.yaml", f"--data.train={self.mixture(first)}"]
         flags += ["--stages.one.steps=3", "--stages.two.steps=3"]
-        flags += ["--model.config.layer_types=[tests.mixers.Decayed, attention]"]
-        flags += [f"--stages.two.data.train={self.mixture(second)}"]
+        mixer = "--model.config.layer_types=[tests.mixers.Decayed, attention]"
+        flags.append(f"--model.init_from={imported_model()}" if is_imported else mixer)
+        replay = [{"stage": "one", "weight": 1}] * (len(second) == 1)
+        flags.append(
+            f"--stages.two.data.train={json.dumps(json.loads(self.mixture(second)) + replay)}"
+        )
         self.fit(*flags, f"--stages.two.data.batch_size={batch}", stop=stop)
 
     @rule(pick=picks)
