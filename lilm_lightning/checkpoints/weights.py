@@ -157,13 +157,15 @@ class Weights:
         if self.checkpoint:
             setting = self.checkpoint.settings["data"].get("tokenizer")
             return setting if isinstance(setting, str) else None
-        return self._exported and ("bytes" if self._exported.was_bytes else str(self.path))
+        if not self._exported:
+            return None
+        return "bytes" if self._exported.was_bytes else str(self.path)
 
     def tokenizer_for(self, given: Tokenizer) -> Tokenizer | None:
         """Theirs, if they carry one and `given` is that one as a setting loads it."""
         if self.checkpoint:
             return self.checkpoint.tokenizer_for(given)
-        return self._exported and self._exported.in_place_of(given)
+        return self._exported.in_place_of(given) if self._exported else None
 
     def require_same_tokenizer(self, fingerprint: str) -> None:
         saved = self.export.get("tokenizer_fingerprint")

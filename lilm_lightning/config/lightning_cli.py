@@ -73,7 +73,11 @@ class Experiment(ParsedSettings):
         data, saved, settings = self.datamodule, source.tokenizer, source.settings["data"]
         named = settings.get("tokenizer", "bytes")
         is_named = named == self.config.data.tokenizer
-        if not (is_named and (IMPORTED_TAG in source.tags or not Path(named).exists())):
+        # One that came with the first weights outlives their folder.
+        came_along = IMPORTED_TAG in source.tags or named == source.settings["model"].get(
+            "init_from"
+        )
+        if not (is_named and (came_along or not Path(named).exists())):
             given = data.first_tokenizer
             if not (own := source.tokenizer_for(given)):
                 where = f"{source.imported or source.path}, which has {named}"

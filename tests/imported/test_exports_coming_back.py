@@ -75,6 +75,7 @@ def test_its_first_yaml_goes_on_to_other_text_and_the_run_outlives_it(command, f
     assert scores(only_run("named")) == scores(only_run("unnamed"))
     assert "differs" in command("fit", *flags, start, "--data.tokenizer=bpe:270", code=1).err
     shutil.rmtree("out")
+    save_tokenizer("out")
     for name in ("named", "unnamed"):
         assert "already complete" in command("fit", f"--ckpt_path={name}").out
 
