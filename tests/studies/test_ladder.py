@@ -131,6 +131,7 @@ def record_ladder(variants, rungs=(0, 1, 2), *, costs=None, failed=()):
     def entry(title, seed, loss, flops, choice, version):
         path = f"{title}-{version}/run-seed-{seed}"
         tags = {"command": "fit", "study.trunks": "{}", "model.parameters": "1000"}
+        tags["data.epochs.web"] = f"{0.1 * (flops / 1e12) ** 0.5:.4g}"
         info = RunInfo(Path(path).name, tags=tags)
         run = RunFolder.create((folder.path / path).parent, info, {"seed_everything": seed})
         run.metrics.append(9, {"val/loss": loss, "train/tokens": 9.0, "train/flops": flops})
@@ -200,6 +201,14 @@ def test_nothing_is_extrapolated_past_a_failed_check_a_failed_run_or_too_far(com
     assert [found[name, "r2"]["extrapolated_mean"] is None for name in kinds] == [False, True, True]
     assert found["base", "r2"]["extrapolated_flops"] == 1e15
     assert "reach from above 6.40e+13 to 4.10e+15" in command("compare", "s", "--flops=1e20").out
+
+
+def test_an_extrapolation_says_what_it_assumes_and_when_the_text_would_run_out(command):
+    record_ladder({"base": law, "other": KINDS["lasting"]})
+    text = command("compare", "s").out
+    assert "intervals that assume nothing stalls the loss above the ladder" in text
+    assert text.count("r2 reads web 0.8 times, and the larger run would read it 2.3 times") == 1
+    assert "would read" not in command("compare", "s", "--flops=9e13").out
 
 
 def test_every_format_shows_a_ladder_and_keeps_names_as_text(command):

@@ -5,7 +5,8 @@ import pytest
 from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.local import LocalRunner, least_busy
-from lilm_lightning.studies.sweep.study_file import Range, read_study
+from lilm_lightning.studies.sweep.study import Range
+from lilm_lightning.studies.sweep.study_file import read_study
 from lilm_lightning.studies.sweep.sweeper import Sweep
 from lilm_lightning.studies.sweep.variants import VariantChecker
 from tests.processes import EXPERIMENTS

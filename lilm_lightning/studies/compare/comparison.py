@@ -15,7 +15,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.studies.compare import fairness, statistics
 from lilm_lightning.studies.compare.results import Absence, Run, VariantRuns
 from lilm_lightning.studies.compare.statistics import Difference, Interval
-from lilm_lightning.studies.sweep.study_file import Settings
+from lilm_lightning.studies.sweep.study import Settings
 
 Verdict = Literal["baseline", "better", "worse", "unclear"]
 

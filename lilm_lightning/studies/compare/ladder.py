@@ -11,10 +11,11 @@ from lilm_lightning.studies.compare import scaling
 from lilm_lightning.studies.compare.comparison import Comparison, Row, budget_ratios
 from lilm_lightning.studies.compare.scaling import Extrapolation, Forecast, Trend
 from lilm_lightning.studies.compare.statistics import Interval
-from lilm_lightning.studies.sweep.study_file import label, shown
+from lilm_lightning.studies.sweep.labels import label, shown
 
 _LOSSES = ("loss", "bits_per_byte")
 _LEAST_GROWTH = 1.1
+_EPOCHS = "data.epochs."
 
 
 @dataclass
@@ -131,6 +132,30 @@ def _extrapolation_lines(series: Series, metric: str) -> list[str]:
     ]
 
 
+def _repetition(series: Series) -> str:
+    """Text that runs out is the one stall that the rungs can foretell."""
+    if not (ahead := series.score and series.score.ahead):
+        return ""
+    below, top = (row for row, _ in series.scored[-2:])
+    assert below.flops and top.flops
+    rungs_on = math.log(ahead.flops / top.flops) / math.log(top.flops / below.flops)
+    before, epochs = _epochs(below), _epochs(top)
+    then = {name: n * (n / before.get(name, n)) ** rungs_on for name, n in epochs.items()}
+    growing = [name for name in then if then[name] > max(1, epochs[name] * _LEAST_GROWTH)]
+    if not (name := max(growing, key=then.__getitem__, default="")):
+        return ""
+    return (
+        f"that may not hold: {top.variant.rung} reads {name} {epochs[name]:.2g} times, and the "
+        f"larger run would read it {then[name]:.2g} times. Give it more text."
+    )
+
+
+def _epochs(row: Row) -> dict[str, float]:
+    tags = row.variant.runs[0].tags.items()
+    epochs = {k.removeprefix(_EPOCHS): float(v) for k, v in tags if k.startswith(_EPOCHS)}
+    return {name: count for name, count in epochs.items() if count > 0}
+
+
 def _best_values(series: Series) -> list[str]:
     """For each tuned setting, where its best value lies at each rung that tried some."""
     tuned = [
@@ -170,8 +195,9 @@ def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
         "The gain as the size grows": [
             (s.name, f"{s.trend.verdict}: {s.trend_text}") for s in found if s.trend
         ],
-        "Extrapolation, with 95% intervals": [
-            (s.name, line) for s in found for line in _extrapolation_lines(s, comparison.metric)
+        "Extrapolation, with 95% intervals that assume nothing stalls the loss above the ladder": [
+            *((s.name, line) for s in found for line in _extrapolation_lines(s, comparison.metric)),
+            *[(s.name, line) for s in found if (line := _repetition(s))][:1],
         ],
         "Best values by rung": [(s.name, line) for s in found for line in _best_values(s)],
     }

@@ -12,8 +12,10 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.compare.curves import whole_curves
+from lilm_lightning.studies.sweep.labels import numbered
 from lilm_lightning.studies.sweep.rungs import at_rung, off_rung
-from lilm_lightning.studies.sweep.study_file import Settings, numbered, study_name
+from lilm_lightning.studies.sweep.study import Settings
+from lilm_lightning.studies.sweep.study_file import study_name
 from lilm_lightning.studies.sweep.study_folder import StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FAILED
 

@@ -14,7 +14,7 @@ from lilm_lightning.studies.compare import ladder
 from lilm_lightning.studies.compare.comparison import Comparison, Row, differing_settings
 from lilm_lightning.studies.compare.results import Trial
 from lilm_lightning.studies.compare.statistics import FALSE_WINNERS, Interval
-from lilm_lightning.studies.sweep.study_file import label
+from lilm_lightning.studies.sweep.labels import label
 
 Table = list[list[str]]
 _UNKNOWN = "-"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lilm_lightning.studies.sweep.study_file import Study
+from lilm_lightning.studies.sweep.study import Study
 from lilm_lightning.studies.sweep.variants import CheckedVariant
 
 

@@ -1,11 +1,11 @@
 """The `ladder` of a study: the sizes at which every variant is trained."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from lilm_lightning.errors import UserError
+from lilm_lightning.studies.sweep.labels import label
 
 Settings = dict[str, Any]
 
@@ -28,8 +28,7 @@ def off_rung(name: str, rung: str) -> str:
     return name.removesuffix(at_rung("", rung))
 
 
-def read_rungs(ladder: Any, label: Callable[[Settings], str]) -> list[Rung]:
-    """`label` names a rung by its settings."""
+def read_rungs(ladder: Any) -> list[Rung]:
     if ladder is None:
         return [Rung()]
     if not isinstance(ladder, list | dict) or not ladder:

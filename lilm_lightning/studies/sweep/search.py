@@ -8,7 +8,7 @@ from typing import Any
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.pool import Task, tell
-from lilm_lightning.studies.sweep.study_file import Range, Search, Settings, Space
+from lilm_lightning.studies.sweep.study import Range, Search, Settings, Space
 from lilm_lightning.studies.sweep.tuning import Tuner
 from lilm_lightning.studies.sweep.variants import ChangedDuringSweep
 

@@ -1,87 +1,35 @@
-"""A study as its YAML file describes it."""
+"""Reading and checking a study's YAML file."""
 
 import itertools
 import json
 import math
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
-from lilm_lightning.studies.sweep.rungs import Rung, at_rung, off_rung, read_rungs
-
-Settings = dict[str, Any]
+from lilm_lightning.studies.sweep.labels import label, numbered, shown
+from lilm_lightning.studies.sweep.rungs import at_rung, read_rungs
+from lilm_lightning.studies.sweep.study import (
+    TUNING_SEED,
+    Range,
+    Search,
+    Settings,
+    Space,
+    Study,
+    Variant,
+    combinations,
+    dotted_keys,
+)
 
 _KEYS = (
     *("name", "base", "settings", "seeds", "variants", "grid", "ladder"),
     *("equal", "tune", "search"),
 )
 _SEARCH_KEYS = ("trials", "space", "prune")
-# Values are tuned on a seed of their own. On a compared seed, the luckiest would be chosen.
-TUNING_SEED = 1_000_000
-
-
-@dataclass(frozen=True)
-class Range:
-    """Whole numbers if both ends are, unless the setting takes fractions."""
-
-    low: float
-    high: float
-    log: bool = False
-
-
-Space = dict[str, list[Any] | Range]
-
-
-@dataclass
-class Variant:
-    name: str
-    overrides: Settings
-    #: The settings to choose for this variant before it is compared.
-    space: Space = field(default_factory=dict)
-    #: In a ladder, each variant is there once for each rung, whose name ends its own.
-    rung: Rung = field(default_factory=Rung)
-    #: The rung whose choice it takes, in place of trials of its own.
-    tuned_at: str = ""
-
-    @property
-    def plain_name(self) -> str:
-        return off_rung(self.name, self.rung.name)
-
-
-@dataclass(frozen=True)
-class Search:
-    trials: int
-    prune: bool
-
-
-@dataclass
-class Study:
-    name: str
-    #: What all variants share, as layers for `merge`.
-    layers: list[Settings]
-    seeds: list[int]
-    #: The first of each rung is its baseline.
-    variants: list[Variant]
-    equal: Literal["tokens", "flops"] | None
-    #: Without it, every combination in a variant's space is tried.
-    search: Search | None
-    #: How many of the layers are base files.
-    bases: int = 0
-
-    def baseline_of(self, variant: Variant) -> Variant:
-        return next(other for other in self.variants if other.rung == variant.rung)
-
-    def layers_of(self, variant: Variant) -> list[Settings]:
-        bases, own, rung = self.layers[: self.bases], self.layers[self.bases :], variant.rung
-        if (size := rung.settings.get("size")) is None:
-            return [*self.layers, rung.settings, variant.overrides]
-        # The size replaces the base's shape. What the study says of the shape is an exception.
-        return [*bases, {"size": size}, *own, rung.settings, variant.overrides]
 
 
 def read_study(path: Path) -> Study:
@@ -117,44 +65,6 @@ def study_name(path: Path, content: Settings) -> str:
     if not is_plain or not str(name).strip(". ") or any(c in str(name) for c in "/\\\0"):
         raise UserError(f"name is {name!r}, but it names a folder.\nUse text without slashes.")
     return str(name)
-
-
-def combinations(lists: dict[str, Any]) -> list[Settings]:
-    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
-
-
-def label(values: Settings) -> str:
-    """`lr=0.01, anneal.steps=50`: keys keep their stage, and their section if two end alike."""
-    short = [re.sub(r"^(?:stages\.([^.]+\.))?(?:.*\.)?", r"\1", key) for key in values]
-    return ", ".join(
-        f"{name if short.count(name) == 1 else key}={shown(key, value)}"
-        for name, (key, value) in zip(short, values.items(), strict=True)
-    )
-
-
-def shown(key: str, value: Any) -> str:
-    """The key tells whether the value is a secret."""
-    (value,) = redact({key: value}).values()
-    return _as_text(value)
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value.removeprefix("lilm_lightning.optim.")
-    if isinstance(value, list):
-        return f"[{', '.join(map(_as_text, value))}]"
-    if isinstance(value, dict):
-        given = (f"{key}: {_as_text(item)}" for key, item in value.items() if item is not None)
-        return f"{{{', '.join(given)}}}"
-    return json.dumps(value)
-
-
-def numbered(names: list[str]) -> list[str]:
-    """The same names, with (1), (2) and so on after those that repeat."""
-    return [
-        f"{name} ({names[: index + 1].count(name)})" if names.count(name) > 1 else name
-        for index, name in enumerate(names)
-    ]
 
 
 def without_secrets(study: Settings) -> Settings:
@@ -290,7 +200,7 @@ def _named_variants(content: Settings, space: Space, is_search: bool) -> list[Va
 
 def _ladder(content: Settings, space: Space, *, is_search: bool) -> list[Variant]:
     """Every variant at every rung. A study without a ladder has one rung, without a name."""
-    rungs = read_rungs(content.get("ladder"), label)
+    rungs = read_rungs(content.get("ladder"))
     is_tuned = bool(space) or any(rung.tune for rung in rungs)
     variants: list[Variant] = []
     tuned: list[Variant] = []
@@ -334,15 +244,6 @@ def _variants(content: Settings, space: Space, *, is_search: bool, is_tuned: boo
     if not (variants or is_tuned or content.get("ladder")):
         raise UserError("there is nothing to run.\nGive variants, grid, ladder, tune or search.")
     return variants or [Variant("base", {}), *[Variant("tuned", {}, space)] * is_tuned]
-
-
-def dotted_keys(settings: Settings) -> list[str]:
-    """The keys that a layer sets, however it nests them."""
-    keys = []
-    for key, value in settings.items():
-        inner = [f"{key}.{k}" for k in dotted_keys(value)] if isinstance(value, dict) else []
-        keys += inner or [str(key)]
-    return [key.replace(".init_args", "").removesuffix(".class_path") for key in keys]
 
 
 def _sets(overrides: Settings, key: str) -> bool:

@@ -13,19 +13,19 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.studies.sweep.adoption import adoptable
 from lilm_lightning.studies.sweep.job import Job
+from lilm_lightning.studies.sweep.labels import label
 from lilm_lightning.studies.sweep.local import STOP_SIGNALS
 from lilm_lightning.studies.sweep.overview import overview
 from lilm_lightning.studies.sweep.parent_run import ParentRun
 from lilm_lightning.studies.sweep.pool import Interrupted, Pool, Runner, Task, tell
 from lilm_lightning.studies.sweep.rungs import at_rung
-from lilm_lightning.studies.sweep.study_file import (
+from lilm_lightning.studies.sweep.study import (
     TUNING_SEED,
     Range,
     Settings,
     Study,
     Variant,
     dotted_keys,
-    label,
 )
 from lilm_lightning.studies.sweep.study_folder import Entry, Index, StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import SETTLED

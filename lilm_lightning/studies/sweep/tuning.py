@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lilm_lightning.studies.sweep.job import Job
+from lilm_lightning.studies.sweep.labels import shown
 from lilm_lightning.studies.sweep.pool import Task
-from lilm_lightning.studies.sweep.study_file import Range, Settings, Space, combinations, shown
+from lilm_lightning.studies.sweep.study import Range, Settings, Space, combinations
 from lilm_lightning.studies.sweep.trial_dir import TrialDir
 
 # A best value this close to the end of its range, as a share of the range, may not be the best.

@@ -17,7 +17,8 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.studies.eval_set import EvalSet
-from lilm_lightning.studies.sweep.study_file import Settings, Study, Variant, dotted_keys, label
+from lilm_lightning.studies.sweep.labels import label
+from lilm_lightning.studies.sweep.study import Settings, Study, Variant, dotted_keys
 from lilm_lightning.studies.sweep.trunks import Trunks
 
 _SET_BY_THE_STUDY = ("seed_everything", "name", "trainer.default_root_dir")

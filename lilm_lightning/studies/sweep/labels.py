@@ -1,0 +1,41 @@
+"""Short names for settings and their values, without secrets."""
+
+import json
+import re
+from typing import Any
+
+from lilm_lightning.redaction import redact
+
+
+def label(values: dict[str, Any]) -> str:
+    """`lr=0.01, anneal.steps=50`: keys keep their stage, and their section if two end alike."""
+    short = [re.sub(r"^(?:stages\.([^.]+\.))?(?:.*\.)?", r"\1", key) for key in values]
+    return ", ".join(
+        f"{name if short.count(name) == 1 else key}={shown(key, value)}"
+        for name, (key, value) in zip(short, values.items(), strict=True)
+    )
+
+
+def shown(key: str, value: Any) -> str:
+    """The key tells whether the value is a secret."""
+    (value,) = redact({key: value}).values()
+    return _as_text(value)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.removeprefix("lilm_lightning.optim.")
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_text, value))}]"
+    if isinstance(value, dict):
+        given = (f"{key}: {_as_text(item)}" for key, item in value.items() if item is not None)
+        return f"{{{', '.join(given)}}}"
+    return json.dumps(value)
+
+
+def numbered(names: list[str]) -> list[str]:
+    """The same names, with (1), (2) and so on after those that repeat."""
+    return [
+        f"{name} ({names[: index + 1].count(name)})" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
+    ]

@@ -1,0 +1,84 @@
+"""A study: its variants, the layers that make each, and the values that they may be tuned to."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lilm_lightning.studies.sweep.rungs import Rung, off_rung
+
+Settings = dict[str, Any]
+
+# Values are tuned on a seed of their own. On a compared seed, the luckiest would be chosen.
+TUNING_SEED = 1_000_000
+
+
+@dataclass(frozen=True)
+class Range:
+    """Whole numbers if both ends are, unless the setting takes fractions."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+Space = dict[str, list[Any] | Range]
+
+
+@dataclass
+class Variant:
+    name: str
+    overrides: Settings
+    #: The settings to choose for this variant before it is compared.
+    space: Space = field(default_factory=dict)
+    #: In a ladder, each variant is there once for each rung, whose name ends its own.
+    rung: Rung = field(default_factory=Rung)
+    #: The rung whose choice it takes, in place of trials of its own.
+    tuned_at: str = ""
+
+    @property
+    def plain_name(self) -> str:
+        return off_rung(self.name, self.rung.name)
+
+
+@dataclass(frozen=True)
+class Search:
+    trials: int
+    prune: bool
+
+
+@dataclass
+class Study:
+    name: str
+    #: What all variants share, as layers for `merge`.
+    layers: list[Settings]
+    seeds: list[int]
+    #: The first of each rung is its baseline.
+    variants: list[Variant]
+    equal: Literal["tokens", "flops"] | None
+    #: Without it, every combination in a variant's space is tried.
+    search: Search | None
+    #: How many of the layers are base files.
+    bases: int = 0
+
+    def baseline_of(self, variant: Variant) -> Variant:
+        return next(other for other in self.variants if other.rung == variant.rung)
+
+    def layers_of(self, variant: Variant) -> list[Settings]:
+        bases, own, rung = self.layers[: self.bases], self.layers[self.bases :], variant.rung
+        if (size := rung.settings.get("size")) is None:
+            return [*self.layers, rung.settings, variant.overrides]
+        # The size replaces the base's shape. What the study says of the shape is an exception.
+        return [*bases, {"size": size}, *own, rung.settings, variant.overrides]
+
+
+def combinations(lists: dict[str, Any]) -> list[Settings]:
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+
+
+def dotted_keys(settings: Settings) -> list[str]:
+    """The keys that a layer sets, however it nests them."""
+    keys = []
+    for key, value in settings.items():
+        inner = [f"{key}.{k}" for k in dotted_keys(value)] if isinstance(value, dict) else []
+        keys += inner or [str(key)]
+    return [key.replace(".init_args", "").removesuffix(".class_path") for key in keys]
