@@ -29,10 +29,11 @@ def counted_flops(config: LilmConfig, index: int, seq_len: int) -> int | None:
         convolutions = {torch.ops.aten.convolution: _convolution_flops}
         with FlopCounterMode(display=False, custom_mapping=convolutions) as counter:
             layer(torch.randn(1, length, config.n_embd), rotation, None)
-        return 3 * counter.get_total_flops() / length
+        return 3 * int(counter.get_total_flops()) / length
 
     # The counter cannot see into the CPU's fused attention and LSTM.
-    had_mkldnn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    mkldnn: Any = torch.backends.mkldnn
+    had_mkldnn, mkldnn.enabled = mkldnn.enabled, False
     try:
         with seeded(0), torch.device("cpu"), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
             if seq_len <= _LONGEST:
@@ -42,7 +43,7 @@ def counted_flops(config: LilmConfig, index: int, seq_len: int) -> int | None:
     except Exception:  # Such as a kernel for CUDA. Any real fault is named when it is checked.
         return None
     finally:
-        torch.backends.mkldnn.enabled = had_mkldnn
+        mkldnn.enabled = had_mkldnn
 
 
 def _convolution_flops(_: Any, weight: Sequence[int], *__: Any, out_shape: Sequence[int]) -> int:

@@ -88,10 +88,10 @@ class MixerCode:
         """
         imports = [line for line in lines if isinstance(line, ast.Import | ast.ImportFrom)]
         own = {name for line in lines if line not in imports for name in _defined(line)}
-        for line in imports:
-            for alias in line.names:
-                origin = getattr(line, "module", None) or alias.name
-                if getattr(line, "level", 0) or self._is_users(origin):
+        for an_import in imports:
+            for alias in an_import.names:
+                origin = getattr(an_import, "module", None) or alias.name
+                if getattr(an_import, "level", 0) or self._is_users(origin):
                     own.update(_defined(alias))
         kept: set[ast.stmt] = set(imports)  # `_Imports` drops the names that go unused.
         count = -1

@@ -1,5 +1,6 @@
 """What a sweep submits, seen by scripts that stand in for SLURM's commands."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -8,9 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.studies.sweep import slurm
 from lilm_lightning.studies.sweep.gpu_request import GpuRequest
 from tests.processes import EXPERIMENTS, lightning
-from tests.studies.sweeps import SWEEP, write
+from tests.studies.cluster import Cluster
+from tests.studies.sweeps import SWEEP, probe, steps_taken, write
 
 COMMANDS = {
     "sbatch": 'echo x >> count; n=$(wc -l < count); cp "$1" job-$n; echo Submitted batch job $n',
@@ -75,3 +79,36 @@ def test_a_stopped_sweep_queues_the_branches_behind_their_trunk_and_finds_them_a
         assert word in leader and word in branch
     assert "--dependency" not in leader and "--dependency=afterany:1" in branch
     assert "hunter2" not in leader
+
+
+@pytest.mark.slow
+def test_a_tuned_ladder_with_trunks_runs_as_jobs_and_goes_on_after_one_dies(
+    sweep, command, monkeypatch
+):
+    monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_SQUEUES", 0)
+    batch = "stages.end.data.batch_size"
+    large = {"model.config.n_embd": 48, "trainer.devices": 2, "trainer.strategy": "ddp"}
+    write(
+        [1],
+        probe("Puppet") | {"stages": {"main": {"steps": 4}, "end": {"steps": 2}}},
+        ladder={"large": large | {"tune": {batch: [4]}}, "small": {}},
+        tune={batch: [2, 12]},
+        variants={"a": {batch: 6}, "b": {}},
+    )
+    Path("b-at-large-seed-1.6").write_text("die")
+    with Cluster() as cluster:
+        assert "b at large: seed 1 crashed" in sweep("--slurm", "partition=cpu", code=1).out
+        Path("b-at-large-seed-1.6").unlink()
+        steps, first = steps_taken(), cluster.submitted()
+        sweep("--slurm", "partition=cpu")
+        assert cluster.submitted() == [*first, ("b-at-large-seed-1", 2)]
+    assert len(first) == 7 and all(tasks == 1 + ("large" in name) for name, tasks in first)
+    # One of the two trials at the small rung, and each b, take only the last stage's steps.
+    assert sorted(steps[name] for name, _ in first[:3]) == [2, 6, 2 * 6]
+    assert [steps[f"{name}-at-small-seed-1"] for name in "ab"] == [6, 2]
+    assert steps["a-at-large-seed-1"] == 2 * 6 and steps["b-at-large-seed-1"] <= 2 * 2
+    rows = json.loads(command("compare", "s", "--format=json").out)
+    assert [row["rung"] for row in rows] == ["small", "small", "large", "large"]
+    runs = [RunFolder(Path(row["runs"]["1"])) for row in rows]
+    assert [run.info().tags["hardware.devices"] for run in runs] == ["1", "1", "2", "2"]
+    assert runs[3].settings()["stages"]["end"]["data.batch_size"] == 4
