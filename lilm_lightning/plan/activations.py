@@ -1,15 +1,26 @@
 """The memory of a forward and backward pass, counted from what each operation keeps."""
 
-import copy
-from collections import Counter
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.ngrams import GUESSES
 from lilm_lightning.model.rope import rotation_at
+from lilm_lightning.model.user_mixers import built_on_cpu
 from lilm_lightning.training import loss
+
+
+class Pass(NamedTuple):
+    """Bytes beyond the weights and their gradients."""
+
+    #: Where the backward pass begins.
+    peak: float
+    #: Where it ends, at the first layer.
+    end: float
+    largest_block: float
 
 
 def value_bytes(precision: str) -> tuple[int, int]:
@@ -31,8 +42,7 @@ def layer_bytes(config: LilmConfig, mixer: float, precision: str, *, compiles: b
 
 def mixer_bytes(
     config: LilmConfig,
-    kind: str,
-    layer: nn.Module,
+    index: int,
     length: int,
     precision: str,
     *,
@@ -41,13 +51,13 @@ def mixer_bytes(
 ) -> float:
     """What a mixer keeps of one token, its input included."""
     wide, narrow = value_bytes(precision)
-    width = config.n_embd
+    width, kind = config.n_embd, config.layer_kinds[index]
     if kind == "conv":
         # Between documents, each earlier tap has a masked copy of the input, unless they are fused.
         copies = config.kernel_size - 1 if isolates and not compiles else 0
         return narrow * width * (copies + (7 if config.conv_gating else 3))
-    if kind != "attention" and (traced := _kept_by_mix(config, layer, length)):
-        return narrow * traced / length
+    if kind != "attention" and (traced := _kept_by_mix(config, index, length, narrow < wide)):
+        return traced / length
     queries, keys = config.attention_width, config.kv_heads * config.head_dim
     norms = (narrow if compiles else 2 * wide) * (queries + keys) if config.qk_norm else 0
     return norms + narrow * (
@@ -62,18 +72,26 @@ def lookup_bytes(config: LilmConfig, precision: str) -> int:
     )
 
 
-def _kept_by_mix(config: LilmConfig, layer: nn.Module, length: int) -> int | None:
-    """The numbers that a user's mixer saves of a sequence, or None if it needs real values."""
-    layer, saved = copy.deepcopy(layer).to("meta"), list[Tensor]()
-    with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
-        x = torch.empty(1, length, config.n_embd, requires_grad=True)
-        try:
-            layer.mix(x, rotation_at(torch.arange(length), config.head_dim, config.rope_theta))  # type: ignore[operator]
-        except (RuntimeError, NotImplementedError):
-            return None
-    sizes = {(s := t.untyped_storage()): s.nbytes() // t.element_size() for t in saved}
-    weights = {weight.untyped_storage() for weight in layer.state_dict().values()}
-    return sum(size for storage, size in sizes.items() if storage not in weights)
+def _kept_by_mix(config: LilmConfig, index: int, length: int, is_mixed: bool) -> int | None:
+    """The bytes that a user's mixer saves of a sequence, or None if it needs real values."""
+
+    def kept(rows: int) -> int:
+        # Unlike the meta device, fake tensors take autocast and the fused attention.
+        layer, saved = built_on_cpu(config, index, seed=index)[0], list[Tensor]()
+        with (
+            FakeTensorMode(allow_non_fake_inputs=True),
+            torch.autocast("cpu", enabled=is_mixed, cache_enabled=False),
+            torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x),
+        ):
+            dtype = torch.bfloat16 if is_mixed else torch.float32
+            x = torch.empty(rows, length, config.n_embd, dtype=dtype, requires_grad=True)
+            layer.mix(x, rotation_at(torch.arange(length), config.head_dim, config.rope_theta))
+        return sum(storage.nbytes() for storage in {t.untyped_storage() for t in saved})
+
+    try:
+        return kept(2) - kept(1)  # That leaves out weights and masks.
+    except Exception:  # Any real fault is named when `fit` checks the mixer.
+        return None
 
 
 def pass_bytes(
@@ -86,22 +104,17 @@ def pass_bytes(
     compiles: bool,
     casts_weights: bool,
     isolates: bool = False,
-) -> float:
-    """The peak, beyond weights and gradients, for a micro-batch of (rows, length)."""
+) -> Pass:
+    """For a micro-batch of (rows, length)."""
     wide, narrow = value_bytes(precision)
-    tokens, width, counts = shape[0] * shape[1], config.n_embd, Counter(config.layer_kinds)
-    layers = dict(zip(config.layer_kinds, model.layers, strict=True))
-    kept = {
-        kind: layer_bytes(
-            config,
-            mixer_bytes(
-                config, kind, layer, shape[1], precision, compiles=compiles, isolates=isolates
-            ),
-            precision,
-            compiles=compiles,
-        )
-        for kind, layer in layers.items()
+    tokens, width = shape[0] * shape[1], config.n_embd
+    layers = list(zip(config.layer_kinds, config.layer_arguments, strict=True))
+    firsts = [layers.index(layer) for layer in layers]
+    mixers = {
+        index: mixer_bytes(config, index, shape[1], precision, compiles=compiles, isolates=isolates)
+        for index in set(firsts)
     }
+    kept = [layer_bytes(config, mixers[index], precision, compiles=compiles) for index in firsts]
     head = config.vocab_size * width
     logits = min(
         tokens * config.vocab_size, loss.CPU_CHUNK_LOGITS if is_cpu else loss.GPU_CHUNK_LOGITS
@@ -110,13 +123,14 @@ def pass_bytes(
     scoring = logits * (narrow + 8 if narrow < 4 else 2 * narrow) + head * max(wide, 4)
     scoring += tokens * width * 2 * (wide + narrow)
     going_back = tokens * 3 * narrow * config.intermediate_size
+    one_layer = going_back + round(tokens * max(kept))
     if config.activation_checkpointing:
         held = tokens * config.n_layer * width * wide
-        going_back += round(tokens * max(kept.values()))
+        going_back = one_layer
     else:
-        held = round(tokens * sum(kept[kind] * count for kind, count in counts.items()))
+        held = round(tokens * sum(kept))
     held += tokens * lookup_bytes(config, precision)
     if casts_weights and narrow < wide:  # Autocast keeps a copy of each matrix.
         held += narrow * sum(weight.numel() for weight in model.parameter_roles()["hidden"])
         scoring += narrow * head
-    return held + max(scoring, going_back)
+    return Pass(held + max(scoring, going_back), one_layer, 4 * max(logits, head))

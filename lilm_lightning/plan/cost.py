@@ -45,7 +45,7 @@ class StageCost:
     #: Of its sources of conversations, once they are prepared.
     packing: dict[str, Packing]
     memory_bytes: dict[str, int]
-    #: None where the device's memory is not known.
+    #: With a margin for the estimate's error. None where the device's memory is not known.
     fits: bool | None
     #: Where it does not fit, or barely does, a micro_batch_size that would.
     advised_micro_batch_size: int | None
@@ -184,8 +184,6 @@ def _stage_cost(
     parts, room, advised = memory.by_part(stage), speed.memory_bytes, None
     if room and parts["total"] > COMFORTABLE * room:
         advised = memory.largest_micro_batch(stage, COMFORTABLE * room)
-        if not advised and parts["total"] > room and memory.largest_micro_batch(stage, room):
-            advised = 1
     traffic = step_traffic(
         model,
         strategy=layout.strategy,
@@ -210,7 +208,7 @@ def _stage_cost(
         epochs=read,
         packing=data.prepared.packings(stage) if opens_data else {},
         memory_bytes=parts,
-        fits=parts["total"] <= room if room else None,
+        fits=parts["total"] <= COMFORTABLE * room if room else None,
         advised_micro_batch_size=advised,
         seconds=seconds,
         communication=communication(traffic, layout, speed, seconds / steps, len(rows))

@@ -104,8 +104,8 @@ def _memory_warning(cost: Cost, stage: StageCost) -> str | None:
     else:
         ways = f"model.config.activation_checkpointing, a shorter {key}.seq_len"
         sharding = "more devices" if cost.layout.shards > 1 else "trainer.strategy fsdp"
-        advice = f"No micro-batch size mends that. Try {ways}, or {sharding}."
-    verdict = "barely fits" if stage.fits else "will not fit"
+        advice = f"No micro-batch size leaves a margin. Try {ways}, or {sharding}."
+    verdict = "barely fits, if at all" if needed <= room else "will not fit"
     return (
         f"{verdict}: it needs {_size(needed)} of the {cost.speed.device}'s {_size(room)}. {advice}"
     )

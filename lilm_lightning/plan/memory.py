@@ -11,6 +11,7 @@ from torch import nn
 
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.optim import AdamW, Muon, parameter_groups
+from lilm_lightning.optim.adamw import by_shape
 from lilm_lightning.plan.activations import pass_bytes, value_bytes
 from lilm_lightning.plan.devices import Layout
 from lilm_lightning.training import LilmModule
@@ -19,10 +20,12 @@ from lilm_lightning.training.rehearsal import rehearse
 from lilm_lightning.training.strategies import frees_weights
 
 # Python, the libraries and their buffers, as measured on Linux; and a guess at CUDA's context.
-_RUNTIME_BYTES = {"cpu": 0.45e9, "cuda": 1e9}
+_RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1e9}
 _COMPILER_BYTES_ON_CPU = 0.15e9
 # Freed blocks that the allocator cannot use again, as a share of what a pass holds.
 _FRAGMENTATION = {"cpu": 0.2, "cuda": 0.1}
+# A CPU run never gives memory back, and its heap comes to hold holes of its largest blocks.
+_HOLES = {"cpu": 3, "cuda": 0}
 # Muon's directions, their stack, the iterate and its successor, and the Gram matrices.
 _COPIES_IN_MUON = 5
 
@@ -40,6 +43,11 @@ class Memory:
         optimizer = module.make_optimizer(parameter_groups(module.model))
         if not isinstance(optimizer, AdamW | Muon):
             rehearse(module.make_optimizer, parameter_groups(module.model), torch.device("cpu"))
+        #: A step that logs copies the weights to measure their update. Ours take a shape at a time.
+        self._copied = self._weights
+        if isinstance(optimizer, AdamW):
+            groups = (group["params"] for group in optimizer.param_groups)
+            self._copied = max(_count(alike) for group in groups for alike in by_shape(group))
         self._state = _state_values(module)
         #: The size of a number in Muon's iteration, or 0 for another optimizer.
         self.muon_bytes = (4 if self._kind == "cpu" else 2) if isinstance(optimizer, Muon) else 0
@@ -57,7 +65,7 @@ class Memory:
         }
         if layout.shards > 1:
             parts["gathered layers"] = self._gathered_bytes(len(rows))
-        working = pass_bytes(
+        in_pass = pass_bytes(
             module.model,
             replace(module.config, **stage.model),
             (rows[0], stage.seq_len),
@@ -67,9 +75,13 @@ class Memory:
             casts_weights=layout.shards == 1,
             isolates=stage.name in self._isolating,
         )
-        if len(rows) == 1 and layout.strategy != "ddp":  # DDP keeps them in its buckets.
-            working -= parts["gradients"]  # They arrive only as the activations go.
-        parts["activations"] = max(working, self._update_bytes()) * (1 + _FRAGMENTATION[self._kind])
+        # The gradients arrive only as the activations go, unless DDP keeps them in its buckets.
+        is_early = len(rows) > 1 or layout.strategy == "ddp"
+        at_first = in_pass.peak - (0 if is_early else parts["gradients"])
+        update = self._update_bytes()
+        parts["activations"] = max(at_first, in_pass.end, update)
+        parts["freed blocks"] = _FRAGMENTATION[self._kind] * max(in_pass.peak, update)
+        parts["freed blocks"] += _HOLES[self._kind] * in_pass.largest_block
         if is_cpu and self._saves:
             parts["checkpoint copy"] = self.saved_bytes
         parts["runtime"] = _RUNTIME_BYTES[self._kind]
@@ -99,11 +111,12 @@ class Memory:
         # Weights and gradients each pass through a buffer of their own size.
         return weights + self._width * (gradients + 2 * at_once)
 
-    def _update_bytes(self) -> int:
+    def _update_bytes(self) -> float:
         """Muon works on all of a device's matrices of one shape at once."""
         shapes = Counter(weight.shape for weight in self._module.model.parameter_roles()["hidden"])
         shares = (shape.numel() * math.ceil(n / self._layout.shards) for shape, n in shapes.items())
-        return _COPIES_IN_MUON * max(shares) * self.muon_bytes
+        copied = self._copied * self._width / self._layout.shards
+        return copied + _COPIES_IN_MUON * max(shares) * self.muon_bytes
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

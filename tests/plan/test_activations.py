@@ -6,7 +6,7 @@ import torch
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.layers import Block, BranchOutput
 from lilm_lightning.model.rope import rotation_at
-from lilm_lightning.plan.activations import layer_bytes, lookup_bytes, mixer_bytes
+from lilm_lightning.plan.activations import layer_bytes, lookup_bytes, mixer_bytes, pass_bytes
 
 CONFIG = LilmConfig(vocab_size=9, n_layer=1, n_conv_layers=1, n_embd=128, n_head=4, kv_heads=2)
 CONFIG.intermediate_size = 192
@@ -20,6 +20,26 @@ class Quadratic(Block, kind="quadratic"):
 
     def mix(self, x, rotation):
         return self.out((x @ x.mT).softmax(-1).tril() @ x)
+
+
+class InFloat32(Quadratic):
+    def __init__(self, config, rounds=8):
+        super().__init__(config)
+        self.rounds = rounds
+
+    def mix(self, x, rotation):
+        for _ in range(self.rounds):
+            x = x.float().cumsum(1).tanh()
+        return self.out(x)
+
+
+class Fused(Quadratic):
+    def mix(self, x, rotation):
+        heads = x.unflatten(2, (4, -1)).transpose(1, 2)
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            heads, heads, heads, is_causal=True
+        )
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 def really_kept(config, precision, rows):
@@ -46,13 +66,14 @@ def really_kept(config, precision, rows):
         ("attention", {"qk_norm": True}, "bf16-mixed"),
         ("attention", {"attn_dropout_p": 0, "use_native_gqa": False}, "32-true"),
         ("quadratic", {}, "32-true"),
+        ("quadratic", {}, "bf16-mixed"),
+        (f"{__name__}.InFloat32", {}, "bf16-mixed"),
+        (f"{__name__}.Fused", {}, "32-true"),
     ],
 )
 def test_the_count_is_what_a_real_layer_saves_for_the_backward_pass(kind, options, precision):
     config = replace(CONFIG, layer_types=[kind], **options)
-    with torch.device("meta"):
-        layer = LilmModel(config).layers[0]
-    mixer = mixer_bytes(config, kind, layer, LENGTH, precision, compiles=False)
+    mixer = mixer_bytes(config, 0, LENGTH, precision, compiles=False)
     # The difference leaves out the weights, which are saved too.
     one_row = really_kept(config, precision, 2) - really_kept(config, precision, 1)
     counted = LENGTH * layer_bytes(config, mixer, precision, compiles=False)
@@ -78,8 +99,20 @@ def test_lookups_and_isolated_documents_add_what_is_counted_for_them():
     added = kept_for_a_token(tables) - plain
     assert lookup_bytes(tables, "32-true") == pytest.approx(added, rel=0.05)
     apart, together = (
-        mixer_bytes(CONFIG, "conv", None, LENGTH, "32-true", compiles=False, isolates=isolates)
+        mixer_bytes(CONFIG, 0, LENGTH, "32-true", compiles=False, isolates=isolates)
         for isolates in (True, False)
     )
     added = kept_for_a_token(CONFIG, isolates=True) - plain
     assert apart - together == pytest.approx(added, rel=0.05)
+
+
+def test_one_class_is_counted_under_each_of_its_arguments():
+    def peak(*rounds):
+        kinds = [
+            {"class_path": f"{__name__}.InFloat32", "init_args": {"rounds": n}} for n in rounds
+        ]
+        config = replace(CONFIG, n_layer=2, layer_types=kinds)
+        how = {"is_cpu": True, "compiles": False, "casts_weights": True}
+        return pass_bytes(LilmModel(config), config, (1, LENGTH), "32-true", **how).peak
+
+    assert peak(9, 1) == peak(5, 5) > peak(1, 1)

@@ -153,6 +153,24 @@ def test_a_stage_that_will_not_fit_is_named_with_a_micro_batch_that_does(plan, c
     assert advised <= COMFORTABLE * 40e9 < larger
 
 
+def test_only_a_run_that_leaves_the_margin_is_said_to_fit(plan, command):
+    settings = [*FULL_SIZE, "--gpu=H100", "--data.micro_batch_size=1"]
+    needed = plan(*settings)["memory_bytes"]["total"] / 1e9
+    tight, roomy = (f"--memory_gb={needed / share}" for share in (0.9, 0.79))
+    assert [plan(*settings, room)["stages"][0]["fits"] for room in (tight, roomy)] == [False, True]
+    assert "barely fits, if at all" in command("plan", *settings, tight).out
+
+
+def test_there_is_room_for_the_copy_that_measures_an_update(plan):
+    settings = [*FULL_SIZE, "--gpu=H100", "--data.batch_size=1", "--data.seq_len=64"]
+    ours, other = (
+        plan(*settings, *flags)["memory_bytes"]
+        for flags in ([], ["--model.optimizer=torch.optim.SGD"])
+    )
+    assert ours["activations"] == 4 * 2 * 49152 * 1024  # The embedding and the head are alike.
+    assert other["activations"] == other["weights"]
+
+
 def test_a_model_that_no_micro_batch_helps_is_told_to_shard(command):
     sheet = command("plan", *FULL_SIZE, "--gpu=T4", "--memory_gb=4").out
     assert "The run will not fit" in sheet and "trainer.strategy fsdp" in sheet
