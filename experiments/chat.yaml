@@ -1,8 +1,8 @@
 # From nothing to a toy that answers, with no download: a little pretraining on the source of
 # Python's standard library, then conversations. Afterwards: lightning chat --ckpt_path chat
 seed_everything: 1
-validate_every: 150
-checkpoint_every: 150
+validate_every: 100
+checkpoint_every: 100
 sample_prompts: ["What is the capital of France?", "Who are you?"]
 sample_tokens: 30
 
@@ -34,6 +34,8 @@ data:
 stages:
   pretrain: {steps: 300}
   chat:
-    steps: 150
-    data.train: experiments/chats/toy.jsonl  # made by make_toy.py beside it; or your own
+    steps: 200
+    data.train:
+      - {path: experiments/chats/toy.jsonl, weight: 3}  # made by make_toy.py beside it; or your own
+      - {stage: pretrain, weight: 1}  # without its text, so small a model forgets all of it
     model.schedule: {class_path: WarmupStableDecay, decay_fraction: 1}
