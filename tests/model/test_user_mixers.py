@@ -195,3 +195,10 @@ def test_the_example_is_the_recurrence_and_keeps_documents_apart(monkeypatch):
     assert model.layers[0].knows_documents
     ids, labels = documents.batch(0, 60)
     documents.assert_same(*(documents.with_gradients(model, ids, labels, p) for p in (True, False)))
+
+
+def test_a_mixer_of_linear_maps_alone_counts_6_for_each_weight(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY)
+    model = documents.build(layer_types=["experiments.recurrence.GatedRecurrence"])
+    weights = sum(w.numel() for w in (*model.parameter_roles()["hidden"], model.head.weight))
+    assert model.flops_per_token(16) == 6 * weights
