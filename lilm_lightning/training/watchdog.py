@@ -70,11 +70,15 @@ class Watchdog(Callback):
         self._finished: set[int] = set()
         self._own: tuple[Fault, str] | None = None
         self._unwound, self._closing = threading.Event(), threading.Event()
+        self._alarm_lock = threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
     def _note_progress(self, *_: Any, **__: Any) -> None:
-        self._moved = self._has_started = True
+        self._moved = True
+        if not self._has_started:
+            self._has_started = True
+            self._set_alarm()  # The thread may never get another turn to shorten it.
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _note_progress
 
@@ -131,11 +135,19 @@ class Watchdog(Callback):
             self._lines.send({"moved": True})
         self._idle = 0 if moved or self._heard_progress else self._idle + elapsed
         self._heard_progress = False
-        limit = max(self._hang_timeout, 0 if self._has_started else SECONDS_TO_START)
-        # For a call that hangs and holds the interpreter's lock, which stops this thread too.
-        faulthandler.dump_traceback_later(limit + 2, file=2)
+        limit = self._set_alarm()
         if self._idle > limit + 1 + (_SECONDS_TO_ANSWER if self._rank else 0):
             self._end(self._first_fault(Fault(self._rank, "Hung", _hang_message(limit))))
+
+    def _set_alarm(self) -> float:
+        """For a call that hangs and holds the interpreter's lock, which stops the thread too.
+
+        Gives the seconds without progress that make a hang.
+        """
+        with self._alarm_lock:
+            limit = max(self._hang_timeout, 0 if self._has_started else SECONDS_TO_START)
+            faulthandler.dump_traceback_later(limit + 2, file=2)
+        return limit
 
     def _listen(self) -> Fault | None:
         faults = []

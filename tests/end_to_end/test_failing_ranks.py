@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.fault_probes import probe
-from tests.processes import PATIENCE, QUICK, start_fit, start_ranks, wait_until
+from tests.processes import PATIENCE, QUICK, free_port, start_fit, start_ranks, wait_until
 from tests.records import info, only_run, saved_steps
 
 DEAF = probe("DeafAfter", step=3)
@@ -99,3 +99,24 @@ def test_a_failing_rank_that_lightning_started():
     result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 1 and result.stderr.count("Traceback") == 1, result.stderr
     assert info(only_run())["failure"]["message"] == "a planned crash"
+
+
+@pytest.mark.slow
+def test_a_rank_that_holds_the_lock_right_after_its_first_batch_shows_its_stack():
+    program = f"""
+import ctypes, os, time
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lilm_lightning.training.watchdog import Watchdog
+
+def stuck():
+    ctypes.PyDLL(None).sleep(6)
+    os._exit(0)
+
+os.environ["MASTER_PORT"] = "{free_port()}"
+watchdog = Watchdog(LightningEnvironment(), 1, print, exit)
+time.sleep(1.5)  # It has set the long limit for a run's start.
+watchdog.on_train_batch_end()
+stuck()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "in stuck" in done.stderr
