@@ -43,5 +43,19 @@ class Learned(Block, kind="learned_positions"):
         return self.scale * x + self.table[: x.size(1)]
 
 
+class Routed(Block, kind="routed"):
+    """Its expert gets no token in most batches, and its spare layer never does."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.common, self.expert, self.spare = (
+            nn.Linear(config.n_embd, config.n_embd) for _ in range(3)
+        )
+
+    def mix(self, x, rotation):
+        out, excess = self.common(x), (x[..., :1] - 2.2).relu()
+        return out + excess * self.expert(x) if x.is_meta or excess.any() else out
+
+
 class Imported(Callback):
     """Naming this in a command's flags makes it import the mixers."""

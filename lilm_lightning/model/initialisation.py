@@ -30,7 +30,19 @@ def build_layer(config: LilmConfig, index: int) -> Block:
     for module in layer.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
+    layer.register_forward_hook(_with_every_weight)
     return layer
+
+
+def _with_every_weight(layer: nn.Module, inputs: object, out: Tensor) -> Tensor:
+    """Adds 0, so that a weight which a batch leaves unused gets a gradient of zeros.
+
+    DDP and FSDP need every rank to have the same gradients, whatever it was given to read.
+    """
+    if not (layer.training and torch.is_grad_enabled()):
+        return out
+    zeros = [weight.flatten()[:0].sum() for weight in layer.parameters() if weight.requires_grad]
+    return out + sum(zero.to(out.dtype) for zero in zeros)
 
 
 def initial_state(

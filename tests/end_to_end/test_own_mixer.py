@@ -262,3 +262,12 @@ def test_it_trains_alike_on_packed_documents_under_fsdp():
     fit_on("fsdp", 2, *same, "--name=sharded")
     assert curve(only_run(), "val/loss")
     assert_agree(only_run("sharded"), only_run(), 1e-4)
+
+
+@pytest.mark.slow
+def test_weights_that_a_batch_leaves_unused_train_alike_on_every_layout():
+    same = [*EXACT, "--model.config.layer_types=[tests.mixers.Routed]", "--data.micro_batch_size=1"]
+    fit(*same)
+    for strategy in ("ddp", "fsdp"):
+        fit_on(strategy, 2, *same, f"--name={strategy}", "--hang_timeout=60")
+        assert_agree(only_run(strategy), only_run(), 1e-4)

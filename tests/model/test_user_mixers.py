@@ -202,3 +202,15 @@ def test_a_mixer_of_linear_maps_alone_counts_6_for_each_weight(monkeypatch):
     model = documents.build(layer_types=["experiments.recurrence.GatedRecurrence"])
     weights = sum(w.numel() for w in (*model.parameter_roles()["hidden"], model.head.weight))
     assert model.flops_per_token(16) == 6 * weights
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_unused_weight_gets_a_gradient_of_zeros(compiled):
+    model = documents.build(layer_types=[f"{__name__}.Own"], n_layer=1)
+    (layer,) = model.layers
+    layer.table.data.fill_(-torch.inf)
+    if compiled:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    model(golden.INPUTS).square().mean().backward()
+    assert not layer.table.grad.any() and not layer.scaled.weight.grad.any()
+    assert layer.out.weight.grad.any() and layer.out.weight.grad.isfinite().all()
