@@ -19,7 +19,7 @@ model:
     match_length: 4
   optimizer:
     class_path: ScaledMuon
-    init_args: {lr: 0.06}
+    init_args: {lr: 0.06, embedding_ratio: 5}
   schedule:
     class_path: WarmupStableDecay
     init_args: {warmup_steps: 10, decay_fraction: 0.7}
