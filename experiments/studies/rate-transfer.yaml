@@ -16,4 +16,5 @@ variants:
     model.optimizer: AdamW
     tune: {model.optimizer.lr: [0.001, 0.002, 0.004, 0.008, 0.016]}
   scaled:
+    model.optimizer.embedding_ratio: 15  # the default, which race.yaml lowers
     tune: {model.optimizer.lr: [0.01, 0.02, 0.04, 0.08, 0.16]}
