@@ -102,6 +102,15 @@ def test_a_file_that_llama_cpp_cannot_load_is_not_kept(real, monkeypatch):
     assert not FILE.exists()
 
 
+def test_a_cause_that_llama_cpp_loses_at_its_exit_is_asked_for_again(monkeypatch):
+    program = Path(llama_cpp.TOKENIZE)
+    program.write_text('#!/bin/sh\n[ -e ran ] && echo "error: no such tensor" >&2\n: > ran\nexit 1')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    with pytest.raises(llama_cpp.Failure, match="no such tensor"):
+        llama_cpp.token_ids(FILE, "a")
+
+
 def test_it_needs_no_llama_cpp_and_says_so(run, command, monkeypatch):
     monkeypatch.setenv("PATH", "")
     printed = command("export", "--ckpt_path", run, "--out=out", "--format=gguf").out
