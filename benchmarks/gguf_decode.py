@@ -7,6 +7,13 @@ only the decoding is timed. The weights are random, which makes no difference to
 gives the file's size, and the most memory that this process held until the file was written.
 """
 
+# ruff: noqa: E402
+import os
+
+# Importing lilm_lightning sets OpenMP's waiting. llama.cpp is to start as it would from a shell.
+ENVIRONMENT = dict(os.environ)
+
+# isort: split
 import argparse
 import json
 import resource
@@ -55,7 +62,8 @@ def their_speed(file: Path, context: int, tokens: int) -> float:
     flags = {"-m": file, "-d": context, "-p": 0, "-n": tokens, "-t": torch.get_num_threads()}
     flags |= {"-ngl": 0, "-r": 1, "-o": "json"}
     command = ["llama-bench", *(str(word) for flag in flags.items() for word in flag)]
-    (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    done = subprocess.run(command, capture_output=True, check=True, env=ENVIRONMENT)
+    (result,) = json.loads(done.stdout)
     return result["avg_ts"]
 
 
