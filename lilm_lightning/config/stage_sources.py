@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.data.batches.timeline import Pool, Stage
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.errors import UserError
 
@@ -36,20 +36,33 @@ def without_stages(changes: Settings, earlier: Collection[str]) -> tuple[list[Se
 
 def mixed(
     setting: Any, own: dict[str, Source], before: Sequence[Stage]
-) -> tuple[dict[str, Source], tuple[range, ...]]:
+) -> tuple[dict[str, Source], tuple[Pool, ...]]:
     """A stage's sources, and its `pools`. The earlier ones come first, and so keep their names."""
     sources: list[Source] = []
-    pools: list[range] = []
+    pools: list[Pool] = []
     for entry in filter(_names_stage, _entries(setting)):
         stage = next(stage for stage in before if stage.name == str(entry["stage"]))
-        taken, at = list(stage.train.values()), len(sources)
+        taken = list(stage.train.values())
+        scale = entry.get("weight", 1) / sum(source.weight or 1 for source in taken)
+        places = [_add(sources, replace(s, weight=scale * (s.weight or 1))) for s in taken]
         is_by_size = len(taken) > 1 and taken[0].weight is None
-        for pool in [range(len(taken))] if is_by_size else stage.pools:
-            pools.append(range(at + pool.start, at + pool.stop))
-        total = sum(source.weight or 1 for source in taken)
-        whole = entry.get("weight", 1)
-        sources += [replace(s, weight=whole * ((s.weight or 1) / total)) for s in taken]
-    return named_sources([*sources, *own.values()], "train") if sources else own, tuple(pools)
+        for pool in [Pool(tuple(range(len(taken))), len(taken))] if is_by_size else stage.pools:
+            pools.append(Pool(tuple(places[n] for n in pool.places), scale * pool.weight))
+    if not sources:
+        return own, ()
+    for source in own.values():
+        _add(sources, source)
+    return named_sources(sources, "train"), tuple(pools)
+
+
+def _add(sources: list[Source], new: Source) -> int:
+    """Gives its place. One that is there already gains weight, as a copy would repeat its text."""
+    for place, source in enumerate(sources):
+        if source.weight and new.weight and replace(source, weight=new.weight) == new:
+            sources[place] = replace(source, weight=source.weight + new.weight)
+            return place
+    sources.append(new)
+    return len(sources) - 1
 
 
 def _entries(setting: Any) -> list[Any]:

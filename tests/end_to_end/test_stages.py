@@ -269,6 +269,14 @@ def test_a_stage_takes_an_earlier_ones_sources_in_their_own_proportions():
         assert shares == pytest.approx(expected)
 
 
+def test_a_source_that_an_earlier_stage_brings_again_is_still_one_source():
+    assert shares_of(TAKES_MAIN, "--data.train=b.jsonl")[0] == {"b": 1}
+    write_documents("small.jsonl", random_documents(5, seed=9))
+    shares, (b, small) = shares_of(TAKES_MAIN, "--data.train=[b.jsonl, small.jsonl]")
+    part = small / (b + small) / 4
+    assert shares == pytest.approx({"b": 1 - part, "small": part})
+
+
 def test_naming_a_stage_is_naming_its_sources_and_follows_them_when_they_move(fit, command):
     spelt = "--stages.anneal.data.train=[{path: a.jsonl, weight: 1}, {path: b.jsonl, weight: 3}]"
     fit(spelt, "--name=whole")

@@ -119,7 +119,7 @@ class PreparedData:
     def mixture(self, stage: Stage) -> list[tuple[str, float | None]]:
         """The fingerprint and the weight of each of a stage's sources, and its pools."""
         each = [(self.corpus("train", n).fingerprint, s.weight) for n, s in stage.train.items()]
-        return [*each, *((f"pool {pool.start}:{pool.stop}", None) for pool in stage.pools)]
+        return [*each, *((f"pool {pool.places}", pool.weight) for pool in stage.pools)]
 
     def windows(self, stage: Stage) -> dict[str, tuple[str, int]]:
         """For each source of a stage, what it is known by and its number of windows."""

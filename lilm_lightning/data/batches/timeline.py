@@ -3,11 +3,18 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 from lilm_lightning.optim import Schedule, WarmupStableDecay
+
+
+class Pool(NamedTuple):
+    """Sources that share a weight by their sizes. Until those are known, each has an equal part."""
+
+    places: tuple[int, ...]
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -30,16 +37,18 @@ class Stage:
     lr_ratio: float | None = None
     #: If a new schedule begins with it.
     schedule: Schedule | None = None
-    #: Stretches of `train` whose sources share the sum of their weights by their sizes.
-    pools: tuple[range, ...] = ()
+    #: Among the sources of `train`.
+    pools: tuple[Pool, ...] = ()
 
     def weights(self, sizes: Sequence[int]) -> list[float]:
         """Of its sources, given their sizes. It is 0 where a size of 0 leaves it unknown."""
         sources = zip(self.train.values(), sizes, strict=True)
         weights = [source.weight or size for source, size in sources]
-        for pool in self.pools:
-            whole, size = sum(weights[n] for n in pool), sum(sizes[n] for n in pool)
-            weights[pool.start : pool.stop] = [whole * sizes[n] / (size or 1) for n in pool]
+        for places, weight in self.pools:
+            size = sum(sizes[n] for n in places)
+            for n in places:
+                more = weight * (sizes[n] / (size or 1) - 1 / len(places))
+                weights[n] = weights[n] + more if sizes[n] else 0
         return weights
 
     @property
