@@ -1,3 +1,4 @@
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -61,6 +62,8 @@ def _converse(chat: Chat) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 - gives `input` its line editing and history
 
+    # Whatever descends from a script's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     _note(_WELCOME)
     for text in _typed():
         if text.strip() == "/exit":

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import mlflow.pyfunc
 import pandas as pd
+import psutil
 import pytest
 import torch
 from mlflow.pyfunc.scoring_server import invocations
@@ -28,7 +29,7 @@ from lilm_lightning.release.export_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
 from lilm_lightning.runs.logged_model import _copy_with_imports
 from tests.chats import encoded, turns, with_template
-from tests.processes import PATIENCE, fit
+from tests.processes import PATIENCE, fit, wait_until
 from tests.records import curve, only_run
 from tests.release.families import FAMILIES, tokenizer_of
 from tests.release.models import untrained
@@ -163,10 +164,13 @@ def test_a_base_model_is_sent_to_generate():
 def test_in_a_terminal(chat_run):
     ours, theirs = pty.openpty()
     flags = f"--ckpt_path={chat_run}", "--temperature=0", "--max_new_tokens=12"
-    # As the controlling terminal, so that it turns Ctrl-C into a signal.
-    attach = (
-        "import os, sys; os.login_tty(0); os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
-    )
+    # As the controlling terminal, so that it turns Ctrl-C into a signal, which a parent may ignore.
+    attach = """
+import os, signal, sys
+os.login_tty(0)
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
     arguments = [sys.executable, "-c", attach, "-m", "lilm_lightning", "chat", *flags]
     process = subprocess.Popen(arguments, stdin=theirs, env=os.environ | {"TERM": "dumb"})
 
@@ -183,6 +187,8 @@ def test_in_a_terminal(chat_run):
         assert "\nnaïve ☕\r\n" in shown_after(b"hi\n")
         assert "Shorten it" in shown_after(b"x" * 900 + b"\n")
         shown_after(b"half a mess", end=b"mess")
+        # Python's readline misses a signal that comes between its echo and its wait for a key.
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
         assert "Ctrl-D leaves" in shown_after(b"\x03")
         assert "\nmore\r\n" in shown_after(b"and?\n")
         shown_after(b"/new\n")
