@@ -155,6 +155,12 @@ class LilmConfig:
         return [{} if isinstance(kind, str) else kind.get("init_args", {}) for kind in kinds]
 
     @property
+    def first_alike(self) -> list[int]:
+        """For each layer, the index of the first that has its kind and arguments."""
+        layers = list(zip(self.layer_kinds, self.layer_arguments, strict=True))
+        return [layers.index(layer) for layer in layers]
+
+    @property
     def n_attn_layers(self) -> int:
         return self.layer_kinds.count("attention")
 

@@ -110,15 +110,15 @@ class LilmModel(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward: 6 for each matmul weight, plus the attention scores."""
         config, hidden = self.config, set(self.parameter_roles()["hidden"])
-        layers = list(zip(config.layer_kinds, config.layer_arguments, strict=True))
+        kinds, firsts = config.layer_kinds, config.first_alike
         flops: list[int] = []
         for index, block in enumerate(self.blocks):
             weights = sum(weight.numel() for weight in block.parameters() if weight in hidden)
             stated = 6 * weights + block.mixing_flops(seq_len)
-            if "." not in layers[index][0] or type(block).mixing_flops is not Block.mixing_flops:
+            if "." not in kinds[index] or type(block).mixing_flops is not Block.mixing_flops:
                 flops.append(stated)
-            elif (first := layers.index(layers[index])) < index:
-                flops.append(flops[first])
+            elif firsts[index] < index:
+                flops.append(flops[firsts[index]])
             else:  # Or a study at equal FLOPs would give its other products for free.
                 flops.append(counted_flops(config, index, seq_len) or stated)
         return 6 * self.head.weight.numel() + sum(flops)

@@ -108,8 +108,7 @@ def pass_bytes(
     """For a micro-batch of (rows, length)."""
     wide, narrow = value_bytes(precision)
     tokens, width = shape[0] * shape[1], config.n_embd
-    layers = list(zip(config.layer_kinds, config.layer_arguments, strict=True))
-    firsts = [layers.index(layer) for layer in layers]
+    firsts = config.first_alike
     mixers = {
         index: mixer_bytes(config, index, shape[1], precision, compiles=compiles, isolates=isolates)
         for index in set(firsts)

@@ -33,9 +33,8 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent
 def check(config: LilmConfig, length: int, device: torch.device, *, packs: bool) -> None:
     """Of each distinct mixer that is not ours, on rows of `length` tokens. It changes no state."""
     device = torch.device("cpu") if device.type == "meta" else device
-    layers = list(zip(config.layer_kinds, config.layer_arguments, strict=True))
-    for index, (kind, _) in enumerate(layers):
-        if kind in ("conv", "attention") or layers.index(layers[index]) < index:
+    for index in sorted(set(config.first_alike)):
+        if (kind := config.layer_kinds[index]) in ("conv", "attention"):
             continue
         with _exact_and_isolated(device), torch.no_grad():
             try:

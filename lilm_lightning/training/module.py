@@ -147,7 +147,8 @@ class LilmModule(ScoredModule):
             kind() for kind in (step_counting.ValidateEvery, StepMetrics) if kind not in present
         ]
 
-    def _flops_per_token(self, seq_len: int, step: int) -> int:
+    def flops_per_token(self, seq_len: int, step: int) -> int:
+        """Kept, since counting a user's mixer means running it."""
         if (key := (seq_len, self._growth.is_pending(step))) not in self._flops:
             model = self._growth.before(self.model) if key[1] else self.model
             self._flops[key] = model.flops_per_token(seq_len)
@@ -259,7 +260,7 @@ class LilmModule(ScoredModule):
     def _note_step(self, rate: float | None) -> None:
         stage, stages = self.stage, self.data.timeline.stages
         self.tokens_seen += stage.tokens_per_step
-        flops = self._flops_per_token(stage.seq_len, self.global_step + 1)
+        flops = self.flops_per_token(stage.seq_len, self.global_step + 1)
         self.flops_seen += stage.tokens_per_step * flops
         self._rate = None if rate is None else float(rate)
         diagnostics, shared = self.totals.diagnostics, self.trainer.callback_metrics
@@ -320,7 +321,7 @@ class LilmModule(ScoredModule):
         saved = Checkpoint.of(checkpoint)
         self._go_on_from(saved, checkpoint)
         self.tokens_seen, self._rate = saved.tokens_seen, saved.lr
-        self.flops_seen = saved.flops_seen or saved.tokens_seen * self._flops_per_token(
+        self.flops_seen = saved.flops_seen or saved.tokens_seen * self.flops_per_token(
             saved.seq_len, saved.step
         )
         self.guard = StepGuard(torch.device("cpu"), saved.skipped_steps)

@@ -31,6 +31,8 @@ class TrainedModule(Protocol):
     device: torch.device
     trainer: Trainer
 
+    def flops_per_token(self, seq_len: int, step: int) -> int: ...
+
 
 def as_tensors(metrics: Mapping[str, float]) -> dict[str, torch.Tensor]:
     return {key: torch.tensor(value, dtype=torch.float64) for key, value in metrics.items()}
@@ -153,13 +155,13 @@ class StepMetrics(Callback):
         self.latest = {
             **cast(dict[str, float], module.step_metrics | read),
             "train/skipped_steps": int(read["train/skipped_steps"]),
-            **self._speed(module, module.data.timeline.after(step - 1).seq_len),
+            **self._speed(module, step),
         }
         trainer.callback_metrics.update(as_tensors(self.latest))
         _log(trainer, step, self.latest | self._log_history(module, but=step))
         module.guard.check(step, trainer.max_steps)
 
-    def _speed(self, module: TrainedModule, seq_len: int) -> dict[str, float]:
+    def _speed(self, module: TrainedModule, step: int) -> dict[str, float]:
         metrics = {}
         if self._clock:
             started, tokens_then = self._clock
@@ -168,7 +170,8 @@ class StepMetrics(Callback):
             if self._scored_tokens < tokens:
                 metrics["perf/scored_tokens_per_second"] = self._scored_tokens / seconds
             if self._peak_flops:
-                flops = speed * module.model.flops_per_token(seq_len)
+                seq_len = module.data.timeline.after(step - 1).seq_len
+                flops = speed * module.flops_per_token(seq_len, step)
                 metrics["perf/mfu"] = flops / (self._peak_flops * module.trainer.world_size)
         self._clock, self._scored_tokens = (time.perf_counter(), module.tokens_seen), 0
         if memory := hardware.peak_memory_gb(module.device):

@@ -71,6 +71,21 @@ def test_uneven_accumulation_and_clipping_match_a_hand_written_loop():
     assert logged["perf/tokens_per_second"] > 0 and "perf/mfu" not in logged
 
 
+def test_mfu_counts_the_flops_once(monkeypatch):
+    counts, count = [], LilmModel.flops_per_token
+
+    def counting(model, seq_len):
+        counts.append(count(model, seq_len))
+        return counts[-1]
+
+    monkeypatch.setattr(hardware, "peak_flops", lambda *_: 1e12)
+    monkeypatch.setattr(LilmModel, "flops_per_token", counting)
+    fitted = trainer(max_steps=3, log_every_n_steps=1)
+    fitted.fit(LilmModule(CONFIG), data())
+    (flops,), logged = counts, fitted.callback_metrics
+    assert logged["perf/mfu"] == pytest.approx(logged["perf/tokens_per_second"] * flops / 1e12)
+
+
 def test_scores_match_float64_for_each_source_and_together():
     Path("other.txt").write_text("短い\n", encoding="utf-8")
     module, texts = LilmModule(CONFIG), data(test=["val.txt", "other.txt"])
