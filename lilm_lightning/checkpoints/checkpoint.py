@@ -171,7 +171,7 @@ class Checkpoint:
         content["hyper_parameters"] = {"config": config}
         content["lilm"] = {
             "format": FORMAT,
-            "tokenizer": data.tokenizer_at(step).state(),
+            "tokenizer": data.tokenizers.at(step).state(),
             "seq_len": stage.seq_len,
             "batch_size": stage.batch_size,
             "history": data.history_at(step).state() if data.has_split("train") else None,

@@ -21,8 +21,8 @@ _HEAD_NOISE = 0.1
 
 
 def match_tokenizer(data: LilmDataModule, weights: Weights) -> None:
-    """Make `data.first_tokenizer` that of the weights, which may have the control tokens or not."""
-    given = data.first_tokenizer
+    """Make `data.tokenizers.first` that of the weights, with or without the control tokens."""
+    given = data.tokenizers.first
     if own := weights.tokenizer_for(given):
         is_ahead = given.chat and given.fingerprint == own.fingerprint
         if not is_ahead and own.state() != given.state():
@@ -30,12 +30,12 @@ def match_tokenizer(data: LilmDataModule, weights: Weights) -> None:
         return
     # Weights without a tokenizer show their control tokens only by their rows.
     if weights.rows() > given.vocab_size:
-        data.ask_servers()
+        data.tokenizers.ask_servers()
         if weights.rows() >= data.tokenizer.vocab_size > given.vocab_size:
             with suppress(UserError):
                 weights.require_same_tokenizer(data.tokenizer.fingerprint)
                 data.use_tokenizer(data.tokenizer)
-    weights.require_same_tokenizer(data.first_tokenizer.fingerprint)
+    weights.require_same_tokenizer(data.tokenizers.first.fingerprint)
 
 
 @dataclass
@@ -58,8 +58,8 @@ class Growth:
 
     @classmethod
     def of(cls, config: LilmConfig, data: LilmDataModule, base_rows: int = 0) -> Self:
-        new = range(data.first_tokenizer.vocab_size, data.tokenizer.vocab_size)
-        return cls(config, new, (data.chat_start or 0) if new else 0, base_rows)
+        new = range(data.tokenizers.first.vocab_size, data.tokenizer.vocab_size)
+        return cls(config, new, (data.tokenizers.chat_start or 0) if new else 0, base_rows)
 
     @property
     def rows(self) -> int:

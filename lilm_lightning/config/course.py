@@ -63,7 +63,7 @@ class Course:
             for stage, named in zip(self.timeline.stages, schedules, strict=True)
         ]
         for start, sizes, *_ in self._stages:
-            if start == data.chat_start:
+            if start == data.tokenizers.chat_start:
                 sizes.append(tokenizer.added)
         self._rates = {0: xxh3_128()}
 

@@ -34,7 +34,7 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
         retention.pin(checkpoint.path)
     if weights:
         retention.pin(weights.path)
-    data.ask_servers()
+    data.tokenizers.ask_servers()
     experiment.build_module()
     notes = run_choice.go_back_if_stages_changed(experiment)
     module, checkpoint, data = experiment.module, experiment.checkpoint, experiment.datamodule
@@ -97,7 +97,7 @@ def evaluate(command: str, arguments: list[str]) -> int:
         raise UserError(f"There is no text to score.\nGive it with --data.{split} FILE.")
     trainer = experiment.build_trainer([recorder], [])
     capacity.require_room(experiment.settings(), data, trainer, trains=False)
-    data.ask_servers()
+    data.tokenizers.ask_servers()
     module = experiment.build_module()
     data.prepare(command)
     notes, count = data.notes(), experiment.config.average
@@ -122,8 +122,6 @@ def _training_cost(experiment: Experiment) -> dict[str, str]:
     saved = experiment.checkpoint or (experiment.weights.checkpoint if experiment.weights else None)
     if not (saved and saved.tokens_seen):
         return {}
-    estimate = saved.tokens_seen * experiment.module.model.flops_per_token(saved.seq_len)
-    return {
-        "scored.tokens": str(saved.tokens_seen),
-        "scored.flops": str(round(saved.flops_seen or estimate)),
-    }
+    model = experiment.module.model
+    flops = saved.flops_seen or saved.tokens_seen * model.flops_per_token(saved.seq_len)
+    return {"scored.tokens": str(saved.tokens_seen), "scored.flops": str(round(flops))}

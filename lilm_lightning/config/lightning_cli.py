@@ -65,7 +65,7 @@ class Experiment(ParsedSettings):
         else:
             data.go_on_from(None)
         if hasattr(self, "module"):
-            data.ask_servers()
+            data.tokenizers.ask_servers()
             self.build_module()
 
     def _take_tokenizer_of(self, source: Checkpoint) -> None:
@@ -78,16 +78,16 @@ class Experiment(ParsedSettings):
             "init_from"
         )
         if not (is_named and (came_along or not Path(named).exists())):
-            given = data.first_tokenizer
+            given = data.tokenizers.first
             if not (own := source.tokenizer_for(given)):
                 where = f"{source.imported or source.path}, which has {named}"
                 require_same_tokenizer(saved.fingerprint, given.fingerprint, where)
             saved = own or saved
         data.use_tokenizer(saved)
-        template = data.chat_template
+        template = data.tokenizers.template
         is_saved = saved.chat and template == settings.get("chat_template")
         if template and is_saved and not Path(template).expanduser().exists():
-            data.chat_template = None
+            data.tokenizers.template = None
 
     def _pin_first_weights(self) -> None:
         model, checkpoint, first = self.config.model, self.checkpoint, self.first_weights

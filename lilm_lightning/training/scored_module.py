@@ -143,7 +143,7 @@ class ScoredModule(LightningModule):
         """Take on its tokenizer, step and history, and fit its weights to this model."""
         if has_trainer := lightning_private.trainer_of(self) is not None:
             is_settled = self.data.has_fixed_start or saved.tokenizer.chat is None
-            if not is_settled and saved.tokenizer.extends(self.data.first_tokenizer):
+            if not is_settled and saved.tokenizer.extends(self.data.tokenizers.first):
                 self.data.use_tokenizer(saved.tokenizer)
             self.base_rows = saved.config["vocab_size"]
             self._growth = Growth.of(self.config, self.data, self.base_rows)
@@ -152,7 +152,7 @@ class ScoredModule(LightningModule):
         if not has_trainer:
             return
         data = self.data
-        fingerprints = saved.tokenizer.fingerprint, data.first_tokenizer.fingerprint
+        fingerprints = saved.tokenizer.fingerprint, data.tokenizers.first.fingerprint
         weights.require_same_tokenizer(*fingerprints, str(saved.path))
         lightning_private.set_step(self.trainer, saved.step)
         if data.timeline.ends:

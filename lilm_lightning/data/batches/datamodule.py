@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning.pytorch import LightningDataModule
@@ -15,7 +15,7 @@ from lilm_lightning.data.batches.prepared import PreparedData
 from lilm_lightning.data.batches.selection import EvalText
 from lilm_lightning.data.batches.source_summary import SourceSummary, prepare_part
 from lilm_lightning.data.batches.timeline import Stage, Timeline
-from lilm_lightning.data.batches.tokenizer_choice import Chat, TokenizerSetting, chat_for, is_here
+from lilm_lightning.data.batches.tokenizer_choice import TokenizerChoice
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
@@ -78,7 +78,6 @@ class LilmDataModule(LightningDataModule):
         self.micro_batch_size = micro_batch_size
         self.skip_batches = skip_batches
         self.isolate_documents = isolate_documents
-        self.chat_template = chat_template and os.fspath(chat_template)
         settings = {"train": train, "val": val, "test": test}
         self._sources = {split: named_sources(value, split) for split, value in settings.items()}
         only = Stage("", 0, None, self._sources["train"], seq_len, batch_size, micro_batch_size)
@@ -89,11 +88,10 @@ class LilmDataModule(LightningDataModule):
             self._hold_out = HoldOut(val_fraction, share)
         self.holds_out = self._hold_out is not None
         self.hold_out_settings = {"val_fraction": val_fraction, "val_max_bytes": val_max_bytes}
-        self._tokenizer_setting = TokenizerSetting(tokenizer)
-        self._tokenizer: Tokenizer | None = None
-        self._chat: Chat | None = None
-        self._needed: Collection[str] = tuple(self._sources)
-        self._asks_servers = True
+        scored = {split: self._sources[split] for split in ("val", "test")}
+        self.tokenizers = TokenizerChoice(
+            tokenizer, chat_template, self.timeline, scored, self._hold_out
+        )
         #: What the weights had read before this run. None for new ones.
         self.inherited: History | None = None
         #: Whether that is settled, where under a plain Trainer each `fit` decides it anew.
@@ -103,52 +101,20 @@ class LilmDataModule(LightningDataModule):
         self.seed: int | None = None
 
     @property
-    def first_tokenizer(self) -> Tokenizer:
-        """As it is before this run adds a chat template. Loaded, or trained, on first use."""
-        if self._tokenizer is None:
-            train = self.sources("train").values()
-            self._tokenizer = self._tokenizer_setting.load(train, self._hold_out)
-        return self._tokenizer
-
-    @property
     def tokenizer(self) -> Tokenizer:
         """With a chat template and its control tokens, if any source holds conversations."""
-        return self._for_chat().tokenizer
-
-    @property
-    def chat_start(self) -> int | None:
-        """The steps before the first conversation, which go without that template."""
-        return self._for_chat().start
-
-    def tokenizer_at(self, step: int) -> Tokenizer:
-        """That of a model which has taken so many steps."""
-        return self.first_tokenizer if 0 < (self.chat_start or 0) >= step else self.tokenizer
-
-    def _for_chat(self) -> Chat:
-        if self._chat is None:
-            stages = self.timeline.stages if "train" in self._needed else ()
-            scored = (split for split in self._needed if split != "train")
-            sources = [(0, split, s) for split in scored for s in self._sources[split].values()]
-            sources += [(stage.start, "train", s) for stage in stages for s in stage.train.values()]
-            at_hand = (entry for entry in sources if self._asks_servers or is_here(entry[2]))
-            self._chat = chat_for(self.first_tokenizer, self.chat_template, at_hand)
-        return self._chat
+        return self.tokenizers.last
 
     def only_for(self, command: str) -> None:
-        """Look for conversations only in what this command reads, and until `ask_servers`, here."""
-        if needed := _SPLITS_OF_COMMAND.get("fit" if command in ("plan", "inspect") else command):
-            self._needed = (*needed, "train") if "val" in needed and self.holds_out else needed
-        self._asks_servers, self._chat = False, None
-
-    def ask_servers(self) -> None:
-        """Before a model is built to be used: remote conversations may add to its vocabulary."""
-        if not self._asks_servers:
-            self._asks_servers, self._chat = True, None
+        """Look for conversations only in what this command reads."""
+        needed = _SPLITS_OF_COMMAND.get("fit" if command in ("plan", "inspect") else command, ())
+        is_held_out = "val" in needed and self.holds_out
+        self.tokenizers.look_only_in((*needed, "train") if is_held_out else needed)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Use this one, from a checkpoint for instance, whatever the `tokenizer` setting says."""
         before = self._prepared and self.tokenizer
-        self._tokenizer, self._chat = tokenizer, None
+        self.tokenizers.use_first(tokenizer)
         if before and before.state() != self.tokenizer.state():
             self._prepared = self._plan = None
 
@@ -156,7 +122,8 @@ class LilmDataModule(LightningDataModule):
         """The first must have this module's own settings. Validation keeps to those."""
         self.timeline = Timeline.with_unique_names(stages)
         self._sources["train"] = self.timeline.sources
-        self._prepared = self._plan = self._chat = None
+        self.tokenizers.use_timeline(self.timeline)
+        self._prepared = self._plan = None
 
     def go_on_from(self, history: History | None) -> None:
         """Read on from where a model stands, and keep its hold-out."""
@@ -166,7 +133,7 @@ class LilmDataModule(LightningDataModule):
     @property
     def prepared(self) -> PreparedData:
         if self._prepared is None:
-            self.ask_servers()
+            self.tokenizers.ask_servers()
             first, history = list(self.timeline.stages[0].train), self.inherited or History()
             arguments = self._sources, first, self._hold_out, self.tokenizer, history
             self._prepared = PreparedData(*arguments)
@@ -354,7 +321,7 @@ class LilmDataModule(LightningDataModule):
     def _prepare_part(self, splits: list[str], part: tuple[int, int]) -> list[SourceSummary]:
         if not 0 <= part[0] < part[1]:
             raise UserError(f"There is no part {part[0]} of {part[1]}: parts count from 0.")
-        self.ask_servers()
+        self.tokenizers.ask_servers()
         read = dict.fromkeys(split if self._sources[split] else "train" for split in splits)
         return [
             prepare_part(split, name, source, self.tokenizer, part)

@@ -88,7 +88,7 @@ def speed_settings(flat: Settings, keys: Collection[str]) -> Settings:
 def require_unchanged(settings: Settings, identity: Identity) -> None:
     """The same settings lead to another experiment once data, weights or code are edited."""
     experiment = open_experiment(settings)
-    experiment.datamodule.ask_servers()
+    experiment.datamodule.tokenizers.ask_servers()
     experiment.build_module()
     experiment.datamodule.prepare("fit")
     if differences := identity.differences(experiment.identity(), ignoring=SEED):
@@ -198,7 +198,7 @@ class VariantChecker:
             data, nodes = experiment.datamodule, experiment.config.trainer.num_nodes
             devices = self._placement.devices_for(experiment)
             data.accumulation(devices * nodes)
-            data.ask_servers()
+            data.tokenizers.ask_servers()
             model = experiment.build_module().model
             data.prepare("fit")
             eval_set, course = self._eval_set(variant, experiment), experiment.course()

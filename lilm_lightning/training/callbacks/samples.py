@@ -34,7 +34,7 @@ class Samples(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         assert isinstance(pl_module, LilmModule)
         if self._prompts:
-            for tokenizer in {pl_module.data.tokenizer_at(1), pl_module.data.tokenizer}:
+            for tokenizer in {pl_module.data.tokenizers.at(1), pl_module.data.tokenizer}:
                 self._plan(pl_module, tokenizer)
 
     def _plan(self, module: LilmModule, tokenizer: Tokenizer) -> tuple[list[list[int]], int]:
@@ -58,7 +58,7 @@ class Samples(Callback):
         takes_part = trainer.is_global_zero or isinstance(trainer.strategy, FSDP2Strategy)
         if not (self._prompts and run and is_training and takes_part):
             return
-        tokenizer = pl_module.data.tokenizer_at(trainer.global_step)
+        tokenizer = pl_module.data.tokenizers.at(trainer.global_step)
         prompts, count = self._plan(pl_module, tokenizer)
         steps = next_tokens(pl_module.model, prompts, _SAMPLING, tokenizer.vocab_size)
         # Every new length would be compiled anew. No rank stops early, or FSDP would wait for it.
