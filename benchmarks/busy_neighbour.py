@@ -1,4 +1,4 @@
-"""Times the quickstart alone and beside one busy process, with OpenMP's two ways of waiting."""
+"""Times the quickstart alone and beside one busy process, with three ways for threads to wait."""
 
 import json
 import os
@@ -9,8 +9,12 @@ import tempfile
 from pathlib import Path
 
 QUICKSTART = Path(__file__).resolve().parents[1] / "experiments" / "quickstart.yaml"
-# The first is what libgomp does when it is told nothing: it spins for a while, then sleeps.
-WAITING = {"OpenMP's default": {"GOMP_SPINCOUNT": "300000"}, "lilm's default": {}}
+WAITING = {
+    "spin long, as is OpenMP's default": {"GOMP_SPINCOUNT": "300000"},
+    "sleep at once": {"OMP_WAIT_POLICY": "PASSIVE"},
+    "spin briefly, as is lilm's default": {},
+}
+ROUNDS = 3
 
 
 def speed(environment: dict[str, str]) -> float:
@@ -25,20 +29,25 @@ def speed(environment: dict[str, str]) -> float:
     return statistics.median(list(filter(None, speeds))[1:])
 
 
+def alone_and_beside(environment: dict[str, str]) -> tuple[float, float]:
+    alone = speed(environment)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            return alone, speed(environment)
+        finally:
+            neighbour.kill()
+
+
 def main() -> None:
     print(
-        "| threads wait by | alone, tokens/s | beside a busy process | share |\n"
+        "| waiting threads | alone, tokens/s | beside a busy process | share |\n"
         + "| --- " * 4
         + "|"
     )
-    for name, environment in WAITING.items():
-        alone = speed(environment)
-        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
-            try:
-                beside = speed(environment)
-            finally:
-                neighbour.kill()
-        print(f"| {name} | {alone:,.0f} | {beside:,.0f} | {beside / alone:.0%} |", flush=True)
+    rounds = [[alone_and_beside(way) for way in WAITING.values()] for _ in range(ROUNDS)]
+    for name, pairs in zip(WAITING, zip(*rounds, strict=True), strict=True):
+        alone, beside = map(statistics.median, zip(*pairs, strict=True))
+        print(f"| {name} | {alone:,.0f} | {beside:,.0f} | {beside / alone:.0%} |")
 
 
 if __name__ == "__main__":

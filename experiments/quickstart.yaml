@@ -1,5 +1,5 @@
 # Real text with no download: the source of Python's standard library, as bytes.
-# Two or three minutes on two cores with bfloat16, and longer without.
+# About three minutes on two cores with bfloat16, and longer without.
 seed_everything: 1
 validate_every: 250
 checkpoint_every: 250

@@ -11,9 +11,11 @@ if TYPE_CHECKING:
 
 __all__ = ["LilmConfig", "LilmDataModule", "LilmModel", "LilmModule"]
 
-# OpenMP reads this as torch is imported. Threads that spin while they wait would starve the one
-# that they are waiting for, whenever another process wants a core.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# OpenMP reads these as torch is imported. Threads that spin for long starve the one that they wait
+# for when another process wants a core. Waking them for each small operation is slow too.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ.setdefault("GOMP_SPINCOUNT", "500")
 
 _HOMES = {
     "LilmConfig": "model",
