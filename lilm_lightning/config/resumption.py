@@ -18,6 +18,7 @@ from lilm_lightning.checkpoints.imported import ImportedModel
 from lilm_lightning.config import inheritance
 from lilm_lightning.config.command_line import CommandLine
 from lilm_lightning.config.merging import given_keys
+from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.run_folder import RunFolder
 
@@ -102,10 +103,16 @@ class Resumption:
 
     def _keep_retention(self, run: RunFolder, config: Namespace) -> None:
         """What an earlier flag asked to keep stays kept, until a flag or an edit says otherwise."""
-        record, in_files = json.loads(run.info().tags.get("retention", "{}")), self._in_files()
+        record = json.loads(run.info().tags.get("retention", "{}"))
         for key in _RETENTION_KEYS:
-            before, files_before = record.get(key, (self.settings.get(key), in_files.get(key)))
-            is_edited = in_files.get(key) not in (None, files_before)
+            before, said = record.get(key, (self.settings.get(key), None))
+            is_edited = False
+            given = [entry for entry in self._by_file(key).items() if entry[1] is not None]
+            if given and said is not None:
+                file, value = given[-1]
+                # A file that is new to the run may be a copy of an old one, or its config.yaml.
+                known = [said[file]] if file in said else [*said.values(), run.settings().get(key)]
+                is_edited = value not in known
             if not before or is_edited or key in self.command_line.flags():
                 continue
             if config[key] != before if key == "keep_every" else config[key] < before:
@@ -113,16 +120,23 @@ class Resumption:
                 self.notes.append(f"{key} stays {before}, as the run had it. --{key} changes it.")
 
     def retention_record(self, config: Namespace) -> str:
-        """Each setting, and what the files last said of it."""
+        """Each setting, and what each file last said of it."""
         earlier = json.loads(self.run.info().tags.get("retention", "{}")) if self.run else {}
-        said = {key: in_files for key, (_, in_files) in earlier.items()} | self._in_files()
-        return json.dumps({key: [config[key], said.get(key)] for key in _RETENTION_KEYS})
+        said = {
+            key: earlier.get(key, (None, {}))[1] | self._by_file(key) for key in _RETENTION_KEYS
+        }
+        return json.dumps({key: [config[key], said[key]] for key in _RETENTION_KEYS})
 
     def start_tags(self) -> dict[str, str]:
         return {key: value for key, value in self.tags.items() if key.startswith("init_from.")}
 
     def _in_files(self) -> dict[str, Any]:
         return given_keys(self.command_line.layers()[: len(self.command_line.files)])
+
+    def _by_file(self, key: str) -> dict[str, Any]:
+        """By a short hash of each file's path, since a tag has little room."""
+        files = zip(self.command_line.files, self.command_line.layers(), strict=False)
+        return {digest(str(Path(file).resolve()))[:8]: layer.get(key) for file, layer in files}
 
     def _given(self) -> dict[str, Any]:
         return self._in_files() | self.command_line.flags()

@@ -313,3 +313,15 @@ def test_the_architecture_and_rope_theta_come_with_the_weights():
     tuned = load(checkpoints(only_run("more"))[-1])["hyper_parameters"]["config"]
     assert (tuned["rope_theta"], tuned["resid_dropout_p"]) == (500, 0.2)
     assert tuned["n_embd"] == shape["n_embd"]
+
+
+def test_another_choice_of_files_keeps_as_many_checkpoints(fit):
+    Path("few.yaml").write_text("keep_checkpoints: 1")
+    Path("many.yaml").write_text("keep_checkpoints: 100")
+    same = ["--config=few.yaml", "--checkpoint_every=1", "--trainer.max_steps=8", LAST]
+    fit(*same, stop(1), code=143)
+    fit(*same, "--config=many.yaml", stop(3), code=143)
+    Path("copy.yaml").write_text((only_run("tiny") / "config.yaml").read_text())
+    assert "stays 100" in fit("--config=copy.yaml", LAST, stop(5), code=143).stderr
+    assert "stays 100" in fit(*same).stderr
+    assert saved_steps(only_run("tiny")) == list(range(1, 9))
