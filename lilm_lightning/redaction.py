@@ -1,6 +1,7 @@
 """Keeping secrets out of what is shown and saved."""
 
 import re
+from itertools import pairwise
 from typing import Any
 
 STARS = "***"
@@ -10,6 +11,9 @@ _URL = re.compile(r"(?<![\w+.-])([\w+.-]+)://((?:(?!(?:,['\"]?|::)[\w+]+://)\S)*
 # HTTP libraries quote a request without its host.
 _REQUEST = re.compile(r"(?<![^\s'\"])(/[^\s?]*)(\?[\w.-]+=\S*)")
 _PASSWORD_WITH_SPACES = re.compile(r"\A([\w+.-]+://)[^\s:/@\[]+:(?!\d+\b)[^@/\n]*@")
+_LOGIN_WITHOUT_SCHEME = re.compile(
+    r"\A(?!mailto:)[\w.-]+:(?!//)[^\s/]+@(?=[\w.-]+(?::\d+)?(?:/\S*)?\Z)"
+)
 _HOST_THEN_PATH = re.compile(
     r"(?:[^:/@?#]*|(?:localhost|[\w-]+\.[\w.-]+|\[[\w:.%]+\]):\d+)(?:/|\?[\w.-]+=)"
 )
@@ -30,19 +34,22 @@ _PUBLIC_ID = re.compile(r".*/(?:[0-9a-f]{40}|(?:runs|subscriptions)/[0-9a-f-]{32
 _SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _FAILED_REQUEST = re.compile(r"(?<=\burl: )/[^\s?]*")
 
-_HAS_STARS = r"^\*{3}$|[=?&;#]\*{3}|[/:]\*{3}@|(?i:https?)://\S*\*{3}"
+_HAS_STARS = r"^\*{3}(?:$|@)|[=?&;#]\*{3}|[/:]\*{3}@|(?i:https?)://\S*\*{3}"
 
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:secrets?|credentials?|creds|webhooks?)(?:_|$)|passw(?:or)?d|passphrase"
     r"|(?:^|_)(?:pwd|pass|pat|sas|jwt|dsn|auth|authorization|bearer|headers|cookies?)$"
     r"|(?:api|access|account|auth|private|license|subscription)_?keys?(?:_id)?$"
     r"|conn(?:ection)?_?str(?:ing)?$|shared_access_signature$|token$"
+    r"|(?:^|_)(?:auth|authorization)_(?:header|value|string)$"
+    r"|(?:^|_)(?:api|access|auth|bot|hf|hub|github|refresh)_token_(?!ids?$|path$|file$|env)"
 )
 _TOKEN_OF_TEXT = re.compile(
     r"(?:^|_)(?:per|[be]os|eo[dt]|pad|unk|sep|cls|mask|text|start|end|stop|first|next|last)_token$"
 )
 # Only here does a name say what its value is. Elsewhere it may be a source's or a variant's.
 _ARGUMENT_SECTIONS = ("init_args", "dict_kwargs")
+_OWN_TAGS = ("code", "data", "stage", "study")
 _FREE_TEXT = {"sample_prompts", "separator", "chat_template"}
 
 _QUOTED = r"""(?:'[^'\n]*'|"(?:[^"\\\n]|\\.)*")"""
@@ -101,9 +108,16 @@ def _redact_nest(value: Any, path: tuple[str, ...]) -> Any:
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        items = [_redact_nest(item, path) for item in value]
+        items = [
+            STARS if _is_secret_argument(before, item) else _redact_nest(item, path)
+            for before, item in pairwise([None, *value])
+        ]
         return items if isinstance(value, list) else tuple(items)
-    return _redact_text(value, _IN_ANY_TEXT) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if any(section in path for section in _ARGUMENT_SECTIONS):
+        value = _LOGIN_WITHOUT_SCHEME.sub(f"{STARS}@", value)
+    return _redact_text(value, _IN_ANY_TEXT)
 
 
 def _is_secret_setting(path: tuple[str, ...], value: Any) -> bool:
@@ -112,7 +126,14 @@ def _is_secret_setting(path: tuple[str, ...], value: Any) -> bool:
     starts = [i + 1 for i, key in enumerate(path) if key in (*_ARGUMENT_SECTIONS, "trainer")]
     if starts:
         return any(_is_secret(name, value) for name in path[starts[0] :])
-    return bool(path) and path[:-1] in ((), ("tags",)) and _is_secret(path[-1], value)
+    is_tag = len(path) > 1 and path[0] == "tags" and path[1] not in _OWN_TAGS
+    return (len(path) == 1 or is_tag) and _is_secret(path[-1], value)
+
+
+def _is_secret_argument(flag: Any, value: Any) -> bool:
+    """In the words of a command line."""
+    named = isinstance(flag, str) and isinstance(value, str) and re.fullmatch(_FLAG_NAME, flag)
+    return bool(named and value[:2] != "--" and _is_secret_assignment(named["name"], value))
 
 
 def _is_secret(name: str, value: Any) -> bool:

@@ -6,6 +6,7 @@ import string
 import pytest
 
 from lilm_lightning.redaction import is_redacted, redact, without_redacted
+from tests.processes import QUICK
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,8 @@ SECRETS = {
     "aws_secret_access_key": "S7",
     "webhook_url": "https://hooks.example/S8",
     "key": "S9",
+    "auth_header": "Bearer S10",
+    "hf_token_read": "S11",
 }
 PLAIN = {
     "tokenizer": "a",
@@ -116,6 +119,8 @@ PLAIN = {
     "experiment_key": "0A1",
     "max_tokens": 5,
     "eos_token": "b",
+    "hf_token_file": "token.txt",
+    "image": "repo/name:tag@sha256:0a1b",
     "sort_key": "val/loss",
     "token": True,
 }
@@ -134,6 +139,20 @@ def test_secret_arguments_are_starred_and_then_dropped(section):
 def test_flat_keys_are_judged_like_nested_ones():
     secret = {"trainer.logger.api_key": "S", "trainer.logger.headers.X-Lab": "S"}
     assert redact(secret) == dict.fromkeys(secret, "***")
+
+
+def test_secrets_in_dotted_tags_command_lines_and_logins_are_starred():
+    given = {"argv": ["--token", "S", "--name", "mine"], "db": "ann:S@host:5432/db"}
+    shown = {"argv": ["--token", "***", "--name", "mine"], "db": "***@host:5432/db"}
+    assert redact({"init_args": given}) == {"init_args": shown}
+    assert without_redacted({"init_args": shown}) == {"init_args": {}}
+    assert redact({"tags": {"wandb.api_key": "S"}}) == {"tags": {"wandb.api_key": "***"}}
+
+
+@pytest.mark.parametrize("key", ["data.tokenizer", "data.chat_template", "model.init_from"])
+def test_a_url_where_none_is_read_does_not_show_its_password(key, command):
+    shown = command("fit", *QUICK, f"--{key}=http://ann:SECRET@127.0.0.1:9/a.json", code=1)
+    assert "SECRET" not in shown.out + shown.err
 
 
 def test_names_and_text_that_a_user_chose_are_not_taken_for_secrets():

@@ -20,6 +20,8 @@ _CHOICES = "Give `bytes`, `bpe:SIZE`, a Hub model or the path of a tokenizer.jso
 
 
 def load_pretrained(name: str) -> Tokenizer:
+    if "://" in name:
+        raise UserError(f"data.tokenizer cannot be a URL: {name}\n{_CHOICES}")
     path = Path(name).expanduser()
     if path.is_dir():
         path /= "tokenizer.json"
