@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import Command, lightning, wait_until
 from tests.records import assert_identical, curve
 from tests.studies.sweeps import SWEEP, probe, steps_taken, write
@@ -93,6 +94,21 @@ def test_trials_share_a_trunk(sweep, results, kind):
     sweep("--jobs=2")
     assert sorted(steps_taken().values()) == [2, 8, 8]
     assert len({trial["score"] for trial in results()["a"]["trials"]}) == 2
+
+
+def test_variants_share_a_trunk_whatever_control_tokens_they_add_later(sweep, results):
+    chats = {MIXTURE: write_dialogues("chats.jsonl", random_dialogues(40, most_turns=1))}
+    room = {"stages.anneal.data.seq_len": 96, "stages.anneal.model.config.max_seq_len": 96}
+    Path("own.jinja").write_text(
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    own = chats | {"data.chat_template": "own.jinja"}
+    staged(variants={"chatml": chats | room, "text": DIGITS, "own": own | room})
+    sweep()
+    assert steps_taken() == {"chatml-seed-1": 8, "text-seed-1": 2, "own-seed-1": 2}
+    for name in "text", "own":
+        assert_as_if_alone(run_of(results()[name]))
 
 
 def test_the_check_prints_the_saving(sweep):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Protocol
 
 from lilm_lightning.checkpoints import retention
@@ -72,7 +72,9 @@ class CheckedVariant:
         """`stage_ends` are those of all the study's runs."""
 
         def keys(steps: Collection[int]) -> dict[int, str]:
-            shared = seed, self.devices, self.nodes, astuple(self.eval_set)
+            # The trajectory has the tokenizer, without the control tokens of stages to come.
+            scored = astuple(replace(self.eval_set, tokenizer=None))
+            shared = seed, self.devices, self.nodes, scored
             return {step: digest(self.course.trajectory(step), shared)[:16] for step in steps}
 
         saves = self.resolved["trainer.enable_checkpointing"] is not False
