@@ -15,7 +15,7 @@ from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.data.tokens.chat_template import CHATML
 from lilm_lightning.data.tokens.published import load_pretrained
-from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from lilm_lightning.errors import UserError
 from tests.chats import TEMPLATES, TOOL, encoded, scored_texts, spelt, turns, with_template
 from tests.release.families import FAMILIES, tokenizer_of
@@ -180,6 +180,13 @@ def test_a_missing_template_is_named(name):
 def test_a_template_saved_on_windows_is_the_same(encoding):
     Path("t.jinja").write_text(TEMPLATES["turns"], encoding, newline="\r\n")
     assert for_chat(ByteTokenizer(), "t.jinja").chat == with_template("turns").chat
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_control_token_has_no_bytes_wherever_it_came_from(family):
+    chat = for_chat(tokenizer_of(family))
+    published = HuggingFaceTokenizer(chat.to_json(), chat.spelling(chat.eot_id))
+    assert not published.added and published.token_bytes.tolist() == chat.token_bytes.tolist()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

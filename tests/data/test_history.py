@@ -1,14 +1,19 @@
 """A data module that goes on from what a model has read."""
 
 import json
+import random
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lilm_lightning.data import History, LilmDataModule
+from lilm_lightning.data.batches.selection import documents
 from lilm_lightning.errors import UserError
 from tests.data.corpora import as_documents, byte_stream, scored, training_tokens, write
+from tests.dialogues import random_dialogues, write_dialogues
+from tests.release.families import FAMILIES, SENTENCES, tokenizer_of
 from tests.texts import random_documents
 
 TEXTS, NEW = random_documents(300), random_documents(100, seed=1)
@@ -177,8 +182,10 @@ def test_skipped_batches_are_those_that_would_have_come():
     assert rows(child, range(5, 9)) == rows(parent, range(8, 12))
 
 
-def test_short_old_lines_among_new_ones_are_not_held_out():
-    old, new = random_documents(600, words=8), random_documents(600, seed=1, words=8)
+@pytest.mark.parametrize("words", [4, 8, 10, 16])
+@pytest.mark.parametrize("seed", [0, 2, 4])
+def test_short_old_lines_among_new_ones_are_not_held_out(words, seed):
+    old, new = random_documents(600, seed, words), random_documents(600, seed + 1, words)
     parent = module(write("a.jsonl", old))
     trained = as_documents(training_tokens(parent))
     mixed = [line for pair in zip(trained[::-1], new, strict=False) for line in pair]
@@ -189,3 +196,53 @@ def test_short_old_lines_among_new_ones_are_not_held_out():
 
 def test_one_text_in_two_forms_in_a_mixture_is_not_validated_on():
     assert_unread(module([write("a.jsonl", TEXTS), write("all.txt", TEXTS + NEW)]))
+
+
+def held_out_texts(data):
+    (text,), tokenizer = data.prepared.split("val").values(), data.tokenizer
+    ids = text.read(0, len(text))
+    return [tokenizer.decode(ids[start:stop]) for start, stop in documents(ids, tokenizer)]
+
+
+@pytest.mark.parametrize("form", ["wrapped", "titled"])
+@pytest.mark.parametrize("family", ["bpe:300", *FAMILIES])
+def test_white_space_and_headings_hide_no_text_under_any_tokenizer(family, form):
+    draw, words = random.Random(0), " ".join(SENTENCES).split()
+    texts = [" ".join(draw.choices(words, k=draw.randint(50, 90))) for _ in range(1200)]
+    changed = [textwrap.fill(t, 40) if form == "wrapped" else f"the sea\n\n{t}" for t in texts]
+    parent = LilmDataModule(write("a.jsonl", texts), tokenizer="bpe:300", seq_len=32)
+    if family in FAMILIES:
+        parent.use_tokenizer(tokenizer_of(family))
+    child = LilmDataModule(write("b.jsonl", changed), seq_len=32, val_fraction=0.2)
+    child.use_tokenizer(parent.tokenizer)
+    child.go_on_from(saved(parent))
+    trained = "".join(text_of(parent, training_tokens(parent)).split())
+    ends = ["".join(text.split())[-150:] for text in held_out_texts(child)]
+    assert ends and not [end for end in ends if end in trained]
+
+
+def with_system_prompt(name, dialogues):
+    lines = Path(write_dialogues(name, dialogues)).read_text().splitlines()
+    rows = (json.loads(line) | {"system": "Be brief."} for line in lines)
+    return write(name, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+SHORT_ANSWERS = [[question, "yes"] for question, *_ in random_dialogues(200)]
+
+
+def test_conversations_that_gain_a_system_prompt_are_not_held_out_if_they_were_read():
+    parent = module(write_dialogues("a.jsonl", SHORT_ANSWERS), seq_len=128)
+    path = with_system_prompt("b.jsonl", SHORT_ANSWERS)
+    child = module(path, saved(parent, for_export=True), seq_len=128)
+    trained, held = text_of(parent, training_tokens(parent)), "".join(held_out_texts(child))
+    asked = [question for question, _ in SHORT_ANSWERS if question in held]
+    assert asked and not [question for question in asked if question in trained]
+
+
+def test_such_conversations_are_found_in_a_mixture_and_in_a_given_val():
+    plain = write_dialogues("a.jsonl", SHORT_ANSWERS)
+    with pytest.raises(UserError, match="Nothing can be held out"):
+        module([plain, with_system_prompt("b.jsonl", SHORT_ANSWERS)], seq_len=128)
+    others = [[question, "yes"] for question, *_ in random_dialogues(7, seed=1)]
+    val = with_system_prompt("val.jsonl", SHORT_ANSWERS[:3] + others)
+    assert "3 of the 10 conversations" in module(plain, val=val, seq_len=128).notes()[0]

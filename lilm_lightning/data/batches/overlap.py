@@ -40,6 +40,8 @@ def check_overlap(
             f"warning: {what} shares {shared:,} of its {total:,} documents ({share:.1%} of its "
             "text) with the training data."
         )
+    if repeats := sum(trained.repeats(text)):
+        return f"warning: {repeats:,} of the {total:,} conversations of {what} are trained on."
     if passages >= _MANY_PASSAGES:
         return f"warning: about {passages:.0%} of {what} is also in the model's training text."
     return None

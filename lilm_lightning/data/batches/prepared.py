@@ -180,6 +180,7 @@ class PreparedData:
         train = [source.corpus for source in self.train.values()] if trains else []
         # Naming one source twice is deliberate, though not across stages.
         if trains and any(corpus.inputs == self.train[n].corpus.inputs for n in self._first):
+            self.notes.append(f"warning: {what} is read from the same files as data.train.")
             return text
         divisions = (self.history if trains else self._inherited).divisions
         trained = TrainedText((d.sketch for d in divisions.values()), self._tokenizer)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -77,8 +78,7 @@ def _choose(
     def choose(corpus: Corpus, cap: int | None) -> Held:
         indexes = surely_within(corpus.indexes(), cap)
         if corpus.is_conversations:
-            # By their hashes alone, since any of them may share a system prompt.
-            new = TrainedText(sketches, corpus.tokenizer).new_documents
+            new = partial(TrainedText(sketches, corpus.tokenizer).new_conversations, corpus)
             return hold_out.choose(
                 indexes, corpus.is_templated, lambda held, _: new(held), unanswered(corpus)
             )
@@ -174,15 +174,20 @@ def _untrained(
         trained = TrainedText((d.sketch for d in divisions if d.number != number), tokenizer)
         own = TrainedText((d.sketch for d in divisions if d.number == number), tokenizer)
         has_others = any(d.number != number for d in divisions)
-        overall = trained.share(scored_blocks(text)) if has_others else 0
+        overall = (trained.share(scored_blocks(text)) if has_others else None) or 0
+        repeats = trained.repeats(text) if has_others else []
         # Where a source repeats itself throughout, no hold-out could be unlike its training text.
-        if not overall or (own.share(scored_blocks(text)) or 0) > 0.5:
+        has_passages = overall and (own.share(scored_blocks(text)) or 0) <= 0.5
+        if not (has_passages or any(repeats)):
             clean[name] = text, number
             continue
         every = HeldOutText.of(name, text, number)
         ids = np.concatenate(list(scored_blocks(text)))
         shares = [trained.share([ids[a:b]], fewest=3) for a, b in every.spans(ids, tokenizer)]
-        kept = [(overall if share is None else share) < 0.5 for share in shares]
+        kept = [
+            not (is_repeat or (has_passages and (overall if share is None else share) >= 0.5))
+            for share, is_repeat in zip_longest(shares, repeats)
+        ]
         if all(kept):
             clean[name] = text, number
         elif any(kept):

@@ -1,6 +1,7 @@
 """Text to token ids and back: plain bytes, or any Hugging Face tokenizer."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -24,6 +25,13 @@ CONTEXT_CHARS = 128
 _EVERY_BYTE = "".join(
     map(chr, [*range(32, 127), *range(128, 0x801), *range(0x1000, 0x11000, 0x1000)])
 )
+
+
+def _byte_spellings() -> dict[str, int]:
+    """ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on."""
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = map(chr, range(256, 512))
+    return {chr(i) if chr(i) in alphabet else next(stand_ins): i for i in range(256)}
 
 
 class Tokenizer(ABC):
@@ -168,11 +176,15 @@ class Tokenizer(ABC):
         """The text of `ids`, without control tokens."""
 
     @abstractmethod
+    def token_texts(self) -> list[bytes]:
+        """The UTF-8 of each token, which may be part of a character. A control token has none."""
+
+    @abstractmethod
     def _base_state(self) -> dict[str, Any]: ...
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int64]:
-        """The UTF-8 length of each token's text, 0 for end of text and added tokens."""
+        """The UTF-8 length of each token's text, and 0 for a control token."""
         lengths = np.array(self._token_lengths(), np.int64)
         lengths[self.eot_id] = lengths[self.vocab_size - len(self.added) :] = 0
         return lengths
@@ -204,10 +216,7 @@ class ByteTokenizer(Tokenizer):
 
     def to_json(self) -> str:
         byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on.
-        alphabet, stand_ins = set(byte_level.alphabet()), map(chr, range(256, 512))
-        vocabulary = {chr(i) if chr(i) in alphabet else next(stand_ins): i for i in range(256)}
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(_byte_spellings(), []))
         backend.pre_tokenizer, backend.decoder = byte_level, tokenizers.decoders.ByteLevel()
         backend.add_special_tokens(self._control)
         return str(backend.to_str())
@@ -217,6 +226,9 @@ class ByteTokenizer(Tokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(int(i) for i in ids if i < self.eot_id).decode(errors="replace")
+
+    def token_texts(self) -> list[bytes]:
+        return [bytes([i]) for i in range(self.eot_id)] + [b""] * len(self._control)
 
     def _base_state(self) -> dict[str, Any]:
         return {"kind": "bytes"}
@@ -316,6 +328,21 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._full.decode([int(i) for i in ids]))
 
+    def token_texts(self) -> list[bytes]:
+        texts, added = [b""] * self.vocab_size, self.added_vocabulary
+        spelt_in_bytes = isinstance(self._full.decoder, tokenizers.decoders.ByteLevel)
+        byte_of = _byte_spellings() if spelt_in_bytes else {}
+        for token, index in self._vocab.items():
+            if token in added:
+                texts[index] = b"" if added[token] else token.encode()
+            elif byte_of.keys() >= set(token):
+                texts[index] = bytes(map(byte_of.__getitem__, token))
+            elif fallback := re.fullmatch("<0x([0-9A-F]{2})>", token):
+                texts[index] = bytes.fromhex(fallback[1])
+            else:
+                texts[index] = token.replace("▁", " ").encode()
+        return texts
+
     def _base_state(self) -> dict[str, Any]:
         return {
             "kind": "huggingface",
@@ -333,6 +360,8 @@ class HuggingFaceTokenizer(Tokenizer):
         # A byte-level vocabulary spells each byte as one character.
         spelt_in_bytes = isinstance(self._full.decoder, tokenizers.decoders.ByteLevel)
         for token, index in self._vocab.items():
+            if index in added and added[index].special and index != self.unknown_id:
+                continue
             if spelt_in_bytes and index not in added:
                 lengths[index] = len(token)
             else:
