@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 
 from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
-from tests.data.corpora import byte_stream, documents, serialised, tokens_of, write
+from lilm_lightning.release.destination_folder import GGUF, staged_export
+from lilm_lightning.release.stock.modelfile import modelfile
+from tests.data.corpora import byte_stream, documents, serialised, tokens_of, training_tokens, write
 
 STORED = Path(__file__).parents[1] / "fixtures" / "format-1"
 TEXTS = documents(5)
@@ -73,7 +76,67 @@ def test_lilms_own_output_is_no_part_of_a_corpus(source, monkeypatch, tmp_path):
         write(name, b"\xff")
     write("slurm-12.out", "step 1")
     write("verdict.html", '<meta name="generator" content="lilm-lightning compare">')
+    write("m.Modelfile", modelfile("m.gguf", ByteTokenizer(), 16, "0.30.0"))
+    with staged_export(Path("for-ollama"), GGUF) as folder:
+        for name in GGUF, "README.md":
+            write(folder / name, "x")
     assert tokens_of(source) == expected
+
+
+def test_settings_are_no_part_of_a_corpus(command, capfd):
+    write("experiments/notes.txt", "a\n")
+    command("init")
+    write("mine.yml", "\ufeff---\r\nsize: 2\r\ndata.train: .\r\n")
+    for name in "tiny.yaml", "study.yaml":
+        shutil.copy(STORED / name, name)
+    with pytest.raises(SystemExit):
+        command("fit", "--config=tiny.yaml", "--print_config")
+    write("every-key.yaml", capfd.readouterr().out)
+    assert tokens_of(".") == byte_stream(["a\n"])
+    for source in "experiments/chats/*.py", "tiny.yaml":
+        assert len(tokens_of(source)) > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("20240101-120000-123456/a.txt", "a\n"),
+        ("x/config.json", '{"export_format": 1, "text": "a\\n"}'),
+        ("x/Modelfile", "FROM llama3\n"),
+        ("x/map.yaml", "kind: ConfigMap\ndata:\n  train: late\n"),
+        ("x/person.yaml", "name: Ada\ntags: [a]\n"),
+        ("hardware/gpu.yaml", "vendor: x\n"),
+    ],
+)
+def test_a_users_file_is_not_taken_for_lilms(name, content):
+    write(f"c/{name}", content)
+    assert tokens_of("c") == byte_stream(["a\n" if name.endswith("json") else content])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.jsonl", "validation.jsonl"),
+        ("data/wiki.train.0.jsonl", "data/wiki.valid.1.jsonl"),
+        ("train/a.jsonl", "dev/b.jsonl"),
+    ],
+)
+def test_a_folder_of_splits_is_not_scored_whole(names, capfd):
+    write(f"c/{names[0]}", TEXTS[:3])
+    write(f"c/{names[1]}", TEXTS[3:])
+    with pytest.raises(UserError, match=r"c holds several splits.*data\.val.*`split`.*glob c/\*"):
+        LilmDataModule(train="c", val="c", seq_len=8).prepare()
+    assert capfd.readouterr().err.count("warning: c holds several splits") == 1
+    whole = training_tokens(LilmDataModule(train="c", val_fraction=0, seq_len=8))
+    assert whole == tokens_of("c/*") and len(whole) == len(byte_stream(TEXTS))
+    assert tokens_of({"path": "c", "split": "validation"}) == byte_stream(TEXTS[3:])
+
+
+def test_a_splits_word_in_a_name_is_not_enough():
+    names = "a-test.txt", "night-train.txt", "test.py", "testing.md", "train.py", "training.md"
+    for name in names:
+        write(f"c/{name}", name)
+    assert tokens_of("c") == byte_stream(f"{name}\n" for name in names)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz", "a.csv", "a.parquet", "a.bin", "a.npy"])
@@ -113,6 +176,13 @@ def test_dvcs_note_beside_the_data_is_left_out():
         ("a.txt", serialised(TEXTS, "jsonl"), "looks like jsonl"),
         ("shard_07", '{"body": "a"}\n{"body": "b"}\n', "looks like jsonl"),
         ("a.dat", serialised(TEXTS, "json"), "looks like json"),
+        ("a.json.txt", '[\n {\n  "instruction": "a",\n  "output": "b"\n }\n]', "looks like json"),
+        ("chats", '[{"id": 1, "conversations": []}]', "looks like json"),
+        ("train", f'{{"body": "{"word " * 1000}"}}\n' * 2, "looks like jsonl"),
+        ("a.txt", "Found. Redirecting to https://example.invalid/a", "error message"),
+        ("a.txt", "429: Too Many Requests", "error message"),
+        ("a.csv", "503 Service Unavailable\n", "error message"),
+        ("a.txt", f"../../blobs/{'ab' * 32}", "a link"),
         ("a.txt", serialised(TEXTS, "tsv"), "looks like csv"),
         ("a.bin", "plain words in a file " * 10, "looks like text"),
         ("a.jsonl", gzip.compress(b"{}", mtime=0), r"Add \.gz"),
@@ -128,6 +198,26 @@ def test_dvcs_note_beside_the_data_is_left_out():
 def test_content_that_contradicts_its_name_is_refused(name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         tokens_of(write(name, content))
+
+
+def test_content_is_judged_in_its_own_encoding():
+    path = write("a.txt", serialised(TEXTS, "jsonl").encode("utf-16"))
+    with pytest.raises(UserError, match="looks like jsonl"):
+        tokens_of({"path": path, "encoding": "utf-16"})
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "451: Fahrenheit\n"),
+        ("a.txt", "429: Too Many Requests\nis what a busy server says.\n"),
+        ("a.txt", "../configure && make\n"),
+        ("a.js.map", f'{{"version":3,"mappings":"{"AAAA," * 1000}"}}\n'),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_text_that_only_starts_like_something_else_is_read(name, text):
+    assert tokens_of(write(name, text)) == byte_stream([text])
 
 
 def test_markup_is_text_where_the_name_or_the_user_says_so():

@@ -77,6 +77,7 @@ def test_empty_documents_are_skipped(extension):
         ("a.csv", 'n, text\n1, a\n2, "NA"\n\ufeffn, text\n3, 007\n'),
         ("a.csv", "sep=;\ntext;n\na;1\nNA;2\n007;3"),
         ("a.csv", "text\na\nNA\n\n007\n"),
+        ("a.csv", "text,n\na,1,,\nNA,,,\n007, 3,,\n"),
     ],
 )
 def test_blank_lines_and_inconsistent_columns(name, content):
@@ -97,6 +98,38 @@ def test_encoding_is_named_and_never_guessed(extension):
         line = content[: content.index("é")].count("\n") + 1 if encoding == "cp1252" else 1
         with pytest.raises(UserError, match=rf"{path}, line {line}: .*not UTF-8.*`encoding`"):
             tokens_of(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_is_dropped_where_the_encoding_names_the_order(encoding):
+    for mark in "", "\ufeff":
+        path = write(f"{len(mark)}.txt", f"{mark}café\n".encode(encoding))
+        assert tokens_of({"path": path, "encoding": encoding}) == byte_stream(["café\n"])
+
+
+@pytest.mark.parametrize(
+    ("saved", "named"),
+    [("utf-8", "cp1252"), ("utf-16-le", "cp1252"), ("utf-16-be", "utf-16-le")],
+)
+def test_a_byte_order_mark_that_contradicts_the_encoding_is_refused(saved, named):
+    path = write("a.txt", "\ufeffcafé\n".encode(saved))
+    with pytest.raises(UserError, match=rf"a\.txt .*{saved.upper()}.*`encoding: {saved[:6]}`"):
+        tokens_of({"path": path, "encoding": named})
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_a_damaged_second_stream_is_not_the_end(compression):
+    one, two = map(COMPRESSORS[compression], (b"one ", b"two"))
+    with pytest.raises(UserError, match="damaged"):
+        tokens_of(write(f"a.txt.{compression}", one + b"XX" + two[2:]))
+
+
+@pytest.mark.parametrize("zeros", [4, 200_000])
+def test_padding_around_the_streams_of_an_xz_file(zeros):
+    texts = documents(2000)
+    streams = (lzma.compress("".join(half).encode()) for half in (texts[:1000], texts[1000:]))
+    path = write("a.txt.xz", b"".join(stream + bytes(zeros) for stream in streams))
+    assert tokens_of(path) == byte_stream(["".join(texts)])
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)
@@ -154,6 +187,8 @@ def test_column_and_format_options():
         ("a.csv", "id;body\n1;a\n", r"line 1, .*header: no column 'text'.*'id', 'body'.*`column`"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,hello, world\n', r"line 4: broken CSV \(3 fields"),
         ("a.csv", 'id,text\n1,a\n2,"never closed\n3,b\n', r"line 3: broken CSV"),
+        ("a.csv", "id,text,note\n1,hello, world,\n2,ok,\n", r"line 2: .*4 fields, where line 3"),
+        ("a.csv", "id,text,note\n1,ok,,,\n2,hello, world,,,\n", r"line 3: .*double quotes"),
         ("a.csv", "text,text\na,b\n", r"several columns"),
         ("a.parquet", b"PAR1 cut short", r"cannot be read as parquet"),
         ("a.arrow", b"ARROW1 cut short", r"cannot be read as arrow"),

@@ -1,11 +1,8 @@
 """One input file, local or remote: its format, and how to open it."""
 
-import bz2
 import codecs
 import errno
-import gzip
 import io
-import lzma
 import os
 import posixpath
 import re
@@ -18,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+from lilm_lightning.data.read.compression import DECOMPRESSORS
 from lilm_lightning.data.read.download import open_url
 from lilm_lightning.data.read.hub import quiet_hub
 from lilm_lightning.data.read.impostors import HEAD_BYTES, refuse_impostor
@@ -36,6 +34,8 @@ FORMATS: dict[str, Format] = {
     ".bin": "bin",
     ".npy": "npy",
 }
+#: Without those of a project's own documents.
+DATA_EXTENSIONS = FORMATS.keys() - {".md", ".rst"}
 READ_CHARS = 1 << 18
 _SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "lost+found"}
 # What sharding, `split`, a second download or a backup puts after an extension.
@@ -45,22 +45,9 @@ _AFTER_EXTENSION = re.compile(
 
 _BAD_BYTE = "\udcff"
 codecs.register_error("lilm-mark", lambda error: (_BAD_BYTE, getattr(error, "end", 0)))
-
-
-def _open_zstd(raw: IO[bytes]) -> io.BufferedReader:
-    import pyarrow
-
-    return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
-
-
-DECOMPRESSORS: dict[str, Any] = {
-    ".gz": gzip.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
+# UTF-32's mark starts with UTF-16's.
+_MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 
 
 def suffixes(path: str) -> tuple[str, str]:
@@ -150,24 +137,45 @@ class DataFile:
 
     def check_head(self, head: bytes) -> None:
         extension, compression = suffixes(self.path)
-        is_data = extension in FORMATS and extension not in (".md", ".rst")
+        is_data = extension in DATA_EXTENSIONS
         may_be_markup = self.format == "text" and not is_data and bool(extension or not compression)
-        refuse_impostor(str(self), head, self.format, self.is_format_named, may_be_markup)
+        may_be_code = may_be_markup and bool(extension)
+        refuse_impostor(
+            str(self), head, self.format, self.is_format_named, may_be_markup, may_be_code
+        )
 
     @contextmanager
     def open_text(self, encoding: str | None) -> Iterator[TextIO]:
         """Its text, without a byte-order mark and with "\\n" for every line end."""
         codec = codecs.lookup(encoding or "utf-8").name
-        reader = "utf-8-sig" if codec == "utf-8" else codec
+        reader = "utf-8-sig"
         try:
-            with self.open() as stream, io.TextIOWrapper(stream, reader) as text:
-                yield text
+            with self.open() as stream:
+                if not codec.startswith("utf-8"):
+                    head = stream.peek(HEAD_BYTES)  # type: ignore[attr-defined]
+                    reader = self._reader(head, codec)
+                    self.check_head(head.decode(reader, "ignore").encode())
+                with io.TextIOWrapper(stream, reader) as text:
+                    yield text
         except UnicodeError as error:
             line = self._line_of_bad_bytes(reader) if isinstance(error, UnicodeDecodeError) else 1
             raise UserError(
                 f"{self}, line {line}: these bytes are not {codec.upper()} text. Name the "
                 "source's `encoding` (such as cp1252 or utf-16), or leave the file out with a glob."
             ) from None
+
+    def _reader(self, head: bytes, codec: str) -> str:
+        """The codec that also drops the byte-order mark, which "utf-16-le" would keep as text."""
+        marked = next((name for name in _MARKED if head.startswith("\ufeff".encode(name))), None)
+        if marked is None:
+            return codec
+        family = marked.removesuffix("-le").removesuffix("-be")
+        if codec not in (marked, family):
+            raise UserError(
+                f"{self} starts with the byte-order mark of {marked.upper()}, but its source's "
+                f"`encoding` is {codec}. Read this file in a source with `encoding: {family}`."
+            )
+        return family
 
     def _line_of_bad_bytes(self, encoding: str) -> int:
         line = 1

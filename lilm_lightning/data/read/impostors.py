@@ -1,8 +1,10 @@
 """Files that only stand in for their data, or that hold something else than their name says."""
 
 import re
+from http import HTTPStatus
 from pathlib import Path
 
+from lilm_lightning.data.read.forms import TURN_COLUMNS
 from lilm_lightning.data.read.source import Format
 from lilm_lightning.errors import UserError
 
@@ -23,11 +25,15 @@ _STAND_INS = {
         "a shortcut, not the data. Copy or download what it points to."
     ),
 }
+_STATUS = "|".join(re.escape(status.phrase) for status in HTTPStatus if status >= 300).encode()
 _ERROR_MESSAGE = re.compile(
     rb"(<\?xml[^>]*>\s*)?<Error>\s*<Code>|\{\s*\"error\"\s*:.*\}\s*\Z"
     rb"|(40\d: [\w ]+|(Entry|Repository|Revision) not found|Invalid username or password\."
-    rb"|Access to (dataset|model) \S+ is restricted.*)\s*\Z"
+    rb"|[345]\d\d:? (%b)|(%b)\. Redirecting to \S+"
+    rb"|Access to (dataset|model) \S+ is restricted.*)\s*\Z" % (_STATUS, _STATUS)
 )
+# Git without links writes their target, and no line break.
+_LINK = re.compile(rb"(\.\./)+[!-~]{1,255}\Z")
 _WEB_PAGE = re.compile(rb"(<\?xml[^>]*>\s*|<!--[^>]*>\s*)*<(!doctype html|html[\s>])", re.I)
 _ARCHIVE = "an archive of several files (or a spreadsheet or a saved model). Unpack or convert it."
 _BINARY = {
@@ -47,16 +53,24 @@ _SIGNATURES: dict[Format, bytes] = {
     "arrow": rb"ARROW1\0\0",
     "npy": rb"\x93NUMPY",
 }
-_KEY = rb'"(text|input_ids|messages)"\s*:'
+_COLUMNS = ("text", "input_ids", *TURN_COLUMNS, "instruction", "prompt", "chosen", "role")
+_KEY = rb'"(%b)"\s*:' % "|".join(_COLUMNS).encode()
+# The second record is out of sight. Source maps and the like start in the same way.
+_LONG_RECORD = re.compile(rb'\{ ?"[^"\n]+": ?.{3900}')
 _TABLES: dict[Format, bytes] = {
     "jsonl": rb'\{ ?".*\}\s*\n\{ ?"|\{ ?(".*)?' + _KEY,
-    "json": rb"\[\s*\{[^\]]*" + _KEY,
+    "json": rb"(\[\s*)+\{[^\]]*" + _KEY + rb"|\{\s+" + _KEY,
     "csv": rb'(?=.*[,;\t])([\w"]*[,;\t])*"?text"?([,;\t][\w"]+)*\r?\n',
 }
 
 
 def refuse_impostor(
-    file: str, head: bytes, read_as: Format, is_named: bool, may_be_markup: bool
+    file: str,
+    head: bytes,
+    read_as: Format,
+    is_named: bool,
+    may_be_markup: bool,
+    may_be_code: bool = False,
 ) -> None:
     """Judge a file by its first bytes. `is_named` says that the user gave the format."""
     text = head[:HEAD_BYTES].removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -71,12 +85,19 @@ def refuse_impostor(
         raise UserError(f"{file} is a server's error message, not the data. {_AGAIN}{insist}")
     if _WEB_PAGE.match(text) and not may_be_markup:
         raise UserError(f"{file} is a web page, such as an error or a login. {_AGAIN}{insist}")
+    if _LINK.match(text) and not may_be_markup:
+        raise UserError(
+            f"{file} is a link that was saved as text, not the data. "
+            f"Copy what it points to.{insist}"
+        )
     for pattern, what in _BINARY.items():
         if re.match(pattern, head):
             raise UserError(f"{file} is {what}")
     found = [name for name, pattern in _SIGNATURES.items() if re.match(pattern, head)]
     if read_as == "text":
         found += [name for name, pattern in _TABLES.items() if re.match(pattern, text)]
+        if _LONG_RECORD.match(text) and not may_be_code:
+            found.append("jsonl")
     # Two letters make a valid id in most vocabularies.
     if read_as == "bin" and len(head) >= 64 and _is_text(head):
         found.append("text")

@@ -4,12 +4,16 @@ import json
 import os
 import re
 import stat
+import sys
 import sysconfig
 import time
+from functools import cache
 from pathlib import Path
 
 from lilm_lightning.data.read import hub
+from lilm_lightning.data.read.columns import OnceMisread
 from lilm_lightning.data.read.files import (
+    DATA_EXTENSIONS,
     FORMATS,
     DataFile,
     describe_file,
@@ -28,6 +32,9 @@ STDLIB = "python-stdlib"
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "lib2to3", "idlelib"}
 _COARSEST_CLOCK = 2.0
 _ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:(train(?:ing)?)|val(?:id|idation)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])"
+)
 
 
 def list_files(source: Source, role: str, wait: bool = True) -> list[DataFile]:
@@ -103,9 +110,42 @@ def _folder(folder: Path, source: Source, role: str) -> list[Path]:
         return _saved_to_disk(folder)
     paths = walk(folder)
     if not (source.subset or source.split or _has_hub_layout(folder)):
+        if splits := _undeclared_splits(folder, paths):
+            problem = (
+                f"{source.shown} holds several splits, such as {' and '.join(splits)}, and "
+                f"data.{role} takes them all. Set the source's `split`, or name one split's "
+                f"files. For every file, give the glob {Path(source.shown, '*')}."
+            )
+            # Only a score is wrong for it, and a folder of prose may have such names by chance.
+            if role == "train":
+                _warn_once(folder.absolute(), problem)
+            elif source.readers_version != 1:
+                raise OnceMisread(problem)
         return paths
     stamps = [[str(path), _local(path, source).stamp] for path in paths]
     return [Path(path) for path in _layout(str(folder.resolve()), source, role, stamps)]
+
+
+def _undeclared_splits(folder: Path, paths: list[Path]) -> tuple[str, str] | None:
+    """Two names that differ only in their split and in numbers, the first being for training."""
+    alike: dict[str, dict[bool, str]] = {}
+    for path in paths:
+        if suffixes(path.name)[0] not in DATA_EXTENSIONS:
+            continue
+        parts = path.relative_to(folder).parts
+        for name in parts[0], "/".join(parts[:2]):
+            if are_train := _SPLIT_WORD.findall(name.lower()):
+                names = alike.setdefault(re.sub(r"\d", "", _SPLIT_WORD.sub("*", name.lower())), {})
+                names.setdefault(bool(are_train[-1]), name)
+                if len(names) > 1:
+                    return names[True], names[False]
+    return None
+
+
+@cache
+def _warn_once(_folder: Path, problem: str) -> None:
+    """A folder is listed several times in one command."""
+    print(f"warning: {problem}", file=sys.stderr)
 
 
 def _saved_to_disk(folder: Path) -> list[Path]:

@@ -112,6 +112,7 @@ def _csv(file: DataFile, source: Source) -> Records:
             raise UserError(f"{error} The header must come first, with no title above.") from None
         index, line = header.index(columns.content), first + 1
         titles = [title.strip(" ") for title in header]
+        padded: dict[int, int] = {}
         try:
             for row, lines in _csv_rows(text, mark, header, file):
                 # Files joined with `cat` repeat the header, but a lone "text" may be a document.
@@ -119,6 +120,12 @@ def _csv(file: DataFile, source: Source) -> Records:
                 if not is_header and any(cell.strip() for cell in row):
                     if len(row) <= index or any(row[len(header) :]):
                         raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
+                    # Spreadsheets pad all rows alike. A bare comma makes one wider than the rest.
+                    if len(row) >= len(header) and not row[-1]:
+                        padded.setdefault(len(row), line)
+                    if len(padded) > 1:
+                        (fewer, other), (more, line) = sorted(padded.items())
+                        raise csv.Error(f"{more} fields, where line {other} has {fewer}")
                     cells = dict(zip_longest(header, row, fillvalue=""))
                     values = {key: _cell(key, cells[key], columns) for key in columns.names}
                     yield columns.record(values, f"{name}, line {line}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lilm_lightning.data.read.files import file_order, is_hidden
 from lilm_lightning.data.read.impostors import explain_absence, stands_in_for
-from lilm_lightning.data.read.own_output import is_own_file, is_own_folder
+from lilm_lightning.data.read.own_output import is_from_init, is_own_file, is_own_folder
 
 _Pattern = tuple[str, ...]
 
@@ -25,7 +25,7 @@ def walk(root: Path, pattern: _Pattern = (), skip: Callable[[str], bool] = is_hi
             continue
         seen.add((real, rest))
         if not path.is_dir():
-            files += [] if rest else [path]
+            files += [] if rest or is_from_init(path.relative_to(root)) else [path]
             continue
         for name, inner in _children(path, rest, skip):
             child = path / name
