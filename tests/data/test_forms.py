@@ -229,6 +229,8 @@ def said(**changes):
         ({"prompt": "q", "completion": ["a", "b"]}, "`completion` holds a list"),
         ({"prompt": "q", "completion": "a", "label": False}, "a bad one"),
         (said() | {"label": False}, "a bad one"),
+        (said() | {"label": "maths", "kto_tag": 0}, "`kto_tag` marks the answer as a bad one"),
+        (said(mask=1), "mask 1. Write `weight: 0`"),
         (said() | {"kto_tag": "FALSE"}, "`kto_tag` marks the answer as a bad one"),
         (said() | {"images": [], "audios": ["a.wav"]}, "`audios`.*only text"),
         ({"messages": turns("q", "a", "q"), "chosen": "a"}, "last answer is in `chosen`"),
@@ -239,6 +241,115 @@ def said(**changes):
 def test_a_bad_record_is_named(row, cause):
     with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{cause}"):
         prepared(table("jsonl", [said(), row]))
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+def test_a_label_of_zero_is_a_bad_answer_only_in_ktos_columns(extension):
+    path = table(extension, [{"prompt": "q", "completion": "a", "label": n} for n in (1, 0)])
+    with pytest.raises(UserError, match=r"`label` marks .* a bad one.*column: completion"):
+        prepared(path)
+    assert answers(prepared(path, form="prompt-completion", column="completion")) == ["a", "a"]
+    for row in said(), {"instruction": "q", "output": "a"}, {"prompt": "q", "response": "a"}:
+        assert answers(prepared(table(extension, [row | {"label": 0}]))) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("marks", "is_scored"),
+    [
+        ({"label": False}, False),
+        ({"trainable": False}, False),
+        ({"mask": True}, False),
+        ({"weight": 1, "train": False}, False),
+        ({"label": True, "trainable": True, "mask": False}, True),
+        ({"label": 0}, True),
+        ({"label": "quality:4"}, True),
+    ],
+)
+def test_an_answer_that_is_marked_is_not_scored(marks, is_scored):
+    path = table("jsonl", [{"messages": said(**marks)["messages"] + turns("r", "b")}])
+    assert answers(prepared(path)) == ["a"] * is_scored + ["b"]
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+@pytest.mark.parametrize("form", ["messages", "alpaca"])
+def test_a_row_without_weight_is_not_scored(extension, form):
+    weights = {"a": 0.0, "b": 0.5, "c": None}
+    rows = [FORMS[form]("q", answer) | {"weight": weight} for answer, weight in weights.items()]
+    assert answers(prepared(table(extension, rows))) == ["b", "c"]
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+@pytest.mark.parametrize(
+    ("first", "second", "forms"),
+    [
+        ({"text": "t"}, said(), ("text", "messages")),
+        ({"text": "t"}, {"instruction": "q", "output": "a"}, ("text", "alpaca")),
+        (said(), {"conversations": shared(("human", "q"), ("gpt", "a"))}, ("messages", "sharegpt")),
+    ],
+)
+def test_rows_of_a_second_kind_do_not_vanish(extension, first, second, forms):
+    path = table(extension, [dict.fromkeys(second) | first, dict.fromkeys(first) | second])
+    with pytest.raises(UserError, match=r"(line|row) \d+: `\w+` is empty, but .*`form`"):
+        prepared(path)
+    assert [prepared(path, form=form).documents for form in forms] == [1, 1]
+
+
+def test_an_empty_text_beside_no_conversation_is_passed_over():
+    rows = [{"text": text, "conversation": "id7"} for text in ("t", "")]
+    rows += [{"text": None, "prompt": "q", "response": ""}]
+    assert prepared(table("jsonl", rows)).documents == 1
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+@pytest.mark.parametrize("answer", ["d", turns("c", "d")[1:], turns("a", "b", "c", "d")])
+def test_a_completion_ends_messages_that_lack_their_answer(extension, answer):
+    whole = turns("a", "b", "c", "d")
+    expected = prepared(table("jsonl", [{"prompt": whole[:3], "completion": whole[3:]}], "b"))
+    path = table(extension, [{"messages": whole[:3], "completion": answer}])
+    assert prepared(path).fingerprint == expected.fingerprint
+    path = table(extension, [{"messages": whole, "completion": answer}])
+    assert answers(prepared(path)) == ["b", "d"]
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+@pytest.mark.parametrize(
+    ("columns", "asked"),
+    [
+        ({"prompt": "q"}, "Do it\n\nq"),
+        ({"instruction": "", "prompt": "q"}, "q"),
+        ({"context": "c", "question": "q"}, "Do it\n\nc\n\nq"),
+        ({"input": "", "context": "c"}, "Do it\n\nc"),
+        ({"input": "q", "context": "c"}, "Do it\n\nq\n\nc"),
+        ({"input": "q", "question": "q"}, "Do it\n\nq"),
+        ({"prompt": "### Instruction:\nDo it\n\n### Output:\na"}, "Do it"),
+        ({"prompt": turns("Do\nit")}, "Do it"),
+    ],
+)
+def test_each_part_of_a_question_is_read_once(extension, columns, asked):
+    expected = prepared(table("jsonl", [{"messages": turns(asked, "a")}], "b"))
+    path = table(extension, [{"instruction": "Do it", "output": "a"} | columns])
+    assert prepared(path).fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("row", "empty"),
+    [
+        (said(content=None, refusal="no"), said(content="", refusal="no")),
+        (said(thinking="hm"), said(reasoning_content="", thinking="hm")),
+        (said() | {"system": "s"}, said() | {"system": "", "system_prompt": "s"}),
+        (said() | {"tools": [TOOL]}, said() | {"tools": [], "functions": [TOOL]}),
+    ],
+)
+def test_an_empty_field_hides_no_other(row, empty):
+    expected = prepared(table("jsonl", [row], "b"))
+    assert prepared(table("jsonl", [empty])).fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+@pytest.mark.parametrize("answer", [*turns("hi", "ho"), turns("hi", "ho")])
+def test_an_answer_may_be_messages_written_as_json(extension, answer):
+    path = table(extension, [{"instruction": "q", "output": json.dumps(answer)}])
+    assert answers(prepared(path)) == [json.dumps(answer)]
 
 
 def test_sources_that_cannot_be_read_as_one_kind():

@@ -101,6 +101,38 @@ def test_labels_that_cannot_be_followed_are_refused(columns, message):
         prepared(table("a.jsonl", [{"input_ids": [1, 2, 3], **columns}]))
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("column", ["input_ids", "labels", "attention_mask", "loss_mask"])
+@pytest.mark.parametrize("text", ["[1, 1, 1]", "1 1 1"])
+def test_a_list_stored_as_text_is_refused(name, column, text):
+    with pytest.raises(UserError, match=f"{name}, .* 1: {column} is the text .*list of numbers"):
+        prepared(table(name, [{"input_ids": [1, 1, 1], column: text}]))
+
+
+def test_a_class_written_as_text_is_no_list_of_labels():
+    rows = [{"input_ids": [1, 2], "label": label} for label in ("3", "spam", "[none]")]
+    assert not prepared(table("a.jsonl", rows)).has_labels
+    assert prepared(table("b.jsonl", [{"text": "a", "labels": "[1, 2]"}])).is_text
+    assert prepared(table("c.jsonl", [{"text": "a", "input_ids": "[97]", "label": 1}])).is_text
+
+
+@pytest.mark.parametrize(
+    ("rows", "ids"),
+    [
+        ([{"input_ids": "[7]"}], b"[7]"),
+        ([{"input_ids": [1, 2], "labels": "[-100, 2]", "attention_mask": "[1, 0]"}], [1, 2]),
+        ([{"text": "ab"}, {"text": None, "prompt": "q", "completion": "a"}], b"ab"),
+    ],
+)
+def test_a_run_of_the_first_format_goes_on_with_rows_that_are_now_refused(rows, ids):
+    source, notes = Source(table("a.jsonl", rows)), []
+    corpus = prepare_as_before(
+        "a", source, "train", ByteTokenizer(), None, is_format_1=True, notes=notes
+    )
+    assert corpus.stream.read(0, len(corpus.stream)).tolist() == [EOT, *ids]
+    assert "is misread, as it was when the run began" in notes[0]
+
+
 def test_a_lost_mask_is_made_again():
     table("a.jsonl", [{"input_ids": [1, 2, 3], "labels": [NO, NO, 3]}])
     Path(prepared("a.jsonl").stream.files[0].mask.path).unlink()

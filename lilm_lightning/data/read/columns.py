@@ -1,11 +1,12 @@
 """What a row of a table says: text, a conversation, or token ids and which are targets."""
 
+import re
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
 from lilm_lightning.data.read.forms import TURN_COLUMNS, Form, missing_columns, spelling
-from lilm_lightning.data.read.messages import holds_turns, is_turn_list
+from lilm_lightning.data.read.messages import Conversation, holds_turns, is_empty, is_turn_list
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 
@@ -18,9 +19,14 @@ _TARGET_MASKS = (
     *("completion_mask", "response_mask", "assistant_mask", "assistant_masks"),
     *("loss_weights", "loss_weight"),
 )
+_SPELT_LIST = re.compile(r"\s*(\[\s*(-?\d|true|false)|-?\d+([,\s]+-?\d+){2})", re.IGNORECASE)
 
 
-class BadLabels(UserError):
+class OnceMisread(UserError):
+    """The first readers accepted this row, so a run that began under them goes on with them."""
+
+
+class BadLabels(OnceMisread):
     """A row's labels cannot be followed."""
 
 
@@ -76,12 +82,34 @@ class Columns:
             raise UserError(
                 f"{place}: several columns are called {repeated[0]!r}. Rename all but one."
             )
+        self._is_strict = source.readers_version != 1
+        self._has_ids = self.ids.strip().casefold().endswith(_IDS)
+        #: A table that was joined from two has the columns of both, and each row fills one kind.
+        self._other = None
+        if self._is_strict and not (source.column or source.form or self._has_ids):
+            rest = [name for name in found if name != content and found.count(name) == 1]
+            if other := Form.recognised(rest, source):
+                self._other, self.names = other, list(dict.fromkeys(self.names + other.required))
 
     def record(self, row: dict[str, Any], place: str) -> Record:
+        record = self._read(row, place)
+        said = record.content
+        is_blank = not said.messages if isinstance(said, Conversation) else is_empty(said)
+        if self._other and is_blank and self._other.is_filled(row):
+            raise OnceMisread(
+                f"{place}: `{self.content}` is empty, but `{self._other.content}` starts a "
+                "conversation. Set the source's `form` to the kind of row to read, or list the "
+                "source twice with a `form` for each kind."
+            )
+        return record
+
+    def _read(self, row: dict[str, Any], place: str) -> Record:
         content, ids = row[self.content], row[self.ids]
         has_turns = holds_turns if self._may_spell_turns else is_turn_list
         if self._form and (self.is_form or has_turns(content)):
             return Record(place, self._form.conversation(row, place))
+        if self._is_strict and (self._has_ids or isinstance(ids, list)):
+            self._refuse_spelt_lists(row, place)
         if not isinstance(ids, list) or not self._companions:
             return Record(place, content)
         ids, scored = self._masked(ids, row, place)
@@ -93,6 +121,17 @@ class Columns:
                 f"source's `column` to {self.ids} to train on those, or {self.content} for all."
             )
         return Record(place, content)
+
+    def _refuse_spelt_lists(self, row: dict[str, Any], place: str) -> None:
+        """Ids would be read as digits, and labels as the class of the whole row."""
+        spelt = [name for name in self._companions.values() if _is_spelt_list(row[name])]
+        if self.ids == self.content and isinstance(ids := row[self.ids], str) and ids.strip():
+            spelt.insert(0, self.ids)
+        if spelt:
+            raise OnceMisread(
+                f"{place}: {spelt[0]} is the text {row[spelt[0]][:40]!r}. Store it as a list of "
+                "numbers, without quotes around it."
+            )
 
     def _masked(
         self, ids: list[Any], row: dict[str, Any], place: str
@@ -121,6 +160,10 @@ class Columns:
                 )
             scored = list(map(min, scored, counted)) if scored else counted
         return list(compress(ids, real)), scored and list(compress(scored, real))
+
+
+def _is_spelt_list(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_SPELT_LIST.match(cell))
 
 
 def _labelled(ids: list[Any], labels: list[Any], place: str) -> list[bool]:

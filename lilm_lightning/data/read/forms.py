@@ -9,8 +9,10 @@ from lilm_lightning.data.read.messages import (
     Conversation,
     Message,
     conversation_of,
+    first_filled,
     holds_known_turns,
     holds_turns,
+    is_empty,
     parsed,
     role_of,
     text_of,
@@ -37,15 +39,19 @@ _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _OPTIONAL = {
     "system": ("system", "system_prompt", "system_message"),
     "tools": ("tools", "functions"),
-    "label": ("label", "kto_tag"),
+    "weight": ("weight", "loss_weight", "sample_weight"),
     "extras": ("chat_template_kwargs",),
-    **{name: (name,) for name in _MEDIA},
+    **{name: (name,) for name in ("label", "kto_tag", *_MEDIA)},
 }
-_BESIDE_A_PROMPT = {
-    "input": ("input", "context"),
-    "history": ("history",),
+_BESIDE_A_PROMPT = {name: (name,) for name in ("input", "context", "history")}
+_BESIDE_AN_INSTRUCTION = {"question": ("question", "query", "prompt")}
+_BESIDE_TURNS = {
+    "question": ("prompt", *TURN_COLUMNS),
+    "chosen": ("chosen",),
+    # An `answer` there is the result that a grader expects, and nothing that was said.
+    "answer": ("completion", "response", "output"),
 }
-_BESIDE_TURNS = {"question": ("prompt", *TURN_COLUMNS), "chosen": ("chosen",)}
+_ZERO = ("0", "0.0")
 
 
 def spelling(found: Sequence[str], *wanted: str) -> str | None:
@@ -62,17 +68,25 @@ def spelling(found: Sequence[str], *wanted: str) -> str | None:
 class Form:
     """Which column holds which part of a conversation."""
 
-    def __init__(self, found: Sequence[str], parts: dict[str, str]) -> None:
-        self.content = next(iter(parts.values()))
+    def __init__(self, found: Sequence[str], parts: dict[str, str], source: Source) -> None:
+        self.required = list(parts.values())
+        self.content = self.required[0]
         optional = _OPTIONAL | (_BESIDE_TURNS if "turns" in parts else _BESIDE_A_PROMPT)
         if "turns" in parts and not spelling([self.content], *TURN_COLUMNS, "chosen"):
             # This may well be plain text, for which a column of images is not worth reading.
             optional = {part: _OPTIONAL[part] for part in ("system", "tools")}
-        others = [name for name in found if name not in parts.values()]
-        self._parts = parts | {
-            part: name for part, names in optional.items() if (name := spelling(others, *names))
+        elif spelling([self.content], "instruction"):
+            optional |= _BESIDE_AN_INSTRUCTION
+        others = [name for name in found if name not in self.required]
+        self._parts = {part: [name] for part, name in parts.items()} | {
+            part: present
+            for part, names in optional.items()
+            if (present := [name for wanted in names if (name := spelling(others, wanted))])
         }
-        self.names = list(self._parts.values())
+        self.names = [name for names in self._parts.values() for name in names]
+        self._answer = parts.get("answer", "").strip().casefold()
+        # In any other table than KTO's, a label of 0 is more likely a class.
+        self._may_be_kto = self._answer == "completion" and not source.column
 
     @classmethod
     def recognised(cls, found: Sequence[str], source: Source) -> "Form | None":
@@ -84,24 +98,38 @@ class Form:
                 wanted = wanted | dict.fromkeys(list(wanted)[-1:], (source.column,))
             parts = {part: spelling(found, *names) or "" for part, names in wanted.items()}
             if parts and all(parts.values()):
-                return cls(found, parts)
+                return cls(found, parts, source)
         return None
 
+    def is_filled(self, row: dict[str, Any]) -> bool:
+        if "turns" in self._parts:
+            return holds_turns(row[self.content])
+        return not any(is_empty(row[name]) for name in self.required)
+
     def conversation(self, row: dict[str, Any], place: str) -> Conversation:
-        cells = {part: row.get(name) for part, name in self._parts.items()}
+        cells = {part: first_filled(row, *names) for part, names in self._parts.items()}
         try:
             for part in _MEDIA:
                 if cells.get(part) not in (None, "", "[]", []):
-                    raise BadRecord(f"it has `{self._parts[part]}`, but only text can be read")
-            if str(cells.get("label")).strip().casefold() == "false":
-                name = self._parts["label"]
-                raise BadRecord(f"its `{name}` marks the answer as a bad one. Remove such records")
+                    raise BadRecord(f"it has {self._named(part)}, but only text can be read")
+            self._refuse_bad_answer(cells)
             context, turns = self._listed(cells) if "turns" in cells else self._exchange(cells)
             if opening := context or turns:
                 _add_system(opening, cells)
         except BadRecord as error:
             raise UserError(f"{place}: {error}.") from None
+        if str(cells.get("weight")).strip() in _ZERO:
+            context, turns = [*context, *turns], []
         return conversation_of(turns, cells.get("tools"), place, context)
+
+    def _refuse_bad_answer(self, cells: dict[str, Any]) -> None:
+        for part in "label", "kto_tag":
+            mark = str(cells.get(part)).strip().casefold()
+            if mark == "false" or (mark in _ZERO and (part == "kto_tag" or self._may_be_kto)):
+                fix = "Remove such records"
+                if part == "label" and mark in _ZERO:
+                    fix += ". If it is a class, set `form: prompt-completion, column: completion`"
+                raise BadRecord(f"its {self._named(part)} marks the answer as a bad one. {fix}")
 
     def _listed(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
         turns = list(turn_list(cells["turns"]))
@@ -110,21 +138,33 @@ class Form:
             return self._turns(cells, "question", "user"), turns
         if turns and role_of(turns[-1]) != "assistant" and cells.get("chosen"):
             raise BadRecord("its last answer is in `chosen`. Set the source's `column` to that")
+        if turns and role_of(turns[-1]) != "assistant" and not is_empty(cells.get("answer")):
+            return _continued(turns, self._turns(cells, "answer", "assistant"))
         return [], turns
 
     def _exchange(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-        if all(cell in (None, "") for cell in cells.values()):
+        if all(cell in (None, "") for part, cell in cells.items() if part != "weight"):
             return [], []
         answer = self._turns(cells, "answer", "assistant")
         if holds_known_turns(cells["prompt"]):
-            prompt = self._turns(cells, "prompt", "user")
-            return prompt, answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer
+            return _continued(self._turns(cells, "prompt", "user"), answer)
         if any(role_of(turn) == "user" and cells["prompt"] in turn.values() for turn in answer):
             return [], answer  # It is the whole conversation, as `chosen` often is.
-        given = [part for part in ("prompt", "input") if cells.get(part) not in (None, "")]
-        texts = [self._text(cells, part) for part in given or ["prompt"]]
-        asked = "\n\n".join(texts[:1] + [text for text in texts[1:] if text.strip()])
-        return [], [*_history(cells.get("history")), {"role": "user", "content": asked}, *answer]
+        if isinstance(text := cells["answer"], str) and self._answer in _ANSWERS:
+            # A CSV cell spells out a list of answers. Other JSON is what the question asked for.
+            is_listed = text.lstrip().startswith("[") and role_of(answer[0]) == "assistant"
+            answer = answer if is_listed else [{"role": "assistant", "content": text}]
+        asked = {"role": "user", "content": self._asked(cells)}
+        return [], [*_history(cells.get("history")), asked, *answer]
+
+    def _asked(self, cells: dict[str, Any]) -> str:
+        material = "context" if is_empty(cells.get("input")) else "input"
+        given = [part for part in ("prompt", material) if not is_empty(cells.get(part))]
+        texts = [self._text(cells, part) for part in given]
+        for more in cells.get("context"), cells.get("question"):
+            if isinstance(more, str) and more.strip() and not _repeats(more, texts):
+                texts.append(more)
+        return "\n\n".join(texts) or self._text(cells, "prompt")
 
     def _turns(self, cells: dict[str, Any], part: str, role: str) -> list[Message]:
         if holds_known_turns(cells[part]):
@@ -137,7 +177,20 @@ class Form:
                 raise BadRecord("holds a list where text should be")
             return text_of(cells[part])
         except BadRecord as error:
-            raise BadRecord(f"`{self._parts[part]}` {error}") from None
+            raise BadRecord(f"{self._named(part)} {error}") from None
+
+    def _named(self, part: str) -> str:
+        return " or ".join(f"`{name}`" for name in self._parts[part])
+
+
+def _continued(prompt: list[Message], answer: list[Message]) -> tuple[list[Message], list[Message]]:
+    return prompt, answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer
+
+
+def _repeats(more: str, texts: list[str]) -> bool:
+    """Many a table keeps a part of its instruction beside it, or the whole row in a template."""
+    new, *old = (" ".join(text.split()) for text in (more, *texts))
+    return bool(old) and (new in " ".join(old) or old[0] in new or holds_known_turns(more))
 
 
 def _add_system(turns: list[Message], cells: dict[str, Any]) -> None:

@@ -27,7 +27,8 @@ _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), (
 #: The keys by which a turn says whether it is trained on, and the value that means yes.
 _WEIGHTS = {
     **dict.fromkeys(("weight", "loss_weight", "loss_mask", "train", "training", "loss"), 1),
-    "masked": 0,
+    **dict.fromkeys(("trainable", "label"), 1),
+    **dict.fromkeys(("masked", "mask"), 0),
 }
 _CONTENT = ("content", "value", "text", "refusal")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -136,7 +137,7 @@ def holds_known_turns(value: Any) -> bool:
 
 def turn_list(value: Any) -> Iterator[Message]:
     turns = parsed(value, "the list of messages")
-    if isinstance(turns, dict) and isinstance(_first(turns, "role", "from"), str):
+    if isinstance(turns, dict) and isinstance(first_filled(turns, "role", "from"), str):
         turns = [turns]
     elif isinstance(turns, dict) and is_turn_list(turns):  # `datasets` can store a list a key
         try:
@@ -153,7 +154,7 @@ def turn_list(value: Any) -> Iterator[Message]:
         if not isinstance(turn, dict):
             raise BadRecord(f"message {number} needs a role and content, but is {_shown(turn)}")
         pair = next((keys for keys in _EXCHANGES if turn.keys() >= set(keys)), None)
-        if pair and _first(turn, "role", "from") is None:
+        if pair and first_filled(turn, "role", "from") is None:
             if turn.get("system"):
                 yield {"role": "system", "content": turn["system"]}
             yield {"role": "user", "content": turn[pair[0]]}
@@ -175,7 +176,7 @@ def text_of(content: Any) -> str:
 
 
 def role_name(turn: Message) -> str:
-    return str(_first(turn, "role", "from")).strip().casefold()
+    return str(first_filled(turn, "role", "from")).strip().casefold()
 
 
 def role_of(turn: Message) -> str | None:
@@ -191,9 +192,9 @@ def _unpacked(turn: Message) -> Iterator[Message]:
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in ("reasoning", "thinking"):
-            thoughts.append({"text": _first(part, kind, "text", "value")})
+            thoughts.append({"text": first_filled(part, kind, "text", "value")})
         elif kind in ("tool_call", "tool_use"):
-            calls.append(_first(part, "value", kind) or part)
+            calls.append(first_filled(part, "value", kind) or part)
         elif kind == "tool_result":
             given = {"content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
             results.append({"role": "tool", **given})
@@ -206,7 +207,7 @@ def _unpacked(turn: Message) -> Iterator[Message]:
 
 
 def _message(turn: Message) -> Message | None:
-    given = _first(turn, "role", "from")
+    given = first_filled(turn, "role", "from")
     if given is None:
         raise BadRecord(f"has no `role` or `from`. Its keys are {list(turn)}")
     if (role := role_of(turn)) is None:
@@ -214,12 +215,12 @@ def _message(turn: Message) -> Message | None:
     for key in "audio", "images", "function_calls":
         if turn.get(key):
             raise BadRecord(f"has `{key}`, but only text and `tool_calls` can be read")
-    content = _first(turn, *_CONTENT)
+    content = first_filled(turn, *_CONTENT)
     calls = turn.get("tool_calls") or turn.get("function_call")
     if role_name(turn) in _CALL_ROLES and not calls:
         content, calls = None, content
     calls = [_call(call) for call in _items(calls, "has a tool call that")]
-    reasoning = _first(turn, *REASONING_KEYS)
+    reasoning = first_filled(turn, *REASONING_KEYS)
     if calls and role != "assistant":
         raise BadRecord("has tool calls, which only the assistant can make")
     if content is None and role == "system":
@@ -252,17 +253,22 @@ def _part_text(part: Any) -> str:
     kind = (part.get("type") or "text") if isinstance(part, dict) else None
     if kind not in _TEXT_PARTS:
         raise BadRecord(f"has a part of type {kind!r}, but only text can be read")
-    if not isinstance(text := _first(part, "text", "content", "value", "refusal"), str):
+    if not isinstance(text := first_filled(part, "text", "content", "value", "refusal"), str):
         raise BadRecord(f"has a part without text: {_shown(part)}")
     return text
 
 
 def _is_weighted(turn: Message) -> bool:
     for key, yes in _WEIGHTS.items():
-        if (value := turn.get(key)) is not None:
-            if value not in (0, 1, "0", "1"):
-                raise BadRecord(f"has the {key} {_shown(value)}, but it can only be 0 or 1")
-            return int(value) == yes
+        value = turn.get(key)
+        if value is None or (key == "label" and not isinstance(value, bool)):
+            continue  # any other label is a class or a rating
+        if key == "mask" and not isinstance(value, bool):  # 1 hides for some, and scores for others
+            raise BadRecord(f"has the mask {_shown(value)}. Write `weight: 0` to leave it unscored")
+        if value not in (0, 1, "0", "1"):
+            raise BadRecord(f"has the {key} {_shown(value)}, but it can only be 0 or 1")
+        if int(value) != yes:
+            return False
     return True
 
 
@@ -270,7 +276,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord(f"has a tool call without a name: {_shown(call)}")
-    arguments = _first(function, "arguments", "parameters", "args", "input")
+    arguments = first_filled(function, "arguments", "parameters", "args", "input")
     arguments = parsed(arguments, f"calls {function['name']} with an `arguments` that")
     if not isinstance(arguments, dict | None):
         raise BadRecord(f"calls {function['name']} with {_shown(arguments)}, not named arguments")
@@ -306,8 +312,13 @@ def without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
     return value
 
 
-def _first(mapping: Message, *keys: str) -> Any:
-    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)
+def is_empty(value: Any) -> bool:
+    return value in (None, []) or (isinstance(value, str) and not value.strip())
+
+
+def first_filled(mapping: Message, *keys: str) -> Any:
+    """A writer may fill the keys that it has no use for with an empty text, rather than null."""
+    return min((mapping[k] for k in keys if mapping.get(k) is not None), key=is_empty, default=None)
 
 
 def _shown(value: Any) -> str:

@@ -1,8 +1,8 @@
-"""A run on labelled ids that began under earlier readers goes on with the tokens that they gave."""
+"""A run on a table that began under earlier readers goes on with the tokens that they gave."""
 
 from contextlib import suppress
 
-from lilm_lightning.data.read.columns import BadLabels
+from lilm_lightning.data.read.columns import BadLabels, OnceMisread
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.tokens.corpus import Corpus
 from lilm_lightning.data.tokens.preparation import prepare_corpus
@@ -37,18 +37,20 @@ def prepare_as_before(
 
     if not (expected or is_format_1):
         return prepared(source)
-    with suppress(BadLabels):
+    fault = f"the labels of {source.shown} are ignored, as they were when the run began."
+    fix = "A new run from model.init_from follows them."
+    try:
         corpus = prepared(source)
         if corpus.fingerprint == expected or corpus.is_templated or not corpus.has_labels:
             return corpus
+    except OnceMisread as error:
+        if not isinstance(error, BadLabels):
+            fault, fix = f"{source.shown} is misread, as it was when the run began.", str(error)
     for kind in _WithoutLabels, _WithoutPromptStarts:
-        with suppress(BadLabels):
+        with suppress(OnceMisread):
             corpus = prepared(kind(**vars(source)))
             if expected in (None, corpus.fingerprint):
                 if kind is _WithoutLabels and notes is not None:
-                    notes.append(
-                        f"warning: the labels of {source.shown} are ignored, as they were when "
-                        "the run began. A new run from model.init_from follows them."
-                    )
+                    notes.append(f"warning: {fault} {fix}")
                 return corpus
     return prepared(source)
