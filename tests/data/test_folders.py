@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.tokens.earlier_runs import prepare_as_before
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.destination_folder import GGUF, staged_export
@@ -130,6 +132,10 @@ def test_a_folder_of_splits_is_not_scored_whole(names, capfd):
     whole = training_tokens(LilmDataModule(train="c", val_fraction=0, seq_len=8))
     assert whole == tokens_of("c/*") and len(whole) == len(byte_stream(TEXTS))
     assert tokens_of({"path": "c", "split": "validation"}) == byte_stream(TEXTS[3:])
+    as_it_began = prepare_as_before(
+        "c", Source("c"), "val", ByteTokenizer(), None, is_format_1=True
+    )
+    assert as_it_began.documents == len(TEXTS)
 
 
 def test_a_splits_word_in_a_name_is_not_enough():

@@ -1,4 +1,4 @@
-"""A run on a table that began under earlier readers goes on with the tokens that they gave."""
+"""A run that began under earlier readers goes on with the tokens that they gave."""
 
 from contextlib import suppress
 
