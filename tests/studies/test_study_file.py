@@ -10,6 +10,7 @@ from lilm_lightning.studies.sweep.study_file import read_study
 from lilm_lightning.studies.sweep.sweeper import Sweep
 from lilm_lightning.studies.sweep.variants import VariantChecker
 from tests.processes import EXPERIMENTS
+from tests.texts import random_documents, write_documents
 
 
 def study(text):
@@ -27,6 +28,8 @@ def checked_variants(text):
 def test_every_shipped_study_parses(path):
     shipped = read_study(path)
     assert len(shipped.seeds) >= 3
+    # Some train a vocabulary on a corpus that this machine need not have.
+    shipped.layers.append({"data.train": write_documents("a.jsonl", random_documents(500))})
     checked = VariantChecker(shipped, LocalRunner(1))
     for variant in shipped.variants:
         choice = {key: values[0] for key, values in variant.space.items()}
