@@ -7,7 +7,7 @@ from xxhash import xxh3_128
 
 from lilm_lightning.config.identity import CONDITIONS, Identity, decides_result, is_under
 from lilm_lightning.data import LilmDataModule, Tokenizer
-from lilm_lightning.data.batches.timeline import warmup_of
+from lilm_lightning.data.batches.timeline import Stage, warmup_of
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.optim import Schedule
 from lilm_lightning.redaction import redact
@@ -17,7 +17,7 @@ from lilm_lightning.runs.flat_settings import flatten
 _NOT_THROUGHOUT = (
     *("stages", "data.train", "data.val", "data.test", "model.schedule", "parent.experiment"),
     *("trainer.max_steps", "trainer.max_epochs", "trainer.limit_val_batches", "code.stages"),
-    *("trainer.max_time", "trainer.min_steps"),
+    *("trainer.max_time", "trainer.min_steps", "data.isolate_documents"),
 )
 # These leave no trace in a checkpoint's weights or in the curves.
 _LABELS = (
@@ -62,9 +62,11 @@ class Course:
             ]
             for stage, named in zip(self.timeline.stages, schedules, strict=True)
         ]
-        for start, sizes, *_ in self._stages:
-            if start == data.tokenizers.chat_start:
+        for stage, (_, sizes, *_) in zip(self.timeline.stages, self._stages, strict=True):
+            if stage.start == data.tokenizers.chat_start:
                 sizes.append(tokenizer.added)
+            if _isolates_otherwise(data, stage):
+                sizes.append(data.isolate_documents)
         self._rates = {0: xxh3_128()}
 
     def rate(self, step: int) -> float:
@@ -101,3 +103,12 @@ class Course:
             for schedule, _, length in self.timeline.schedules(self._schedule, self.steps)
             if warmup_of(schedule, length) >= max(length, 2)
         ]
+
+
+def _isolates_otherwise(data: LilmDataModule, stage: Stage) -> bool:
+    """Whether `isolate_documents` departs from the default for a text that the stage reads."""
+    if data.isolate_documents is None:
+        return False
+    scored = data.prepared.split("val") if data.has_split("val") else {}
+    texts = [*(data.prepared.train[name] for name in stage.train), *scored.values()]
+    return any(text.is_packed != data.isolate_documents for text in texts)

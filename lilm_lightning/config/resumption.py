@@ -90,6 +90,8 @@ class Resumption:
 
     def adjust(self, command: str, config: Namespace) -> None:
         """Change the parsed settings that depend on how the run has gone so far."""
+        if self.restarts and "data.skip_batches" not in self._given():
+            config.data.skip_batches = self.settings["data"].get("skip_batches", 0)
         if skip := config.data.skip_batches:
             if not self.checkpoint:
                 raise UserError("data.skip_batches needs a checkpoint.\nGive --ckpt_path.")
@@ -98,8 +100,14 @@ class Resumption:
             is_asked = self.restarts or "data.skip_batches" in self._given()
             if not is_asked or (is_done and not self.is_one_checkpoint):
                 config.data.skip_batches = 0
+            else:
+                self.tags = self.tags | {"data.skipped_batches": str(skip)}
         if command == "fit" and self.run:
             self._keep_retention(self.run, config)
+
+    def skips(self) -> dict[int, int]:
+        """By the steps before them, the batches that the run and its ancestors passed over."""
+        return dict(json.loads(self.tags.get("data.skips", "[]")))
 
     def _keep_retention(self, run: RunFolder, config: Namespace) -> None:
         """What an earlier flag asked to keep stays kept, until a flag or an edit says otherwise."""

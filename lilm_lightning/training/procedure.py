@@ -59,6 +59,10 @@ class AlreadyComplete(Exception):
         )
 
 
+class AlreadyTrained(Exception):
+    """A longer run has passed through the result, and stays as it is."""
+
+
 class Fit:
     """Make it first, as a stop signal is handled from then on.
 
@@ -101,7 +105,7 @@ class Fit:
         recorder, supervision, launch = self._recorder, self._supervision, None
         with outliving_readers(), self._signals.on_second_ctrl_c(supervision.stop_at_once):
             try:
-                with supervision.preparing(trainer, expected=(AlreadyComplete,)):
+                with supervision.preparing(trainer, expected=(AlreadyComplete, AlreadyTrained)):
                     launch = prepare()
                     recorder.plan = launch.plan
                     _tell(trainer, launch.opening_lines, progress=True)
@@ -116,6 +120,8 @@ class Fit:
             except AlreadyComplete as complete:
                 if trainer.is_global_zero:
                     _report_complete(complete.run, complete.advice, complete.use_mlflow)
+            except AlreadyTrained as trained:
+                _tell(trainer, [str(trained)])
             except Stopped as stop:
                 lines = [f"Stopped by {stop.signal.name} after step {trainer.global_step}."]
                 if recorder.run and launch:

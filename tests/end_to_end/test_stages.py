@@ -9,6 +9,7 @@ from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
 from lilm_lightning.plan import epochs
 from lilm_lightning.runs.run_folder import RunFolder
+from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import callback, lightning, start_ranks
 from tests.records import (
     assert_agree,
@@ -131,6 +132,106 @@ def test_a_stage_that_stretches_the_schedule_goes_on_and_names_the_jump():
     lightning("fit", config)
     said = lightning("fit", config, LAST, "--stages.more.steps=8").stderr
     assert "step-0000004.ckpt" in said and "The rate jumps from 0.001" in said
+
+
+def skip_after_step_7(fit, *flags, **options):
+    fit()
+    start = checkpoints(only_run("tiny"))[1]
+    fit("--ckpt_path", start, "--data.skip_batches=3", *flags, **options)
+    return start
+
+
+@pytest.mark.parametrize("repeated", [[], ["--data.skip_batches=3"]])
+def test_a_skip_applies_again_when_its_stage_is_edited(fit, repeated):
+    start, longer = skip_after_step_7(fit), "--stages.anneal.steps=7"
+    said = fit(LAST, longer, *repeated, stop(9), code=143).stderr
+    assert "The skip of 3 batches after step 7 applies again.\n" in said
+    assert "Continuing" in fit(LAST, longer, *repeated).stderr
+    fit("--ckpt_path", start, "--data.skip_batches=3", longer, "--name=alone")
+    assert_identical(runs("tiny")[-1], only_run("alone"))
+    said = fit(LAST, "--stages.anneal.data.batch_size=3", *repeated).stderr
+    assert "applies again, but the batches now have other rows" in said
+
+
+def test_a_skip_outlasts_a_kill_before_the_first_save(fit):
+    start = skip_after_step_7(fit, stop(9, "SIGKILL"), code=-9)
+    fit(LAST)
+    fit("--ckpt_path", start, "--data.skip_batches=3", "--name=alone")
+    assert_identical(runs("tiny")[-1], only_run("alone"))
+
+
+def test_a_skip_that_an_edit_goes_back_beyond_is_reported_and_comes_nowhere_else(fit):
+    skip_after_step_7(fit)
+    edit = [LAST, "--stages.long.data.batch_size=4", "--data.skip_batches=3"]
+    assert "skip of 3 batches after step 7 is lost" in fit(*edit, stop(6), code=143).stderr
+    assert "Continuing" in fit(*edit).stderr
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_plain_run_that_gains_stages_goes_back_or_says_what_is_passed_over(is_kept):
+    schedule = "{class_path: WarmupStableDecay, warmup_steps: 2, decay_fraction: 0}"
+    config = tiny_experiment(f"validate_every: 1\nmodel.schedule: {schedule}")
+    stages = "--stages={main: {steps: 4}, anneal: {steps: 5, data.train: b.jsonl}}"
+    lightning("fit", config, *["--checkpoint_every=4"] * is_kept)
+    said = lightning("fit", config, stages, LAST, stop(7), code=143).stderr
+    lightning("fit", config, stages, LAST)
+    if is_kept:
+        lightning("fit", config, stages, "--name=alone")
+        assert "Branching from step 4" in said and "stay as they were" not in said
+        assert_identical(runs("tiny")[-1], only_run("alone"))
+    else:
+        assert "0 of the 4 steps of main, 3 of the 5 steps of anneal" in said
+        lightning("fit", config, stages, LAST, "--stages.more.steps=1")
+        for run in runs("tiny")[1:]:
+            tag = info(run)["tags"]["stage.anneal"]
+            assert tag == "steps 5 to 9, up to 6 under earlier settings"
+
+
+def test_a_change_that_the_remaining_stages_go_over_names_the_flag_that_works(fit):
+    fit("--stages.long.model.optimizer.lr=0.005", "--keep_every=9", stop(9), code=143)
+    start = f"--ckpt_path={checkpoints(only_run('tiny'))[-1]}"
+
+    def named(*flags):
+        said = lightning("fit", start, "--trainer.callbacks=null", *flags).stderr
+        return re.findall(r"To change those, give --(.*)\.", said)
+
+    assert named("--data.micro_batch_size=1") == ["stages.anneal.data.micro_batch_size"]
+    changes = ["--model.optimizer.lr=1e-5", "--data.train=c.jsonl"]
+    changes.append("--model.config.attn_dropout_p=0.3")
+    assert named(*changes) == ["stages.anneal.data.train", "stages.long.model.optimizer.lr"]
+    Path("moved.jsonl").write_text(Path("a.jsonl").read_text())
+    assert named("--stages.long.model.optimizer.lr=1e-5", "--data.train=moved.jsonl") == []
+    rates = [curve(run, "train/lr")[10] for run in runs("tiny")]
+    assert rates[-1] == pytest.approx(rates[0] * 1e-5 / 0.005)
+
+
+@pytest.mark.parametrize(
+    ("flags", "first"),
+    [
+        (["--data.isolate_documents=false"], 3),
+        (["--data.isolate_documents=true"], 0),
+        (["--data.isolate_documents=false", "--data.val=scored.jsonl"], 0),
+    ],
+)
+def test_isolating_documents_counts_from_the_first_stage_that_it_alters(flags, first):
+    write_dialogues("chats.jsonl", random_dialogues(40)[:30])
+    write_dialogues("scored.jsonl", random_dialogues(40)[30:])
+    stages = "stages: {text: {steps: 3}, chat: {steps: 2, data.train: chats.jsonl}}"
+    same = ["fit", tiny_experiment(stages), "--data.seq_len=192", *flags[1:]]
+    lightning(*same)
+    assert f"Branching from step {first}" in lightning(*same, LAST, flags[0]).stderr
+    lightning(*same, flags[0], "--name=alone")
+    assert_identical(runs("tiny")[-1], only_run("alone"))
+
+
+def test_stages_that_are_cut_back_to_a_saved_step_are_complete(fit):
+    fit("--keep_every=6", stop(9), code=143)
+    run = only_run("tiny")
+    before = info(run)
+    for step, more in (7, []), (6, ["--stages.long.steps=2"]):
+        said = fit(LAST, "--stages.anneal=null", *more).stdout
+        assert "already complete" in said and f"step-{step:07d}.ckpt" in said
+    assert info(only_run("tiny")) == before
 
 
 def test_no_stage_trains_on_the_hold_out(fit):
