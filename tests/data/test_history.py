@@ -230,10 +230,17 @@ def with_system_prompt(name, dialogues):
 SHORT_ANSWERS = [[question, "yes"] for question, *_ in random_dialogues(200)]
 
 
-def test_conversations_that_gain_a_system_prompt_are_not_held_out_if_they_were_read():
-    parent = module(write_dialogues("a.jsonl", SHORT_ANSWERS), seq_len=128)
+@pytest.mark.parametrize("opening", ["<|{{ role }}|>", "<|role|>{{ role }}<|to|>final<|text|>"])
+def test_conversations_that_gain_a_system_prompt_are_not_held_out_if_they_were_read(opening):
+    Path("t.jinja").write_text(
+        f"{{% for m in messages %}}{{% set role = m.role %}}{opening}{{{{ m.content }}}}<|end|>"
+        "{% endfor %}{% if add_generation_prompt %}{% set role = 'assistant' %}"
+        f"{opening}{{% endif %}}"
+    )
+    same = {"seq_len": 128, "chat_template": "t.jinja"}
+    parent = module(write_dialogues("a.jsonl", SHORT_ANSWERS), **same)
     path = with_system_prompt("b.jsonl", SHORT_ANSWERS)
-    child = module(path, saved(parent, for_export=True), seq_len=128)
+    child = module(path, saved(parent, for_export=True), **same)
     trained, held = text_of(parent, training_tokens(parent)), "".join(held_out_texts(child))
     asked = [question for question, _ in SHORT_ANSWERS if question in held]
     assert asked and not [question for question in asked if question in trained]

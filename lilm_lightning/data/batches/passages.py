@@ -1,5 +1,6 @@
 """Hashes of the parts of a text, which depend on neither its white space nor its tokens."""
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
@@ -14,6 +15,8 @@ Hashes = NDArray[np.uint64]
 
 #: The bytes of a passage, white space aside.
 RUN = 48
+#: What templates write between their control tokens to open an answer.
+_HEADER = re.compile(rb"(?i)(assistant|model|final|think|[<>/|:#])+")
 _OF_PAIR = np.array([xxh3_64_intdigest(n.to_bytes(2, "little")) for n in range(1 << 16)], np.uint64)
 
 
@@ -42,8 +45,8 @@ def exchanges(
     edges = np.flatnonzero(np.diff(scored, prepend=False, append=False)).tolist()
     spans = [b"".join(texts[start:stop]).split() for start, stop in pairwise([0, *edges])]
     for prompt, answer in zip(spans[::2], spans[1::2], strict=True):
-        # The prompt's last part is the header of the answer.
-        exchange = b"".join(prompt[-2:] + answer)
+        question = next((part for part in prompt[::-1] if not _HEADER.fullmatch(part)), b"")
+        exchange = b"".join([question, *answer])
         yield xxh32_intdigest(exchange), len(exchange)
 
 
