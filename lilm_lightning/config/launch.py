@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lilm_lightning.checkpoints import retention
 from lilm_lightning.checkpoints.averaging import average_up_to
 from lilm_lightning.checkpoints.weights import ReplacingWeights
-from lilm_lightning.config import capacity, run_choice
+from lilm_lightning.config import capacity, run_choice, stage_edits
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
 from lilm_lightning.training import summary
@@ -36,7 +36,7 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
         retention.pin(weights.path)
     data.tokenizers.ask_servers()
     experiment.build_module()
-    notes = run_choice.go_back_if_stages_changed(experiment)
+    notes = stage_edits.go_back_if_stages_changed(experiment)
     module, checkpoint, data = experiment.module, experiment.checkpoint, experiment.datamodule
     data.prepare("fit")
     module.check_mixers(data, trainer.strategy.root_device)
