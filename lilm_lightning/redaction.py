@@ -49,6 +49,7 @@ _TOKEN_OF_TEXT = re.compile(
 )
 # Only here does a name say what its value is. Elsewhere it may be a source's or a variant's.
 _ARGUMENT_SECTIONS = ("init_args", "dict_kwargs")
+# These tags end in the name of a class, a source, a stage or a variant.
 _OWN_TAGS = ("code", "data", "stage", "study")
 _FREE_TEXT = {"sample_prompts", "separator", "chat_template"}
 

@@ -17,7 +17,6 @@ Hashes = NDArray[np.uint64]
 RUN = 48
 #: What templates write between their control tokens to open an answer.
 _HEADER = re.compile(rb"(?i)(assistant|model|final|think|[<>/|:#])+")
-_OF_PAIR = np.array([xxh3_64_intdigest(n.to_bytes(2, "little")) for n in range(1 << 16)], np.uint64)
 
 
 def passages(ids: Ids, tokenizer: Tokenizer) -> tuple[Hashes, Hashes, Hashes]:
@@ -29,7 +28,7 @@ def passages(ids: Ids, tokenizer: Tokenizer) -> tuple[Hashes, Hashes, Hashes]:
     # A passage's hash is the sum over its pairs of neighbours, so one running sum gives them all.
     pairs = np.ndarray(max(len(text) - 1, 0), "<u2", text, strides=(1,))
     sums = np.zeros(len(pairs) + 1, np.uint64)
-    _OF_PAIR.take(pairs).cumsum(out=sums[1:])
+    _pair_hashes().take(pairs).cumsum(out=sums[1:])
     # A line that is little longer than a run has too few of them to count on one being sampled.
     is_short = (np.diff(edges) >= RUN // 4) & (np.diff(edges) < 2 * RUN)
     short = sums[edges[1:][is_short] - 1] - sums[edges[:-1][is_short]]
@@ -48,6 +47,11 @@ def exchanges(
         question = next((part for part in prompt[::-1] if not _HEADER.fullmatch(part)), b"")
         exchange = b"".join([question, *answer])
         yield xxh32_intdigest(exchange), len(exchange)
+
+
+@cache
+def _pair_hashes() -> Hashes:
+    return np.array([xxh3_64_intdigest(n.to_bytes(2, "little")) for n in range(1 << 16)], np.uint64)
 
 
 @cache

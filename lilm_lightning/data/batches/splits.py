@@ -171,11 +171,12 @@ def _untrained(
     clean = {}
     for name, (text, number) in texts.items():
         divisions, tokenizer = history.divisions.values(), text.tokenizer
-        trained = TrainedText((d.sketch for d in divisions if d.number != number), tokenizer)
+        if not (others := [d.sketch for d in divisions if d.number != number]):
+            clean[name] = text, number
+            continue
+        trained = TrainedText(others, tokenizer)
         own = TrainedText((d.sketch for d in divisions if d.number == number), tokenizer)
-        has_others = any(d.number != number for d in divisions)
-        overall = (trained.share(scored_blocks(text)) if has_others else None) or 0
-        repeats = trained.repeats(text) if has_others else []
+        overall, repeats = trained.share(scored_blocks(text)) or 0, trained.repeats(text)
         # Where a source repeats itself throughout, no hold-out could be unlike its training text.
         has_passages = overall and (own.share(scored_blocks(text)) or 0) <= 0.5
         if not (has_passages or any(repeats)):
