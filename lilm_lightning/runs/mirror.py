@@ -29,6 +29,8 @@ _SECONDS_FOR_A_DATABASE = 120
 _SECONDS_FOR_CHECKPOINTS = 600
 _SECONDS_FOR_CHECKPOINTS_IN_A_HURRY = 60
 _LAST_TRIES_FOR_CHECKPOINTS = 3
+# A process that holds a GPU can take seconds to die.
+_SECONDS_TO_DIE = 30
 
 
 class Mirror:
@@ -53,7 +55,7 @@ class Mirror:
             patience = _SECONDS_FOR_CHECKPOINTS_IN_A_HURRY if hurry else _SECONDS_FOR_CHECKPOINTS
             _say(f"Waiting up to {patience} seconds for the last checkpoint to reach MLflow.")
         try:
-            output, _ = self._process.communicate(timeout=patience)
+            output, _ = self._process.communicate("\n", timeout=patience)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.communicate()
@@ -148,11 +150,20 @@ class _Follower:
         return _LAST_TRIES_FOR_CHECKPOINTS if self._folder.info().uploads_checkpoints else 1
 
 
+def _wait_for_release(folder: RunFolder) -> None:
+    """A dying process loses its pipes before its claim, and until then its run seems alive."""
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    with suppress(OSError, UserError):
+        while folder.status() == "RUNNING" and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
 def _main(folder: RunFolder) -> int:
     trainer_gone = threading.Event()
 
     def watch_trainer() -> None:
-        os.read(sys.stdin.fileno(), 1)  # Ends when the trainer closes the pipe, or dies.
+        if not os.read(sys.stdin.fileno(), 1):  # The trainer sends a byte, unless it dies.
+            _wait_for_release(folder)
         trainer_gone.set()
         has_uploads = False
         with suppress(OSError, UserError):

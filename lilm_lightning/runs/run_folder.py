@@ -158,7 +158,8 @@ class RunFolder:
         if (status := self.info().status) != "RUNNING":
             return status
         try:
-            with self._lock.acquire(blocking=False):
+            # One at a time, or each who looks would take the other for the writer.
+            with self.lock("look"), self._lock.acquire(blocking=False):
                 status = self.info().status
         except Timeout:
             return "RUNNING"

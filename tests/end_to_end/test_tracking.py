@@ -123,6 +123,17 @@ def test_the_mirror_outlives_its_terminal(store):
     assert [(r.info.status, r.data.metrics) for r in mlflow_runs()[1]] == [("KILLED", {"a": 1})]
 
 
+def test_a_trainer_that_is_slow_to_die_is_reported_as_killed(store):
+    run = RunFolder.create(Path("runs"), RunInfo("x"), {"name": "x"})
+    command = [sys.executable, "-m", "lilm_lightning.runs.mirror", run.path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as mirror:
+        wait_until(lambda: mlflow_runs()[1])
+        mirror.stdin.close()
+        time.sleep(2)
+        run.release()
+    assert [tracked.info.status for tracked in mlflow_runs()[1]] == ["KILLED"]
+
+
 def assert_no_password(*commands):
     assert not any(PASSWORD in command.stdout + command.stderr for command in commands)
     files = [path for path in Path().rglob("*") if path.is_file()]

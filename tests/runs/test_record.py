@@ -1,5 +1,6 @@
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,10 @@ def test_uploads_past_mlflows_limits_arrive_whole_and_once(store):
     assert found.data.params["many.k149"] == "149"
     assert mlflow_curve(client, found, "a") == {step: step for step in range(701)}
     assert found.info.status == "FINISHED"
+
+
+def test_those_who_look_at_a_killed_run_do_not_take_one_another_for_its_writer():
+    run = RunFolder.create(Path("runs"), RunInfo("x"), {})
+    run.release()
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: RunFolder(run.path).status(), range(200))) == {"KILLED"}
