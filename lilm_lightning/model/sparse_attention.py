@@ -82,7 +82,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, p: float) -> Tenso
         return torch.where(bits >= first_kept, score, score - _DROPPED)
 
     sums = AuxRequest(lse=True)
-    _, whole = flex_attention(q, k, v, None, mask, enable_gqa=True, return_aux=sums)
+    plain, whole = flex_attention(q, k, v, None, mask, enable_gqa=True, return_aux=sums)
     out, kept = flex_attention(q, k, v, drop, mask, enable_gqa=True, return_aux=sums)
     assert whole.lse is not None and kept.lse is not None
-    return (out * ((kept.lse - whole.lse).exp() / (1 - p))[..., None]).type_as(q)
+    scale = (kept.lse - whole.lse).exp() / (1 - p)
+    # The kernel's backward pass does not compile unless its output has a gradient.
+    return (out * scale[..., None] + 0 * plain).type_as(q)
