@@ -1,5 +1,6 @@
 """Callbacks that tests plug into a real run, to watch it or to make something go wrong."""
 
+import ctypes
 import json
 import os
 import resource
@@ -32,6 +33,22 @@ class Signal(Callback):
         if trainer.global_rank == self.rank:
             self.step = None
             os.kill(os.getpid(), self.number)
+
+
+class SwallowSignals(Callback):
+    """Replaces handlers behind Python's back, as libraries do when they load or first compile."""
+
+    def __init__(self):
+        self.swallow()
+
+    def on_before_backward(self, trainer, *_):
+        if not trainer.global_step:
+            self.swallow()
+            time.sleep(1)
+
+    def swallow(self):
+        for number in (signal.SIGUSR1, signal.SIGXCPU):
+            ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_IGN))
 
 
 class Pause(Callback):

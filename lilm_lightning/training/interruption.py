@@ -1,5 +1,6 @@
 """What reaches a run from outside: signals, and the loss of whoever reads its output."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -14,6 +15,9 @@ from typing import Any, TextIO, cast
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 # Launchers pass Ctrl-C on, so one press can arrive twice.
 _SECONDS_FOR_ONE_PRESS = 2
+_SECONDS_BETWEEN_RECLAIMS = 0.05
+# More than any system's `struct sigaction`.
+_SIGACTION_BYTES = 512
 
 
 class Stopped(BaseException):
@@ -41,6 +45,37 @@ class StopSignals:
             self.received, self._first_at = number, min(self._first_at, time.monotonic())
             if not self.deferring:
                 raise Stopped(number)
+
+    @contextmanager
+    def reclaiming(self) -> Iterator[None]:
+        """Keeps the handlers as they are now. Enter it before anything touches a GPU.
+
+        LLVM, inside CUDA and Triton, installs its own, which swallow SIGUSR1 and SIGXCPU. A thread
+        undoes that, as the main one, which alone may call `signal.signal`, can compile for minutes.
+        """
+        if sys.platform == "win32":
+            yield
+            return
+        sigaction, ended, ours = ctypes.CDLL(None).sigaction, threading.Event(), {}
+        for number in (signal.Signals[name] for name in _STOP_SIGNALS):
+            if signal.getsignal(number) == self._handle:
+                ours[number] = ctypes.create_string_buffer(_SIGACTION_BYTES)
+                sigaction(number, None, ours[number])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ours)  # A launcher's mask is inherited.
+
+        def reclaim() -> None:
+            while not ended.wait(_SECONDS_BETWEEN_RECLAIMS):
+                for number, action in ours.items():
+                    if callable(signal.getsignal(number)):
+                        sigaction(number, action, None)
+
+        thread = threading.Thread(target=reclaim, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
     @contextmanager
     def on_second_ctrl_c(self, action: Callable[[], object]) -> Iterator[None]:

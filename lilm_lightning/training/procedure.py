@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -73,13 +74,16 @@ class Fit:
         self._signals, self._recorder = StopSignals(), Recorder()
         self._supervision = Supervision(self._recorder)
         self.logger = RecordLogger(self._recorder)
+        self._exits = ExitStack()
 
     def __enter__(self) -> Self:
+        self._exits.enter_context(self._signals.reclaiming())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
-            self._supervision.fail_before_start(error)
+        with self._exits:
+            if isinstance(error, Exception):
+                self._supervision.fail_before_start(error)
 
     def callbacks(self, config: Any) -> list[Callback]:
         """`config` is the experiment's parsed settings."""

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,20 @@ def last_step():
 def test_a_signal_saves_the_step_in_which_it_came(name):
     fit(callback("Signal", step=3, name=name), code=128 + getattr(signal, name))
     assert saved_steps(only_run()) == [3] and info(only_run())["status"] == "KILLED"
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGXCPU"])
+def test_a_signal_still_saves_after_a_library_has_taken_its_handler(name):
+    stop = callback("Signal", step=1, name=name)
+    fit(callback("SwallowSignals"), stop, code=128 + getattr(signal, name))
+    assert saved_steps(only_run()) == [1]
+
+
+def test_a_signal_saves_although_the_launcher_had_blocked_it():
+    command = [sys.executable, "-m", "lilm_lightning", "fit", *QUICK, callback("Signal", step=3)]
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
+    assert subprocess.run(command, preexec_fn=block).returncode == 143
+    assert saved_steps(only_run()) == [3]
 
 
 def test_the_printed_command_holds_no_secret():
