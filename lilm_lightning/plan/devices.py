@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,21 +13,31 @@ from lilm_lightning.training import hardware
 
 _USUAL_GPU = "H100"
 _PCIE_4, _PCIE_3 = 256, 128
-# From NVIDIA's data sheets: GB of memory, and Gbit/s one way to another GPU of the same machine.
+
+
+class _DataSheet(NamedTuple):
+    memory_gb: float
+    #: One way, to another GPU of the same machine.
+    link_gbps: float
+    float32_tflops: float
+
+
+# NVIDIA's figures. The first pattern that matches counts.
 _GPUS = {
-    r"H100 PCIe": (80, 2 * _PCIE_4),
-    r"H100 NVL": (94, 2 * _PCIE_4),
-    r"H200 NVL": (141, 2 * _PCIE_4),
-    r"GH200": (96, 3600),
-    r"H100": (80, 3600),
-    r"H200": (141, 3600),
-    r"B200": (180, 7200),
-    r"A100.*PCIe": (80, _PCIE_4),
-    r"A100": (80, 2400),
-    r"L40S": (48, _PCIE_4),
-    r"L4|RTX 4090": (24, _PCIE_4),
-    r"V100": (16, 1200),
-    r"T4": (16, _PCIE_3),
+    r"H100 PCIe": _DataSheet(80, 2 * _PCIE_4, 51),
+    r"H100 NVL": _DataSheet(94, 2 * _PCIE_4, 60),
+    r"H200 NVL": _DataSheet(141, 2 * _PCIE_4, 60),
+    r"GH200": _DataSheet(96, 3600, 67),
+    r"H100": _DataSheet(80, 3600, 67),
+    r"H200": _DataSheet(141, 3600, 67),
+    r"B200": _DataSheet(180, 7200, 75),
+    r"A100.*PCIe": _DataSheet(80, _PCIE_4, 19.5),
+    r"A100": _DataSheet(80, 2400, 19.5),
+    r"L40S": _DataSheet(48, _PCIE_4, 91.6),
+    r"L4": _DataSheet(24, _PCIE_4, 30.3),
+    r"RTX 4090": _DataSheet(24, _PCIE_4, 82.6),
+    r"V100": _DataSheet(16, 1200, 15.7),
+    r"T4": _DataSheet(16, _PCIE_3, 8.1),
 }
 
 
@@ -112,18 +122,20 @@ def speed_of(layout: Layout, assumed: Assumptions) -> Speed:
     sheet = next((facts for gpu, facts in _GPUS.items() if re.search(rf"\b({gpu})\b", spelt)), None)
     if assumed.gpu:
         stated = re.search(r"[ -]?(\d+) ?GB\b", spelt)
-        memory = int(stated[1]) if stated else sheet[0] if sheet else None
+        memory = int(stated[1]) if stated else sheet.memory_gb if sheet else None
         spelt = spelt.replace(stated[0], "") if stated else spelt
     if assumed.tflops:
         name, peak = name or "device", assumed.tflops * 1e12
-    elif layout.accelerator == "cuda" and "16" not in layout.precision:
+    elif layout.accelerator == "cuda" and "64" in layout.precision:
         raise UserError(f"No peak rate is known for {layout.precision}.\nGive it with --tflops.")
     elif known := hardware.peak_flops(spelt, "16"):
         name, peak = name or _USUAL_GPU, known
+        if sheet and layout.accelerator == "cuda" and "32" in layout.precision:
+            peak = sheet.float32_tflops * 1e12
     elif assumed.gpu:
         raise UserError(f"The peak rate of the GPU {name} is not known.\nGive it with --tflops.")
     else:
         name, peak, memory = _USUAL_GPU, hardware.peak_flops(_USUAL_GPU, "16") or 0, None
     memory = assumed.memory_gb or memory
-    link = assumed.link_gbps or (sheet[1] if sheet else _PCIE_4)
+    link = assumed.link_gbps or (sheet.link_gbps if sheet else _PCIE_4)
     return Speed(name, peak, assumed.mfu, memory and memory * 1e9, assumed.network_gbps, link)

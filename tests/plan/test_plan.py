@@ -32,6 +32,11 @@ def test_64_gpus_without_them_or_the_data(plan):
     assert not [path for path in Path().rglob("*") if path.is_file()]
 
 
+def test_float32_on_a_gpu_is_timed_at_its_float32_peak(plan):
+    planned = plan(*FULL_SIZE, "--gpu=T4", "--trainer.precision=32-true")
+    assert planned["seconds"] == pytest.approx(planned["flops"] / (0.4 * 8.1e12))
+
+
 def test_the_sheet_gives_each_cost_as_it_is_worked_out_by_hand(command):
     Path("a.txt").write_text("abcd" * 2880)
     settings = [*QUICK, "--data.train=a.txt", "--data.val_fraction=0", "--trainer.precision=32"]
