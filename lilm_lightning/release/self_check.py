@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from lilm_lightning.data import Tokenizer
@@ -31,6 +32,7 @@ _CONVERSATION = [
 _FLOAT32_ERROR = 1e-4
 # In nats a token. Beyond this, rounded weights are another model.
 _ROUNDED_KL = 0.1
+_OLDEST_FOR_OUR_CODE = Version("5.27")
 
 
 class Agreement(NamedTuple):
@@ -58,6 +60,11 @@ def check_transformers(trained: TrainedModel, folder: Path, dtype: str, has_code
         return "Not checked, and loading it needs transformers: pip install transformers"
     import transformers
 
+    if has_code and Version(transformers.__version__).release < _OLDEST_FOR_OUR_CODE.release:
+        return (
+            f"Not checked, and loading it needs transformers {_OLDEST_FOR_OUR_CODE} or newer: "
+            "pip install --upgrade transformers"
+        )
     runtime, text = f"transformers {transformers.__version__}", _encodable(trained.tokenizer)
     ids = document_start(trained.tokenizer, text)
     ours = own_logits(trained, ids)

@@ -39,6 +39,13 @@ def test_the_folder_has_our_code_and_the_references_keys():
         assert weight.equal(trained.model.get_parameter(name))
 
 
+def test_a_transformers_too_old_for_our_code_is_named_and_stops_nothing(run, command, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.17.0")
+    printed = command("export", "--ckpt_path", run, "--out", OUT).out
+    assert "Not checked" in printed and "5.27 or newer" in printed
+    assert (OUT / "model.safetensors").is_file()
+
+
 def test_the_card_has_the_checkpoints_results_and_no_local_path(run, command, training_folder):
     RunFolder(run).metrics.append(30, {"eval/<b>|x/acc": 0.5, "eval/<b>|x/acc_stderr": 0.125})
     command("export", "--ckpt_path", checkpoints(run)[0], "--out", OUT)
