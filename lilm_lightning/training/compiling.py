@@ -10,9 +10,9 @@ _GRAPHS_IN_A_STAGE = 16
 
 
 def compile_blocks(model: LilmModel, stages: int) -> None:
-    for block in model.blocks:
+    for module in (*model.blocks, model.final_norm):
         # In place, so that the keys of the state_dict stay as they are.
-        block.compile(dynamic=False)
+        module.compile(dynamic=False)
     settings = torch._dynamo.config
     # It would cut each layer at DDP's buckets, but gradients already arrive layer by layer.
     settings.optimize_ddp = False

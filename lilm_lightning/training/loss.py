@@ -101,14 +101,25 @@ def _compiled_loss_and_gradient() -> Any:
     return torch.compile(_loss_and_gradient, fullgraph=True, dynamic=False)
 
 
+def _fused_scoring(hidden: Tensor) -> Any:
+    if hidden.is_cuda and hidden.dtype != torch.float64:
+        # Only CUDA builds of torch bring Triton.
+        from lilm_lightning.training.loss_kernel import loss_and_gradient
+
+        return loss_and_gradient
+    return _compiled_loss_and_gradient()
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-        return
-    # The CPU widens a whole product before it adds it, so it gets pieces that fit its cache.
-    size = _CPU_PRODUCT_ROWS if total.is_cpu else len(total)
-    for part, rows in zip(total.split(size), left.split(size), strict=True):
-        part += rows @ right
+    elif total.is_cuda and torch.cuda.get_device_capability(total.device)[0] >= 8:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        # The CPU widens a whole product before it adds it, so it gets pieces that fit its cache.
+        size = _CPU_PRODUCT_ROWS if total.is_cpu else len(total)
+        for part, rows in zip(total.split(size), left.split(size), strict=True):
+            part += rows @ right
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -123,7 +134,7 @@ class _SummedLoss(torch.autograd.Function):
         compiled: bool,
         details: LossDetails,
     ) -> Tensor:
-        score = _compiled_loss_and_gradient() if compiled else _loss_and_gradient
+        score = _fused_scoring(hidden) if compiled else _loss_and_gradient
         weight, flat_targets = _padded(head.to(hidden.dtype)), targets.flatten()
         hidden_grad = torch.empty_like(hidden)
         head_grad = torch.zeros_like(weight, dtype=torch.promote_types(head.dtype, torch.float32))

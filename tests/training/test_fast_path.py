@@ -40,8 +40,8 @@ def test_one_graph_for_each_kind_of_layer_and_no_recompiles(monkeypatch, dropout
     fitted = trainer(max_steps=6, num_sanity_val_steps=0, callbacks=[ValidateEvery(2), graphs])
     fitted.fit(module, data(batch_size=4, micro_batch_size=2))
     assert not counters["graph_break"]
-    # Two kinds of layer and the loss; then the layers once more, for validation.
-    assert graphs.by_step == {0: 3, 1: 3, 2: 5, 3: 5, 4: 5, 5: 5}
+    # Two kinds of layer, the final norm and the loss; then all but the loss, for validation.
+    assert graphs.by_step == {0: 4, 1: 4, 2: 7, 3: 7, 4: 7, 5: 7}
     assert not any("_orig_mod" in key for key in module.state_dict())
 
 
@@ -67,8 +67,9 @@ def test_many_stages_each_compile_once_and_none_falls_back_to_eager(monkeypatch)
     with torch._dynamo.config.patch(recompile_limit=8, optimize_ddp=True):
         fitted.fit(module, texts)
         assert not torch._dynamo.config.optimize_ddp
-    assert compiled == dict.fromkeys(range(0, 20, 2), 1)
-    assert ran == dict.fromkeys(range(20), 1)
+    # The final norm has no dropout, so its first graph serves every stage.
+    assert compiled == dict.fromkeys(range(0, 20, 2), 1) | {0: 2}
+    assert ran == dict.fromkeys(range(20), 2)
 
 
 class ScalarReads(TorchDispatchMode):
