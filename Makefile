@@ -25,8 +25,10 @@ test-slow: $(VENV)/.installed
 	$(BIN)/pytest -n 2 -m slow
 
 # Leaves its figures in cuda-figures.txt. Pass BENCHMARK="--reference FILE" to time other models too.
+test-cuda: export LILM_TEST_CUDA = 1
 test-cuda: $(VENV)/.installed
-	$(BIN)/pytest tests/training/test_cuda.py tests/training/test_saving.py -k cuda --durations=5
+	$(BIN)/pytest -n auto --maxprocesses 8 tests/training/test_cuda.py tests/training/test_saving.py -k "cuda and not full_size"
+	$(BIN)/pytest tests/training/test_cuda.py -k full_size
 	$(if $(BENCHMARK),$(BIN)/python benchmarks/training_step.py --device cuda --batch-size 8 --steps 20 --rounds 1 $(BENCHMARK) >> cuda-figures.txt)
 	@test ! -f cuda-figures.txt || cat cuda-figures.txt
 

@@ -11,13 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lilm_lightning.data import IGNORE_INDEX
 from lilm_lightning.model.sampling import Sampling, next_tokens
-from lilm_lightning.training.loss import summed_loss, token_losses
+from lilm_lightning.release import TrainedModel
+from lilm_lightning.release.generation import generate
+from lilm_lightning.release.likelihood import log_likelihoods
+from lilm_lightning.training.loss import LossDetails, summed_loss, token_losses
 from tests import documents, golden
-from tests.processes import EXACT, REPOSITORY, callback, fit, fit_on
-from tests.records import assert_agree, curve, only_run
+from tests.dialogues import random_dialogues, write_dialogues
+from tests.processes import EXACT, REPOSITORY, callback, fit, fit_on, lightning, start_ranks
+from tests.records import assert_agree, assert_identical, curve, only_run, saved_steps
+from tests.texts import RACE_OPTIONS, tiny_experiment
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs `make test-cuda`")
 CUDA = "--trainer.accelerator=cuda"
 ONE_GPU = [CUDA, "--trainer.devices=1"]
 GPUS = torch.cuda.device_count()
@@ -76,17 +82,44 @@ def test_the_sparse_kernel_drops_attention_weights():
     documents.check_sparse_dropout("cuda")
 
 
-def test_a_padded_vocabulary_changes_no_loss_and_no_gradient():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(compiled):
     torch.manual_seed(0)
     hidden, head = torch.randn(300, 64).cuda(), torch.randn(50_257, 64).cuda() / 8
     targets = torch.randint(50_257, (300,)).cuda()
+    targets[:3] = torch.tensor([0, 50_256, IGNORE_INDEX])
     exact = [tensor.double().requires_grad_() for tensor in (hidden, head)]
     expected = F.cross_entropy(exact[0] @ exact[1].T, targets, reduction="none")
     expected.sum().backward()
-    summed_loss(hidden.requires_grad_(), head.requires_grad_(), targets).backward()
+    inputs, details = (hidden.requires_grad_(), head.requires_grad_(), targets), LossDetails()
+    summed_loss(*inputs, compiled=compiled, details=details).backward()
+    assert golden.error(details.token_losses, expected) < 1e-5
     assert golden.error(token_losses(hidden, head, targets), expected) < 1e-5
     assert golden.error(hidden.grad, exact[0].grad) < 1e-5
     assert golden.error(head.grad, exact[1].grad) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_heads_gradient_adds_up_over_chunks_in_float32(dtype, monkeypatch):
+    monkeypatch.setattr("lilm_lightning.training.loss.GPU_CHUNK_LOGITS", 64 * 1000)
+    torch.manual_seed(0)
+    hidden, head = torch.randn(16_400, 64).to("cuda", dtype), torch.randn(1000, 64).cuda() / 8
+    targets = torch.randint(1000, (16_400,)).cuda()
+    exact = head.double().requires_grad_()
+    F.cross_entropy(hidden.double() @ exact.T, targets, reduction="sum").backward()
+    summed_loss(hidden, head.requires_grad_(), targets).backward()
+    assert golden.error(head.grad, exact.grad) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_the_loss_kernel_passes_on_what_is_not_finite(bad):
+    from lilm_lightning.training.loss_kernel import loss_and_gradient
+
+    logits = torch.randn(2, 20_000, device="cuda", dtype=torch.float16)
+    logits[0, 17_000] = bad
+    losses, gradient = loss_and_gradient(logits, torch.tensor([3, 4]).cuda())
+    assert losses.isfinite().tolist() == [[False], [True]]
+    assert gradient.isfinite().all(1).tolist() == [False, True]
 
 
 def test_sampling_builds_no_cudnn_plan():
@@ -120,6 +153,12 @@ def test_float16_overflows_are_skipped_across_a_resume():
     assert_agree(only_run(), only_run("whole"), 0.01)
 
 
+@pytest.mark.parametrize(("name", "code"), [("SIGUSR1", 138), ("SIGXCPU", 152)])
+def test_a_schedulers_warning_saves_after_cuda_has_built_its_kernels(name, code):
+    fit(*ONE_GPU, callback("Signal", step=8, name=name), code=code)
+    assert saved_steps(only_run()) == [8]
+
+
 def test_a_run_moves_from_the_cpu_to_a_gpu_and_skips_a_bad_step_there():
     same = [*EXACT, "--trainer.max_steps=8", callback("Poison", steps=[6])]
     fit(*same, "--name=whole")
@@ -149,6 +188,56 @@ def test_nccl_agrees_with_the_cpu_and_never_waits(strategy, optimizer, precision
         assert curve(only_run("gpu"), key) == pytest.approx(
             curve(only_run(), key), rel=5 * tolerance
         )
+
+
+TEXT_THEN_CHAT = """\
+validate_every: 4
+sample_prompts: [ab]
+stages:
+  text:
+    steps: 4
+    model.schedule: {class_path: WarmupStableDecay, warmup_steps: 1, decay_fraction: 0}
+  chat: {steps: 4, data: {train: chats.jsonl, seq_len: 192, batch_size: 4}}
+"""
+
+
+def staged_experiment():
+    """With dropout, heads wide enough for the sparse kernel, and a vocabulary that grows."""
+    write_dialogues("chats.jsonl", random_dialogues(40))
+    return [tiny_experiment(TEXT_THEN_CHAT), "--model.config.n_embd=64", *ONE_GPU]
+
+
+@pytest.mark.parametrize("options", [[], RACE_OPTIONS], ids=["reference", "race"])
+def test_a_deterministic_run_resumes_exactly_into_a_chat_stage(options):
+    same = [*staged_experiment(), *options, "--trainer.deterministic=true"]
+    same += [f"--trainer.precision={LOW}", f"--model.compile={str(HAS_BF16).lower()}"]
+    lightning("fit", *same, "--name=whole")
+    lightning("fit", *same, callback("Signal", step=2, name="SIGUSR1"), code=138)
+    lightning("fit", *same, "--ckpt_path=last")
+    assert_identical(only_run("tiny"), only_run("whole"))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_compiled_chat_stage_agrees_with_the_cpu_under_nccl(strategy):
+    same = [*staged_experiment(), *EXACT]
+    lightning("fit", *same, "--trainer.accelerator=cpu", "--name=cpu")
+    fast = ["--model.compile=true", "--trainer.precision=bf16-mixed"] if HAS_BF16 else []
+    for rank in start_ranks("fit", strategy, min(2, GPUS), *same, *fast):
+        rank.wait()
+    assert_agree(only_run("tiny"), only_run("cpu"), 0.05)
+
+
+def test_a_trained_model_writes_and_scores_as_on_the_cpu():
+    fit(*ONE_GPU, *RACE_OPTIONS)
+    on_cpu, on_gpu = (TrainedModel.load("smoke", device=device) for device in ("cpu", None))
+    assert on_gpu.model.head.weight.is_cuda
+    greedy = ["def ", "import os"], 20, Sampling(temperature=0)
+    assert generate(on_gpu, *greedy) == generate(on_cpu, *greedy)
+    seeded = ["def "], 20, Sampling(seed=1)
+    assert generate(on_gpu, *seeded) == generate(on_gpu, *seeded)
+    requests = [([1, 2, 3], list(range(100))), ([4], [5, 6])]
+    found, expected = (dict(log_likelihoods(each, requests, 2)) for each in (on_gpu, on_cpu))
+    assert list(found) == pytest.approx(list(expected), rel=1e-5)
 
 
 FULL_SIZE = {
