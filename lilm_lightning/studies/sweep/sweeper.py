@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from types import FrameType
 
@@ -243,12 +244,12 @@ def _in_order(tasks: Iterable[Task]) -> list[Task]:
 
 @contextmanager
 def _stopping_on_signals() -> Iterator[None]:
-    received: list[int] = []
+    # One call, since another signal's handler can run between any two statements of this one.
+    earlier_signals = count().__next__
 
     def interrupt(number: int, _: FrameType | None) -> None:
-        received.append(number)
         # A closing terminal sends several, which must not cut short the stopping of the runs.
-        if len(received) == 1 or number == signal.SIGINT:
+        if not earlier_signals() or number == signal.SIGINT:
             raise Interrupted(number)
 
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
