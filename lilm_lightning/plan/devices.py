@@ -124,18 +124,21 @@ def speed_of(layout: Layout, assumed: Assumptions) -> Speed:
         stated = re.search(r"[ -]?(\d+) ?GB\b", spelt)
         memory = int(stated[1]) if stated else sheet.memory_gb if sheet else None
         spelt = spelt.replace(stated[0], "") if stated else spelt
+    is_float32 = layout.accelerator == "cuda" and "32" in layout.precision
     if assumed.tflops:
         name, peak = name or "device", assumed.tflops * 1e12
     elif layout.accelerator == "cuda" and "64" in layout.precision:
         raise UserError(f"No peak rate is known for {layout.precision}.\nGive it with --tflops.")
     elif known := hardware.peak_flops(spelt, "16"):
         name, peak = name or _USUAL_GPU, known
-        if sheet and layout.accelerator == "cuda" and "32" in layout.precision:
+        if is_float32 and sheet:
             peak = sheet.float32_tflops * 1e12
     elif assumed.gpu:
         raise UserError(f"The peak rate of the GPU {name} is not known.\nGive it with --tflops.")
     else:
         name, peak, memory = _USUAL_GPU, hardware.peak_flops(_USUAL_GPU, "16") or 0, None
+        if is_float32:
+            peak = _GPUS[_USUAL_GPU].float32_tflops * 1e12
     memory = assumed.memory_gb or memory
     link = assumed.link_gbps or (sheet.link_gbps if sheet else _PCIE_4)
     return Speed(name, peak, assumed.mfu, memory and memory * 1e9, assumed.network_gbps, link)

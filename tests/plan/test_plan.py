@@ -1,5 +1,6 @@
 import json
 import re
+from argparse import Namespace
 from itertools import accumulate
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.plan.cost import COMFORTABLE, estimate
-from lilm_lightning.plan.devices import Assumptions
+from lilm_lightning.plan.devices import Assumptions, Layout, speed_of
 from tests.processes import EXPERIMENTS, QUICK, lightning
 from tests.records import checkpoints, curve, info, only_run
 
@@ -35,6 +36,14 @@ def test_64_gpus_without_them_or_the_data(plan):
 def test_float32_on_a_gpu_is_timed_at_its_float32_peak(plan):
     planned = plan(*FULL_SIZE, "--gpu=T4", "--trainer.precision=32-true")
     assert planned["seconds"] == pytest.approx(planned["flops"] / (0.4 * 8.1e12))
+
+
+def test_float32_on_an_unlisted_gpu_is_timed_as_on_an_h100(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda _: "NVIDIA GeForce RTX 2080 Ti")
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: Namespace(total_memory=11e9))
+    speed = speed_of(Layout("cuda", "single", 1, 1, "32-true"), Assumptions())
+    assert (speed.device, speed.peak_flops) == ("H100", 67e12)
 
 
 def test_the_sheet_gives_each_cost_as_it_is_worked_out_by_hand(command):
