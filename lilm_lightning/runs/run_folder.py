@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -157,12 +157,16 @@ class RunFolder:
         """The true status: a run that says RUNNING but has no writer was killed."""
         if (status := self.info().status) != "RUNNING":
             return status
-        try:
-            # One at a time, or each who looks would take the other for the writer.
-            with self.lock("look"), self._lock.acquire(blocking=False):
-                status = self.info().status
-        except Timeout:
-            return "RUNNING"
+        with ExitStack() as turn:
+            # Two who look at once would take each other for the writer. But a lock that is not
+            # ours to open, or that a suspended process holds, must not keep anyone from looking.
+            with suppress(OSError):
+                turn.enter_context(self.lock("look").acquire(timeout=_LOCK_WAIT_SECONDS))
+            try:
+                with self._lock.acquire(blocking=False):
+                    status = self.info().status
+            except Timeout:
+                return "RUNNING"
         return "KILLED" if status == "RUNNING" else status
 
     def checkpoint_path(self, step: int) -> Path:

@@ -60,6 +60,13 @@ def test_uploads_past_mlflows_limits_arrive_whole_and_once(store):
     assert found.info.status == "FINISHED"
 
 
+def test_a_looker_that_never_finishes_keeps_no_other_out():
+    run = new_run()
+    run.release()
+    with run.lock("look"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(RunFolder(run.path).status).result() == "KILLED"
+
+
 def test_those_who_look_at_a_killed_run_do_not_take_one_another_for_its_writer():
     run = RunFolder.create(Path("runs"), RunInfo("x"), {})
     run.release()
