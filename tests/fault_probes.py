@@ -4,13 +4,16 @@ import ctypes
 import json
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from lightning.pytorch import Callback
 
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
+from lilm_lightning.training.watchdog import Watchdog
 
 
 class Misbehave(Callback):
@@ -112,3 +115,18 @@ def probe(kind, key="callbacks", **arguments):
     """The flag that adds one of this file's classes."""
     spec = {"class_path": f"tests.fault_probes.{kind}", "init_args": arguments}
     return f"--trainer.{key}+={json.dumps(spec)}"
+
+
+class DieSlowly(Callback):
+    """Rank 1 loses its other connections a second before it dies, and its lifeline only then."""
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step != 3 or trainer.global_rank != 1:
+            return
+        (watchdog,) = (each for each in trainer.callbacks if isinstance(each, Watchdog))
+        lifeline = {line.fileno() for line in watchdog._lines._lines}
+        for connection in psutil.Process().net_connections("tcp"):
+            if connection.raddr and connection.fd not in lifeline:
+                socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_WR)
+        ctypes.PyDLL(None).sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -41,13 +41,14 @@ class Lifelines:
         self.met: dict[int, int] = {}
         self._listener = None
         if rank == 0:
+            # First, or the system might give the listener this very port.
+            self._store = self._open_store(os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True")
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
             self._listener = socket.create_server(
                 ("", 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN
             )
             self._selector.register(self._listener, selectors.EVENT_READ)
-            self._store = self._open_store(os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True")
             self._store.set(_PORT_KEY, str(self._listener.getsockname()[1]))
 
     @property

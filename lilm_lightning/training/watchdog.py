@@ -6,6 +6,7 @@ Rank 0 decides which fault came first, records it, and is the first to exit.
 
 import faulthandler
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -37,6 +38,9 @@ _SLOW_WORK = (
 )
 _TICK = 0.2
 _SECONDS_TO_ANSWER, _SECONDS_TO_ARRIVE, _SECONDS_TO_RECORD = 5, 20, 25
+# What a collective raises when another rank's end of it has gone.
+_LOST_PEER = re.compile(r"by peer|Broken pipe|remote process exited|Connection was likely closed")
+_SECONDS_TO_DIE = 3
 # A socket's buffer holds this much of each text.
 _LONGEST_MESSAGE = 4000
 
@@ -160,7 +164,15 @@ class Watchdog(Callback):
             elif "closed" in message and rank not in self._finished:
                 cause = "It was killed, ran out of memory, or its machine is gone."
                 faults.append(Fault(rank, "Died", f"Rank {rank} has died. {cause}"))
-        return faults[0] if faults else None
+        return min(faults, key=_is_lost_peer, default=None)
+
+    def _cause_of(self, fault: Fault) -> Fault:
+        """A dying rank's collectives can break before its lifeline does."""
+        deadline = time.monotonic() + _SECONDS_TO_DIE
+        while _is_lost_peer(fault) and time.monotonic() < deadline:
+            if (other := self._listen()) and other.rank != fault.rank and not _is_lost_peer(other):
+                return other
+        return fault
 
     def _first_fault(self, own: Fault) -> Fault:
         """Asks rank 0, so that an error which all ranks raise is shown once."""
@@ -182,6 +194,7 @@ class Watchdog(Callback):
         faulthandler.cancel_dump_traceback_later()
         try:
             if self._rank == 0:
+                fault = self._cause_of(fault)
                 self._lines.send({"fault": asdict(fault)})
             self._show(fault)
             if self._own:
@@ -237,6 +250,10 @@ class Watchdog(Callback):
         if self._lines.connected and self._lines.met[0] == os.getppid():
             # Rank 0 started this process, so no launcher is there to end it.
             os.kill(os.getppid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def _is_lost_peer(fault: Fault) -> bool:
+    return bool(_LOST_PEER.search(fault.message))
 
 
 def _hang_message(limit: float) -> str:

@@ -52,6 +52,13 @@ def test_a_rank_that_is_killed_ends_the_others():
     assert info(only_run())["status"] == "KILLED"
 
 
+def test_a_death_is_named_although_a_collective_noticed_it_first():
+    first, killed = start_fit("ddp", 2, probe("DieSlowly"))
+    killed.wait(-9)
+    assert "Rank 1 has died" in first.wait(1).stderr
+    assert info(only_run())["status"] == "KILLED"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["sleep", "hold_lock"])
 def test_a_hang_ends_with_every_ranks_stack(how):
@@ -84,7 +91,7 @@ def test_a_second_ctrl_c_ends_a_run_with_a_frozen_rank():
     first, _ = start_fit("ddp", 2, probe("Misbehave", how="SIGSTOP", step=3), DEAF)
     wait_until(Path("deaf").exists)
     os.kill(first.pid, signal.SIGINT)
-    time.sleep(2.5)
+    time.sleep(5)
     assert first.code is None
     os.kill(first.pid, signal.SIGINT)
     first.wait(130)

@@ -108,7 +108,8 @@ def test_kill_9_at_random_moments(strategy, ranks):
 
     chance, in_a_save = random.Random(0), 0
     for kill in range(kills):
-        before = newest_step()
+        if (before := newest_step()) == kills * 8:  # The run outran a stalled test.
+            break
         processes = start_fit(strategy, ranks, *same)
         wait_until(lambda before=before: newest_step() > before)
         time.sleep(chance.uniform(0, 0.12))
