@@ -2,6 +2,7 @@
 
 from .cache import Cache
 from .config import LilmConfig
+from .importing import import_class
 from .network import LilmModel
 
-__all__ = ["Cache", "LilmConfig", "LilmModel"]
+__all__ = ["Cache", "LilmConfig", "LilmModel", "import_class"]

@@ -28,11 +28,18 @@ _SETTINGS = (bool, int, float, str, type(None), Tensor, LilmConfig)
 
 
 class LilmModel(nn.Module):
-    """Causal convolution layers, then grouped-query attention layers, or as `layer_types` says."""
+    """Causal convolution layers, then grouped-query attention layers, or as `layer_types` says.
+
+    Attributes:
+        head_rows: If set, only so many rows of the head are used, so the logits have that many
+            columns. Rows that are kept for later tokens then play no part.
+    """
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
         self.config = config
+        self.head_rows: int | None = None
+        self._terms: dict[str, Tensor] | None = None
         for kind in config.layer_kinds:
             with torch.device("cpu"):  # For the tensors at the top of a file that this imports.
                 layer_class(kind)
@@ -121,7 +128,20 @@ class LilmModel(nn.Module):
                 flops.append(flops[firsts[index]])
             else:  # Or a study at equal FLOPs would give its other products for free.
                 flops.append(counted_flops(config, index, seq_len) or stated)
-        return 6 * self.head.weight.numel() + sum(flops)
+        return 6 * (self.head_rows or config.vocab_size) * config.n_embd + sum(flops)
+
+    @contextmanager
+    def collect_terms(self) -> Iterator[dict[str, Tensor]]:
+        """Gather the feed-forward networks' extra loss terms, by name, in the dict that this gives.
+
+        Each is a mean over tokens, summed over the layers and over the forward passes that are
+        made with gradients enabled inside the block.
+        """
+        outer, self._terms = self._terms, {}
+        try:
+            yield self._terms
+        finally:
+            self._terms = outer
 
     def initial_weights(
         self, generator: torch.Generator | None = None
@@ -176,12 +196,12 @@ class LilmModel(nn.Module):
     def forward(
         self,
         input_ids: Tensor,
-        read_out: Callable[[Tensor, Tensor], Tensor] = F.linear,
+        read_out: Callable[[Tensor, Tensor], Any] = F.linear,
         *,
         cache: Cache | None = None,
         mask: Tensor | None = None,
         documents: Tensor | None = None,
-    ) -> Tensor:
+    ) -> Any:
         """Map (B, T) token ids to (B, T, vocab_size) logits.
 
         Args:
@@ -228,7 +248,8 @@ class LilmModel(nn.Module):
         hidden = self.final_norm(x)
         if self.lookups is not None:
             hidden = self.lookups.boost(hidden, found, self.head.weight)
-        return read_out(hidden, self.head.weight)
+        head = self.head.weight
+        return read_out(hidden, head if self.head_rows is None else head[: self.head_rows])
 
     def _packed(self, labels: Tensor, input_ids: Tensor) -> Documents:
         if labels.shape != input_ids.shape:

@@ -2,14 +2,10 @@
 
 import inspect
 import math
-import pkgutil
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import invalidate_caches
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .config import LilmConfig
+from .importing import import_class
 from .layers import Block
 
 
@@ -29,24 +26,10 @@ def layer_class(kind: str) -> type[Block]:
             f"layer_types has {kind!r}, which is not among {sorted(Block.kinds)} and is no class "
             "path such as mine.Decay."
         )
-    try:
-        _look_in_working_folder(kind.partition(".")[0])
-        found = pkgutil.resolve_name(":".join(kind.rsplit(".", 1)))
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise ValueError(
-            f"layer_types has {kind}, which cannot be imported: {error}. Its file must be in the "
-            "working folder or on PYTHONPATH."
-        ) from error
+    found = import_class(kind)
     if not (isinstance(found, type) and issubclass(found, Block)):
         raise ValueError(f"layer_types has {kind}, which is not a subclass of Block.")
     return found
-
-
-def _look_in_working_folder(module: str) -> None:
-    if module not in sys.modules and find_spec(module) is None:
-        invalidate_caches()
-        if Path(module).is_dir() or Path(f"{module}.py").is_file():
-            sys.path.append(str(Path.cwd()))  # Last, so that it hides no installed package.
 
 
 def is_imported(kind: str) -> bool:

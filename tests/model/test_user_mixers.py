@@ -161,7 +161,7 @@ def test_numpys_and_pythons_draws_are_the_same_wherever_the_model_is_built():
     ("kind", "message"),
     [
         ("nowhere.Decay", "No module named 'nowhere'"),
-        (f"{__name__}.Absent", "no attribute 'Absent'"),
+        (f"{__name__}.Absent", "test_user_mixers.py has no Absent"),
         ("torch.nn.Linear", "not a subclass of Block"),
         ("../mine.py", "no class path"),
         (f"{__name__}.Tied", "share a parameter"),
