@@ -16,12 +16,11 @@ from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.plan import epochs
-from lilm_lightning.plan.communication import Communication, communication
 from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, speed_of
 from lilm_lightning.plan.memory import Memory
+from lilm_lightning.plan.traffic import Communication, communication, step_traffic
 from lilm_lightning.release.stock.outlook import export_outlook
 from lilm_lightning.training.step_counting import planned_steps
-from lilm_lightning.training.traffic import step_traffic
 
 #: The share of a device's memory that leaves room for the error of the estimate.
 COMFORTABLE = 0.8

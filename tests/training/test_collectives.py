@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from lilm_lightning import LilmModule
 from lilm_lightning.optim import AdamW, Muon
+from lilm_lightning.plan.traffic import step_traffic
 from lilm_lightning.training import FSDP2Strategy
-from lilm_lightning.training.traffic import step_traffic
 from tests.training.test_module import CONFIG, data, trainer
 
 KINDS = {

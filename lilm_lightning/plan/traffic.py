@@ -1,4 +1,8 @@
-"""What the ranks send to one another in a step, worked out without any of them."""
+"""The bytes that the ranks exchange in a step, and how much that slows the step.
+
+Collectives go round a ring at the full bandwidth, with no latency. They can hide behind the
+computation of one micro-batch at best.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,7 +12,10 @@ from torch import Tensor
 
 from lilm_lightning.model import LilmModel
 from lilm_lightning.optim.adamw import by_shape
+from lilm_lightning.plan.devices import Layout, Speed
 from lilm_lightning.training.strategies import frees_weights, rounded_by_autocast
+
+_TOLERABLE_SLOWDOWN = 1.1
 
 
 @dataclass(frozen=True)
@@ -40,18 +47,10 @@ def step_traffic(
     muon_bytes: int = 0,
     reshard_after_forward: bool | None = None,
 ) -> list[Traffic]:
-    """Leaves out the few numbers that carry the loss and the metrics.
+    """The collectives of one step, but for the few numbers of the loss and the metrics.
 
-    Args:
-        model: It may be on the meta device.
-        strategy: fsdp or fsdp_hybrid. Any other counts as ddp.
-        devices: On each node.
-        nodes: Machines.
-        accumulation: Micro-batches in a step, on each rank.
-        precision: As Lightning names it.
-        muon_bytes: The size of a number in Muon's iteration: 2 on a GPU with bf16, and 4
-            elsewhere. 0 for any other optimizer.
-        reshard_after_forward: As FSDP2Strategy takes it.
+    `devices` are those of one node. `muon_bytes` is the size of a number in Muon's iteration, or 0
+    for another optimizer.
     """
     is_fsdp = strategy in ("fsdp", "fsdp_hybrid")
     ranks = devices if strategy == "fsdp_hybrid" else devices * nodes
@@ -83,3 +82,48 @@ def step_traffic(
     if strategy == "fsdp_hybrid":
         traffic.append(Traffic("all_reduce", sizes["reduce_scatter"] // ranks, nodes, True))
     return [entry for entry in traffic if entry.size and entry.ranks > 1]
+
+
+@dataclass(frozen=True)
+class Communication:
+    """The time that one step's collectives take."""
+
+    #: What a device sends to the others of its machine, and a machine to other machines.
+    device_bytes: int
+    node_bytes: int
+    seconds: float
+    #: The step's time, as a multiple of what its computation takes.
+    slowdown: float
+    limits: bool
+    #: Whether the network between the machines is the slower part, or the links within one.
+    is_between_nodes: bool
+    #: The speed of that part at which the collectives would be hidden.
+    needed_gbps: float
+
+
+def communication(
+    traffic: list[Traffic], layout: Layout, speed: Speed, step_seconds: float, accumulation: int
+) -> Communication:
+    within = between = 0.0
+    for entry in traffic:
+        neighbours = entry.ranks // layout.nodes if entry.crosses_nodes else entry.ranks
+        if entry.kind == "all_to_all":
+            within += entry.size * (neighbours - 1) / entry.ranks
+            between += layout.devices * entry.size * (entry.ranks - neighbours) / entry.ranks
+        else:  # A ring leaves each machine once, and a machine may have a part in several.
+            within += entry.sent if neighbours > 1 else 0
+            between += entry.sent * layout.devices / neighbours if entry.crosses_nodes else 0
+    times = 8e-9 * within / speed.link_gbps, 8e-9 * between / speed.network_gbps
+    # Gradients are sent only during the last micro-batch.
+    hidden = step_seconds / accumulation
+    slowdown = 1 + max(max(times) - hidden, 0) / step_seconds
+    is_between = times[1] > times[0]
+    return Communication(
+        device_bytes=round(within),
+        node_bytes=round(between),
+        seconds=max(times),
+        slowdown=slowdown,
+        limits=slowdown > _TOLERABLE_SLOWDOWN,
+        is_between_nodes=is_between,
+        needed_gbps=8e-9 * (between if is_between else within) / hidden,
+    )
