@@ -15,9 +15,10 @@ from filelock import FileLock, Timeout
 from lilm_lightning.atomic import PARTIAL_SUFFIX, explain_write_errors, write_text
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.metric_log import MetricLog
+from lilm_lightning.runs.migrate import FORMAT, migrate_run_info
 
-FORMAT = 2
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.ckpt")
@@ -38,6 +39,7 @@ class RunInfo:
     )
     created: float = field(default_factory=time.time)
     status: Status = "RUNNING"
+    #: The stored form of `facts`.
     tags: dict[str, str] = field(default_factory=dict)
     #: Why the run FAILED: the error's class, such as Diverged, and its message.
     failure: dict[str, str] | None = None
@@ -50,8 +52,12 @@ class RunInfo:
     format: int = FORMAT
 
     @property
+    def facts(self) -> RunFacts:
+        return RunFacts.from_tags(self.tags)
+
+    @property
     def uploads_checkpoints(self) -> bool:
-        return self.tags.get("upload_checkpoints") == "true"
+        return self.facts.upload_checkpoints is True
 
 
 class RunFolder:
@@ -115,21 +121,25 @@ class RunFolder:
     def info(self) -> RunInfo:
         try:
             fields = json.loads(self._info_path.read_bytes())
-            if fields["format"] > FORMAT:
-                raise UserError(f"{self.path} is from a newer lilm_lightning. Upgrade to open it.")
-            # Format 1 let some secrets through.
-            fields["tags"] = {key: _redacted_tag(key, text) for key, text in fields["tags"].items()}
-            return RunInfo(**redact(fields))
+            return RunInfo(**migrate_run_info(fields, self.path))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{self._info_path} is damaged ({error}). Restore it.") from error
+
+    def facts(self) -> RunFacts:
+        return self.info().facts
 
     def settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = yaml.safe_load(self.config_path.read_bytes())
         return settings
 
     def update(
-        self, status: Status, tags: dict[str, str] | None = None, error: BaseException | None = None
+        self,
+        status: Status,
+        facts: RunFacts | dict[str, str] | None = None,
+        error: BaseException | None = None,
     ) -> None:
+        """Set the status, and those of `facts` that are not None or empty."""
+        tags = facts.to_tags() if isinstance(facts, RunFacts) else facts
         info = self.info()
         info.status, info.copy_of_record = status, None
         info.failure = (
@@ -150,7 +160,6 @@ class RunFolder:
         self.write_info(info)
 
     def write_info(self, info: RunInfo) -> None:
-        info.format = FORMAT
         write_text(self._info_path, json.dumps(redact(asdict(info)), indent=2) + "\n")
 
     def status(self) -> Status:
@@ -214,11 +223,3 @@ class RunFolder:
 
 def redacted_yaml(settings: Any) -> str:
     return yaml.safe_dump(redact(settings), sort_keys=False, allow_unicode=True)
-
-
-def _redacted_tag(key: str, text: str) -> str:
-    """The tag of a resume holds the settings that changed, as JSON."""
-    with suppress(ValueError, TypeError):
-        if key.startswith("resume.") and (safe := redact(json.loads(text))) != json.loads(text):
-            return json.dumps(safe)
-    return text

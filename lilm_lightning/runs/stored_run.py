@@ -17,9 +17,9 @@ from pathlib import Path
 
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
-from lilm_lightning.errors import UserError
+from lilm_lightning.runs.migrate import migrate_run_info
 from lilm_lightning.runs.mlflow_store import long_timeout
-from lilm_lightning.runs.run_folder import FORMAT, RunInfo
+from lilm_lightning.runs.run_folder import RunInfo
 
 _CHECKPOINT_NAME = re.compile(r"step-\d+(-[0-9a-f]{8})?\.ckpt")
 _RECORD_NAME = re.compile(r"(\d+)\.zip")
@@ -64,11 +64,9 @@ class Record:
     def read(cls, path: Path) -> "Record":
         with zipfile.ZipFile(path) as archive:
             fields = json.loads(archive.read("run.json"))
-            if fields["format"] > FORMAT:
-                raise UserError("The run is from a newer lilm_lightning. Upgrade to open it.")
             index = json.loads(archive.read("checkpoints.json"))
             return cls(
-                RunInfo(**fields),
+                RunInfo(**migrate_run_info(fields, "The run")),
                 archive.read("config.yaml"),
                 archive.read("metrics.jsonl"),
                 {int(step): StoredFile(**entry) for step, entry in index["checkpoints"].items()},

@@ -1,12 +1,11 @@
 """Writing a run's record as it goes."""
 
-import json
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -15,6 +14,7 @@ from lightning.pytorch.loggers import Logger
 from lilm_lightning.checkpoints.retention import Retention
 from lilm_lightning.errors import SharedFailure, UserError
 from lilm_lightning.redaction import redact
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.mirror import Mirror
 from lilm_lightning.runs.provenance import software_tags
@@ -24,22 +24,33 @@ from lilm_lightning.training.hardware import hardware_tags
 Result = TypeVar("Result")
 
 
+class History(Protocol):
+    def at(self, step: int) -> Any:
+        """Give the hashes of the settings that lead to `step`, for a checkpoint to keep."""
+
+
 @dataclass
 class RunPlan:
     """The run to write to: a new one under `root`, or the one that `continues` names."""
 
     root: Path
     name: str
+    #: For config.yaml.
     settings: dict[str, Any]
-    # What checkpoints keep of the experiment, for a resume to compare with.
-    experiment: dict[str, Any]
+    experiment: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
-    retention: Retention = field(default_factory=lambda: Retention(3))
-    #: Adds to `experiment` what depends on the checkpoint's step.
     at_step: Callable[[int], dict[str, Any]] = lambda _: {}
-    #: Called on rank 0 with a new run's folder, before anything is sent or trained.
     on_create: Callable[[RunFolder], None] = lambda _: None
+    #: For run.json. A run that continues keeps its own, and adds these.
+    facts: RunFacts = field(default_factory=RunFacts)
+    #: What each checkpoint keeps, for a later command to compare with.
+    checkpoint_settings: dict[str, Any] = field(default_factory=dict)
+    checkpoint_facts: RunFacts = field(default_factory=RunFacts)
+    history: History | None = None
+    retention: Retention = field(default_factory=lambda: Retention(3))
     continues: RunFolder | None = None
+    #: The parent whose curves up to `first_step` a new run begins with.
+    curves_from: RunFolder | None = None
     first_step: int = 0
     use_mlflow: bool = True
 
@@ -91,7 +102,7 @@ class Recorder(Callback):
         if self.plan is None or self.run is not None:
             return
         plan = self.plan
-        mine = plan.first_step, plan.experiment.get("fingerprints")
+        mine = plan.first_step, plan.checkpoint_facts.fingerprints
         if trainer.strategy.broadcast(mine) != mine:
             raise UserError(
                 f"Rank {trainer.global_rank} sees another checkpoint or other data than rank 0.\n"
@@ -115,14 +126,15 @@ class Recorder(Callback):
             before = run.info().tags | flatten(run.settings())
             now = context | flatten(redact(plan.settings))
             changed = {key: value for key, value in now.items() if before.get(key) != value}
-            count = sum(key.startswith("resume.") for key in run.info().tags)
-            news = json.dumps({"step": plan.first_step, **changed})
-            run.update("RUNNING", plan.tags | {f"resume.{count + 1}": news})
+            resume = {str(len(run.facts().resumes) + 1): {"step": plan.first_step, **changed}}
+            run.update("RUNNING", plan.tags | replace(plan.facts, resumes=resume).to_tags())
         else:
             assert self._info is not None
-            info = replace(self._info, tags=plan.tags | context)
+            info = replace(self._info, tags=plan.tags | plan.facts.to_tags() | context)
             run = RunFolder.create(plan.root, info, plan.settings)
             plan.on_create(run)
+            if plan.curves_from:
+                _copy_curves(plan.curves_from, run, plan.first_step)
         self.run, self._run_id = run, run.info().id
         if plan.use_mlflow:
             self._mirror = Mirror(run)
@@ -133,9 +145,14 @@ class Recorder(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self.plan and self.run:
-            record = redact(self.plan.experiment) | self.plan.at_step(trainer.global_step)
-            checkpoint["experiment"] = {"run": self._run_id, **record}
+        if not (self.plan and self.run):
+            return
+        plan = self.plan
+        saved = {"settings": plan.checkpoint_settings, "tags": plan.checkpoint_facts.to_tags()}
+        checkpoint["experiment"] = {"run": self._run_id, **redact(plan.experiment or saved)}
+        checkpoint["experiment"] |= plan.at_step(trainer.global_step)
+        if plan.history:
+            checkpoint["experiment"]["course"] = plan.history.at(trainer.global_step)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._is_scoring_batches = True
@@ -160,6 +177,15 @@ class Recorder(Callback):
             self.run.release()
             link = self._mirror.finish(hurry=status != "FINISHED") if self._mirror else None
         return link
+
+
+def _copy_curves(parent: RunFolder, child: RunFolder, last_step: int) -> None:
+    """Copy the parent's metrics, since a staged run is one curve whoever took its first steps."""
+    is_same_text = parent.facts().fingerprints.get("val") == child.facts().fingerprints.get("val")
+    left_out = ("eval/",) if is_same_text else ("eval/", "val/")
+    for row in parent.metrics.rows():
+        if row.step <= last_step and not any(key.startswith(left_out) for key in row.metrics):
+            child.metrics.append(row.step, row.metrics)
 
 
 class RecordLogger(Logger):
