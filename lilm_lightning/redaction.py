@@ -1,4 +1,9 @@
-"""Keeping secrets out of what is shown and saved."""
+"""Replacing secrets by stars, where a record is written and where a message is printed.
+
+There are two rules. A URL loses its login, its query values, its fragment and the tokens in its
+path. An argument of a class loses its value if its name is that of a credential. Training itself
+uses the settings as they were given.
+"""
 
 import re
 from itertools import pairwise
@@ -36,14 +41,16 @@ _FAILED_REQUEST = re.compile(r"(?<=\burl: )/[^\s?]*")
 
 _HAS_STARS = r"^\*{3}(?:$|@)|[=?&;#]\*{3}|[/:]\*{3}@|(?i:https?)://\S*\*{3}"
 
-_SECRET_NAME = re.compile(
+_CREDENTIAL_NAME = re.compile(
     r"(?:^|_)(?:secrets?|credentials?|creds|webhooks?)(?:_|$)|passw(?:or)?d|passphrase"
-    r"|(?:^|_)(?:pwd|pass|pat|sas|jwt|dsn|auth|authorization|bearer|headers|cookies?)$"
+    r"|(?:^|_)(?:pwd|jwt|dsn|auth|authorization|bearer|headers|cookies?)$"
     r"|(?:api|access|account|auth|private|license|subscription)_?keys?(?:_id)?$"
-    r"|conn(?:ection)?_?str(?:ing)?$|shared_access_signature$|token$"
+    r"|conn(?:ection)?_?str(?:ing)?$|shared_access_signature$|^token$"
     r"|(?:^|_)(?:auth|authorization)_(?:header|value|string)$"
-    r"|(?:^|_)(?:api|access|auth|bot|hf|hub|github|refresh)_token_(?!ids?$|path$|file$|env)"
+    r"|(?:^|_)(?:api|access|auth|bot|hf|hub|github|refresh)_token(?:$|_(?!ids?$|path$|file$|env))"
 )
+# A logger's `slack_token` is a credential, but an objective's `think_token` decides the result.
+_AMBIGUOUS_NAME = re.compile(r"(?:^|_)(?:pass|pat|sas)$|token$")
 _TOKEN_OF_TEXT = re.compile(
     r"(?:^|_)(?:per|[be]os|eo[dt]|pad|unk|sep|cls|mask|text|start|end|stop|first|next|last)_token$"
 )
@@ -69,7 +76,7 @@ _IN_MESSAGES = (
 
 
 def redact(value: Any) -> Any:
-    """The same text, or nest of lists and dicts, with stars for whatever may be a secret."""
+    """Copy a text, or a nest of lists and dicts, with stars for whatever may be a secret."""
     if isinstance(value, str):
         return _redact_text(value, _IN_ANY_TEXT + _IN_MESSAGES)
     return _redact_nest(value, ())
@@ -86,7 +93,7 @@ def is_redacted(value: Any) -> bool:
 
 
 def without_redacted(settings: Any) -> Any:
-    """Stored settings without the starred arguments of classes, which then take their defaults."""
+    """Drop the starred arguments of classes from stored settings, so that defaults apply."""
     if isinstance(settings, list):
         return [without_redacted(item) for item in settings]
     if not isinstance(settings, dict):
@@ -126,22 +133,37 @@ def _is_secret_setting(path: tuple[str, ...], value: Any) -> bool:
         return False
     starts = [i + 1 for i, key in enumerate(path) if key in (*_ARGUMENT_SECTIONS, "trainer")]
     if starts:
-        return any(_is_secret(name, value) for name in path[starts[0] :])
+        decides_result = "model" in path[: starts[0]]
+        is_secret = _is_credential if decides_result else _may_be_credential
+        return any(is_secret(name, value) for name in path[starts[0] :])
     is_tag = len(path) > 1 and path[0] == "tags" and path[1] not in _OWN_TAGS
-    return (len(path) == 1 or is_tag) and _is_secret(path[-1], value)
+    return (len(path) == 1 or is_tag) and _may_be_credential(path[-1], value)
 
 
 def _is_secret_argument(flag: Any, value: Any) -> bool:
-    """In the words of a command line."""
+    """Whether two words of a command line are a flag and its secret value."""
     named = isinstance(flag, str) and isinstance(value, str) and re.fullmatch(_FLAG_NAME, flag)
     return bool(named and value[:2] != "--" and _is_secret_assignment(named["name"], value))
 
 
-def _is_secret(name: str, value: Any) -> bool:
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+
+
+def _is_credential(name: str, value: Any) -> bool:
+    name = _snake_case(name)
     if str(value).isdigit() and not re.search("passw|pwd|secret|api_?key", name):
+        return False
+    return bool(_CREDENTIAL_NAME.search(name))
+
+
+def _may_be_credential(name: str, value: Any) -> bool:
+    if _is_credential(name, value):
+        return True
+    if str(value).isdigit():
         return False  # A count, such as max_token or n_pass.
-    if _SECRET_NAME.search(name):
+    name = _snake_case(name)
+    if _AMBIGUOUS_NAME.search(name):
         return not _TOKEN_OF_TEXT.search(name)
     # Any other key is a secret, unless it reads like that of a dict or a metric.
     is_key = name.rpartition("_")[2] == "key" and name != "experiment_key"
@@ -193,7 +215,7 @@ def _redact_path(path: str) -> str:
 
 
 def _looks_random(word: str) -> bool:
-    """Names have long stretches of letters or digits, and tokens keep changing between them."""
+    """Whether a word reads like a token, which keeps changing between letters and digits."""
 
     def is_choppy(text: str, most: float) -> bool:
         syllables = _SYLLABLE.findall(text)

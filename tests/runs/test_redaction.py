@@ -136,6 +136,17 @@ def test_secret_arguments_are_starred_and_then_dropped(section):
     assert without_redacted(stored) == settings(PLAIN)
 
 
+def test_what_decides_a_result_loses_only_unmistakable_credentials():
+    def settings(arguments):
+        model = {"schedule": {"class_path": "my.Schedule", "init_args": arguments}}
+        return {"model": model, "stages": {"anneal": {"model": model}}}
+
+    deciding = {"shape_key": "Flat", "think_token": "<think>", "second_pass": "full"}
+    credentials = {name: value for name, value in SECRETS.items() if name != "key"}
+    stored = redact(settings(deciding | credentials))
+    assert stored == settings(deciding | dict.fromkeys(credentials, "***"))
+
+
 def test_flat_keys_are_judged_like_nested_ones():
     secret = {"trainer.logger.api_key": "S", "trainer.logger.headers.X-Lab": "S"}
     assert redact(secret) == dict.fromkeys(secret, "***")
