@@ -20,8 +20,8 @@ from lilm_lightning.checkpoints.checkpoint_file import (
     owes_validation,
     read_checkpoint,
 )
-from lilm_lightning.checkpoints.imported import IMPORTED_TAG, ImportedModel
-from lilm_lightning.checkpoints.imported_tokenizer import has_tokens_of
+from lilm_lightning.checkpoints.hub.model import IMPORTED_TAG, ImportedModel
+from lilm_lightning.checkpoints.hub.tokenizer import has_tokens_of
 from lilm_lightning.checkpoints.own_export import ExportedTokenizer, refuse_gguf
 from lilm_lightning.data import History, LilmDataModule, Tokenizer
 from lilm_lightning.errors import UserError

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from lilm_lightning.checkpoints.imported_tokenizer import has_tokens_of
+from lilm_lightning.checkpoints.hub.tokenizer import has_tokens_of
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer

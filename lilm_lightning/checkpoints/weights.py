@@ -14,7 +14,7 @@ from xxhash import xxh3_128
 
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO, read_torch_file
-from lilm_lightning.checkpoints.imported import IMPORTED_TAG, ImportedModel
+from lilm_lightning.checkpoints.hub.model import IMPORTED_TAG, ImportedModel
 from lilm_lightning.checkpoints.own_export import (
     DESCENT,
     ExportedTokenizer,

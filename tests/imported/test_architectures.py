@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lilm_lightning.checkpoints.transformers_layout import to_transformers
+from lilm_lightning.checkpoints.hub.layout import to_transformers
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import TrainedModel
 from tests.published_models import TOKENS, edit_json, save_model, their_model

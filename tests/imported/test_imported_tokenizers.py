@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from lilm_lightning import LilmDataModule
-from lilm_lightning.checkpoints.imported import ImportedModel
+from lilm_lightning.checkpoints.hub.model import ImportedModel
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.published import load_pretrained, template_beside
 from lilm_lightning.errors import UserError

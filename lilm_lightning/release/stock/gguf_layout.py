@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lilm_lightning.checkpoints.transformers_layout import paired_in_halves
+from lilm_lightning.checkpoints.hub.layout import paired_in_halves
 from lilm_lightning.release.stock.architecture import attention_interval
 from lilm_lightning.release.stock.blueprint import TAPS, Blueprint, Tensors, padded
 from lilm_lightning.release.stock.mamba import Mamba

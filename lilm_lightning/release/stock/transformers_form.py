@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lilm_lightning.checkpoints.transformers_layout import (
+from lilm_lightning.checkpoints.hub.layout import (
     ARCHITECTURES,
     paired_in_halves,
     to_transformers,

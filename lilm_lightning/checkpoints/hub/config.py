@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from lilm_lightning.checkpoints.transformers_layout import ARCHITECTURES
+from lilm_lightning.checkpoints.hub.layout import ARCHITECTURES
 from lilm_lightning.model import LilmConfig
 
 # What transformers takes for a key that the file leaves out.
