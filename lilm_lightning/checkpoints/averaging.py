@@ -6,7 +6,7 @@ from itertools import islice, pairwise
 import torch
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.checkpoints.weights import require_same_architecture
+from lilm_lightning.checkpoints.compatibility import require_same_architecture
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig
 
@@ -67,7 +67,7 @@ def average_up_to(newest: Checkpoint, count: int) -> Average:
             + (f" Step {older[-1]} is too far back." if older else "")
             + f"\nGive --average {len(usable)}, or {fix}."
         )
-    return Average(replace(newest, weights=newest.weights | mean), tuple(steps))
+    return Average(replace(newest, state_dict=newest.weights | mean), tuple(steps))
 
 
 def _are_consecutive(steps: list[int], checkpoint_every: int, keep_every: int | None) -> bool:

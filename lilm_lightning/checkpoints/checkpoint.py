@@ -1,106 +1,131 @@
-"""The one Checkpoint type. No other code indexes a checkpoint's dictionary."""
+"""The one type for saved weights, and the one way to find them.
 
+A `Checkpoint` stands for a run's checkpoint, a Hugging Face model, one of our exports or a bare
+state_dict. Finding one reads its settings alone: the weights are read, or downloaded, on first use.
+No other code indexes a checkpoint's dictionary.
+"""
+
+import hashlib
 import json
-import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from torch import Tensor
+from xxhash import xxh3_128
 
+from lilm_lightning.checkpoints import compatibility, migrate
 from lilm_lightning.checkpoints.checkpoint_file import (
-    FORMAT,
     DamagedCheckpoint,
-    check_format,
+    is_checkpoint,
+    is_damaged,
     owes_validation,
     read_checkpoint,
+    read_torch_file,
 )
-from lilm_lightning.checkpoints.hub.model import IMPORTED_TAG, ImportedModel
+from lilm_lightning.checkpoints.finding import (
+    MLFLOW_RUN_ID,
+    RUNS,
+    NoCheckpoint,
+    find_run,
+    newest_checkpoint,
+    parent_checkpoint,
+)
+from lilm_lightning.checkpoints.hub.folder import WAY_BACK
+from lilm_lightning.checkpoints.hub.model import ImportedModel
 from lilm_lightning.checkpoints.hub.tokenizer import has_tokens_of
-from lilm_lightning.checkpoints.own_export import ExportedTokenizer, refuse_gguf
+from lilm_lightning.checkpoints.own_export import (
+    DESCENT,
+    ExportedTokenizer,
+    LilmWeights,
+    safetensors_at,
+)
 from lilm_lightning.data import History, LilmDataModule, Tokenizer
+from lilm_lightning.data.batches.prepared import CorpusChanged
 from lilm_lightning.errors import UserError
+from lilm_lightning.model import LilmConfig, LilmModel
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder
 
-RUNS = Path("runs")
-MLFLOW_RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
+__all__ = ["MLFLOW_RUN_ID", "RUNS", "Checkpoint", "NoCheckpoint", "parent_checkpoint"]
 
-
-class NoCheckpoint(UserError):
-    """`run` is the run that has not saved one yet, if there is a run."""
-
-    def __init__(self, message: str, run: RunFolder | None = None) -> None:
-        super().__init__(message)
-        self.run = run
+IMPORTED_TAG = "init_from.model_type"
 
 
 @dataclass
 class Checkpoint:
     path: Path
     step: int
-    #: The fields of the model's LilmConfig, and the lengths of the last step that it took.
+    #: The fields of the model's LilmConfig. A bare state_dict has none.
     config: dict[str, Any]
+    #: The lengths of the last step that it took.
     seq_len: int
     batch_size: int
     tokens_seen: int = 0
-    #: None in format 1, which did not count them.
+    #: None if they were not counted.
     flops_seen: int | None = None
     skipped_steps: int = 0
+    #: The learning rate of the last step.
     lr: float | None = None
     tokenizer_state: dict[str, Any] = field(default_factory=lambda: {"kind": "bytes"}, repr=False)
-    #: Keyed as in LilmModule, and mapped from the file.
-    weights: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    state_dict: dict[str, Tensor] = field(default_factory=dict, repr=False)
     history_state: dict[str, Any] | None = field(default=None, repr=False)
     #: Whether it was saved ahead of its step's validation.
     timing: dict[str, Any] = field(default_factory=dict, repr=False)
-    #: The rest is empty if a plain Trainer wrote it.
+    #: The record of its run. A plain Trainer saves none, and `settings` then has only the above.
     run_id: str | None = None
     settings: dict[str, Any] = field(default_factory=dict, repr=False)
+    #: The stored form of `facts`.
     tags: dict[str, str] = field(default_factory=dict, repr=False)
     #: Hashes of what decided the steps so far: the settings, and the settings with the rates.
     course: list[str] = field(default_factory=list, repr=False)
-    #: The Hugging Face model that it stands for. `path` is then a folder.
-    imported: ImportedModel | None = None
+    #: The files that it stands for, unless a run saved it. Its step is then 0.
+    source: ImportedModel | LilmWeights | None = None
+
+    # Finding and reading.
 
     @classmethod
     def find(
         cls,
-        ckpt_path: str | Path,
+        given: str | Path,
         root: Path = RUNS,
         name: str | None = None,
         fetches: bool = False,
         newest_anywhere: bool = False,
+        *,
+        for_init: bool = False,
     ) -> Self:
-        """What the user means by --ckpt_path. It is the same for every command.
+        """Find what the user means by --ckpt_path or model.init_from, in any command.
 
         Args:
-            ckpt_path: A file, a run's folder or name, an MLflow run id, `last`, or a Hugging Face
+            given: A file, a run's folder or name, an MLflow run id, `last`, or a Hugging Face
                 model's name or folder.
             root: The folder of the runs.
             name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
             fetches: Whether `last` asks MLflow for a run that is not here.
             newest_anywhere: Whether to ask MLflow if the run has gone on, on another machine.
+            for_init: Whether weights alone will do, so that it may be an export or a state_dict.
         """
-        if model := ImportedModel.find(ckpt_path, root):
-            return replace(cls.of_imported(model), weights=model.weights())
-        refuse_gguf(Path(ckpt_path).expanduser())
-        if Path(ckpt_path).expanduser().is_file():
-            return cls.read(Path(ckpt_path).expanduser())
-        run = _find_run(str(ckpt_path), root, name, fetches)
-        if newest_anywhere and run.info().uploads_checkpoints:
-            from lilm_lightning.runs.lookup import catch_up
-
-            catch_up(run)
-        if not (saved := list(run.checkpoints().values())):
-            raise NoCheckpoint(f"The run {run.path} has no checkpoint yet.", run)
-        while len(saved) > 1 and _is_damaged(saved[-1]):
-            print(f"{saved.pop()} is damaged. Going back to {saved[-1].name}.", file=sys.stderr)
-        return cls.read(saved[-1])
+        given, path = str(given), Path(given).expanduser()
+        is_safetensors = for_init and safetensors_at(path)
+        # If a run and a folder have one name, `mine` is the run and `./mine` is the folder.
+        is_run_name = path.name == given and (given == "last" or RunFolder.find(root / given))
+        if (is_safetensors or not is_run_name) and (model := ImportedModel.open(given, root)):
+            return cls._of_imported(model)
+        if is_safetensors:
+            return cls._of_weights(LilmWeights(path))
+        if not path.is_file():
+            run = find_run(given, root, name, fetches)
+            return cls.read(newest_checkpoint(run, asks_mlflow=newest_anywhere))
+        if path.suffix.lower() == ".gguf":
+            raise UserError(f"{path} is a GGUF, which is written but never read.\n{WAY_BACK}")
+        if for_init and not is_checkpoint(read_torch_file(path)):
+            return cls._of_weights(LilmWeights(path))
+        return cls.read(path)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -108,17 +133,12 @@ class Checkpoint:
 
     @classmethod
     def of(cls, content: Mapping[str, Any], path: Path = Path("the checkpoint")) -> Self:
-        """From what a file of any format holds."""
+        """Make one from the content of a checkpoint file of any format."""
         try:
-            check_format(dict(content))
+            content = migrate.upgrade_checkpoint(content, path)
             own, experiment = content["lilm"], content.get("experiment", {})
             config = content["hyper_parameters"]["config"]
             lengths = {key: own[key] for key in ("seq_len", "batch_size")}
-            # Format 1 has the data's fingerprints in place of the tags.
-            tags = {
-                f"data.{split}.fingerprint": json.dumps(sources)
-                for split, sources in experiment.get("fingerprints", {}).items()
-            }
             return cls(
                 path,
                 content["global_step"],
@@ -129,23 +149,22 @@ class Checkpoint:
                 skipped_steps=own["skipped_steps"],
                 lr=own.get("lr"),
                 tokenizer_state=own["tokenizer"],
-                weights=content["state_dict"],
+                state_dict=content["state_dict"],
                 history_state=own.get("history"),
                 timing={key: own.get(key) for key in ("before_validation", "callbacks_keep_state")},
                 run_id=experiment.get("run"),
                 settings=experiment.get("settings", {"model": {"config": config}, "data": lengths}),
-                tags=experiment.get("tags", tags),
+                tags=experiment.get("tags", {}),
                 course=experiment.get("course", []),
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is damaged: it lacks {error}.") from error
 
     @classmethod
-    def of_imported(cls, model: ImportedModel) -> Self:
-        """At step 0, and without the weights, which may take a download."""
+    def _of_imported(cls, model: ImportedModel) -> Self:
         config = asdict(model.config)
         return cls(
-            model.folder,
+            model.path,
             0,
             config,
             seq_len=model.config.max_seq_len,
@@ -156,21 +175,34 @@ class Checkpoint:
                 "model": {"config": config, "init_from": model.pinned},
                 "data": {"tokenizer": model.pinned},
             },
-            tags={IMPORTED_TAG: model.published["model_type"]},
-            imported=model,
+            tags=RunFacts(imported_model_type=model.config_json["model_type"]).to_tags(),
+            source=model,
+        )
+
+    @classmethod
+    def _of_weights(cls, weights: LilmWeights) -> Self:
+        return cls(
+            weights.path,
+            0,
+            weights.config,
+            seq_len=0,
+            batch_size=0,
+            settings={"model": {"config": weights.config}, "data": {}},
+            tags=RunFacts(imported_model_type=weights.config_json.get(DESCENT)).to_tags(),
+            source=weights,
         )
 
     @staticmethod
     def complete(
         content: dict[str, Any], config: dict[str, Any], data: LilmDataModule, **counts: Any
     ) -> None:
-        """Add ours to what Lightning saves. `counts` are fields of this class."""
+        """Add our entries to what Lightning saves. `counts` are fields of this class."""
         step = content["global_step"]
         stage = data.timeline.after(step - 1)
         content.pop("loops", None)
         content["hyper_parameters"] = {"config": config}
         content["lilm"] = {
-            "format": FORMAT,
+            "format": migrate.CHECKPOINT_FORMAT,
             "tokenizer": data.tokenizers.at(step).state(),
             "seq_len": stage.seq_len,
             "batch_size": stage.batch_size,
@@ -178,18 +210,100 @@ class Checkpoint:
             **counts,
         }
 
+    # What it is.
+
+    def __str__(self) -> str:
+        return str(self.source or self.path)
+
+    @property
+    def kind(self) -> Literal["run", "imported", "export", "state_dict"]:
+        """Where it is from. An export for one of transformers' own classes is `imported`."""
+        if self.source is None:
+            return "run"
+        if isinstance(self.source, ImportedModel):
+            return "imported"
+        return "export" if self.config else "state_dict"
+
+    @property
+    def pinned(self) -> str:
+        """A name by which `find` gives these same files, whatever is saved or published later."""
+        return self.source.pinned if self.source else str(self.path)
+
+    @cached_property
+    def facts(self) -> RunFacts:
+        return RunFacts.from_tags(self.tags)
+
+    @property
+    def imported_type(self) -> str | None:
+        """The `model_type` of the Hugging Face model that the weights are, or descend from."""
+        return self.facts.imported_model_type
+
+    # The weights.
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """The weights under their saved keys. Those of a run are mapped from the file."""
+        return self.source.weights() if self.source else self.state_dict
+
+    def weights_for(self, model: LilmModel) -> dict[str, Tensor]:
+        """Give the weights under the model's keys, and refuse them if they do not fit it."""
+        self.require_same_architecture(model.config)
+        return compatibility.checked_weights(self.weights, model, str(self))
+
+    def require_same_architecture(self, config: LilmConfig) -> None:
+        if self.config:
+            compatibility.require_same_architecture(self.config, config, str(self))
+
+    def config_defaults(self) -> dict[str, Any]:
+        """Give the `model.config` that a run from these weights has, unless it says otherwise."""
+        return compatibility.config_defaults(self.config)
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of rows of the embedding, or 0 if there is none."""
+        if size := self.config.get("vocab_size"):
+            return int(size)
+        tables = (
+            w for key, w in self.weights.items() if str(key).endswith(compatibility.EMBEDDING)
+        )
+        return len(next(tables, ()))
+
+    def fingerprint(self) -> str:
+        """Hash the files of the weights as they are now."""
+        hashes = ""
+        for file in self.source.weight_files if self.source else [self.path]:
+            stat = file.stat()
+            hashes += _hash_file(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return xxh3_128(hashes.encode()).hexdigest()
+
+    # The tokenizer.
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer of a run's checkpoint or an imported model. See also `tokenizer_for`."""
+        if isinstance(self.source, LilmWeights):
+            raise UserError(f"{self} holds only weights. Give it as model.init_from.")
         return Tokenizer.from_state(self.tokenizer_state)
 
+    @property
+    def tokenizer_setting(self) -> str | None:
+        """The `data.tokenizer` that gives its tokenizer, if it says which that is."""
+        if not isinstance(self.source, LilmWeights):
+            setting = self.settings["data"].get("tokenizer")
+            return setting if isinstance(setting, str) else None
+        if not (exported := self._exported_tokenizer):
+            return None
+        return "bytes" if exported.was_bytes else str(self.path)
+
     def tokenizer_for(self, given: Tokenizer) -> Tokenizer | None:
-        """Its own, if `given` is that one as a setting loads it."""
-        saved = self.tokenizer
-        if (model := self.imported) and model.is_export:
-            exported = ExportedTokenizer(saved, model.published.get("tokenizer_fingerprint"))
+        """Give its own tokenizer, if it has one and `given` is that one as a setting loads it."""
+        if exported := self._exported_tokenizer:
             return exported.in_place_of(given)
+        if isinstance(self.source, LilmWeights):
+            return None
+        saved = self.tokenizer
         # An imported model's files alone do not say how its texts start and stop.
-        starts_alike = IMPORTED_TAG in self.tags or saved.eot_id == given.eot_id
+        starts_alike = self.imported_type or saved.eot_id == given.eot_id
         if not (starts_alike and has_tokens_of(saved, given)):
             return None
         if given.own_template and not saved.own_template:
@@ -197,10 +311,57 @@ class Checkpoint:
             saved.own_template = given.own_template
         return saved
 
+    def require_same_tokenizer(self, fingerprint: str) -> None:
+        if isinstance(self.source, LilmWeights):
+            saved = self.source.config_json.get("tokenizer_fingerprint")
+        else:
+            saved = self.tokenizer.fingerprint
+        compatibility.require_same_tokenizer(saved, fingerprint, str(self))
+
+    @cached_property
+    def _exported_tokenizer(self) -> ExportedTokenizer | None:
+        source = self.source
+        if not (source and source.is_export and source.tokenizer):
+            return None
+        return ExportedTokenizer(source.tokenizer, source.config_json.get("tokenizer_fingerprint"))
+
+    # What it has read.
+
     @cached_property
     def history(self) -> History | None:
-        """None in format 1. `lineage` works that out from the data."""
+        """What it has read and held out, if it recorded that."""
+        if self.source:
+            return self.source.history()
         return History.from_state(self.history_state) if self.history_state else None
+
+    def history_to_resume(self, data: LilmDataModule, *, scores_only: bool = False) -> History:
+        """Give the history for `data` to go on from. `scores_only` needs no training text."""
+        if self.history:
+            return self.history
+        return History(self.step) if scores_only else migrate.history_of_format_1(self, data)
+
+    def history_for_new_run(self, data: LilmDataModule, *, scores_only: bool = False) -> History:
+        """Give the history for a run from these weights, which counts steps anew but reads on."""
+        history = History()
+        if self.source and not (self.history or scores_only):
+            migrate.warn_of_unknown_history(self, data)
+            return history.for_new_run()
+        try:
+            history = self.history_to_resume(data, scores_only=scores_only)
+        except CorpusChanged as error:
+            if data.holds_out:
+                raise UserError(
+                    f"The corpus has changed since {self} was saved, so no hold-out is "
+                    "sure to be new to it.\nGive data.val, or restore the files."
+                ) from error
+        return history.for_new_run()
+
+    def history_for_export(self) -> bytes | None:
+        """Give history.json: hashes and counts, without the held-out text and without any path."""
+        history = self.history or migrate.local_history_of_format_1(self)
+        return json.dumps(history.without_text().state()).encode() if history else None
+
+    # Its run.
 
     @cached_property
     def run(self) -> RunFolder | None:
@@ -209,30 +370,25 @@ class Checkpoint:
         return RunFolder(as_typed) if run and as_typed.resolve() == run.path else run
 
     def earlier(self) -> Iterator["Checkpoint"]:
-        """The sound checkpoints before it, in its run and its ancestors, newest first."""
+        """Give the sound checkpoints before it, in its run and its ancestors, newest first."""
         run, step = self.run, self.step - 1
         while run:
             for saved, path in reversed(run.checkpoints().items()):
-                with suppress(DamagedCheckpoint):
-                    yield from [Checkpoint.read(path)] if saved <= step else []
+                if saved <= step:
+                    with suppress(DamagedCheckpoint):
+                        yield Checkpoint.read(path)
             parent = parent_checkpoint(run)
             if not (parent and (start := re.fullmatch(r"step-(\d+)\.ckpt", parent.name))):
                 return
             run, step = RunFolder.owning(parent), min(step, int(start[1]))
 
     def has_earlier_in_mlflow(self) -> bool:
-        """A run that was fetched comes without its earlier checkpoints, and without its parent."""
+        """Whether its run was fetched without its earlier checkpoints, or without its parent."""
         if not (run := self.run):
             return False
         parent = parent_checkpoint(run)
-        lacks_parent = bool(parent and run.info().uploads_checkpoints and not parent.exists())
+        lacks_parent = bool(parent and run.facts().upload_checkpoints and not parent.exists())
         return lacks_parent or bool(run.upload_marks().keys() - run.checkpoints().keys())
-
-    def last_rate(self) -> float | None:
-        """Format 1 has it only in the metrics."""
-        rows = self.run.metrics.rows() if self.run and self.lr is None else ()
-        logged = (row.metrics.get("train/lr") for row in rows if row.step == self.step)
-        return next((rate for rate in logged if rate is not None), self.lr)
 
     def owes_validation(self) -> bool:
         return owes_validation(self.timing, self.step, self.run)
@@ -241,84 +397,18 @@ class Checkpoint:
         """Whether its run has no later sound checkpoint, and so can go on from this one."""
         saved = self.run.checkpoints() if self.run else {}
         is_saved = self.step in saved and saved[self.step].samefile(self.path)
-        return is_saved and all(_is_damaged(p) for step, p in saved.items() if step > self.step)
+        return is_saved and all(is_damaged(p) for step, p in saved.items() if step > self.step)
+
+    # OLD NAMES
+    def last_rate(self) -> float | None:
+        return self.lr
+
+    @property
+    def imported(self) -> ImportedModel | None:
+        return self.source if isinstance(self.source, ImportedModel) else None
 
 
-def parent_checkpoint(run: RunFolder) -> Path | None:
-    """Where the run that it started from is now, as the runs folder may have moved."""
-    if not (recorded := run.info().tags.get("parent.checkpoint")):
-        return None
-    beside = run.path.resolve().parents[1].joinpath(*Path(recorded).parts[-4:])
-    return (
-        beside
-        if not RunFolder.owning(Path(recorded)) and RunFolder.owning(beside)
-        else Path(recorded)
-    )
-
-
-def _newest_of_name(path: Path) -> RunFolder | None:
-    """A run that died before its first save gives way to one that has been trained on since."""
-    run = RunFolder.find(path)
-    if run is None or run.path == path or run.checkpoints():
-        return run
-
-    def last_trained(other: RunFolder) -> float:
-        times = (row.time for row in other.metrics.rows() if "train/tokens" in row.metrics)
-        return max([other.info().created, *times])
-
-    return max(RunFolder.named(path.parent, path.name), key=last_trained)
-
-
-def _find_run(ckpt_path: str, root: Path, name: str | None, fetches: bool) -> RunFolder:
-    path = Path(ckpt_path).expanduser()
-    if ckpt_path == "last":
-        if run := _newest_of_name(root / name) if name else _newest_trained_run(root):
-            return run
-        if (
-            name
-            and fetches
-            and (os.environ.get("MLFLOW_TRACKING_URI") or Path("mlflow.db").exists())
-        ):
-            from lilm_lightning.runs.lookup import fetch_newest_run
-
-            if run := fetch_newest_run(name, root):
-                return run
-        raise NoCheckpoint(
-            f"There is no run in {root / (name or '')}. Check --name, or train first."
-        )
-    if (run_id := MLFLOW_RUN_ID.fullmatch(ckpt_path)) and not path.exists():
-        from lilm_lightning.runs.lookup import folder_of_mlflow_run
-
-        return folder_of_mlflow_run(run_id[1], root)
-    if "://" in ckpt_path:
-        raise UserError(f"{ckpt_path} is a URL.\nDownload it, or give an MLflow run as runs:/ID.")
-    for folder in (path, root / path, root / "studies" / path):
-        if (folder / "study.json").is_file():
-            raise UserError(
-                f"{folder} is a study.\nGive one of its runs, which `compare --format json` lists."
-            )
-        if run := _newest_of_name(folder.parent if folder.name == "checkpoints" else folder):
-            return run
-    if any(path.glob("*.safetensors")):
-        raise UserError(
-            f"{path} is a Hugging Face folder, not a checkpoint.\nGive --ckpt_path the run that it "
-            "came from, or give the folder as model.init_from."
-        )
-    raise UserError(
-        f"There is no checkpoint or run folder at {ckpt_path}.\n"
-        "Check the path. To fetch a run that uploaded its checkpoints, give `last` or runs:/ID."
-    )
-
-
-def _newest_trained_run(root: Path) -> RunFolder | None:
-    runs = (RunFolder(path.parent) for path in root.glob("*/*/run.json"))
-    trained = (run for run in runs if run.info().tags.get("command") == "fit" and run.checkpoints())
-    return max(trained, key=lambda run: run.info().created, default=None)
-
-
-def _is_damaged(path: Path) -> bool:
-    try:
-        read_checkpoint(path)
-    except DamagedCheckpoint:
-        return True
-    return False
+@lru_cache(maxsize=16)
+def _hash_file(file: Path, *_version: int) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxh3_128).hexdigest()

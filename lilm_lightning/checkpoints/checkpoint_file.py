@@ -14,15 +14,16 @@ from lilm_lightning.atomic import replacing
 from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.runs.run_folder import RunFolder
 
-FORMAT = 2
-
 
 class DamagedCheckpoint(UserError):
     pass
 
 
 def read_torch_file(path: Path) -> Any:
-    """Tensors are mapped, not read, so a rank's memory holds only the parts that it takes."""
+    """Load a file of `torch.save` without running any code in it.
+
+    Tensors are mapped, not read, so a rank's memory holds only the parts that it takes.
+    """
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     try:
@@ -50,23 +51,26 @@ def _verify_checksums(path: Path, *_version: int) -> None:
             raise ValueError(f"wrong checksum in {entry}")
 
 
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and "lilm" in content
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    checkpoint = read_torch_file(path)
-    if not isinstance(checkpoint, dict) or "lilm" not in checkpoint:
+    content: dict[str, Any] = read_torch_file(path)
+    if not is_checkpoint(content):
         raise UserError(
             f"{path} is not a lilm_lightning checkpoint.\n"
             "To start from weights alone, give the file as model.init_from."
         )
-    check_format(checkpoint)
-    return checkpoint
+    return content
 
 
-def check_format(checkpoint: dict[str, Any]) -> None:
-    if (found := checkpoint["lilm"]["format"]) > FORMAT:
-        raise UserError(
-            f"The checkpoint has format {found}, and this release reads up to {FORMAT}.\n"
-            "Upgrade lilm_lightning."
-        )
+def is_damaged(path: Path) -> bool:
+    try:
+        read_checkpoint(path)
+    except DamagedCheckpoint:
+        return True
+    return False
 
 
 def owes_validation(saved: dict[str, Any], step: int, run: RunFolder | None) -> bool:
@@ -85,7 +89,7 @@ def owes_validation(saved: dict[str, Any], step: int, run: RunFolder | None) -> 
 
 
 class AtomicCheckpointIO(CheckpointIO):
-    """A file under a checkpoint's name is always complete, and its numbers are finite."""
+    """Writes a checkpoint only whole, and only if its numbers are finite."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -113,3 +117,14 @@ class AtomicCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, path: str | Path) -> None:
         Path(path).unlink(missing_ok=True)
+
+
+class ReplacingWeights(AtomicCheckpointIO):
+    """Has a Trainer load a checkpoint with other weights in it."""
+
+    def __init__(self, weights: dict[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
+        return super().load_checkpoint(path) | {"state_dict": self._weights}

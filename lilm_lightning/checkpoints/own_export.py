@@ -1,53 +1,78 @@
-"""What one of our own exports says of itself, for a run that starts from it."""
+"""Weights without a run: one of our own exports, or a bare state_dict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from lilm_lightning.checkpoints.checkpoint_file import read_torch_file
+from lilm_lightning.checkpoints.hub.folder import ModelFolder, read_safetensors
 from lilm_lightning.checkpoints.hub.tokenizer import has_tokens_of
+from lilm_lightning.checkpoints.migrate import EXPORT_FORMAT as EXPORT_FORMAT
+from lilm_lightning.checkpoints.migrate import require_readable_export
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
+from lilm_lightning.model import LilmConfig
 
-EXPORT_FORMAT = 2
 #: A key of config.json. It has the model_type of the imported model that the weights descend from.
 DESCENT = "imported_model_type"
-WAY_BACK = "Start from the run that it came from, or from an export with --format lilm."
 
 
-def check_export_format(config: dict[str, Any], where: object) -> None:
-    if isinstance(found := config.get("export_format"), int) and found > EXPORT_FORMAT:
-        raise UserError(
-            f"{where} is an export of format {found}, and this release reads up to "
-            f"{EXPORT_FORMAT}.\nUpgrade lilm_lightning."
-        )
+class LilmWeights(ModelFolder):
+    """Weights under LilmModel's keys. `path` is a folder of safetensors, or a single file."""
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The fields of LilmConfig that its config.json has. A bare state_dict has none."""
+        require_readable_export(self.config_json, self)
+        names = {field.name for field in fields(LilmConfig)}
+        return {key: value for key, value in self.config_json.items() if key in names}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if not (self.config_json.get("tokenizer_fingerprint") and self.file("tokenizer.json")):
+            return None
+        tokenizer = load_pretrained(str(self.path))
+        template = tokenizer.own_template
+        return tokenizer.with_chat(template) if template and template.stop_tokens else tokenizer
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return safetensors_at(self.path) or [self.path]
+
+    def weights(self) -> dict[str, Any]:
+        if files := safetensors_at(self.path):
+            return read_safetensors(files)
+        if not isinstance(content := read_torch_file(self.path), dict):
+            raise UserError(f"{self} holds no state_dict.")
+        inner = (content.get(key) for key in ("state_dict", "model_state_dict", "model"))
+        return next((found for found in inner if isinstance(found, dict)), content)
 
 
-def refuse_gguf(path: Path) -> None:
-    if path.suffix.lower() == ".gguf" and path.is_file():
-        raise UserError(f"{path} is a GGUF, which is written but never read.\n{WAY_BACK}")
+def safetensors_at(path: Path) -> list[Path]:
+    """Give the file itself, or the safetensors files in the folder."""
+    is_one = path.suffix.lower() == ".safetensors" and path.is_file()
+    return [path] if is_one else sorted(path.glob("*.safetensors"))
 
 
 @dataclass
 class ExportedTokenizer:
-    """Its files give the ids of the original, and only the fingerprint tells which that was."""
+    """The tokenizer of an export, matched with the one that the model was trained with.
+
+    The files give the ids of that original, and only the fingerprint tells which it was.
+    """
 
     own: Tokenizer
     fingerprint: str | None
-
-    @classmethod
-    def read(cls, folder: Path, fingerprint: str | None) -> Self:
-        own = load_pretrained(str(folder))
-        has_learned_it = own.own_template and own.own_template.stop_tokens
-        return cls(own.with_chat(own.own_template) if has_learned_it else own, fingerprint)
 
     @property
     def was_bytes(self) -> bool:
         return self._as_original(ByteTokenizer()) is not None
 
     def in_place_of(self, given: Tokenizer) -> Tokenizer | None:
-        """With the template and the control tokens that the model has. None if it is another."""
+        """Give `given` with the model's template and control tokens, or None if it is another."""
         own = self.own
         if original := self._as_original(given):
             return original

@@ -11,7 +11,6 @@ from lightning.pytorch import Trainer
 
 from lilm_lightning import LilmDataModule, LilmModule
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.model import LilmConfig
 from tests.dialogues import random_dialogues, write_dialogues
 from tests.published_models import edit_json, save_model, save_tokenizer
@@ -93,7 +92,7 @@ def test_an_export_of_an_imported_model_keeps_the_defaults_of_a_fine_tune(comman
 
 def test_a_plain_trainer_starts_and_ends_texts_as_the_command_does(command):
     save_model("base", tokenizer={"adds_start": True, "eos": "</s>"})
-    module = LilmModule(LilmConfig(**Weights.find("base").config()), init_from="base")
+    module = LilmModule(LilmConfig(**Checkpoint.find("base").config), init_from="base")
     data = LilmDataModule("a.jsonl", val_fraction=0.1, tokenizer="base", seq_len=16)
     trainer = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     (found,) = trainer.validate(module, data, verbose=False)
@@ -134,7 +133,7 @@ def test_an_export_that_cannot_come_back_says_what_can(command):
 def test_a_state_dict_may_lie_beside_a_config_of_its_makers_own(command):
     start = exported(command, "lilm")
     Path("out/config.json").write_text('{"learning_rate": 0.1}')
-    weights = Weights.find(f"{start.partition('=')[2]}/model.safetensors")
+    weights = Checkpoint.find(f"{start.partition('=')[2]}/model.safetensors", for_init=True)
     saved = Checkpoint.find("tiny")
-    found = weights.for_model(LilmModule(LilmConfig(**saved.config)).model)
+    found = weights.weights_for(LilmModule(LilmConfig(**saved.config)).model)
     torch.testing.assert_close({f"model.{k}": w for k, w in found.items()}, dict(saved.weights))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from lilm_lightning.checkpoints.weights import Weights
+from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.layers import Block
 from lilm_lightning.release import TrainedModel
@@ -35,7 +35,7 @@ def test_the_folder_has_our_code_and_the_references_keys():
     config = json.loads((OUT / "config.json").read_text())
     assert config["export_format"] == 2
     assert config["tokenizer_fingerprint"] == trained.tokenizer.fingerprint
-    for name, weight in Weights.find(OUT).for_model(trained.model).items():
+    for name, weight in Checkpoint.find(OUT, for_init=True).weights_for(trained.model).items():
         assert weight.equal(trained.model.get_parameter(name))
 
 
@@ -88,7 +88,10 @@ def test_an_export_has_its_history_and_none_of_the_text(command):
     )
     fit("--data.train=secret.jsonl", "--trainer.max_steps=2", "--trainer.precision=32-true")
     command("export", "--ckpt_path=last", "--out", OUT)
-    ours, exported = TrainedModel.load("last").checkpoint.history, Weights.find(OUT).history()
+    ours, exported = (
+        TrainedModel.load("last").checkpoint.history,
+        Checkpoint.find(OUT, for_init=True).history,
+    )
     assert ours.hold_out
     assert (exported.step, exported.hold_out) == (2, [])
     assert "history.json" in (OUT / "SHA256SUMS").read_text()

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lilm_lightning.checkpoints.weights import Weights
+from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.export_folder import export
 from lilm_lightning.release.modeling_lilm import LilmForCausalLM, LilmPreTrainedConfig
@@ -63,7 +63,7 @@ def test_a_left_padded_batch_matches_our_model(options):
     assert model.generate(**batch, temperature=5.0).max() < 257
 
     model.save_pretrained("saved")
-    assert Weights.find("saved").for_model(trained.model)
+    assert Checkpoint.find("saved", for_init=True).weights_for(trained.model)
 
 
 def test_labels_give_the_loss_and_gradients():

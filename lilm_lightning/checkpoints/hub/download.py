@@ -42,8 +42,8 @@ class HubModel:
     absent: list[str]
 
     @classmethod
-    def find(cls, name: str) -> Self:
-        """The commit of the first use is kept, so later commands need no network."""
+    def resolve(cls, name: str) -> Self:
+        """Pin a name to a commit. That of the first use is kept, so later ones need no network."""
         repo, _, revision = name.partition("@")
 
         def first_look() -> dict[str, Any]:

@@ -1,0 +1,107 @@
+"""Finding the run that a user means by a name, a folder, `last` or an MLflow run id."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from lilm_lightning.checkpoints.checkpoint_file import is_damaged
+from lilm_lightning.errors import UserError
+from lilm_lightning.runs.run_folder import RunFolder
+
+RUNS = Path("runs")
+MLFLOW_RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
+
+
+class NoCheckpoint(UserError):
+    """There is no checkpoint yet. `run` is the run that has not saved one, if there is a run."""
+
+    def __init__(self, message: str, run: RunFolder | None = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+def find_run(given: str, root: Path, name: str | None, fetches: bool) -> RunFolder:
+    """Find the run. `Checkpoint.find` explains the arguments."""
+    if given == "last":
+        return _last_run(root, name, fetches)
+    path = Path(given).expanduser()
+    if (run_id := MLFLOW_RUN_ID.fullmatch(given)) and not path.exists():
+        from lilm_lightning.runs.lookup import folder_of_mlflow_run
+
+        return folder_of_mlflow_run(run_id[1], root)
+    if "://" in given:
+        raise UserError(f"{given} is a URL.\nDownload it, or give an MLflow run as runs:/ID.")
+    for folder in (path, root / path, root / "studies" / path):
+        if (folder / "study.json").is_file():
+            raise UserError(
+                f"{folder} is a study.\nGive one of its runs, which `compare --format json` lists."
+            )
+        if run := _newest_run(folder.parent if folder.name == "checkpoints" else folder):
+            return run
+    if any(path.glob("*.safetensors")):
+        raise UserError(
+            f"{path} is a Hugging Face folder, not a checkpoint.\nGive --ckpt_path the run that it "
+            "came from, or give the folder as model.init_from."
+        )
+    raise UserError(
+        f"There is no checkpoint or run folder at {given}.\n"
+        "Check the path. To fetch a run that uploaded its checkpoints, give `last` or runs:/ID."
+    )
+
+
+def newest_checkpoint(run: RunFolder, *, asks_mlflow: bool) -> Path:
+    """Give the run's newest checkpoint that is not damaged."""
+    if asks_mlflow and run.facts().upload_checkpoints:
+        from lilm_lightning.runs.lookup import catch_up
+
+        catch_up(run)
+    if not (saved := list(run.checkpoints().values())):
+        raise NoCheckpoint(f"The run {run.path} has no checkpoint yet.", run)
+    while len(saved) > 1 and is_damaged(saved[-1]):
+        print(f"{saved.pop()} is damaged. Going back to {saved[-1].name}.", file=sys.stderr)
+    return saved[-1]
+
+
+def parent_checkpoint(run: RunFolder) -> Path | None:
+    """Give the checkpoint that a run branched from, also if the runs folder has moved since."""
+    if not (recorded := run.facts().parent_checkpoint):
+        return None
+    beside = run.path.resolve().parents[1].joinpath(*Path(recorded).parts[-4:])
+    has_moved = not RunFolder.owning(Path(recorded)) and RunFolder.owning(beside)
+    return beside if has_moved else Path(recorded)
+
+
+def _last_run(root: Path, name: str | None, fetches: bool) -> RunFolder:
+    run = _newest_run(root / name) if name else _newest_trained_run(root)
+    has_mlflow = os.environ.get("MLFLOW_TRACKING_URI") or Path("mlflow.db").exists()
+    if not run and name and fetches and has_mlflow:
+        from lilm_lightning.runs.lookup import fetch_newest_run
+
+        run = fetch_newest_run(name, root)
+    if not run:
+        folder = root / (name or "")
+        raise NoCheckpoint(f"There is no run in {folder}. Check --name, or train first.")
+    return run
+
+
+def _newest_run(path: Path) -> RunFolder | None:
+    """Give the run at `path`, or the newest one in the folder of a name.
+
+    A run that died before its first save gives way to one that has been trained on since.
+    """
+    run = RunFolder.find(path)
+    if run is None or run.path == path or run.checkpoints():
+        return run
+
+    def last_trained(other: RunFolder) -> float:
+        times = (row.time for row in other.metrics.rows() if "train/tokens" in row.metrics)
+        return max([other.info().created, *times])
+
+    return max(RunFolder.named(path.parent, path.name), key=last_trained)
+
+
+def _newest_trained_run(root: Path) -> RunFolder | None:
+    runs = (RunFolder(path.parent) for path in root.glob("*/*/run.json"))
+    trained = (run for run in runs if run.facts().command == "fit" and run.checkpoints())
+    return max(trained, key=lambda run: run.info().created, default=None)

@@ -1,0 +1,168 @@
+"""The versions of the stored formats, and bringing a checkpoint of format 1 up to date.
+
+`upgrade_checkpoint` runs once, when a checkpoint is loaded, and the file stays as it is. The one
+thing that it cannot add is the history, which is worked out from the corpus when a command needs
+it. An export of format 1 needs no upgrade: it only lacks history.json, which is optional.
+"""
+
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from lilm_lightning.data import History, LilmDataModule, Tokenizer
+from lilm_lightning.data.batches.prepared import CorpusChanged
+from lilm_lightning.data.read.source import Source, named_sources
+from lilm_lightning.errors import UserError
+from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.run_folder import RunFolder
+
+CHECKPOINT_FORMAT = 2
+EXPORT_FORMAT = 2
+
+Sources = dict[str, list[Source]]
+
+
+class OldCheckpoint(Protocol):
+    """The part of a `Checkpoint` that its history is worked out from."""
+
+    path: Path
+    step: int
+    run_id: str | None
+    settings: dict[str, Any]
+
+    @property
+    def facts(self) -> RunFacts: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+
+def upgrade_checkpoint(content: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
+    """Give the content of a checkpoint in today's format, and refuse a newer format."""
+    found = content["lilm"]["format"]
+    if found > CHECKPOINT_FORMAT:
+        raise UserError(
+            f"The checkpoint has format {found}, and this release reads up to "
+            f"{CHECKPOINT_FORMAT}.\nUpgrade lilm_lightning."
+        )
+    return _upgrade_format_1(content, path) if found == 1 else content
+
+
+def require_readable_export(config: Mapping[str, Any], where: object) -> None:
+    """Refuse an export whose config.json has a newer format than today's."""
+    found = config.get("export_format")
+    if isinstance(found, int) and found > EXPORT_FORMAT:
+        raise UserError(
+            f"{where} is an export of format {found}, and this release reads up to "
+            f"{EXPORT_FORMAT}.\nUpgrade lilm_lightning."
+        )
+
+
+def _upgrade_format_1(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    lr = _logged_lr(path, content["global_step"])
+    upgraded = {**content, "lilm": content["lilm"] | {"format": 2, "lr": lr}}
+    if experiment := content.get("experiment"):
+        facts = RunFacts(fingerprints=experiment.get("fingerprints", {}))
+        upgraded["experiment"] = experiment | {"tags": facts.to_tags()}
+    return upgraded
+
+
+def _logged_lr(checkpoint: Path, step: int) -> float | None:
+    run = RunFolder.owning(checkpoint)
+    for row in run.metrics.rows() if run else ():
+        if row.step == step and "train/lr" in row.metrics:
+            return row.metrics["train/lr"]
+    return None
+
+
+def history_of_format_1(checkpoint: OldCheckpoint, data: LilmDataModule) -> History:
+    """Work out what a checkpoint has read, for a run that goes on with `data`.
+
+    Format 1 read `step * batch_size` windows of the corpus that its settings name.
+    """
+    unknown, saved = History(checkpoint.step), _saved_sources(checkpoint)
+    current = {split: list(data.sources(split).values()) for split in saved}
+    if not current["train"]:
+        return unknown
+    if not checkpoint.run_id:  # A plain Trainer saved no settings.
+        return _replay(checkpoint, current | data.hold_out_settings) or unknown
+
+    moved = {split: _at_current_paths(saved[split], current[split]) for split in saved}
+    needed = {source.path for sources in current.values() for source in sources}
+    for sources in (moved, saved):
+        if history := _replay_without_download(checkpoint, sources, needed):
+            return history
+    # Source's own equality would take a starred password for a difference.
+    if list(map(repr, saved["train"])) == list(map(repr, current["train"])):
+        data.prepared.corpus("train", data.source_names("train")[0])  # Its own error is better.
+        raise CorpusChanged("train", current["train"][0], is_format_1=True)
+    warn_of_unknown_history(checkpoint.path, data)
+    return unknown
+
+
+def local_history_of_format_1(checkpoint: OldCheckpoint) -> History | None:
+    """Work out what a checkpoint has read, if its corpus is still on this machine."""
+    if not checkpoint.run_id:
+        return None
+    return _replay_without_download(checkpoint, _saved_sources(checkpoint), needed=())
+
+
+def warn_of_unknown_history(weights: object, data: LilmDataModule) -> None:
+    if data.holds_out:
+        print(
+            f"warning: {weights} does not say what it was trained on, so the hold-out may be text "
+            "that it has read. If the corpus is not new to it, give data.val.",
+            file=sys.stderr,
+        )
+
+
+def _saved_sources(checkpoint: OldCheckpoint) -> Sources:
+    saved = checkpoint.settings["data"]
+    return {s: list(named_sources(saved.get(s), s).values()) for s in ("train", "val")}
+
+
+def _at_current_paths(saved: list[Source], current: list[Source]) -> list[Source]:
+    """Give each saved source the path of the current one, if nothing else differs.
+
+    The same text may have moved, or come with the password that was not saved.
+    """
+    moved = list(saved)
+    for index, (then, now) in enumerate(zip(saved, current, strict=False)):
+        renamed = replace(now, name=then.name, weight=then.weight)
+        if replace(renamed, path=then.path) == then:
+            moved[index] = renamed
+    return moved
+
+
+def _replay_without_download(
+    checkpoint: OldCheckpoint, sources: Sources, needed: Collection[str]
+) -> History | None:
+    """Replay only corpora that are local, or that the command needs anyway."""
+    paths = (source.path for split in sources.values() for source in split)
+    with suppress(UserError):
+        if all(path in needed or _is_local(path) for path in paths):
+            return _replay(checkpoint, sources)
+    return None
+
+
+def _is_local(path: str) -> bool:
+    parts = Path(path).expanduser().parts
+    may_be_hub_name = len(Path(path).parts) == 2 and not Path(parts[0]).exists()
+    return "://" not in path and not may_be_hub_name
+
+
+def _replay(checkpoint: OldCheckpoint, changes: Mapping[str, Any]) -> History | None:
+    """Compute the history from the saved settings, or None if they now give other tokens."""
+    settings = {**checkpoint.settings["data"], **changes}
+    old = LilmDataModule(**{key: value for key, value in settings.items() if key != "test"})
+    old.use_tokenizer(checkpoint.tokenizer)
+    old.seed = checkpoint.settings.get("seed_everything")
+    old.prepared.is_format_1 = True
+    old.prepare("fit")
+    saved = checkpoint.facts.fingerprints.get("train")
+    if saved and list(saved.values()) != list(old.fingerprints()["train"].values()):
+        return None
+    return old.history_at(checkpoint.step)
