@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from lilm_lightning.checkpoints import retention
 from lilm_lightning.data import History, LilmDataModule, Tokenizer
 from lilm_lightning.data.batches.prepared import CorpusChanged
 from lilm_lightning.data.read.source import Source, named_sources
@@ -76,6 +77,17 @@ def _logged_lr(checkpoint: Path, step: int) -> float | None:
         if row.step == step and "train/lr" in row.metrics:
             return row.metrics["train/lr"]
     return None
+
+
+def pin_parents_of_format_1(run: RunFolder, root: Path) -> None:
+    """Keep the checkpoints of a run that other runs started from, which format 1 did not mark."""
+    info = run.info()
+    if info.facts.experiment_id is not None:
+        return
+    for path in root.glob("*/*/run.json"):
+        child = RunFolder(path.parent).facts()
+        if child.parent_run == info.id and child.command == "fit" and child.parent_checkpoint:
+            retention.pin(run.path / "checkpoints" / Path(child.parent_checkpoint).name)
 
 
 def history_of_format_1(checkpoint: OldCheckpoint, data: LilmDataModule) -> History:
