@@ -44,7 +44,7 @@ def command(
         raise UserError(f"--report is {report}.\nGive an .html file.")
 
     from lilm_lightning.studies.compare import comparison, results, tables
-    from lilm_lightning.studies.compare.ladder_plots import draw_tuning
+    from lilm_lightning.studies.compare.plots import draw_tuning
     from lilm_lightning.studies.compare.report import main_plot, write_report
     from lilm_lightning.studies.sweep.parent_run import send_artifacts
 

@@ -41,7 +41,7 @@ def command(
     description = without_secrets(read_yaml(path))
 
     from lilm_lightning.studies.sweep.local import LocalRunner
-    from lilm_lightning.studies.sweep.pool import Interrupted, Runner, tell
+    from lilm_lightning.studies.sweep.pool import Interrupted, Runner, log_progress
     from lilm_lightning.studies.sweep.sweeper import Sweep
     from lilm_lightning.training.interruption import outliving_readers
 
@@ -58,7 +58,7 @@ def command(
         return 0
     # The runs matter more than a terminal or a reader that has gone away.
     with outliving_readers():
-        tell(*sweep.overview())
+        log_progress(*sweep.overview())
         sweep.parent.open(yaml.safe_dump(description, sort_keys=False, allow_unicode=True))
         status: Status = "FAILED"
         try:
@@ -68,10 +68,10 @@ def command(
         except Interrupted as stop:
             status = "KILLED"
             again = redact(shlex.join(["lightning", "sweep", *command_line]))
-            tell(f"Stopped by {stop.signal.name}. Go on with: {again}")
+            log_progress(f"Stopped by {stop.signal.name}. Go on with: {again}")
             return 128 + stop.signal
         finally:
-            tell(*sweep.parent.close(status))
+            log_progress(*sweep.parent.close(status))
     if status == "FAILED":
         raise UserError(
             "Some runs failed; see the notes.\nThe same command tries crashed ones again."

@@ -1,1 +1,1 @@
-"""Studies: running variants over seeds, judging the results, and costing an experiment."""
+"""Studies: running variants over seeds, and judging the results."""

@@ -11,11 +11,11 @@ class EvalSet:
     #: The fingerprints of its sources' tokens, and of their text.
     tokens: list[str]
     texts: list[str]
-    limit_of_batches: float | None
+    limit_batches: float | None
 
-    def is_like(self, other: "EvalSet") -> bool:
+    def matches(self, other: "EvalSet") -> bool:
         # Only a float of 1 means all batches.
-        limits = {repr(eval_set.limit_of_batches) for eval_set in (self, other)}
+        limits = {repr(eval_set.limit_batches) for eval_set in (self, other)}
         is_whole = limits <= {"None", "1.0"}
         if self.tokenizer == other.tokenizer:
             return self.tokens == other.tokens and (is_whole or len(limits) == 1)

@@ -11,7 +11,7 @@ import pytest
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.sweep import slurm
-from lilm_lightning.studies.sweep.gpu_request import GpuRequest
+from lilm_lightning.studies.sweep.slurm import GpuRequest
 from tests.processes import EXPERIMENTS, lightning
 from tests.studies.cluster import Cluster
 from tests.studies.sweeps import SWEEP, probe, steps_taken, write

@@ -13,7 +13,7 @@ from lilm_lightning.config.merging import CLASS_KEYS
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.compare import fairness, statistics
-from lilm_lightning.studies.compare.results import Absence, Run, VariantRuns
+from lilm_lightning.studies.compare.results import MissingRun, Run, VariantRuns
 from lilm_lightning.studies.compare.statistics import Difference, Interval
 from lilm_lightning.studies.sweep.study import Settings
 
@@ -29,9 +29,11 @@ _ONE_BUDGET = 0.1
 
 @dataclass
 class Row:
+    """One variant's line in a comparison."""
+
     variant: VariantRuns
     scores: dict[int, float]
-    absences: list[Absence]
+    missing: list[MissingRun]
     #: Its values of the settings in which any two variants differ.
     settings: Settings = field(default_factory=dict)
     difference: Difference | None = None
@@ -71,7 +73,7 @@ class Comparison:
     higher_is_better: bool
     #: From the smallest, each with its baseline first. Without a ladder there is one, named "".
     rungs: dict[str, list[Row]]
-    #: Those of the baseline at the rung to extrapolate to, if the user has chosen one.
+    #: The baseline's FLOPs to extrapolate to, if the user has chosen them.
     target_flops: float | None = None
 
     @property
@@ -84,7 +86,7 @@ class Comparison:
 
     @property
     def tests(self) -> int:
-        """The verdicts that share one chance of a false winner."""
+        """The number of comparisons with a baseline, which share one chance of a false winner."""
         return len(self.rows) - len(self.rungs)
 
     @property
@@ -126,7 +128,7 @@ def compare(
 
 
 def _ascending(rungs: dict[str, list[Row]]) -> dict[str, list[Row]]:
-    """By FLOPs, or by parameters where the rungs share a budget. Those without results go last."""
+    """Sort the rungs by FLOPs, or by parameters if they share a budget. Empty ones go last."""
     known = [rows[0] for rows in rungs.values() if rows[0].flops]
     flops = [row.flops or 0 for row in known]
     shares_budget = max(flops, default=0) < min(flops, default=0) * (1 + _ONE_BUDGET)
@@ -140,18 +142,18 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _row(variant: VariantRuns, metric: str) -> Row:
-    row = Row(variant, {}, list(variant.absences), notes=list(variant.notes))
+    row = Row(variant, {}, list(variant.missing), notes=list(variant.notes))
     for run in variant.runs:
         if (score := run.final(metric)) is None:
-            problem = f"Its last step has no {metric}. {fairness.why_absent(run, metric)}"
-            row.absences.append(Absence(run.seed, "not scored", problem.strip()))
+            problem = f"Its last step has no {metric}. {fairness.why_missing(run, metric)}"
+            row.missing.append(MissingRun(run.seed, "not scored", problem.strip()))
         elif not math.isfinite(score):
-            row.absences.append(Absence(run.seed, "diverged", f"Its {metric} is {score}."))
+            row.missing.append(MissingRun(run.seed, "diverged", f"Its {metric} is {score}."))
         else:
             row.scores[run.seed] = score
     seeds_by_cause: dict[tuple[str, str], list[str]] = {}
-    for absence in row.absences:
-        seeds_by_cause.setdefault((absence.state, absence.problem), []).append(str(absence.seed))
+    for missing in row.missing:
+        seeds_by_cause.setdefault((missing.state, missing.problem), []).append(str(missing.seed))
     for (state, problem), seeds in seeds_by_cause.items():
         subject = f"seed{'s' * (len(seeds) > 1)} {', '.join(seeds)}"
         row.notes.append(f"{subject} {state}. {problem}".strip())
@@ -212,7 +214,7 @@ def _judge(row: Row, baseline: Row, comparison: Comparison) -> None:
     if gap.sign:
         row.verdict = "better" if (gap.sign > 0) == comparison.higher_is_better else "worse"
         winner = row if row.verdict == "better" else baseline
-        if any(absence.is_failure for absence in winner.absences):
+        if any(run.is_failure for run in winner.missing):
             # The seeds that failed may be just those on which it does badly.
             row.notes.append(
                 f"{row.verdict} on the seeds that finished, "
@@ -220,7 +222,7 @@ def _judge(row: Row, baseline: Row, comparison: Comparison) -> None:
             )
             row.verdict = "unclear"
     else:
-        row.notes.append(_doubt(gap, min(len(row.scores), len(baseline.scores))))
+        row.notes.append(_why_unclear(gap, min(len(row.scores), len(baseline.scores))))
     if gap.interval and not gap.pairs:
         row.notes.append("it shares too few seeds with the baseline, so the test is unpaired.")
     error = row.average(f"{comparison.metric}_stderr")
@@ -231,7 +233,7 @@ def _judge(row: Row, baseline: Row, comparison: Comparison) -> None:
         )
 
 
-def _doubt(gap: Difference, seeds: int) -> str:
+def _why_unclear(gap: Difference, seeds: int) -> str:
     if gap.seeds_needed:
         return f"about {gap.seeds_needed} seeds would show a difference of this size."
     if seeds == 1:
@@ -242,7 +244,7 @@ def _doubt(gap: Difference, seeds: int) -> str:
 
 
 def budget_ratios(row: Row, baseline: Row) -> dict[str, float]:
-    """Its tokens and FLOPs as multiples of the baseline's: exactly 1 if they count as equal."""
+    """A row's tokens and FLOPs as multiples of the baseline's: 1 if they count as equal."""
     budgets = (("tokens", row.tokens, baseline.tokens), ("FLOPs", row.flops, baseline.flops))
     ratios = {unit: ours / theirs for unit, ours, theirs in budgets if ours and theirs}
     return {unit: r if abs(r - 1) > _EQUAL_BUDGET else 1 for unit, r in ratios.items()}

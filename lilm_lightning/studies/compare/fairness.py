@@ -36,12 +36,12 @@ def require_metric(runs: Sequence[Run], metric: str) -> None:
         hint = suggestion(metric, known) or f"They have {', '.join(sorted(known))}."
         if metric.startswith("eval/") and not any(key.startswith("eval/") for key in known):
             hint = "Run `lightning evaluate` on each of them first."
-        hint = why_absent(runs[0], metric) or hint
+        hint = why_missing(runs[0], metric) or hint
         raise UserError(f"None of the runs has the metric {metric}.\n{hint}")
 
 
-def why_absent(run: Run, metric: str) -> str:
-    """Empty unless the metric was left out on purpose."""
+def why_missing(run: Run, metric: str) -> str:
+    """The reason why a run left a metric out on purpose, or else an empty text."""
     scored, _, unit = metric.rpartition("/")
     if unit == "bits_per_byte" and f"{scored}/loss" in run.curves:
         return "It is left out where tokens do not give back the text, as it would be too low."
@@ -106,4 +106,4 @@ def _is_same_text(one: Run, other: Run, split: str, source: list[str], answers: 
     # Under one limit, batches of another size still reach another length of the text.
     count = "/".join([split, *source, "answer_" * answers + "tokens"])
     is_counted = split != "train" and ours.tokenizer == theirs.tokenizer
-    return ours.is_like(theirs) and not (is_counted and one.final(count) != other.final(count))
+    return ours.matches(theirs) and not (is_counted and one.final(count) != other.final(count))

@@ -28,7 +28,7 @@ class Series:
     #: None for the baseline.
     trend: Trend | None = None
     trend_text: str = ""
-    #: Of its score, and of its difference from the baseline.
+    #: The extrapolations of its score, and of its difference from the baseline.
     score: Extrapolation | None = None
     gap: Extrapolation | None = None
     why_no_extrapolation: str = ""
@@ -40,11 +40,11 @@ class Series:
 
     @property
     def failure(self) -> str:
-        """The runs that failed may be just those that would have done badly."""
+        """A sentence on failed runs, if any. They may be just those that would have done badly."""
         for row in (row for pair in self.pairs for row in pair):
             trials = row.variant.trials
             is_untunable = trials and all(trial.state == "diverged" for trial in trials)
-            if is_untunable or any(absence.is_failure for absence in row.absences):
+            if is_untunable or any(run.is_failure for run in row.missing):
                 return f"runs of {row.variant.title} failed."
         return ""
 
@@ -56,7 +56,7 @@ def gaps(row: Row, baseline: Row) -> dict[int, float]:
 
 
 def all_series(comparison: Comparison) -> list[Series]:
-    """The baseline's is first."""
+    """Each variant's series, with the baseline's first."""
     by_name: dict[str, Series] = {}
     for rows in comparison.rungs.values():
         for row in rows:
@@ -91,7 +91,7 @@ def _judge(series: Series, comparison: Comparison, variants: int) -> None:
 
 
 def _extrapolate(series: Series, comparison: Comparison) -> str:
-    """Gives the reason if it cannot."""
+    """Fill in the series' extrapolations, or return the reason why there are none."""
     if len(scored := series.scored) < 3:
         return "that takes three rungs with two seeds each, so that one can be left out."
     own, base = ([pair[side].flops or 0 for pair in scored] for side in (0, 1))
@@ -133,7 +133,7 @@ def _extrapolation_lines(series: Series, metric: str) -> list[str]:
 
 
 def _repetition(series: Series) -> str:
-    """Text that runs out is the one stall that the rungs can foretell."""
+    """A warning if the extrapolated run would repeat its text, which would stall its loss."""
     if not (ahead := series.score and series.score.ahead):
         return ""
     below, top = (row for row, _ in series.scored[-2:])

@@ -8,13 +8,13 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lilm_lightning.atomic import write_text
-from lilm_lightning.studies.compare import fairness, ladder_plots, plot, tables
+from lilm_lightning.studies.compare import fairness, plots, tables
 from lilm_lightning.studies.compare.comparison import Comparison
-from lilm_lightning.studies.sweep.rungs import at_rung
+from lilm_lightning.studies.sweep.study import at_rung
 
 
 def plotted_metric(comparison: Comparison) -> str:
-    """A benchmark's score has no curve, so the loss stands in, if it ranks the runs fairly."""
+    """The metric to plot over training: the loss, if the compared one has no curve."""
     if comparison.metric.startswith(("val/", "train/")):
         return comparison.metric
     return fairness.default_metric(comparison.runs)
@@ -22,12 +22,12 @@ def plotted_metric(comparison: Comparison) -> str:
 
 def main_plot(comparison: Comparison, image_format: str) -> bytes | None:
     if comparison.is_ladder:
-        return ladder_plots.draw_ladder(comparison, image_format)
-    return plot.draw(comparison.rows, plotted_metric(comparison), image_format)
+        return plots.draw_ladder(comparison, image_format)
+    return plots.draw_curves(comparison.rows, plotted_metric(comparison), image_format)
 
 
 def _images(comparison: Comparison) -> Iterator[tuple[str, bytes | None, str]]:
-    """Each with its heading and its caption."""
+    """The report's images, each with its heading and its caption."""
     if comparison.is_ladder:
         caption = "Bars are the intervals given above. Hollow points are extrapolated."
         yield f"{comparison.metric} against FLOPs", main_plot(comparison, "svg"), caption
@@ -37,11 +37,11 @@ def _images(comparison: Comparison) -> Iterator[tuple[str, bytes | None, str]]:
         if fairness.can_rank(comparison.runs, metric):
             yield (
                 at_rung(f"{metric} during training", rung),
-                plot.draw(rows, metric, "svg"),
+                plots.draw_curves(rows, metric, "svg"),
                 caption,
             )
     caption = "A star marks the chosen value, and a cross one whose trials diverged."
-    yield "Tuning trials", ladder_plots.draw_tuning(comparison, "svg"), caption
+    yield "Tuning trials", plots.draw_tuning(comparison, "svg"), caption
 
 
 def as_html(comparison: Comparison) -> str:
@@ -64,7 +64,7 @@ def as_html(comparison: Comparison) -> str:
 
 
 def write_report(comparison: Comparison, path: Path) -> bool:
-    """Whether the file has changed."""
+    """Write the report, and say whether the file has changed."""
     page = as_html(comparison)
     if path.is_file() and path.read_bytes() == page.encode():
         return False

@@ -13,8 +13,7 @@ from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.compare.curves import whole_curves
 from lilm_lightning.studies.sweep.labels import numbered
-from lilm_lightning.studies.sweep.rungs import at_rung, off_rung
-from lilm_lightning.studies.sweep.study import Settings
+from lilm_lightning.studies.sweep.study import Settings, at_rung, off_rung
 from lilm_lightning.studies.sweep.study_file import study_name
 from lilm_lightning.studies.sweep.study_folder import StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FAILED
@@ -49,7 +48,7 @@ class Run:
 
 
 @dataclass
-class Absence:
+class MissingRun:
     """A seed without a finished run."""
 
     seed: int
@@ -75,7 +74,7 @@ class VariantRuns:
 
     name: str
     runs: list[Run] = field(default_factory=list)
-    absences: list[Absence] = field(default_factory=list)
+    missing: list[MissingRun] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     #: Empty outside a ladder.
@@ -113,7 +112,7 @@ def _study_variant(study: StudyFolder, entries: VariantEntries) -> VariantRuns:
         if (state := trial_dir.state()) == "finished" and (run := trial_dir.run()):
             variant.runs.append(Run(run))
         else:
-            variant.absences.append(Absence(entry.seed, state, trial_dir.problem()))
+            variant.missing.append(MissingRun(entry.seed, state, trial_dir.problem()))
     chosen = {Path(entry.path).parent for entry in entries.runs}
     for entry in entries.trials:
         trial_dir, is_chosen = study.trial_dir(entry), Path(entry.path).parent in chosen
@@ -123,7 +122,7 @@ def _study_variant(study: StudyFolder, entries: VariantEntries) -> VariantRuns:
 
 
 def variants_of_runs(targets: Sequence[str]) -> list[VariantRuns]:
-    """Runs that differ only in their seed make one variant. The first target's is the baseline."""
+    """Group runs that differ only in their seed. The first target's variant is the baseline."""
     folders = {run.path.resolve(): run for target in targets for run in _runs_at(target)}.values()
     identities = {run: Identity.of(run.settings(), run.info().tags) for run in folders}
     # Those of a study may differ in nothing but a speed setting.
@@ -165,7 +164,7 @@ def _name(folder: RunFolder) -> str:
 
 
 def _split_by_name(runs: list[RunFolder]) -> list[list[RunFolder]]:
-    """One seed under two names is meant as two variants, say of speed settings."""
+    """Split a group by name if a seed is there under two, as when speed settings differ."""
     named_seeds = {(_name(run), run.settings()["seed_everything"]) for run in runs}
     if len(named_seeds) == len({seed for _, seed in named_seeds}):
         return [runs]
@@ -182,7 +181,7 @@ def _loose_variant(folders: list[RunFolder]) -> VariantRuns:
             variant.runs.append(Run(finished[-1]))
         else:
             state = _STATES[repeats[-1].status()]
-            variant.absences.append(Absence(seed, state, f"See {repeats[-1].path}"))
+            variant.missing.append(MissingRun(seed, state, f"See {repeats[-1].path}"))
         if len(finished) > 1:
             variant.notes.append(f"seed {seed} ran {len(finished)} times. Only the newest counts.")
     return variant

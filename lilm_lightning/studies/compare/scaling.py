@@ -43,10 +43,11 @@ class Trend:
 
 
 def trend(gains: Sequence[Scores], variants: int) -> Trend:
-    """`gains` has, from the smallest rung, how far each seed is ahead of the baseline's.
+    """Test whether a variant's gain holds or shrinks as the size grows.
 
-    Each test is on one number for each seed. So it does not matter that small models are noisier,
-    or that a seed's luck repeats from rung to rung.
+    `gains` has, from the smallest rung, how far each seed is ahead of the baseline's. Each test is
+    on one number for each seed. So it does not matter that small models are noisier, or that a
+    seed's luck repeats from rung to rung.
     """
     *lower, top = gains
     level = 1 - FALSE_WINNERS / variants
@@ -77,7 +78,7 @@ def trend(gains: Sequence[Scores], variants: int) -> Trend:
 class Forecast:
     flops: float
     median: float
-    #: Of 95%, for the mean that the seeds would give.
+    #: The 95% interval of the mean that the seeds would give.
     interval: Interval
 
 
@@ -88,7 +89,7 @@ def forecast(
     *,
     is_gap: bool = False,
 ) -> Forecast:
-    """From two or more rungs in ascending order, each with the scores of two or more seeds.
+    """Predict the score at `target` FLOPs from ascending rungs, with two or more seeds each.
 
     A few rungs cannot fix the curve's shape, the noise or the misfit, and a fit that took its
     best guesses for certain would be far too sure. So every combination on a grid counts by how
@@ -143,7 +144,7 @@ def _curves(logs: Array) -> Array:
 
 @dataclass(frozen=True)
 class Extrapolation:
-    #: Of the largest rung from the others, and what that rung really gave.
+    #: The forecast of the largest rung from the others, and what that rung really gave.
     check: Forecast
     measured: float
     #: None if the check has failed.
@@ -157,7 +158,7 @@ def extrapolate(
     *,
     is_gap: bool = False,
 ) -> Extrapolation:
-    """It takes three rungs, so that the largest can be left out."""
+    """Forecast `target`, if the smaller rungs predict the largest. It takes three rungs."""
     check = forecast(flops[:-1], scores[:-1], flops[-1], is_gap=is_gap)
     measured = math.fsum(scores[-1]) / len(scores[-1])
     passes = check.interval[0] <= measured <= check.interval[1]

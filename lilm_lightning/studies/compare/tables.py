@@ -21,7 +21,7 @@ _UNKNOWN = "-"
 
 
 def short(number: float | None) -> str:
-    """Three digits and a suffix: 262M."""
+    """A number as three digits and a suffix, such as 262M."""
     if number is None:
         return _UNKNOWN
     number = float(f"{number:.3g}")
@@ -41,11 +41,11 @@ def summary_table(comparison: Comparison) -> Table:
     header = ["variant", "seeds", "parameters", "tokens", "FLOPs", "tokens/s"]
     table = [[*header, comparison.metric, "difference", "verdict"]]
     for row in comparison.rows:
-        gap, wanted = row.difference, len(row.scores) + len(row.absences)
+        gap, wanted = row.difference, len(row.scores) + len(row.missing)
         table.append(
             [
                 row.variant.name,
-                f"{len(row.scores)} of {wanted}" if row.absences else str(len(row.scores)),
+                f"{len(row.scores)} of {wanted}" if row.missing else str(len(row.scores)),
                 short(row.parameters),
                 short(row.tokens),
                 f"{row.flops:.2e}" if row.flops else _UNKNOWN,
@@ -62,7 +62,7 @@ def summary_table(comparison: Comparison) -> Table:
 
 
 def _text_columns(comparison: Comparison) -> int:
-    """Those that come before the numbers."""
+    """The number of columns that come before the numbers."""
     return 2 if comparison.is_ladder else 1
 
 
@@ -101,7 +101,7 @@ def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
 
 
 def _once(lines: list[tuple[Row, str]], rungs: Sized) -> list[tuple[str, str]]:
-    """What holds for a variant at every rung is said once."""
+    """Name each line's variant, and merge the lines that hold at every rung."""
     plain = [(row.variant.name, text) for row, text in lines]
     named = [
         line if plain.count(line) >= len(rungs) else (row.variant.title, text)
@@ -169,7 +169,7 @@ def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
 
 
 def _records(comparison: Comparison) -> list[tuple[Row, dict[str, Any]]]:
-    """In a ladder, each of a variant's rows also has what its rungs show together."""
+    """Each row as flat fields. In a ladder, these include the variant's trend and forecast."""
     across = ladder.records(comparison) if comparison.is_ladder else {}
     return [(r, _record(r, comparison) | across.get(r.variant.name, {})) for r in comparison.rows]
 
@@ -180,7 +180,7 @@ def as_json(comparison: Comparison) -> str:
         | {
             "scores": row.scores,
             "runs": {run.seed: str(run.path) for run in row.variant.runs},
-            "missing": [asdict(absence) for absence in row.absences],
+            "missing": [asdict(run) for run in row.missing],
             "trials": [asdict(trial) for trial in row.variant.trials],
         }
         for row, record in _records(comparison)
@@ -189,7 +189,7 @@ def as_json(comparison: Comparison) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escape text that starts like a formula, which a spreadsheet would run."""
     is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
     return f"'{value}" if is_formula else value
 

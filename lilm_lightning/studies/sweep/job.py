@@ -18,13 +18,15 @@ from lilm_lightning.config.launch import fit
 from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
-from lilm_lightning.studies.sweep.trial_dir import SETTLED, TrialDir
+from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES, TrialDir
 from lilm_lightning.studies.sweep.trunks import Trunks
 from lilm_lightning.studies.sweep.variants import require_unchanged
 
 
 @dataclass
 class Job:
+    """Everything that a worker process or a SLURM job needs to train one run."""
+
     title: str
     #: Complete, so that editing a base file does not change a sweep that is under way.
     settings: dict[str, Any]
@@ -36,22 +38,22 @@ class Job:
     devices: int
     nodes: int
 
-    def starting_point(self) -> tuple[int, Path | None]:
-        """The step to go on from, with its own run's folder or another run's checkpoint."""
+    def resume_from(self) -> tuple[int, Path | None]:
+        """The latest step to start from, with its own run's folder or a trunk's checkpoint."""
         points: list[tuple[int, Path | None]] = [(0, None)]
         if run := self.trial_dir.run():
             points += [(step, run.path) for step in run.checkpoints()]
         study, seed = self.trial_dir.path.parents[1], self.settings["seed_everything"]
         return max(points + self.trunks.checkpoints(study, seed), key=lambda point: point[0])
 
-    def lead(self, *, starts_ranks: bool = False) -> int:
+    def run_first_rank(self, *, starts_ranks: bool = False) -> int:
         """Train as the only or the first rank, with the output going to the trial's log."""
         self.trial_dir.path.mkdir(parents=True, exist_ok=True)
         # A run can outlive the sweep that started it. The next sweep's job then waits here.
         with FileLock(self.trial_dir.path / ".job.lock"):
             while self.trial_dir.state() == "running":  # Someone has resumed it by hand.
                 time.sleep(1)
-            if self.trial_dir.state() in SETTLED:
+            if self.trial_dir.state() in FINAL_STATES:
                 return 0
             self.trial_dir.begin_attempt()
             log = os.open(self.trial_dir.log, os.O_WRONLY | os.O_APPEND)
@@ -62,7 +64,7 @@ class Job:
     def train(self, *, starts_ranks: bool = False) -> int:
         try:
             require_unchanged(self.settings, self.identity)
-            _, ckpt_path = self.starting_point()
+            _, ckpt_path = self.resume_from()
             # A checkpoint knows where its weights came from, though they may have moved since.
             start = {"ckpt_path": str(ckpt_path), "model.init_from": None} if ckpt_path else {}
             with config_file(merge([self.settings, start])) as path:
@@ -76,7 +78,7 @@ class Job:
 
 
 def _fit_in_a_new_process(arguments: list[str]) -> int:
-    """Lightning starts the other ranks by repeating the command line, so there must be one."""
+    """Run `fit` as a command, since Lightning starts the other ranks by repeating that."""
     # Signals reach them all as members of this process group.
     signal.signal(signal.SIGINT, lambda *_: None)
     return subprocess.call([sys.executable, "-P", "-m", "lilm_lightning", "fit", *arguments])

@@ -8,7 +8,7 @@ from lilm_lightning.redaction import redact
 
 
 def label(values: dict[str, Any]) -> str:
-    """`lr=0.01, anneal.steps=50`: keys keep their stage, and their section if two end alike."""
+    """Shorten settings to `lr=0.01, anneal.steps=50`. Keys that end alike are kept whole."""
     short = [re.sub(r"^(?:stages\.([^.]+\.))?(?:.*\.)?", r"\1", key) for key in values]
     return ", ".join(
         f"{name if short.count(name) == 1 else key}={shown(key, value)}"
@@ -17,7 +17,7 @@ def label(values: dict[str, Any]) -> str:
 
 
 def shown(key: str, value: Any) -> str:
-    """The key tells whether the value is a secret."""
+    """A setting's value as text, hidden if its key says that it is a secret."""
     (value,) = redact({key: value}).values()
     return _as_text(value)
 

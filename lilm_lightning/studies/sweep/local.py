@@ -31,7 +31,7 @@ class LocalRun:
     gpus: list[str]
     is_stopping: bool = False
 
-    def ending(self) -> str | None:
+    def poll(self) -> str | None:
         if (code := self.process.exitcode) is None:
             return None
         if code == -signal.SIGKILL:
@@ -72,7 +72,7 @@ class LocalRunner:
 
     def start(self, job: Job) -> LocalRun:
         environment = {k: v for k, v in os.environ.items() if k not in _HIDDEN_VARIABLES}
-        self._runs = [run for run in self._runs if run.ending() is None]
+        self._runs = [run for run in self._runs if run.poll() is None]
         gpus = []
         if self.jobs > 1:
             threads = max(1, torch.get_num_threads() // (self.jobs * job.devices))
@@ -88,11 +88,11 @@ class LocalRunner:
         return self._runs[-1]
 
     def queue_behind(self, job: Job, leader: Job) -> None:
-        """Nothing starts here without the sweep."""
+        """Do nothing, since no local job starts without the sweep."""
 
 
 def _start_servers() -> None:
-    """Runs are forked from a server that has done their imports, which saves seconds each."""
+    """Start the fork server, which does the imports once and so saves each run seconds."""
     multiprocessing.forkserver.set_forkserver_preload([__name__, "torch._dynamo"])
     # Deaf to signals for the whole group, since without them the sweep loses track of its runs.
     for server in (multiprocessing.resource_tracker, multiprocessing.forkserver):
@@ -110,7 +110,7 @@ def visible_gpus() -> list[str]:
 
 
 def least_busy(gpus: Sequence[str], taken: Sequence[Sequence[str]], count: int) -> list[str]:
-    """Runs share a GPU only when there are more of them than GPUs."""
+    """The `count` GPUs that the fewest runs hold."""
     return sorted(gpus, key=lambda gpu: sum(gpu in held for held in taken))[:count]
 
 
@@ -125,6 +125,6 @@ def _work(job: Job, folder: Path, environment: dict[str, str]) -> None:
     if (threads := environment.get("OMP_NUM_THREADS", "")).isdigit():
         torch.set_num_threads(int(threads))  # The server read the variable before it was set.
     try:
-        sys.exit(job.lead(starts_ranks=job.devices > 1))
+        sys.exit(job.run_first_rank(starts_ranks=job.devices > 1))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -7,7 +7,7 @@ from lilm_lightning.studies.sweep.variants import CheckedVariant
 
 
 def overview(study: Study, checked: dict[str, list[CheckedVariant]]) -> list[str]:
-    """`checked` has each variant under every choice of its tuned settings that was checked."""
+    """A line for each variant, and the totals. `checked` has each under every tuned choice."""
     seeds = ", ".join(map(str, study.seeds))
     rungs = len({variant.rung.name for variant in study.variants if variant.rung.name})
     count = _counted(len(checked) // max(rungs, 1), "variant")
@@ -47,11 +47,11 @@ def _counted(count: int, thing: str) -> str:
 
 
 def _saving(runs: Sequence[CheckedVariant]) -> str | None:
-    """Each run counts by the share of its FLOPs that it trains itself."""
+    """What shared trunks save, counting each run by the share of FLOPs that it trains itself."""
     ends = {end for run in runs for end in run.course.timeline.ends}
     cost, kept = 0.0, set[tuple[int, str]]()
     pairs = [(run, run.trunks(0, ends)) for run in runs]
-    for run, trunks in sorted(pairs, key=lambda pair: pair[1].turn):
+    for run, trunks in sorted(pairs, key=lambda pair: pair[1].priority):
         start, _ = max(trunks.usable.items() & kept, default=(0, ""))
         kept.update((step, key) for step, key in trunks.kept.items() if step > start)
         cost += 1 - run.cost("flops", start) / run.cost("flops")

@@ -54,7 +54,7 @@ class ParentRun:
             self._run.release()
             link = self._mirror.finish(hurry=status == "KILLED") if self._mirror else None
             self._lock.release()
-        return [_whereabouts(self._folder, link)] if self._mirror else []
+        return [_describe_link(self._folder, link)] if self._mirror else []
 
 
 def send_artifacts(folder: StudyFolder) -> list[str]:
@@ -62,9 +62,9 @@ def send_artifacts(folder: StudyFolder) -> list[str]:
     # The mirror of a running sweep sends them itself.
     if run is None or run.info().tags.get(_TRACKED) != "true" or run.status() == "RUNNING":
         return []
-    return [_whereabouts(folder, Mirror(run).finish(hurry=False))]
+    return [_describe_link(folder, Mirror(run).finish(hurry=False))]
 
 
-def _whereabouts(folder: StudyFolder, link: str | None) -> str:
+def _describe_link(folder: StudyFolder, link: str | None) -> str:
     command = shlex.join(["lightning", "sync", str(folder.path)])
     return f"MLflow: {link}" if link else f"MLflow lacks some of the study. Send it with: {command}"

@@ -1,4 +1,8 @@
-"""Keeping so many jobs going, wherever they run."""
+"""The scheduler of a study's jobs, whether they run here or under SLURM.
+
+A job that shares a trunk with an earlier one waits until that has saved the trunk's last step, or
+has ended without it. As a job waits only for earlier ones, the first can always run.
+"""
 
 import signal
 import sys
@@ -9,7 +13,7 @@ from typing import Protocol
 
 from lilm_lightning.escaping import printable
 from lilm_lightning.studies.sweep.job import Job
-from lilm_lightning.studies.sweep.trial_dir import SETTLED
+from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.studies.sweep.trunks import is_ready
 from lilm_lightning.studies.sweep.variants import Placement
 
@@ -17,8 +21,8 @@ _SECONDS_BETWEEN_REPORTS = 60
 
 
 class Handle(Protocol):
-    def ending(self) -> str | None:
-        """None while the job goes on. Then, how it ended."""
+    def poll(self) -> str | None:
+        """A sentence on how the job ended, or None while it runs."""
 
     def stop(self) -> None:
         """Have the run save and end."""
@@ -43,7 +47,7 @@ class Task:
     should_prune: Callable[[], bool] = lambda: False
     on_end: Callable[[], None] = lambda: None
     #: A search must not draw all its trials, with nothing learnt, while they wait for a trunk.
-    holds_place_while_waiting: bool = False
+    holds_slot_while_waiting: bool = False
     handle: Handle | None = None
     #: The task that trains its trunk.
     leader: "Task | None" = None
@@ -54,21 +58,19 @@ class Interrupted(BaseException):
         self.signal = signal.Signals(number)
 
 
-def tell(*lines: str) -> None:
+def log_progress(*lines: str) -> None:
     for line in lines:
         print(printable(line), file=sys.stderr, flush=True)
 
 
 class Pool:
-    """A task waits only for earlier ones, so the first can always run."""
-
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._unfinished: list[Task] = []
         self._reported_at = time.monotonic()
 
     def run(self, tasks: Iterable[Task]) -> None:
-        """Takes the next task only when there is room, so a search can learn from the last."""
+        """Run all tasks. The next is drawn only when there is room, so that a search can learn."""
         upcoming = iter(tasks)
         try:
             self._fill(upcoming)
@@ -77,20 +79,20 @@ class Pool:
                 self._poll()
                 self._fill(upcoming)
         except BaseException as error:
-            self._wind_down(was_told_to=isinstance(error, Interrupted))
+            self._shut_down(is_interrupted=isinstance(error, Interrupted))
             raise
 
     def _active(self) -> list[tuple[Task, Handle]]:
         return [(task, task.handle) for task in self._unfinished if task.handle]
 
     def _fill(self, upcoming: Iterator[Task]) -> None:
-        def places_taken() -> int:
-            return sum(bool(t.handle) or t.holds_place_while_waiting for t in self._unfinished)
+        def slots_taken() -> int:
+            return sum(bool(t.handle) or t.holds_slot_while_waiting for t in self._unfinished)
 
         for task in list(self._unfinished):
             if not task.handle and len(self._active()) < self._runner.jobs:
                 self._start_unless_waiting(task)
-        while places_taken() < self._runner.jobs and (new := next(upcoming, None)):
+        while slots_taken() < self._runner.jobs and (new := next(upcoming, None)):
             self._unfinished.append(new)
             self._start_unless_waiting(new)
 
@@ -100,30 +102,32 @@ class Pool:
             run = leader.job.trial_dir.run()
             if not (run and is_ready(run, job.trunks.shared_with(leader.job.trunks))):
                 return
-        if job.trial_dir.state() in SETTLED:
+        if job.trial_dir.state() in FINAL_STATES:
             self._unfinished.remove(task)
             task.on_end()
             return
-        step, ckpt_path = job.starting_point()
+        step, ckpt_path = job.resume_from()
         earlier = self._unfinished[: self._unfinished.index(task)]
         shared = {other: job.trunks.shared_with(other.job.trunks) for other in earlier}
         if max(shared.values(), default=0) > step:
             task.leader = max(shared, key=lambda other: shared[other])
             if task.leader is not leader:
                 awaited = f"step {shared[task.leader]} of {task.leader.job.title}"
-                tell(f"{job.title}: waiting for {awaited}")
+                log_progress(f"{job.title}: waiting for {awaited}")
             return
         if ckpt_path:
-            tell(f"{job.title}: {'resuming' if ckpt_path.is_dir() else 'branching'} at step {step}")
+            log_progress(
+                f"{job.title}: {'resuming' if ckpt_path.is_dir() else 'branching'} at step {step}"
+            )
         else:
-            tell(f"{job.title}: starting")
+            log_progress(f"{job.title}: starting")
         task.handle = self._runner.start(job)
 
     def _poll(self) -> None:
         for task, handle in self._active():
-            if (ending := handle.ending()) is not None:
+            if (exit_reason := handle.poll()) is not None:
                 self._unfinished.remove(task)
-                _conclude(task.job, ending)
+                _record_end(task.job, exit_reason)
                 task.on_end()
             elif task.should_prune():
                 task.job.trial_dir.mark_pruned()
@@ -133,36 +137,38 @@ class Pool:
             for task, _ in self._active():
                 _report_progress(task.job)
 
-    def _wind_down(self, *, was_told_to: bool) -> None:
+    def _shut_down(self, *, is_interrupted: bool) -> None:
         if self._runner.is_detached:
             for task in self._unfinished:
-                if was_told_to and task.leader and not task.handle:
+                if is_interrupted and task.leader and not task.handle:
                     self._runner.queue_behind(task.job, task.leader.job)
-            tell("The submitted jobs go on. The same command finds them again.")
+            log_progress("The submitted jobs go on. The same command finds them again.")
             return
         for _, handle in self._active():
             handle.stop()
         if self._active():
-            tell("Waiting for the runs to save.")
-        while any(handle.ending() is None for _, handle in self._active()):
+            log_progress("Waiting for the runs to save.")
+        while any(handle.poll() is None for _, handle in self._active()):
             time.sleep(self._runner.seconds_between_polls)
 
 
 def _report_progress(job: Job) -> None:
     if losses := job.trial_dir.curve("train/loss"):
         step = max(losses)
-        tell(f"{job.title}: step {step}/{job.steps}, loss {losses[step]:.3f}")
+        log_progress(f"{job.title}: step {step}/{job.steps}, loss {losses[step]:.3f}")
 
 
-def _conclude(job: Job, ending: str) -> None:
+def _record_end(job: Job, exit_reason: str) -> None:
     trial_dir = job.trial_dir
-    if trial_dir.state() not in SETTLED and not trial_dir.failure():
-        trial_dir.record_failure(ending)
+    if trial_dir.state() not in FINAL_STATES and not trial_dir.failure():
+        trial_dir.record_failure(exit_reason)
     state = trial_dir.state()
     if state == "finished":
         loss = trial_dir.score("val/loss")
-        tell(f"{job.title}: finished" + (f", val/loss {loss:.4f}" if loss is not None else ""))
+        log_progress(
+            f"{job.title}: finished" + (f", val/loss {loss:.4f}" if loss is not None else "")
+        )
     elif state == "pruned":
-        tell(f"{job.title}: pruned")
+        log_progress(f"{job.title}: pruned")
     else:
-        tell(f"{job.title}: {state}. {trial_dir.problem()} See {trial_dir.log}")
+        log_progress(f"{job.title}: {state}. {trial_dir.problem()} See {trial_dir.log}")

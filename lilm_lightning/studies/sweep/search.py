@@ -7,7 +7,7 @@ from typing import Any
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.job import Job
-from lilm_lightning.studies.sweep.pool import Task, tell
+from lilm_lightning.studies.sweep.pool import Task, log_progress
 from lilm_lightning.studies.sweep.study import Range, Search, Settings, Space
 from lilm_lightning.studies.sweep.tuning import Tuner
 from lilm_lightning.studies.sweep.variants import ChangedDuringSweep
@@ -44,7 +44,7 @@ class Searcher(Tuner):
         first = {key: values[0] for key, values in ends.items()}
         return [first, *(first | {key: v} for key, values in ends.items() for v in values[1:])]
 
-    def can_recall(self, choice: Settings) -> bool:
+    def can_reuse(self, choice: Settings) -> bool:
         return set(choice) == set(self.space) and all(
             _holds(values, choice[key]) for key, values in self.space.items()
         )
@@ -53,23 +53,23 @@ class Searcher(Tuner):
         study = self._new_study()
         tried: list[Settings] = []
         idle_draws = 0
-        while len(tried) < max(self._search.trials, len(self.recalled)):
-            if len(tried) < len(self.recalled):
-                study.enqueue_trial(self._encoded(self.recalled[len(tried)]))
+        while len(tried) < max(self._search.trials, len(self.earlier_choices)):
+            if len(tried) < len(self.earlier_choices):
+                study.enqueue_trial(self._encoded(self.earlier_choices[len(tried)]))
             trial = study.ask(self._distributions)
-            choice = (self.recalled[len(tried) :] or [self._decoded(trial.params)])[0]
+            choice = (self.earlier_choices[len(tried) :] or [self._decoded(trial.params)])[0]
             if job := None if choice in tried else self._job_if_possible(choice):
                 tried.append(choice)
                 idle_draws = 0
-                watch = _Watch(trial, job, self.metric)
-                prune = watch.should_prune if self._search.prune else lambda: False
-                on_end = partial(self._conclude, study, watch)
-                yield Task(job, prune, on_end, holds_place_while_waiting=True)
+                reporter = _TrialReporter(trial, job, self.metric)
+                prune = reporter.should_prune if self._search.prune else lambda: False
+                on_end = partial(self._report_result, study, reporter)
+                yield Task(job, prune, on_end, holds_slot_while_waiting=True)
                 continue
             # Pruned trials rank last, which steers the sampler elsewhere.
             study.tell(trial, state=TrialState.PRUNED)
             if (idle_draws := idle_draws + 1) > _MOST_IDLE_DRAWS:
-                tell(f"The search finds no new values after {len(tried)} trials.")
+                log_progress(f"The search finds no new values after {len(tried)} trials.")
                 return
 
     def _new_study(self) -> optuna.Study:
@@ -77,27 +77,27 @@ class Searcher(Tuner):
         return optuna.create_study(
             # Another seed for a search that goes on, or it would draw its first trials again.
             sampler=optuna.samplers.TPESampler(
-                seed=len(self.recalled), n_startup_trials=min(10, self._search.trials // 2)
+                seed=len(self.earlier_choices), n_startup_trials=min(10, self._search.trials // 2)
             ),
             pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _PROGRESS_BEFORE_PRUNING),
         )
 
     def _job_if_possible(self, choice: Settings) -> Job | None:
         try:
-            return self._enter(choice)
+            return self._add_trial(choice)
         except ChangedDuringSweep:
             raise
         except UserError as problem:
-            tell(f"Skipping an impossible trial. {str(problem).splitlines()[0]}")
+            log_progress(f"Skipping an impossible trial. {str(problem).splitlines()[0]}")
             return None
 
-    def _conclude(self, study: optuna.Study, watch: "_Watch") -> None:
-        watch.report()
-        if (score := watch.trial_dir.score(self.metric)) is not None:
-            study.tell(watch.trial, score)
+    def _report_result(self, study: optuna.Study, reporter: "_TrialReporter") -> None:
+        reporter.report()
+        if (score := reporter.trial_dir.score(self.metric)) is not None:
+            study.tell(reporter.trial, score)
         else:
-            has_crashed = watch.trial_dir.state() == "crashed"
-            study.tell(watch.trial, state=TrialState.FAIL if has_crashed else TrialState.PRUNED)
+            has_crashed = reporter.trial_dir.state() == "crashed"
+            study.tell(reporter.trial, state=TrialState.FAIL if has_crashed else TrialState.PRUNED)
 
     def _encoded(self, choice: Settings) -> Settings:
         return {
@@ -108,7 +108,7 @@ class Searcher(Tuner):
         return {key: _decoded(values, params[key]) for key, values in self.space.items()}
 
 
-class _Watch:
+class _TrialReporter:
     """Passes a run's validations on to its trial."""
 
     def __init__(self, trial: optuna.Trial, job: Job, metric: str) -> None:
@@ -119,7 +119,7 @@ class _Watch:
         self._progress = 0
 
     def report(self) -> bool:
-        """Whether there was news."""
+        """Report the validations since the last call, and say whether there were any."""
         before = self._progress
         for step, value in self.trial_dir.curve(self._metric).items():
             if (progress := step * _WHOLE_RUN // self._steps) > self._progress:

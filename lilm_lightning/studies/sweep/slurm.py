@@ -1,7 +1,8 @@
-"""Running jobs on a SLURM cluster, through submitit."""
+"""Running a study's jobs on a SLURM cluster, through submitit."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,20 +10,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from lilm_lightning.atomic import write_text
-from lilm_lightning.config.checking import check_trainer_for_elsewhere
+from lilm_lightning.config.checking import check_trainer_for_elsewhere, stated_devices
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
-from lilm_lightning.studies.sweep.gpu_request import GpuRequest
 from lilm_lightning.studies.sweep.job import Job
-from lilm_lightning.studies.sweep.trial_dir import SETTLED
+from lilm_lightning.studies.sweep.local import visible_gpus
+from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 
 try:
     import submitit
@@ -67,7 +69,7 @@ class SubmittedRun:
     job: submitit.Job[None]
     queue: Queue | None
 
-    def ending(self) -> str | None:
+    def poll(self) -> str | None:
         if self.job.job_id in self.queue if self.queue is not None else not self.job.done():
             return None
         self.job.paths.submitted_pickle.unlink(missing_ok=True)
@@ -77,7 +79,73 @@ class SubmittedRun:
         self.job.cancel(check=False)
 
 
+class GpuRequest:
+    """How many GPUs a job asks for, given submitit's options. A login node has none to count."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        flags = options | options.get("slurm_additional_parameters", {})
+        self._flags = {
+            str(key).removeprefix("slurm_").replace("_", "-"): str(value)
+            for key, value in flags.items()
+        }
+
+    def devices(self, trainer: Any) -> int:
+        """The devices that a run takes on each node. `trainer` is that section of its settings."""
+        stated, given = stated_devices(trainer.devices), self._given(trainer.num_nodes)
+        if not self._uses_gpus(trainer.accelerator):
+            return stated or 1
+        if stated and given and stated > given:
+            raise UserError(
+                f"trainer.devices is {stated}, but --slurm asks for {given} on a node.\n"
+                "Make them agree, or leave one out."
+            )
+        is_distributed = trainer.strategy != "auto"
+        return stated or given or (self._on_a_node if is_distributed else 1) or 1
+
+    def options(self, accelerator: Any, devices: int) -> dict[str, int]:
+        """The option that asks for GPUs, unless the user's own options do."""
+        is_asked = self._given(1) is not None or "gpus-per-task" in self._flags
+        return {"gpus_per_node": devices} if self._uses_gpus(accelerator) and not is_asked else {}
+
+    def _uses_gpus(self, accelerator: Any) -> bool:
+        if accelerator in (None, "auto"):
+            given = self._given(1)
+            return (self._on_a_node if given is None else given) != 0
+        return str(accelerator) != "cpu"
+
+    def _given(self, nodes: int) -> int | None:
+        for flag, spread_over in (("gpus-per-node", 1), ("gpus", nodes)):
+            if flag in self._flags:
+                return _count(f"gpu:{self._flags[flag]}") // spread_over
+        return _count(self._flags.get("gres", "")) or None
+
+    @cached_property
+    def _on_a_node(self) -> int | None:
+        """The fewest on any GPU node of the partition, 0 if it has none, or None if unknown."""
+        if self._flags.get("cluster") == "local":
+            return len(visible_gpus())
+        if not shutil.which("sinfo"):
+            return None
+        command = ["sinfo", "--all", "--noheader", "--format=%P %G"]
+        answer = subprocess.run(command, capture_output=True, text=True).stdout
+        named = self._flags.get("partition") or os.environ.get("SBATCH_PARTITION")
+        counts = [
+            _count(resources)
+            for name, _, resources in (line.strip().partition(" ") for line in answer.splitlines())
+            if (name.rstrip("*") in named.split(",") if named else name.endswith("*"))
+        ]
+        return min(filter(None, counts), default=0) if counts else None
+
+
+def _count(resources: str) -> int:
+    """The GPUs in a list such as `gpu:a100:4(S:0,1),tmp:10G`."""
+    entries = [entry.split(":") for entry in re.sub(r"\(.*?\)", "", resources).split(",")]
+    return sum(int(e[-1]) if e[-1].isdigit() else 1 for e in entries if e[0] == "gpu")
+
+
 class SlurmRunner:
+    """Submits each run as a job. A job that an earlier sweep submitted is found by its id."""
+
     is_detached = True
 
     def __init__(self, options: list[str], jobs: int | None, *, is_search: bool) -> None:
@@ -138,7 +206,7 @@ class SlurmRunner:
 
 @contextmanager
 def _secrets_in_the_environment(job: Job, options: dict[str, Any]) -> Iterator[Job]:
-    """submitit stores the job and its script in the study's folder, and SLURM the environment."""
+    """Pass secrets by the environment, since submitit stores the job in the study's folder."""
     hidden = {}
     if redact(job.settings) != job.settings:
         hidden[_SETTINGS_VARIABLE] = json.dumps(job.settings)
@@ -198,5 +266,5 @@ def _work(job: Job, folder: Path) -> None:
             sys.exit(1)
         job.settings = json.loads(os.environ.pop(_SETTINGS_VARIABLE))
     if submitit.JobEnvironment().global_rank == 0:
-        sys.exit(job.lead())
-    sys.exit(0 if job.trial_dir.state() in SETTLED else job.train())
+        sys.exit(job.run_first_rank())
+    sys.exit(0 if job.trial_dir.state() in FINAL_STATES else job.train())

@@ -4,8 +4,6 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lilm_lightning.studies.sweep.rungs import Rung, off_rung
-
 Settings = dict[str, Any]
 
 # Values are tuned on a seed of their own. On a compared seed, the luckiest would be chosen.
@@ -14,7 +12,7 @@ TUNING_SEED = 1_000_000
 
 @dataclass(frozen=True)
 class Range:
-    """Whole numbers if both ends are, unless the setting takes fractions."""
+    """An interval to search: of integers if both ends are and the setting takes no fractions."""
 
     low: float
     high: float
@@ -22,6 +20,24 @@ class Range:
 
 
 Space = dict[str, list[Any] | Range]
+
+
+@dataclass
+class Rung:
+    """One size of a ladder. A study without a ladder has one rung, without a name."""
+
+    name: str = ""
+    settings: Settings = field(default_factory=dict)
+    #: Values to try in place of the study's. None if it takes an earlier rung's choice.
+    tune: Settings | None = field(default_factory=dict)
+
+
+def at_rung(name: str, rung: str) -> str:
+    return f"{name} at {rung}" if rung else name
+
+
+def off_rung(name: str, rung: str) -> str:
+    return name.removesuffix(at_rung("", rung))
 
 
 @dataclass
@@ -64,6 +80,7 @@ class Study:
         return next(other for other in self.variants if other.rung == variant.rung)
 
     def layers_of(self, variant: Variant) -> list[Settings]:
+        """The layers that make a variant's settings, from the lowest."""
         bases, own, rung = self.layers[: self.bases], self.layers[self.bases :], variant.rung
         if (size := rung.settings.get("size")) is None:
             return [*self.layers, rung.settings, variant.overrides]

@@ -1,4 +1,8 @@
-"""Reading and checking a study's YAML file."""
+"""Reading and checking a study's YAML file.
+
+Named variants, the grid and the ladder multiply into one flat list of `Variant`s. A key that two of
+them set, or that is both set and tuned, is refused.
+"""
 
 import itertools
 import json
@@ -12,15 +16,16 @@ from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.studies.sweep.labels import label, numbered, shown
-from lilm_lightning.studies.sweep.rungs import at_rung, read_rungs
 from lilm_lightning.studies.sweep.study import (
     TUNING_SEED,
     Range,
+    Rung,
     Search,
     Settings,
     Space,
     Study,
     Variant,
+    at_rung,
     combinations,
     dotted_keys,
 )
@@ -30,6 +35,7 @@ _KEYS = (
     *("equal", "tune", "search"),
 )
 _SEARCH_KEYS = ("trials", "space", "prune")
+_LADDER_FORMS = "Give sizes, as in `ladder: [2, 4, 8]`, or for each rung a name and its settings."
 
 
 def read_study(path: Path) -> Study:
@@ -85,6 +91,14 @@ def _require_known(content: Settings, known: Iterable[str], what: str) -> None:
             raise UserError(f"{what} has no key {key}.\n{hint}")
 
 
+def _require_name(name: Any, kind: str) -> None:
+    if isinstance(name, bool) or name is None or not str(name).strip():
+        raise UserError(
+            f"YAML reads a {kind}'s name as {json.dumps(name)}.\n"
+            "Put names such as on, off, yes, no and null in quotes."
+        )
+
+
 def _mapping(content: Settings, key: Any) -> Settings:
     value = content.get(key)
     if value is not None and not isinstance(value, dict):
@@ -132,7 +146,7 @@ def _choices(key: str, values: Any) -> list[Any]:
 
 
 def _is_exponent(value: Any) -> bool:
-    """YAML 1.1 reads 1e-3 as text."""
+    """Whether it is a number such as 1e-3, which YAML 1.1 reads as text."""
     return isinstance(value, str) and "e" in value.lower() and math.isfinite(_number(value))
 
 
@@ -182,11 +196,7 @@ def _search(content: Settings) -> tuple[Search | None, Space]:
 def _named_variants(content: Settings, space: Space, is_search: bool) -> list[Variant]:
     named, variants = _mapping(content, "variants"), []
     for name in named:
-        if isinstance(name, bool) or name is None or not str(name).strip():
-            raise UserError(
-                f"YAML reads a variant's name as {json.dumps(name)}.\n"
-                "Put names such as on, off, yes, no and null in quotes."
-            )
+        _require_name(name, "variant")
         overrides = dict(_mapping(named, name))
         own = _space(_mapping(overrides, "tune"), has_ranges=is_search)
         overrides.pop("tune", None)
@@ -198,9 +208,43 @@ def _named_variants(content: Settings, space: Space, is_search: bool) -> list[Va
     return variants
 
 
+def _rungs(ladder: Any) -> list[Rung]:
+    if ladder is None:
+        return [Rung()]
+    if not isinstance(ladder, list | dict) or not ladder:
+        raise UserError(f"ladder is {ladder!r}.\n{_LADDER_FORMS}")
+    rungs = list(map(_rung, ladder.values() if isinstance(ladder, dict) else ladder))
+    for rung, name in zip(rungs, ladder, strict=True):
+        if isinstance(ladder, list):
+            is_size = list(rung.settings) == ["size"]
+            name = f"size {rung.settings['size']}" if is_size else label(rung.settings) or "base"
+        _require_name(name, "rung")
+        if str(name) in (other.name for other in rungs):
+            raise UserError(f"the ladder has {name} twice.")
+        rung.name = str(name)
+    if rungs[0].tune is None:
+        raise UserError(
+            f"`tune: false` takes the values of an earlier rung, and {rungs[0].name} is the first."
+            "\nPut the smallest rung first, and let it tune."
+        )
+    return rungs
+
+
+def _rung(value: Any) -> Rung:
+    if type(value) is int:
+        return Rung(settings={"size": value})
+    if value is not None and not isinstance(value, dict):
+        raise UserError(f"a rung is {value!r}.\n{_LADDER_FORMS}")
+    settings = dict(value or {})
+    tune = settings.pop("tune", None)
+    if not isinstance(tune, dict | bool | None):
+        raise UserError(f"a rung's tune is {tune!r}.\nGive settings with their values, or false.")
+    return Rung("", settings, tune if isinstance(tune, dict) else None if tune is False else {})
+
+
 def _ladder(content: Settings, space: Space, *, is_search: bool) -> list[Variant]:
-    """Every variant at every rung. A study without a ladder has one rung, without a name."""
-    rungs = read_rungs(content.get("ladder"))
+    """Every variant at every rung."""
+    rungs = _rungs(content.get("ladder"))
     is_tuned = bool(space) or any(rung.tune for rung in rungs)
     variants: list[Variant] = []
     tuned: list[Variant] = []

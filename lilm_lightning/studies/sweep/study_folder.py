@@ -10,7 +10,7 @@ from lilm_lightning.atomic import write_text
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.studies.sweep import format_1
+from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.trial_dir import TrialDir
 
 FORMAT = 2
@@ -24,7 +24,7 @@ class Entry:
     """A run that the study asks for."""
 
     seed: int
-    #: Of its `TrialDir`, from the study's folder.
+    #: The path of its `TrialDir`, relative to the study's folder.
     path: str
     tags: dict[str, str]
     #: The values of the tuned settings.
@@ -71,7 +71,7 @@ class StudyFolder:
             if fields["format"] > FORMAT:
                 raise UserError(f"{self.path} is from a newer lilm_lightning. Upgrade to open it.")
             if fields["format"] == 1:
-                fields = format_1.upgraded(fields, self.path)
+                fields = migrate.upgraded(fields, self.path)
             variants = [
                 VariantEntries(**v | {k: [Entry(**e) for e in v[k]] for k in ("runs", "trials")})
                 for v in fields["variants"]
@@ -89,8 +89,8 @@ class StudyFolder:
     def trial_dir(self, entry: Entry) -> TrialDir:
         return TrialDir(self.path / entry.path, entry.tags)
 
-    def place(self, version: str, title: str, seed: int) -> str:
-        """Where a run belongs. A renamed variant finds its runs under their old name."""
+    def trial_path(self, version: str, title: str, seed: int) -> str:
+        """The folder of a run, within the study's. A renamed variant keeps its old folders."""
         plain = re.sub(r"[^\w.=+]+", "-", title).encode()[:_LONGEST_NAME].decode(errors="ignore")
         name = f"{plain.strip('.-') or 'variant'}-seed-{seed}"
         # A run that was started by hand may have such a name too, but it has no log.

@@ -12,31 +12,31 @@ from types import FrameType
 from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
-from lilm_lightning.studies.sweep.adoption import adoptable
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import label
 from lilm_lightning.studies.sweep.local import STOP_SIGNALS
+from lilm_lightning.studies.sweep.migrate import adoptable
 from lilm_lightning.studies.sweep.overview import overview
 from lilm_lightning.studies.sweep.parent_run import ParentRun
-from lilm_lightning.studies.sweep.pool import Interrupted, Pool, Runner, Task, tell
-from lilm_lightning.studies.sweep.rungs import at_rung
+from lilm_lightning.studies.sweep.pool import Interrupted, Pool, Runner, Task, log_progress
 from lilm_lightning.studies.sweep.study import (
     TUNING_SEED,
     Range,
     Settings,
     Study,
     Variant,
+    at_rung,
     dotted_keys,
 )
 from lilm_lightning.studies.sweep.study_folder import Entry, Index, StudyFolder, VariantEntries
-from lilm_lightning.studies.sweep.trial_dir import SETTLED
+from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.studies.sweep.trunks import TRUNKS_TAG, stored_trunks
 from lilm_lightning.studies.sweep.tuning import Tuner
 from lilm_lightning.studies.sweep.variants import CheckedVariant, VariantChecker, require_unchanged
 
 
 class Sweep:
-    """Once constructed, every variant is checked and its data is prepared. Nothing has run."""
+    """A study that is ready to run. Constructing it checks each variant and prepares its data."""
 
     def __init__(self, study: Study, runner: Runner) -> None:
         self._study, self._runner = study, runner
@@ -102,13 +102,13 @@ class Sweep:
         return overview(self._study, self._checked)
 
     def run(self) -> None:
-        """The parent run must be open."""
+        """Tune, and then train every seed that is missing. The parent run must be open."""
         pool, variants = Pool(self._runner), self._study.variants
         # Listed before any tuning, so that `compare` never finds the runs of an older version.
         jobs = {v.name: self._seed_jobs(v, {}) for v in variants if not v.space}
         for variant in variants:
             if variant.name in self._tuners:
-                self._recall_trials(variant)
+                self._reuse_trials(variant)
         self._save()
         with _stopping_on_signals():
             trials = (task for tuner in self._tuners.values() for task in tuner.tasks())
@@ -116,12 +116,12 @@ class Sweep:
             jobs |= {v.name: self._tuned_jobs(v) for v in variants if v.space}
             self._save()
             queue = list(self._queue(jobs))
-            settled = sum(task.job.trial_dir.state() in SETTLED for task in queue)
-            tell(f"{len(queue)} runs, of which {settled} are done already.")
+            done = sum(task.job.trial_dir.state() in FINAL_STATES for task in queue)
+            log_progress(f"{len(queue)} runs, of which {done} are done already.")
             pool.run(queue)
 
     def _queue(self, jobs: dict[str, list[Job]]) -> Iterator[Task]:
-        """From the cheapest rung and seed by seed, so that a study cut short can be compared."""
+        """Order the runs by the cost of their rung, then by seed, so a partial study compares."""
         rungs: dict[str, list[str]] = {}
         for variant in self._study.variants:
             rungs.setdefault(variant.rung.name, []).append(variant.name)
@@ -130,7 +130,7 @@ class Sweep:
                 yield from _in_order(map(Task, row))
 
     def has_crashes(self) -> bool:
-        """A divergence is a result. A crash, or a variant that cannot be tuned, is not."""
+        """Whether a run crashed or a variant could not be tuned. A divergence is a result."""
         return any(
             not variant.runs
             or "crashed"
@@ -149,8 +149,8 @@ class Sweep:
         if variant.tuned_at:
             entries.notes.append(f"it takes {label(best)} from {variant.tuned_at}.")
         else:
-            entries.notes += tuner.doubts(best)
-        tell(f"{variant.name}: chose {label(best)}")
+            entries.notes += tuner.edge_warnings(best)
+        log_progress(f"{variant.name}: chose {label(best)}")
         return self._seed_jobs(variant, best)
 
     def _seed_jobs(self, variant: Variant, choice: Settings) -> list[Job]:
@@ -170,21 +170,21 @@ class Sweep:
             self._save()
         return self._job(variant, entry)
 
-    def _recall_trials(self, variant: Variant) -> None:
-        """A search goes on from the trials that were made on the variant as it is now."""
+    def _reuse_trials(self, variant: Variant) -> None:
+        """Give a search the earlier trials that were made on the variant as it is now."""
         tuner = self._tuners[variant.name]
         self._entries[variant.name].tuning_metric = tuner.metric
         earlier = [old for other in self._earlier.variants for old in other.trials]
-        for old in {old.path: old for old in earlier if tuner.can_recall(old.choice)}.values():
+        for old in {old.path: old for old in earlier if tuner.can_reuse(old.choice)}.values():
             with suppress(UserError):  # The edited variant may not take that choice.
                 if (entry := self._entry(variant, old.choice, TUNING_SEED)).path == old.path:
                     self._entries[variant.name].trials.append(entry)
-                    tuner.recalled.append(old.choice)
+                    tuner.earlier_choices.append(old.choice)
 
     def _entry(self, variant: Variant, choice: Settings, seed: int) -> Entry:
         checked = self._checker.get(variant, choice)
         title = f"{variant.name} {label(choice)}" if seed == TUNING_SEED else variant.name
-        path = self.folder.place(self._version_folder(variant, checked), title, seed)
+        path = self.folder.trial_path(self._version_folder(variant, checked), title, seed)
         return Entry(seed, path, {"experiment.id": checked.identity.id}, choice)
 
     def _version_folder(self, variant: Variant, checked: CheckedVariant) -> str:
@@ -239,7 +239,7 @@ class Sweep:
 
 
 def _in_order(tasks: Iterable[Task]) -> list[Task]:
-    return sorted(tasks, key=lambda task: task.job.trunks.turn)
+    return sorted(tasks, key=lambda task: task.job.trunks.priority)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from lilm_lightning.studies.sweep.trunks import TRUNKS_TAG
 State = Literal["pending", "running", "interrupted", "finished", "pruned", "diverged", "crashed"]
 
 #: Another attempt would end the same way.
-SETTLED = ("finished", "pruned", "diverged")
+FINAL_STATES = ("finished", "pruned", "diverged")
 FAILED = ("diverged", "crashed")
 _SELF_EXPLAINING = ("UserError", "SharedFailure", "Diverged", "ChangedDuringSweep")
 
@@ -68,7 +68,7 @@ class TrialDir:
         return line if kind in _SELF_EXPLAINING else f"{kind}: {line}"
 
     def record_failure(self, message: str, kind: str = "UserError") -> None:
-        """For what no run.json can tell. Of several ranks, the first to fail has the cause."""
+        """Record a failure that no run.json tells. The first rank to fail has the cause."""
         if not self._failure_path.exists():
             write_text(self._failure_path, json.dumps({"kind": kind, "message": redact(message)}))
 

@@ -1,4 +1,8 @@
-"""Training only once what several runs of a study have in common."""
+"""Trunks: the first stages that several runs of a study have in common, and train only once.
+
+Each run has a key for each step at which a stage ends. Runs with the same key have the same
+checkpoint there, bit for bit, so one can branch from the other's.
+"""
 
 import json
 import math
@@ -14,7 +18,7 @@ TRUNKS_TAG = "study.trunks"
 
 @dataclass
 class Trunks:
-    """A run's first so many steps, each under a key that runs share if they train them alike."""
+    """One run's keys, by step."""
 
     #: The ends of its own stages, where it keeps a checkpoint.
     kept: dict[int, str] = field(default_factory=dict)
@@ -22,12 +26,12 @@ class Trunks:
     usable: dict[int, str] = field(default_factory=dict)
 
     @property
-    def turn(self) -> float:
-        """Short runs go first: a longer one can branch from their stages, but not they from its."""
+    def priority(self) -> float:
+        """The lowest runs first, as a long run can branch from a short one but not the reverse."""
         return max(self.kept, default=math.inf)
 
     def checkpoints(self, study: Path, seed: int) -> list[tuple[int, Path]]:
-        """Those in the study's folder that the run can branch from."""
+        """The checkpoints in the study's folder that the run can branch from, with their steps."""
         return [
             (step, run.checkpoint_path(step))
             for run, kept in (stored_trunks(study, seed) if self.usable else ())
@@ -41,7 +45,7 @@ class Trunks:
 
 
 def is_ready(run: RunFolder, step: int) -> bool:
-    """A branch copies the curves, and a step is validated only after it is saved."""
+    """Whether a step is saved and validated, since a branch copies the curves too."""
     return run.checkpoint_path(step).is_file() and any(
         row.step == step and "val/loss" in row.metrics for row in run.metrics.rows()
     )

@@ -21,20 +21,20 @@ class Tuner:
         self.space = space
         self.metric = "val/bits_per_byte" if "data.tokenizer" in space else "val/loss"
         #: The choices of an earlier sweep to take up again.
-        self.recalled: list[Settings] = []
+        self.earlier_choices: list[Settings] = []
         self._job_for = job_for
         self._trials: list[tuple[Settings, TrialDir]] = []
 
     def choices_to_check(self) -> list[Settings]:
         return combinations(self.space)
 
-    def can_recall(self, choice: Settings) -> bool:
+    def can_reuse(self, choice: Settings) -> bool:
         return False  # Going through the lists finds them all again.
 
     def tasks(self) -> Iterator[Task]:
-        return (Task(self._enter(choice)) for choice in combinations(self.space))
+        return (Task(self._add_trial(choice)) for choice in combinations(self.space))
 
-    def _enter(self, choice: Settings) -> Job:
+    def _add_trial(self, choice: Settings) -> Job:
         job = self._job_for(choice)
         self._trials.append((choice, job.trial_dir))
         return job
@@ -44,7 +44,7 @@ class Tuner:
         scored = [(s, choice) for s, choice in scores if s is not None and math.isfinite(s)]
         return min(scored, key=lambda pair: pair[0])[1] if scored else None
 
-    def doubts(self, best: Settings) -> list[str]:
+    def edge_warnings(self, best: Settings) -> list[str]:
         return [
             f"the best {key}, {shown(key, best[key])}, is at the edge of the values tried. "
             "Widen them."

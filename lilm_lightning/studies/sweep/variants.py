@@ -119,7 +119,7 @@ class VariantChecker:
     def parse(self, variant: Variant, choice: Settings) -> Experiment:
         """The quick half of a check, which touches no data."""
         if (key := repr((variant.name, choice))) not in self._parsed:
-            with _blaming(variant, choice):
+            with _naming_the_variant(variant, choice):
                 self._refuse_ignored(variant, choice)
                 settings = self._merged(variant, choice)
                 experiment = self._parsed[key] = open_experiment(settings)
@@ -137,7 +137,7 @@ class VariantChecker:
                 baseline = self._study.baseline_of(variant)
                 self._budgets[rung] = self._check(baseline, {}, {}).cost(unit)
             checked = self._check(variant, choice, {})
-            with _blaming(variant, choice):
+            with _naming_the_variant(variant, choice):
                 lengths = _lengths(checked, unit, self._budgets.get(rung) or checked.cost(unit))
             if any(checked.resolved.get(name) != length for name, length in lengths.items()):
                 checked = self._check(variant, choice, lengths)
@@ -184,7 +184,7 @@ class VariantChecker:
             limit,
         )
         name, first = self._first_eval_set = self._first_eval_set or (variant.name, eval_set)
-        if not eval_set.is_like(first):
+        if not eval_set.matches(first):
             raise UserError(
                 f"it would be validated on other text than {name}.\n"
                 "Give all variants one data.val under `settings`, and the same limit_val_batches."
@@ -193,7 +193,7 @@ class VariantChecker:
 
     def _check(self, variant: Variant, choice: Settings, lengths: Settings) -> CheckedVariant:
         experiment = self.parse(variant, choice)
-        with _blaming(variant, choice):
+        with _naming_the_variant(variant, choice):
             settings = self._merged(variant, choice, lengths)
             if lengths:
                 experiment = open_experiment(settings)
@@ -260,7 +260,7 @@ def _is_of_a_stage(key: str) -> bool:
 
 
 @contextmanager
-def _blaming(variant: Variant, choice: Settings) -> Iterator[None]:
+def _naming_the_variant(variant: Variant, choice: Settings) -> Iterator[None]:
     try:
         yield
     except UserError as error:
