@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
-from lilm_lightning.studies.compare.curves import whole_curves
+from lilm_lightning.studies.compare.results import whole_curves
 from tests.processes import fit, lightning
 from tests.records import curve, info, only_run
 

@@ -130,7 +130,7 @@ def record_ladder(variants, rungs=(0, 1, 2), *, costs=None, failed=()):
 
     def entry(title, seed, loss, flops, choice, version):
         path = f"{title}-{version}/run-seed-{seed}"
-        tags = {"command": "fit", "study.trunks": "{}", "model.parameters": "1000"}
+        tags = {"command": "fit", "study.run": "s", "model.parameters": "1000"}
         tags["data.epochs.web"] = f"{0.1 * (flops / 1e12) ** 0.5:.4g}"
         info = RunInfo(Path(path).name, tags=tags)
         run = RunFolder.create((folder.path / path).parent, info, {"seed_everything": seed})

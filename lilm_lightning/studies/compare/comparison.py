@@ -50,7 +50,7 @@ class Row:
 
     @property
     def parameters(self) -> int | None:
-        return self.variant.runs[0].count("model.parameters") if self.variant.runs else None
+        return self.variant.runs[0].facts.parameters if self.variant.runs else None
 
     @property
     def tokens(self) -> int | None:
@@ -191,7 +191,7 @@ def differing_settings(rows: Sequence[Row]) -> list[tuple[Row, Settings]]:
 
 def _in_use(run: Run) -> Settings:
     """A run that only scores records a default optimizer and schedule, which trained nothing."""
-    if run.tags.get("command") not in ("test", "validate"):
+    if run.facts.command not in ("test", "validate"):
         return run.settings
     return {key: value for key, value in run.settings.items() if not key.startswith(CLASS_KEYS)}
 

@@ -1,6 +1,5 @@
 """Which metric to rank by, which way is up, and whether the runs were scored alike."""
 
-import json
 import re
 from collections.abc import Sequence
 
@@ -15,7 +14,7 @@ _PER_TOKEN = ("loss", "perplexity")
 
 
 def default_metric(runs: Sequence[Run]) -> str:
-    only_tested = runs and all(run.tags.get("command") == "test" for run in runs)
+    only_tested = runs and all(run.facts.command == "test" for run in runs)
     unit = "loss" if len(_tokenizers(runs)) <= 1 else "bits_per_byte"
     return f"{'test' if only_tested else 'val'}/{unit}"
 
@@ -84,21 +83,21 @@ def can_rank(runs: Sequence[Run], metric: str) -> bool:
 
 
 def _tokenizers(runs: Sequence[Run]) -> set[str | None]:
-    return {run.tags.get("data.tokenizer.fingerprint") for run in runs}
+    return {run.facts.tokenizer_fingerprint for run in runs}
 
 
 def _is_same_text(one: Run, other: Run, split: str, source: list[str], answers: bool) -> bool:
-    def texts(run: Run, kind: str) -> list[str]:
-        by_source = json.loads(run.tags.get(f"data.{split}.{kind}", "{}"))
+    def texts(by_split: dict[str, dict[str, str]]) -> list[str]:
+        by_source = by_split.get(split, {})
         if split == "val" and (source or answers):  # Later stages hold conversations out too.
-            by_source |= json.loads(run.tags.get(f"data.answers.{kind}", "{}"))
+            by_source = by_source | by_split.get("answers", {})
         return sorted(text for name, text in by_source.items() if source in ([], [name]))
 
     ours, theirs = (
         EvalSet(
-            run.tags.get("data.tokenizer.fingerprint"),
-            texts(run, "fingerprint"),
-            texts(run, "text_fingerprint"),
+            run.facts.tokenizer_fingerprint,
+            texts(run.facts.fingerprints),
+            texts(run.facts.text_fingerprints),
             run.settings.get(f"trainer.limit_{split}_batches"),
         )
         for run in (one, other)

@@ -15,7 +15,6 @@ from lilm_lightning.studies.sweep.labels import label, shown
 
 _LOSSES = ("loss", "bits_per_byte")
 _LEAST_GROWTH = 1.1
-_EPOCHS = "data.epochs."
 
 
 @dataclass
@@ -151,8 +150,7 @@ def _repetition(series: Series) -> str:
 
 
 def _epochs(row: Row) -> dict[str, float]:
-    tags = row.variant.runs[0].tags.items()
-    epochs = {k.removeprefix(_EPOCHS): float(v) for k, v in tags if k.startswith(_EPOCHS)}
+    epochs = row.variant.runs[0].facts.epochs
     return {name: count for name, count in epochs.items() if count > 0}
 
 

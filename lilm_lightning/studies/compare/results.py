@@ -1,5 +1,6 @@
 """Reading the runs to compare: those of a study, or any others, sorted into variants."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.studies.compare.curves import whole_curves
+from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.labels import numbered
 from lilm_lightning.studies.sweep.study import Settings, at_rung, off_rung
 from lilm_lightning.studies.sweep.study_file import study_name
@@ -20,8 +21,8 @@ from lilm_lightning.studies.sweep.trial_dir import FAILED
 
 RUNS = Path("runs")
 _STATES = {"RUNNING": "running", "KILLED": "interrupted", "FAILED": "crashed"}
-# A run that only scores has the cost of its weights in these tags.
-_SCORED_COST = {"train/tokens": "scored.tokens", "train/flops": "scored.flops"}
+#: By metric and step.
+Curves = dict[str, dict[int, float]]
 
 
 class Run:
@@ -29,7 +30,7 @@ class Run:
 
     def __init__(self, folder: RunFolder) -> None:
         self.path = folder.path
-        self.tags = folder.info().tags
+        self.facts = folder.facts()
         self.settings = flatten(folder.settings())
         self.seed: int = self.settings["seed_everything"]
         self.curves = whole_curves(folder)
@@ -37,14 +38,45 @@ class Run:
     def final(self, metric: str) -> float | None:
         """The value at the last step. The score of an earlier checkpoint is not the run's."""
         if not (curve := self.curves.get(metric)):
-            return self.count(_SCORED_COST[metric]) if metric in _SCORED_COST else None
+            # A run that only scores has the cost of its weights among its facts.
+            tokens, flops = self.facts.scored_tokens, self.facts.scored_flops
+            return {"train/tokens": tokens, "train/flops": flops}.get(metric)
         if metric in ("perf/tokens_per_second", "perf/mfu"):
             values = list(curve.values())
             return statistics.median(values[1:] or values)  # The first step warms up.
         return curve.get(max(self.curves.get("train/tokens") or curve))
 
-    def count(self, tag: str) -> int | None:
-        return int(self.tags[tag]) if tag in self.tags else None
+
+def whole_curves(run: RunFolder) -> Curves:
+    """A run's metrics from its first step, though its ancestors may have taken the early ones."""
+    curves: Curves = defaultdict(dict)
+    for row in run.metrics.rows():
+        for key, value in row.metrics.items():
+            curves[key][row.step] = value
+    facts, tokens = run.facts(), curves.get("train/tokens", {})
+    parent, start = _branch_point(run)
+    # A run that continues a staged one begins with a copy of its curves.
+    before = whole_curves(parent) if parent and min(tokens, default=0) > start else {}
+    if tokens and facts.flops_per_token:
+        estimated = migrate.flops_curve(tokens, facts.flops_per_token, before, start)
+        curves["train/flops"] = estimated | curves["train/flops"]
+    val = facts.fingerprints.get("val")
+    is_same_text = parent and parent.facts().fingerprints.get("val") == val
+    for key, curve in before.items():
+        if key.startswith("train/") or (key.startswith("val/") and is_same_text):
+            curves[key] = {step: v for step, v in curve.items() if step <= start} | curves[key]
+    return dict(curves)
+
+
+def _branch_point(run: RunFolder) -> tuple[RunFolder | None, int]:
+    """The run that this one branched from, if it is still there, and the step."""
+    facts = run.facts()
+    checkpoint = Path(facts.parent_checkpoint or "")
+    if facts.command != "fit" or not (name := re.fullmatch(r"step-(\d+)", checkpoint.stem)):
+        return None, 0
+    # The folder of the runs may have moved.
+    moved = run.path.resolve().parents[1].joinpath(*checkpoint.parts[-4:])
+    return RunFolder.owning(moved) or RunFolder.owning(checkpoint), int(name[1])
 
 
 @dataclass
@@ -126,7 +158,7 @@ def variants_of_runs(targets: Sequence[str]) -> list[VariantRuns]:
     folders = {run.path.resolve(): run for target in targets for run in _runs_at(target)}.values()
     identities = {run: Identity.of(run.settings(), run.info().tags) for run in folders}
     # Those of a study may differ in nothing but a speed setting.
-    versions = {run: run.info().tags.get("study.version") for run in folders}
+    versions = {run: run.facts().study_version for run in folders}
 
     def is_alike(run: RunFolder, other: RunFolder) -> bool:
         differences = identities[run].differences(identities[other], ignoring=SEED)
@@ -150,8 +182,8 @@ def _runs_at(target: str) -> list[RunFolder]:
         return [run for entry in entries if (run := study.trial_dir(entry).run())]
     for path in (Path(target), RUNS / target):
         runs = [RunFolder(info.parent) for info in path.rglob("run.json")]
-        runs = [run for run in runs if run.info().tags.get("command") != "sweep"]
-        if runs := [run for run in runs if run.info().tags.get("study.stage") != "tuning"]:
+        runs = [run for run in runs if run.facts().command != "sweep"]
+        if runs := [run for run in runs if run.facts().study_stage != "tuning"]:
             return sorted(runs, key=lambda run: run.info().created)
     known = [path.name for folder in (RUNS, RUNS / "studies") for path in folder.glob("*/")]
     hint = suggestion(target, known) or "Give a name from runs/ or runs/studies/, or a folder."
@@ -160,7 +192,7 @@ def _runs_at(target: str) -> list[RunFolder]:
 
 def _name(folder: RunFolder) -> str:
     info = folder.info()
-    return at_rung(info.tags.get("study.variant", info.name), info.tags.get("study.rung", ""))
+    return at_rung(info.facts.study_variant or info.name, info.facts.study_rung or "")
 
 
 def _split_by_name(runs: list[RunFolder]) -> list[list[RunFolder]]:

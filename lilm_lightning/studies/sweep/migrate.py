@@ -1,66 +1,91 @@
-"""Bringing a study's folder from format 1 to today's."""
+"""All that `sweep` and `compare` know of older formats. The rest sees only today's.
 
-import json
+Format 1 named a variant's folder by another hash, and recorded too little to work out today's. So
+its folders are listed as free when the index is loaded, and each goes, for good, to the first
+variant whose runs it proves to hold.
+"""
+
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.config.identity import SEED, Identity
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.sweep.trial_dir import TrialDir
 from lilm_lightning.studies.sweep.variants import CheckedVariant, speed_settings
 
-_LOG_TAIL_BYTES = 8192
+FORMAT = 2
 _ERROR = re.compile(r"^(?:error: |([\w.]*(?:Error|Exception))\b:? ?)(.*)", re.MULTILINE)
 
 
-def upgraded(index: dict[str, Any], study: Path) -> dict[str, Any]:
-    for entry in (e for variant in index["variants"] for e in variant["runs"] + variant["trials"]):
-        data = entry.pop("data")
-        entry["tags"] = {f"data.{split}.fingerprint": json.dumps(data[split]) for split in data}
+def upgrade_index(index: dict[str, Any] | None, study: Path) -> dict[str, Any]:
+    """Bring the content of study.json up to date. A folder without one may be of any format."""
+    index = index or {"format": 1, "variants": []}
+    if index["format"] > FORMAT:
+        raise UserError(f"{study} is from a newer lilm_lightning. Upgrade to open it.")
+    if index["format"] == FORMAT:
+        return index
+    for variant in index["variants"]:
+        for entry in variant["runs"] + variant["trials"]:
+            entry["tags"] = RunFacts(fingerprints=entry.pop("data")).to_tags()
     with suppress(UserError):  # Someone else's study can still be read.
         _record_failures(study)
-    runs = (RunFolder(path.parent) for path in sorted(study.glob("*/*/*/run.json")))
-    old = (run.path.parents[1].name for run in runs if "experiment.id" not in run.info().tags)
-    return index | {"format_1_versions": dict.fromkeys(old)}
+    runs = [RunFolder(path.parent) for path in sorted(study.glob("*/*/*/run.json"))]
+    folders = [run.path.parents[1].name for run in runs if not run.facts().experiment_id]
+    return index | {"format_1_versions": dict.fromkeys(folders)}
 
 
 def _record_failures(study: Path) -> None:
-    """Format 1 told why a run failed only in its log."""
+    """Record why each run failed, which format 1 told only in the log."""
     for log in study.glob("*/*/output.log"):
-        trial_dir = TrialDir(log.parent, {})
+        trial_dir = TrialDir(log.parent)
         if trial_dir.state() in ("finished", "running") or trial_dir.failure():
             continue
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-            errors = _ERROR.findall(file.read().decode(errors="replace"))
-        if errors:
+        if errors := _ERROR.findall(log.read_text(errors="replace")[-8192:]):
             kind, message = errors[-1]
             has_diverged = message.startswith("Training diverged")
             trial_dir.record_failure(message, "Diverged" if has_diverged else kind or "UserError")
 
 
-def adoptable(
-    folders: Collection[Path], name: str, checked: CheckedVariant, keys_of_all: Collection[str]
-) -> Path | None:
-    """The folder of its runs. `keys_of_all` are those that any variant of the study names."""
+def version_folder(
+    study: Path,
+    old_folders: dict[str, str | None],
+    version: str,
+    checked: CheckedVariant,
+    keys_of_all: Collection[str],
+) -> str:
+    """The name of the folder that has a version's runs: its own, or an old one that it takes over.
+
+    `old_folders` is the index's list, which is updated. `keys_of_all` are those that any variant of
+    the study sets.
+    """
+    for folder, owner in old_folders.items():
+        if owner == version:
+            return folder
+    if (study / version).exists():
+        return version
     runs_in = {
-        folder: [run for path in folder.glob("*/") if (run := TrialDir(path, {}).run())]
-        for folder in folders
+        folder: [run for path in (study / folder).glob("*/") if (run := TrialDir(path).run())]
+        for folder, owner in old_folders.items()
+        if owner is None
     }
     # Under another name, it may be that of a variant that differs only in a speed setting.
     for is_renamed, keys in ((False, checked.own_keys), (True, keys_of_all)):
         for folder, runs in runs_in.items():
-            is_named = is_renamed or name in (run.info().tags["study.variant"] for run in runs)
+            is_named = is_renamed or checked.name in (run.facts().study_variant for run in runs)
             if runs and is_named and all(_is_run_of(run, checked, keys) for run in runs):
+                old_folders[folder] = version
                 return folder
-    return None
+    return version
 
 
 def _is_run_of(run: RunFolder, checked: CheckedVariant, keys: Collection[str]) -> bool:
@@ -80,3 +105,16 @@ def _is_run_of(run: RunFolder, checked: CheckedVariant, keys: Collection[str]) -
         asked_for = Checkpoint.find(run.path).settings["trainer"]["precision"]
         return str(asked_for) == str(checked.resolved["trainer.precision"])
     return True
+
+
+def flops_curve(
+    tokens: dict[int, float], flops_per_token: int, parent: dict[str, dict[int, float]], start: int
+) -> dict[int, float]:
+    """The FLOPs by step, which format 1 did not log. The run left `parent`'s curves at `start`."""
+
+    def at_start(metric: str) -> float:
+        counts = {0: 0.0} | parent.get(metric, {})
+        return float(np.interp(start, list(counts), list(counts.values())))
+
+    old_tokens, old_flops = at_start("train/tokens"), at_start("train/flops")
+    return {step: old_flops + (n - old_tokens) * flops_per_token for step, n in tokens.items()}

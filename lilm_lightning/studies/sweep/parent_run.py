@@ -7,11 +7,10 @@ from filelock import FileLock, Timeout
 
 from lilm_lightning.atomic import explain_write_errors, write_text
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.mirror import Mirror
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
 from lilm_lightning.studies.sweep.study_folder import StudyFolder
-
-_TRACKED = "study.uses_mlflow"
 
 
 class ParentRun:
@@ -33,11 +32,11 @@ class ParentRun:
                 raise UserError(f"Another sweep is running {path}.\nWait for it.") from None
         if earlier := self._folder.parent_run():
             earlier.claim()
-        info = RunInfo(name, tags={"command": "sweep", "study": name})
+        info = RunInfo(name, tags=RunFacts(command="sweep", study=name).to_tags())
         settings: dict[str, Any] = {"name": name}
         run = self._run = earlier or RunFolder.create(path.parent, info, settings)
-        was_tracked = run.info().tags.get(_TRACKED) == "true"
-        run.update("RUNNING", {_TRACKED: str(self._use_mlflow).lower()})
+        was_tracked = run.facts().study_uses_mlflow
+        run.update("RUNNING", RunFacts(study_uses_mlflow=self._use_mlflow))
         self.id = run.info().id
         write_text(run.artifacts / "study.yaml", description)
         if self._use_mlflow:
@@ -60,7 +59,7 @@ class ParentRun:
 def send_artifacts(folder: StudyFolder) -> list[str]:
     run = folder.parent_run()
     # The mirror of a running sweep sends them itself.
-    if run is None or run.info().tags.get(_TRACKED) != "true" or run.status() == "RUNNING":
+    if run is None or not run.facts().study_uses_mlflow or run.status() == "RUNNING":
         return []
     return [_describe_link(folder, Mirror(run).finish(hurry=False))]
 

@@ -9,14 +9,12 @@ from typing import Any
 from lilm_lightning.atomic import write_text
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.trial_dir import TrialDir
 
-FORMAT = 2
 _LONGEST_NAME = 60
-# Without its index, a folder may be of either format.
-_NO_INDEX: dict[str, Any] = {"format": 1, "variants": []}
 
 
 @dataclass
@@ -26,6 +24,7 @@ class Entry:
     seed: int
     #: The path of its `TrialDir`, relative to the study's folder.
     path: str
+    #: The facts that its run must have, in their stored form.
     tags: dict[str, str]
     #: The values of the tuned settings.
     choice: dict[str, Any]
@@ -63,15 +62,12 @@ class StudyFolder:
 
     def parent_run(self) -> RunFolder | None:
         runs = RunFolder.named(self.path.parent, self.path.name)
-        return next((run for run in runs[::-1] if run.info().tags.get("command") == "sweep"), None)
+        return next((run for run in runs[::-1] if run.facts().command == "sweep"), None)
 
     def index(self) -> Index:
         try:
-            fields = json.loads(self._index.read_bytes()) if self.exists() else _NO_INDEX
-            if fields["format"] > FORMAT:
-                raise UserError(f"{self.path} is from a newer lilm_lightning. Upgrade to open it.")
-            if fields["format"] == 1:
-                fields = migrate.upgraded(fields, self.path)
+            stored = json.loads(self._index.read_bytes()) if self.exists() else None
+            fields = migrate.upgrade_index(stored, self.path)
             variants = [
                 VariantEntries(**v | {k: [Entry(**e) for e in v[k]] for k in ("runs", "trials")})
                 for v in fields["variants"]
@@ -83,11 +79,11 @@ class StudyFolder:
             ) from error
 
     def save(self, index: Index) -> None:
-        fields = {"format": FORMAT, **redact(asdict(index))}
+        fields = {"format": migrate.FORMAT, **redact(asdict(index))}
         write_text(self._index, json.dumps(fields, indent=1) + "\n")
 
     def trial_dir(self, entry: Entry) -> TrialDir:
-        return TrialDir(self.path / entry.path, entry.tags)
+        return TrialDir(self.path / entry.path, RunFacts.from_tags(entry.tags))
 
     def trial_path(self, version: str, title: str, seed: int) -> str:
         """The folder of a run, within the study's. A renamed variant keeps its old folders."""

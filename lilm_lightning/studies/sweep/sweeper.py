@@ -1,6 +1,5 @@
 """Running a study: check everything, tune each variant, then run it under every seed."""
 
-import json
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,11 +10,12 @@ from types import FrameType
 
 from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.flat_settings import flatten
+from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import label
 from lilm_lightning.studies.sweep.local import STOP_SIGNALS
-from lilm_lightning.studies.sweep.migrate import adoptable
 from lilm_lightning.studies.sweep.overview import overview
 from lilm_lightning.studies.sweep.parent_run import ParentRun
 from lilm_lightning.studies.sweep.pool import Interrupted, Pool, Runner, Task, log_progress
@@ -30,7 +30,7 @@ from lilm_lightning.studies.sweep.study import (
 )
 from lilm_lightning.studies.sweep.study_folder import Entry, Index, StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
-from lilm_lightning.studies.sweep.trunks import TRUNKS_TAG, stored_trunks
+from lilm_lightning.studies.sweep.trunks import stored_trunks
 from lilm_lightning.studies.sweep.tuning import Tuner
 from lilm_lightning.studies.sweep.variants import CheckedVariant, VariantChecker, require_unchanged
 
@@ -185,41 +185,38 @@ class Sweep:
         checked = self._checker.get(variant, choice)
         title = f"{variant.name} {label(choice)}" if seed == TUNING_SEED else variant.name
         path = self.folder.trial_path(self._version_folder(variant, checked), title, seed)
-        return Entry(seed, path, {"experiment.id": checked.identity.id}, choice)
+        return Entry(seed, path, RunFacts(experiment_id=checked.identity.id).to_tags(), choice)
 
     def _version_folder(self, variant: Variant, checked: CheckedVariant) -> str:
         # Variants with equal settings still get runs of their own.
         owners = self._owners.setdefault(checked.version, [])
-        is_new = variant.name not in owners
-        owners += [variant.name] * is_new
+        if variant.name not in owners:
+            owners.append(variant.name)
         copy = owners.index(variant.name)
         version = f"{checked.version}-{copy + 1}" if copy else checked.version
-        old, path = self._earlier.format_1_versions, self.folder.path
-        if is_new and version not in old.values() and not (path / version).exists():
-            free = [path / folder for folder, owner in old.items() if owner is None]
-            keys = {key for first, *_ in self._checked.values() for key in first.own_keys}
-            if found := adoptable(free, variant.name, checked, keys):
-                old[found.name] = version
-        return next((folder for folder, owner in old.items() if owner == version), version)
+        keys = {key for first, *_ in self._checked.values() for key in first.own_keys}
+        old_folders = self._earlier.format_1_versions
+        return migrate.version_folder(self.folder.path, old_folders, version, checked, keys)
 
     def _job(self, variant: Variant, entry: Entry) -> Job:
         checked = self._checker.get(variant, entry.choice)
         self._stage_ends.update(checked.course.timeline.ends)
         trunks = checked.trunks(entry.seed, self._stage_ends)
         trial_dir, is_tuning = self.folder.trial_dir(entry), entry.seed == TUNING_SEED
+        facts = RunFacts(
+            study=self._study.name,
+            study_run=self.parent.id,
+            study_variant=variant.plain_name,
+            study_rung=variant.rung.name or None,
+            study_version=Path(entry.path).parent.name,
+            study_stage="tuning" if is_tuning else "comparison",
+            study_trunks=trunks.kept,
+        )
         own = {
             "name": trial_dir.path.name,
             "seed_everything": entry.seed,
             "trainer.default_root_dir": str(trial_dir.path.parent),
-            "tags": {
-                "study": self._study.name,
-                "study.run": self.parent.id,
-                "study.variant": variant.plain_name,
-                **({"study.rung": variant.rung.name} if variant.rung.name else {}),
-                "study.version": Path(entry.path).parent.name,
-                "study.stage": "tuning" if is_tuning else "comparison",
-                TRUNKS_TAG: json.dumps(trunks.kept),
-            },
+            "tags": facts.to_tags(),
         }
         # A job sees only the devices that it is given, numbered from 0.
         takes_all = str(checked.resolved["trainer.devices"]) in ("auto", "-1")

@@ -1,14 +1,14 @@
 """The folder of one version of a variant under one seed, and what has become of its run."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from lilm_lightning.atomic import explain_write_errors, write_text
 from lilm_lightning.redaction import redact
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.studies.sweep.trunks import TRUNKS_TAG
 
 State = Literal["pending", "running", "interrupted", "finished", "pruned", "diverged", "crashed"]
 
@@ -22,8 +22,8 @@ _SELF_EXPLAINING = ("UserError", "SharedFailure", "Diverged", "ChangedDuringSwee
 class TrialDir:
     #: What `fit` knows as the folder of a name, so runs that are started by hand land here too.
     path: Path
-    #: A run that has another value for one of these tags is not the one that was asked for.
-    tags: dict[str, str]
+    #: A run of another experiment or on other data is not the one that was asked for.
+    expected: RunFacts = field(default_factory=RunFacts)
 
     @property
     def log(self) -> Path:
@@ -36,11 +36,16 @@ class TrialDir:
 
     def run(self) -> RunFolder | None:
         """The newest of the runs that a sweep started."""
-        for run in reversed(RunFolder.named(self.path.parent, self.path.name)):
-            tags = run.info().tags
-            if _is_from_a_sweep(tags) and all(tags.get(k, v) == v for k, v in self.tags.items()):
-                return run
-        return None
+        runs = RunFolder.named(self.path.parent, self.path.name)
+        return next((run for run in reversed(runs) if self._counts(run.facts())), None)
+
+    def _counts(self, facts: RunFacts) -> bool:
+        # Neither a checkpoint nor a config.yaml passes `study_run` on to a run started by hand.
+        if facts.study_run is None:
+            return False
+        ids = {facts.experiment_id, self.expected.experiment_id} - {None}
+        texts = self.expected.fingerprints.items()
+        return len(ids) < 2 and all(facts.fingerprints.get(k, text) == text for k, text in texts)
 
     def state(self) -> State:
         if (self.path / "pruned").exists():
@@ -89,9 +94,3 @@ class TrialDir:
         """The last value of a finished run."""
         curve = self.curve(metric) if self.state() == "finished" else None
         return curve[max(curve)] if curve else None
-
-
-def _is_from_a_sweep(tags: dict[str, str]) -> bool:
-    """Neither a checkpoint nor a config.yaml passes these tags on."""
-    # A sweep of format 1 made a child only by mistake, out of a run that was started by hand.
-    return TRUNKS_TAG in tags or ("study.run" in tags and "parent.checkpoint" not in tags)

@@ -4,16 +4,12 @@ Each run has a key for each step at which a stage ends. Runs with the same key h
 checkpoint there, bit for bit, so one can branch from the other's.
 """
 
-import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lilm_lightning.runs.run_folder import RunFolder
-
-#: A run's `Trunks.kept`, by which later runs find its checkpoints when its variant is long gone.
-TRUNKS_TAG = "study.trunks"
 
 
 @dataclass
@@ -52,7 +48,7 @@ def is_ready(run: RunFolder, step: int) -> bool:
 
 
 def stored_trunks(study: Path, seed: int | str = "*") -> Iterable[tuple[RunFolder, dict[int, str]]]:
+    """Each run in a study's folder with its `Trunks.kept`, even if its variant is long gone."""
     for path in sorted(study.glob(f"*/*-seed-{seed}/*/run.json")):
         run = RunFolder(path.parent)
-        kept = json.loads(run.info().tags.get(TRUNKS_TAG, "{}"))
-        yield run, {int(step): key for step, key in kept.items()}
+        yield run, run.facts().study_trunks or {}

@@ -36,6 +36,9 @@ class ChangedDuringSweep(UserError):
 
 @dataclass
 class CheckedVariant:
+    """A variant, with one choice of its tuned settings, whose data is prepared."""
+
+    name: str
     settings: Settings
     identity: Identity
     #: Every setting, flat and without secrets.
@@ -210,6 +213,7 @@ class VariantChecker:
             for tokens in [stage.tokens_per_step]
         ]
         return CheckedVariant(
+            variant.name,
             settings,
             experiment.identity(),
             flatten(redact(experiment.settings())),
