@@ -133,7 +133,7 @@ def _is_secret_setting(path: tuple[str, ...], value: Any) -> bool:
         return False
     starts = [i + 1 for i, key in enumerate(path) if key in (*_ARGUMENT_SECTIONS, "trainer")]
     if starts:
-        decides_result = "model" in path[: starts[0]]
+        decides_result = "model" in path[: starts[0]] and "trainer" not in path
         is_secret = _is_credential if decides_result else _may_be_credential
         return any(is_secret(name, value) for name in path[starts[0] :])
     is_tag = len(path) > 1 and path[0] == "tags" and path[1] not in _OWN_TAGS
