@@ -2,7 +2,7 @@ import sys
 from pathlib import Path
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.destination import Destination
+from lilm_lightning.runs.mlflow.destination import Destination
 from lilm_lightning.runs.run_folder import RunFolder
 
 
@@ -19,8 +19,8 @@ def command(runs: list[Path], *, checkpoints: bool = False) -> None:
             raise UserError(f"There is no run at {path}. Runs are in runs/<name>/<run>.")
         folders += found
 
-    from lilm_lightning.runs.mlflow_store import connect
-    from lilm_lightning.runs.sending import send_run
+    from lilm_lightning.runs.mlflow.client import connect
+    from lilm_lightning.runs.mlflow.sync import sync
 
     destination, incomplete = Destination.from_environment(), 0
     with destination.explain_errors("record runs"):
@@ -28,8 +28,7 @@ def command(runs: list[Path], *, checkpoints: bool = False) -> None:
     # Oldest first, so that a run's parent is there to be named.
     for folder in sorted(folders, key=_time_of_creation):
         try:
-            wanted = checkpoints or folder.info().uploads_checkpoints
-            receipt = send_run(folder, destination, with_checkpoints=wanted)
+            receipt = sync(folder, checkpoints=checkpoints)
         except UserError as error:  # One damaged run does not keep the others out.
             notes, is_whole = [str(error)], False
         else:

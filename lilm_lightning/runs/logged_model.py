@@ -14,10 +14,10 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-from lilm_lightning.runs.destination import Destination
-from lilm_lightning.runs.mlflow_store import connect, experiment_id, long_timeout
+from lilm_lightning.runs.mlflow.client import connect, experiment_id, long_timeout
+from lilm_lightning.runs.mlflow.destination import Destination
+from lilm_lightning.runs.mlflow.sync import sync
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.runs.sending import send_run
 
 _PACKAGE = "lilm_served"
 _OWN_IMPORT = re.compile(r"^from (lilm_lightning(?:\.\w+)*\.(\w+)) import", re.MULTILINE)
@@ -50,7 +50,7 @@ def log_export(
     destination = Destination.from_environment()
     with destination.explain_errors("log the model"):
         client = connect(destination)
-        run_id = send_run(run, destination).run_id if run else None
+        run_id = sync(run).run_id if run else None
         # mlflow.pyfunc.log_model would log the step's metrics a second time.
         logged = client.create_logged_model(
             experiment_id(client, destination), f"step-{step}{label}", source_run_id=run_id

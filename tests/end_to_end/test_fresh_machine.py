@@ -79,8 +79,8 @@ def test_a_run_goes_on_bit_for_bit_whichever_side_dies_in_mid_upload(server):
             # Neither the training nor its metrics wait for the checkpoint.
             wait_until(lambda: 24 in mlflow_curve(MlflowClient(server.uri), tracked(server)))
             children = psutil.Process(training.pid).children()
-            (mirror,) = (child for child in children if "runs.mirror" in " ".join(child.cmdline()))
-            mirror.send_signal(signal.SIGKILL)
+            (sender,) = (c for c in children if "mlflow.background" in " ".join(c.cmdline()))
+            sender.send_signal(signal.SIGKILL)
             training.kill()
             gateway.cut.set()
         run_id = tracked(server).info.run_id

@@ -107,28 +107,28 @@ def test_after_a_hard_kill_and_a_resume_that_rounds_otherwise_mlflow_has_the_run
         assert mlflow_curve(client, tracked, key) == curve(only_run(), key)
 
 
-def test_the_mirror_outlives_its_terminal(store):
+def test_the_background_sync_outlives_its_terminal(store):
     run = RunFolder.create(Path("runs"), RunInfo("x", tags={"to@say": "a"}), {"name": "x"})
     reader, writer = os.pipe()
-    command = [sys.executable, "-m", "lilm_lightning.runs.mirror", run.path]
+    command = [sys.executable, "-m", "lilm_lightning.runs.mlflow.background", run.path]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": writer}
     os.close(reader)
-    with subprocess.Popen(command, **pipes) as mirror:
+    with subprocess.Popen(command, **pipes) as sender:
         os.close(writer)
         wait_until(lambda: mlflow_runs()[1])
-        mirror.send_signal(signal.SIGHUP)
+        sender.send_signal(signal.SIGHUP)
         run.metrics.append(1, {"a": 1})
         run.update("KILLED")
-        assert b"mlflow ui" in mirror.communicate()[0] and mirror.returncode == 0
+        assert b"mlflow ui" in sender.communicate()[0] and sender.returncode == 0
     assert [(r.info.status, r.data.metrics) for r in mlflow_runs()[1]] == [("KILLED", {"a": 1})]
 
 
 def test_a_trainer_that_is_slow_to_die_is_reported_as_killed(store):
     run = RunFolder.create(Path("runs"), RunInfo("x"), {"name": "x"})
-    command = [sys.executable, "-m", "lilm_lightning.runs.mirror", run.path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as mirror:
+    command = [sys.executable, "-m", "lilm_lightning.runs.mlflow.background", run.path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as sender:
         wait_until(lambda: mlflow_runs()[1])
-        mirror.stdin.close()
+        sender.stdin.close()
         time.sleep(2)
         run.release()
     assert [tracked.info.status for tracked in mlflow_runs()[1]] == ["KILLED"]

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.destination import Destination
+from lilm_lightning.runs.mlflow.sync import sync
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
-from lilm_lightning.runs.upload import Upload
 from tests.records import mlflow_curve, mlflow_runs
 
 
@@ -44,15 +43,14 @@ def test_a_run_without_a_writer_counts_as_killed():
     assert RunFolder(run.path).status() == "KILLED"
 
 
-def test_uploads_past_mlflows_limits_arrive_whole_and_once(store):
+def test_uploads_past_mlflows_limits_arrive_whole_and_once(store, command):
     run = new_run(long="é" * 7000, many={f"k{n}": n for n in range(150)})
     for step in range(700):
         run.metrics.append(step, {"a": step, "b": math.nan})
-    destination = Destination(f"sqlite:///{Path('mlflow.db').resolve()}", "lilm")
-    Upload(run, destination).send_news()
+    sync(run)
     run.metrics.append(700, {"a": 700})
     run.update("FINISHED")
-    Upload(run, destination).send_news()
+    sync(run)
     client, (found,) = mlflow_runs()
     assert found.data.params["long"] + found.data.params["long.part2"] == "é" * 7000
     assert found.data.params["many.k149"] == "149"

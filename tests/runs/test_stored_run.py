@@ -11,11 +11,10 @@ import torch
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.destination import Destination
-from lilm_lightning.runs.lookup import catch_up, fetch_newest_run, folder_of_mlflow_run
+from lilm_lightning.runs.mlflow.fetch import catch_up, fetch_newest_run, folder_of_mlflow_run
+from lilm_lightning.runs.mlflow.stored_run import StoredRun
+from lilm_lightning.runs.mlflow.sync import sync
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
-from lilm_lightning.runs.sending import send_run
-from lilm_lightning.runs.stored_run import StoredRun
 from tests.processes import free_port
 from tests.records import mlflow_curve, mlflow_runs
 
@@ -36,10 +35,6 @@ def save(run, *steps, **settings):
         run.checkpoint_path(step).parent.mkdir(exist_ok=True)
         content = {"weights": torch.full([999], step), "experiment": {"settings": settings}}
         torch.save(content, run.checkpoint_path(step))
-
-
-def send(run):
-    return send_run(run, Destination.from_environment(), with_checkpoints=True)
 
 
 def stored(pattern="*.ckpt"):
@@ -64,8 +59,8 @@ def test_a_run_moves_between_machines_with_one_retention_and_one_mlflow_run(monk
     first = new_run(1, 2, 3)
     (first.path / "kept").mkdir()
     (first.path / "kept" / "step-0000001").touch()
-    run_id = send(first).run_id
-    send(first)
+    run_id = sync(first).run_id
+    sync(first)
     assert stored_steps() == [1, 2, 3] and len(stored("*.zip")) == 2
     shutil.move("first", "lost")
 
@@ -82,17 +77,17 @@ def test_a_run_moves_between_machines_with_one_retention_and_one_mlflow_run(monk
     second.rewind(3)
     save(second, 4)
     second.discard_checkpoint(2)
-    assert send(second).run_id == run_id and stored_steps() == [1, 3, 4]
+    assert sync(second).run_id == run_id and stored_steps() == [1, 3, 4]
 
     monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
     shutil.move("lost", "first")
-    send(first)
+    sync(first)
     assert stored_steps() == [1, 3, 4]
     catch_up(first)
     assert max(first.checkpoints()) == 4 and first.metrics.latest() == {"train/loss": 1 / 4}
     first.rewind(4)
     save(first, 5)
-    assert send(first).run_id == run_id
+    assert sync(first).run_id == run_id
     client, (tracked,) = mlflow_runs()
     assert list(mlflow_curve(client, tracked)) == [1, 2, 3, 4, 5]
 
@@ -118,7 +113,7 @@ def test_a_failure_at_any_point_leaves_a_whole_checkpoint_to_go_on_from(monkeypa
         pass
 
     run = new_run(1)
-    send(run)
+    sync(run)
     calls_left = 0
 
     def failing(method):
@@ -143,12 +138,12 @@ def test_a_failure_at_any_point_leaves_a_whole_checkpoint_to_go_on_from(monkeypa
         run.discard_checkpoint(step - 1)
         calls_left = step - 2
         with suppress(Killed):
-            send(run)
+            sync(run)
         was_killed, calls_left = calls_left < 0, -1
         ((found, path),) = fetch(f"machine-{step}").checkpoints().items()
         assert torch.load(path)["weights"][0] == found
         reached.append(step - found)
-        assert send(run).is_whole and stored_steps() == [step]
+        assert sync(run).is_whole and stored_steps() == [step]
         if not was_killed:
             break
     assert reached[:2] == [1, 1] and set(reached[2:]) == {0}
@@ -166,35 +161,35 @@ def test_a_checkpoint_that_is_pruned_on_its_way_still_arrives(monkeypatch):
         log_artifact(store, path, *more)
 
     monkeypatch.setattr(LocalArtifactRepository, "log_artifact", slow)
-    assert send(run).is_whole
+    assert sync(run).is_whole
     assert seen == [[], [1], [2], [3]] and stored_steps() == run.saved_steps() == [4]
 
 
 def test_a_step_that_is_saved_again_is_sent_again_but_not_over_the_first(monkeypatch):
     run = new_run(1)
-    send(run)
+    sync(run)
     (first,) = stored()
     run.checkpoint_path(1).touch()
-    assert send(run).is_whole and stored() == [first]
+    assert sync(run).is_whole and stored() == [first]
     save(run, 1, validated=True)
     with monkeypatch.context() as patch:
         patch.setattr(StoredRun, "add_record", lambda *_: 1 / 0)
-        assert not send(run).is_whole
+        assert not sync(run).is_whole
     assert fetch().checkpoint_path(1).read_bytes() == first.read_bytes()
-    assert send(run).is_whole and len(stored()) == 1
+    assert sync(run).is_whole and len(stored()) == 1
     assert fetch("third").checkpoint_path(1).read_bytes() == run.checkpoint_path(1).read_bytes()
 
 
 def test_damage_in_the_store_falls_back_and_is_mended_by_the_resumed_run():
     run = new_run(1, 2)
     run.update("FINISHED")
-    send(run)
+    sync(run)
     flip_a_bit(stored()[1])
     second = fetch()
     assert list(second.checkpoints()) == [1] and second.status() == "KILLED"
     second.rewind(1)
     save(second, 2)
-    send(second)
+    sync(second)
     assert list(fetch("third").checkpoints()) == [2]
     flip_a_bit(stored("*.zip")[-1])
     assert fetch("fourth").checkpoints()
@@ -209,7 +204,7 @@ def test_damage_in_the_store_falls_back_and_is_mended_by_the_resumed_run():
 
 
 def test_a_download_that_fails_is_not_taken_for_damage(monkeypatch):
-    send(new_run(1, 2))
+    sync(new_run(1, 2))
     download = LocalArtifactRepository.download_artifacts
 
     def cut_off(store, name, folder):
@@ -224,12 +219,12 @@ def test_a_download_that_fails_is_not_taken_for_damage(monkeypatch):
 
 def test_a_damaged_checkpoint_and_one_with_a_secret_stay_here():
     run = new_run(1)
-    send(run)
+    sync(run)
     save(run, 2, data={"train": "http://SECRET@host/a"})
     save(run, 3)
     flip_a_bit(run.checkpoint_path(3))
     run.discard_checkpoint(1)
-    notes = " ".join(send(run).notes)
+    notes = " ".join(sync(run).notes)
     assert "is damaged" in notes and "may hold a secret" in notes and stored_steps() == [1]
 
 
@@ -237,19 +232,19 @@ def test_a_fetched_copy_of_a_live_run_adds_scores_and_changes_nothing_else():
     run = new_run(1)
     trainer = RunFolder(run.path)
     trainer.claim()
-    send(run)
+    sync(run)
     copy = fetch()
     save(run, 2)
-    send(run)
+    sync(run)
     copy.metrics.append(1, {"eval/task": 7})
-    send(copy)
+    sync(copy)
     (tracked,) = mlflow_runs()[1]
     assert tracked.info.status == "RUNNING" and stored_steps() == [1, 2]
     assert tracked.data.metrics == fetch().metrics.latest() == {"train/loss": 0.5, "eval/task": 7}
 
 
 def test_ranks_that_ask_at_once_fetch_once(capfd):
-    send(new_run(1, 2))
+    sync(new_run(1, 2))
     with ThreadPoolExecutor(4) as pool:
         folders = list(pool.map(lambda _: fetch(), range(4)))
     assert {tuple(folder.checkpoints()) for folder in folders} == {(2,)}
@@ -261,7 +256,7 @@ def test_ranks_that_ask_at_once_fetch_once(capfd):
 def test_the_newest_trained_run_of_the_name_is_found_or_the_search_fails(monkeypatch):
     assert fetch() is None
     runs = [new_run(1), new_run(2), new_run(), new_run(3, name="other")]
-    ids = [send(run).run_id for run in runs]
+    ids = [sync(run).run_id for run in runs]
     assert fetch().path.name == runs[1].path.name
     shutil.rmtree("first")
     with pytest.raises(UserError, match="none was uploaded"):

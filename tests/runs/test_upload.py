@@ -5,6 +5,7 @@ import math
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -15,11 +16,12 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs import curve_upload
-from lilm_lightning.runs.destination import Destination
-from lilm_lightning.runs.mlflow_store import connect, experiment_id
+from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.mlflow import curves
+from lilm_lightning.runs.mlflow.client import connect, experiment_id
+from lilm_lightning.runs.mlflow.destination import Destination
+from lilm_lightning.runs.mlflow.sync import sync
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
-from lilm_lightning.runs.sending import send_run
 from tests.records import mlflow_curve, mlflow_runs
 
 pytestmark = pytest.mark.usefixtures("store", "command")
@@ -30,7 +32,7 @@ def new_run(tags=None, **settings):
 
 
 def send(run):
-    receipt = send_run(run, Destination.from_environment())
+    receipt = sync(run)
     client = mlflow_runs()[0]
     return receipt, client, client.get_run(receipt.run_id)
 
@@ -63,7 +65,7 @@ def test_names_and_values_that_mlflow_would_refuse_arrive_in_another_form():
     assert sorted(tracked.data.params.values()) == ["1", "2", "3", "x"]
     assert sorted(tracked.data.metrics.values())[:5] == [1, 2, 3, 4, 5]
 
-    run.update("FINISHED", {"long": "short"})
+    run.update("FINISHED", RunFacts(labels={"long": "short"}))
     tracked = send(run)[2]
     assert tracked.data.tags["long"] == "short" and "long.part2" not in tracked.data.tags
     assert len(mlflow_curve(client, tracked, "inf")) == len(mlflow_runs()[1]) == 1
@@ -113,6 +115,19 @@ def test_an_artifact_store_that_cannot_be_written_keeps_only_files_out(command):
     assert arrived == ["a.txt", "config.yaml"]
 
 
+def test_a_run_is_left_to_the_process_that_is_sending_it():
+    run = new_run()
+    with run.lock("sync"), ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="Another"):
+        pool.submit(sync, run).result()
+    first = sync(run)
+    train(run, [1])
+    with run.lock("sync"), ThreadPoolExecutor(1) as pool:
+        second = pool.submit(sync, run).result()
+    assert second.run_id == first.run_id and "still sending" in second.notes[0]
+    (tracked,) = mlflow_runs()[1]
+    assert tracked.info.status == "RUNNING" and not tracked.data.metrics
+
+
 def test_a_damaged_run_does_not_keep_the_others_out(command):
     damaged, sound = new_run(), new_run()
     (damaged.path / "run.json").write_text("{")
@@ -141,7 +156,7 @@ def test_secrets_in_a_folder_of_format_1_do_not_reach_mlflow():
 @pytest.mark.parametrize("can_delete", [True, False])
 def test_after_a_kill_and_a_resume_the_values_are_the_runs_own(monkeypatch, can_delete, end):
     if not can_delete:
-        monkeypatch.setattr(curve_upload, "delete_points", lambda *_: False)
+        monkeypatch.setattr(curves, "delete_points", lambda *_: False)
     run = new_run()
     train(run, range(1, 7))
     run.metrics.append(6, {"val/loss": 9})
@@ -184,11 +199,11 @@ def test_an_old_copy_of_a_folder_undoes_nothing_and_one_that_goes_on_gets_its_ow
     assert send(run)[2].data.metrics["eval/task"] == 7
 
 
-def test_an_unreachable_server_is_an_error_in_plain_words():
+def test_an_unreachable_server_is_an_error_in_plain_words(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as closed:
-        uri = f"http://SECRET@127.0.0.1:{closed.server_port}"
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://SECRET@127.0.0.1:{closed.server_port}")
     with pytest.raises(UserError, match="Cannot record") as raised:
-        send_run(new_run(), Destination(uri, "lilm"))
+        sync(new_run())
     assert "SECRET" not in str(raised.value)
 
 

@@ -16,7 +16,7 @@ from lilm_lightning.errors import SharedFailure, UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.flat_settings import flatten
-from lilm_lightning.runs.mirror import Mirror
+from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.runs.provenance import software_tags
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
 from lilm_lightning.training.hardware import hardware_tags
@@ -62,7 +62,7 @@ class Recorder(Callback):
         self.plan: RunPlan | None = None
         self.run: RunFolder | None = None
         self._run_id = ""
-        self._mirror: Mirror | None = None
+        self._sync: BackgroundSync | None = None
         self._trainer: Trainer | None = None
         self._info: RunInfo | None = None
         self._is_scoring_batches = False
@@ -137,7 +137,7 @@ class Recorder(Callback):
                 _copy_curves(plan.curves_from, run, plan.first_step)
         self.run, self._run_id = run, run.info().id
         if plan.use_mlflow:
-            self._mirror = Mirror(run)
+            self._sync = BackgroundSync(run)
         for logger in trainer.loggers:
             logger.log_hyperparams(flatten(redact(plan.settings)))
         return run.path
@@ -175,7 +175,7 @@ class Recorder(Callback):
             self.run.update(status, error=error)
         finally:
             self.run.release()
-            link = self._mirror.finish(hurry=status != "FINISHED") if self._mirror else None
+            link = self._sync.finish(hurry=status != "FINISHED") if self._sync else None
         return link
 
 

@@ -1,4 +1,8 @@
-"""The MLflow run of a run folder."""
+"""The MLflow run of a run folder, which is found by the folder's id in a tag.
+
+Several copies of a folder may exist. The times of their resumes tell which one is ahead, and only
+that one may change the MLflow run.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,8 +13,9 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
-from lilm_lightning.runs.destination import Destination, describe_failure
-from lilm_lightning.runs.mlflow_store import connect, experiment_id
+from lilm_lightning.errors import UserError
+from lilm_lightning.runs.mlflow.client import connect, experiment_id
+from lilm_lightning.runs.mlflow.destination import Destination, describe_failure
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 
 ID_TAG = "lilm.run"
@@ -22,7 +27,7 @@ _RESUMES_IN_A_TAG = 300
 
 
 class Standing(IntEnum):
-    """Of a folder toward an MLflow run, which a copy of the folder may have written to since."""
+    """How a folder stands to an MLflow run, which a copy of it may have written to since."""
 
     DIVERGED = 0
     BEHIND = 1
@@ -46,7 +51,9 @@ def identifying_tags(info: RunInfo) -> dict[str, str]:
 
 
 class TrackedRun:
-    def __init__(self, folder: RunFolder, destination: Destination) -> None:
+    def __init__(
+        self, folder: RunFolder, destination: Destination, may_create: bool = True
+    ) -> None:
         self.folder = folder
         self.client = connect(destination)
         #: For the user: what MLflow lacks, or has under another name.
@@ -54,12 +61,11 @@ class TrackedRun:
         #: Why something is missing that another try may deliver.
         self.setback: Exception | None = None
         self._refused: set[tuple[str, str]] = set()
-        with folder.lock("mlflow-run"):
-            self.run = self._find_or_create(folder.info(), destination)
+        self.run = self._find_or_create(folder.info(), destination, may_create)
         self.id: str = self.run.info.run_id
         self.link = destination.how_to_open(self.run.info.experiment_id, self.id)
 
-    def _find_or_create(self, info: RunInfo, destination: Destination) -> Run:
+    def _find_or_create(self, info: RunInfo, destination: Destination, may_create: bool) -> Run:
         known = _active_run(self.client, info.mlflow_run_id)
         experiment = known.info.experiment_id if known else experiment_id(self.client, destination)
         # By tag, so that neither a lost reply nor another store leads to a second copy.
@@ -67,6 +73,11 @@ class TrackedRun:
         best = max(found, key=lambda run: (standing(info, run), resumes_of(run)), default=None)
         if best and standing(info, best) != Standing.DIVERGED:
             return best
+        if not may_create:
+            raise UserError(
+                f"Another process is sending {self.folder.path}, and {destination} does not have "
+                "it yet.\nRun this again in a moment, or once the run has ended."
+            )
         if best:
             self.note(
                 f"Another copy of this run has gone on as the MLflow run {best.info.run_id}, "
@@ -80,10 +91,14 @@ class TrackedRun:
             return []
         return list(self.client.search_runs([experiment], f"tags.`{ID_TAG}` = '{folder_id}'"))
 
-    def speaks_for_the_run(self, info: RunInfo) -> bool:
-        """False for a folder whose state is older than MLflow's, and must not replace it."""
+    def read(self) -> Run:
+        """Ask MLflow for the run as it is now."""
         if (run := _active_run(self.client, self.id)) is None:
             raise MlflowException(f"The run {self.id} was deleted.")
+        return run
+
+    def speaks_for_the_run(self, info: RunInfo, run: Run) -> bool:
+        """Whether the folder may replace what MLflow has, which an older copy may not."""
         if standing(info, run) != Standing.CURRENT:
             elsewhere = run.data.tags.get(FOLDER_TAG, "another folder")
             self.note(f"The run has gone on in {elsewhere}, so only scores are sent from here.")

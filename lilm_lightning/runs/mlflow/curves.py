@@ -5,12 +5,12 @@ import sys
 from collections import defaultdict
 from typing import NamedTuple
 
-from mlflow.entities import Metric
+from mlflow.entities import Metric, Run
 
-from lilm_lightning.runs.mlflow_names import Keys
-from lilm_lightning.runs.mlflow_store import delete_points
+from lilm_lightning.runs.mlflow.client import delete_points
+from lilm_lightning.runs.mlflow.names import Keys
+from lilm_lightning.runs.mlflow.tracked_run import TrackedRun
 from lilm_lightning.runs.run_folder import RunInfo
-from lilm_lightning.runs.tracked_run import TrackedRun
 
 # Benchmark scores come later, from any copy of the folder, and do not make the run any longer.
 _SCORES = "eval/"
@@ -21,7 +21,7 @@ class Point(NamedTuple):
     value: float
     milliseconds: int
 
-    def is_worth(self, value: float) -> bool:
+    def has_value(self, value: float) -> bool:
         # A database holds an infinity as the largest number.
         limit = sys.float_info.max
         ours, theirs = (max(min(number, limit), -limit) for number in (self.value, value))
@@ -32,16 +32,16 @@ Curves = defaultdict[str, dict[int, Point]]
 
 
 class CurveUpload:
-    def __init__(self, tracked: TrackedRun, info: RunInfo) -> None:
-        self._tracked = tracked
-        self._resumed_at = max(info.resumed_at, default=0)
+    def __init__(self, tracked: TrackedRun, info: RunInfo, arrived: Run) -> None:
+        self.tracked = tracked
+        self.resumed_at = max(info.resumed_at, default=0)
         self._keys = Keys()
         self._offset = 0
         self._own: Curves = defaultdict(dict)
         self._arrived: Curves = defaultdict(dict)
         self._lost_steps: dict[str, list[int]] | None = None
         self.last_trained_at = int(info.created * 1000)
-        for key in tracked.client.get_run(tracked.id).data.metrics:
+        for key in arrived.data.metrics:
             history = tracked.client.get_metric_history(tracked.id, key)
             # Of several points at a step, the newest counts.
             for point in sorted(history, key=lambda point: point.timestamp):
@@ -63,39 +63,39 @@ class CurveUpload:
 
     def _read_news(self) -> Curves:
         news: Curves = defaultdict(dict)
-        for row, offset in self._tracked.folder.metrics.rows_from(self._offset):
+        for row, offset in self.tracked.folder.metrics.rows_from(self._offset):
             self._offset, moment = offset, int(row.time * 1000)
             for name, value in row.metrics.items():
                 if (key := self._keys[name]) != name:
-                    self._tracked.note(f"In MLflow the metric {name!r} is called {key!r}.")
+                    self.tracked.note(f"In MLflow the metric {name!r} is called {key!r}.")
                 news[key][row.step] = self._own[key][row.step] = Point(value, moment)
                 if not name.startswith(_SCORES):
                     self.last_trained_at = moment
         return news
 
     def _steps_lost_of(self, key: str) -> list[int]:
-        """Those that were trained before a resume, and not since. Others' metrics have none."""
+        """Give the steps of one of our metrics that were trained before a resume and not since."""
         if key.startswith(_SCORES) or not (key in self._own or key.startswith(_ALWAYS_OURS)):
             return []
         # What is later than all that this folder knows is not lost: the folder is an old copy.
-        known_until, own = max(self._resumed_at, self.last_trained_at), self._own.get(key, {})
+        known_until, own = max(self.resumed_at, self.last_trained_at), self._own.get(key, {})
         arrived = self._arrived[key].items()
         return [step for step, at in arrived if step not in own and at.milliseconds < known_until]
 
     def _delete(self, key: str, steps: list[int]) -> bool:
-        if steps and not delete_points(self._tracked.client, self._tracked.id, key, steps):
+        if steps and not delete_points(self.tracked.client, self.tracked.id, key, steps):
             return False
         for step in steps:
             del self._arrived[key][step]
         return True
 
     def _correct_final_value(self, key: str, lost_steps: list[int]) -> None:
-        """A server keeps lost steps, and shows the value at the highest step as the result."""
+        """Repeat the final value at the highest lost step, which a server shows as the result."""
         own, top = self._own.get(key), max(self._arrived[key])
         if top in lost_steps and not (own and top in own):
             final = own[max(own)].value if own else math.nan
             self._send({key: {top: Point(final, 0)}})
-            self._tracked.note(
+            self.tracked.note(
                 "A kill lost steps that the run has not reached again. MLflow's server cannot "
                 "delete them, so the last point of such a curve repeats the run's final value."
             )
@@ -107,7 +107,7 @@ class CurveUpload:
             fresh = {
                 step: point
                 for step, point in points.items()
-                if step not in arrived or not arrived[step].is_worth(point.value)
+                if step not in arrived or not arrived[step].has_value(point.value)
             }
             self._delete(key, [step for step in fresh if step in arrived])
             for step, (value, moment) in fresh.items():
@@ -115,4 +115,4 @@ class CurveUpload:
                     moment = max(moment, arrived[step].milliseconds + 1)
                 arrived[step] = Point(value, moment)
                 batch[key].append(Metric(key, value, moment, step))
-        self._tracked.log("metrics", batch)
+        self.tracked.log("metrics", batch)

@@ -10,18 +10,18 @@ from typing import Any
 from mlflow.utils.uri import is_local_uri
 
 from lilm_lightning.redaction import redact
-from lilm_lightning.runs.destination import describe_failure
-from lilm_lightning.runs.mlflow_store import artifact_store
+from lilm_lightning.runs.mlflow.client import artifact_store
+from lilm_lightning.runs.mlflow.destination import describe_failure
+from lilm_lightning.runs.mlflow.stored_run import Record, StoredFile, StoredRun, sha256_of
+from lilm_lightning.runs.mlflow.tracked_run import UPLOADED_TAG, TrackedRun
 from lilm_lightning.runs.run_folder import RunInfo, redacted_yaml
-from lilm_lightning.runs.stored_run import Record, StoredFile, StoredRun, sha256_of
-from lilm_lightning.runs.tracked_run import UPLOADED_TAG, TrackedRun
 
 
 class CheckpointUpload:
-    """After a failure, make a new one: it asks what has arrived."""
+    """Uploads the newest checkpoint first. After a failure, make a new one to ask what arrived."""
 
     def __init__(self, tracked: TrackedRun) -> None:
-        self._tracked, self._folder = tracked, tracked.folder
+        self.tracked, self._folder = tracked, tracked.folder
         self._stored = StoredRun(artifact_store(tracked.client, tracked.run))
         found = self._stored.newest_record()
         self._record = found[1] if found else None
@@ -36,7 +36,7 @@ class CheckpointUpload:
     def send_news(self) -> None:
         while (state := self._state_of_folder()) != self._seen:
             info = self._folder.info()
-            if not self._tracked.speaks_for_the_run(info) or self._is_an_old_copy(info):
+            if not self._is_current(info) or self._is_an_old_copy(info):
                 self._seen = state
             elif (step := self._newest_missing()) is None:
                 self._commit({})
@@ -57,13 +57,16 @@ class CheckpointUpload:
     def _kept(self) -> list[str]:
         return sorted(mark.name for mark in self._folder.path.glob("kept/step-*"))
 
+    def _is_current(self, info: RunInfo) -> bool:
+        return self.tracked.speaks_for_the_run(info, self.tracked.read())
+
     def _is_an_old_copy(self, info: RunInfo) -> bool:
         if self._record is None or self._record.info.resumed_at != info.resumed_at:
             return False
         return self._record.last_step > max(self._folder.saved_steps(), default=0)
 
     def _listed(self) -> dict[int, StoredFile]:
-        """The checkpoints in the store that the folder still wants there."""
+        """Give the checkpoints in the store that the folder still wants there."""
         listed = self._record.checkpoints.items() if self._record else []
         marks = self._folder.upload_marks()
         return {
@@ -85,9 +88,9 @@ class CheckpointUpload:
             if not _link_or_copy(path, staged):
                 self._unfit.add((step, version))
                 return None
-            if fault := _fault(staged):
+            if fault := _why_not_to_upload(staged):
                 self._unfit.add((step, version))
-                self._tracked.note(f"{path} is not uploaded, since it {fault}.")
+                self.tracked.note(f"{path} is not uploaded, since it {fault}.")
                 return None
             file = self._add(step, staged)
         finally:
@@ -115,7 +118,7 @@ class CheckpointUpload:
         for step, file in sorted(before.checkpoints.items() if before else [], reverse=True):
             if max(checkpoints, default=0) < step <= last_step:
                 checkpoints[step] = file
-        if not checkpoints or not self._tracked.speaks_for_the_run(info):
+        if not checkpoints or not self._is_current(info):
             return
         metrics = self._folder.metrics.path
         record = Record(
@@ -130,11 +133,11 @@ class CheckpointUpload:
         if before is None or replace(record, **ignored) != replace(before, **ignored):
             self._stored.add_record(record)
             self._record = record
-        self._tracked.client.set_tag(self._tracked.id, UPLOADED_TAG, str(max(checkpoints)))
+        self.tracked.client.set_tag(self.tracked.id, UPLOADED_TAG, str(max(checkpoints)))
         try:
             self._stored.delete_all_but(record)
         except Exception as error:  # Some stores, and some accounts, cannot delete.
-            self._tracked.note(f"Old checkpoints stay in MLflow: {describe_failure(error)}")
+            self.tracked.note(f"Old checkpoints stay in MLflow: {describe_failure(error)}")
 
 
 def _link_or_copy(source: Path, target: Path) -> bool:
@@ -148,7 +151,7 @@ def _link_or_copy(source: Path, target: Path) -> bool:
     return True
 
 
-def _fault(checkpoint: Path) -> str | None:
+def _why_not_to_upload(checkpoint: Path) -> str | None:
     try:
         with zipfile.ZipFile(checkpoint) as archive:
             if archive.testzip():

@@ -18,7 +18,7 @@ from pathlib import Path
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from lilm_lightning.runs.migrate import migrate_run_info
-from lilm_lightning.runs.mlflow_store import long_timeout
+from lilm_lightning.runs.mlflow.client import long_timeout
 from lilm_lightning.runs.run_folder import RunInfo
 
 _CHECKPOINT_NAME = re.compile(r"step-\d+(-[0-9a-f]{8})?\.ckpt")
@@ -80,7 +80,7 @@ class StoredRun:
         self._store = store
 
     def newest_record(self) -> tuple[int, Record] | None:
-        """With its number. It lists only the checkpoints that are still there at full size."""
+        """Give the newest readable record and its number, without checkpoints that are gone."""
         for number, name in reversed(self._records()):
             with tempfile.TemporaryDirectory() as scratch:
                 path = self._download(f"record/{name}", Path(scratch))
@@ -107,14 +107,14 @@ class StoredRun:
         self._upload(path, "checkpoints")
 
     def fetch_checkpoint(self, file: StoredFile, scratch: Path) -> Path | None:
-        """None if it is damaged in the store. A store that cannot be reached raises."""
+        """Download a checkpoint, or give None if it is damaged. A failed download raises."""
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         path = self._download(f"checkpoints/{file.name}", scratch)
         return path if sha256_of(path) == file.sha256 else None
 
     def delete_all_but(self, record: Record) -> None:
-        """The record before the newest stays too, in case the newest gets damaged."""
+        """Delete unlisted checkpoints and old records, but keep one spare record."""
         listed = {file.name for file in record.checkpoints.values()}
         for name in filter(_CHECKPOINT_NAME.fullmatch, self._sizes("checkpoints").keys() - listed):
             self._store.delete_artifacts(f"checkpoints/{name}")
@@ -122,7 +122,7 @@ class StoredRun:
             self._store.delete_artifacts(f"record/{name}")
 
     def _records(self) -> list[tuple[int, str]]:
-        """Oldest first."""
+        """List the records' numbers and file names, oldest first."""
         matches = map(_RECORD_NAME.fullmatch, self._sizes("record"))
         return sorted((int(match[1]), match[0]) for match in matches if match)
 

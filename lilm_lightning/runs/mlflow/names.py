@@ -23,7 +23,7 @@ class Keys(dict[str, str]):
 
 
 def in_parts(key: str, value: Any, length: int) -> dict[str, str]:
-    """A value over MLflow's limit goes on under numbered keys, so that nothing is cut."""
+    """Split a value that is over MLflow's limit among numbered keys, so that nothing is cut."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     # Databases take neither NUL nor the stand-ins for bytes that were not UTF-8.
     text = text.encode(errors="backslashreplace").decode().replace("\0", r"\x00")

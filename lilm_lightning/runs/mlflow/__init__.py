@@ -1,0 +1,1 @@
+"""MLflow as the view of run folders: `sync` sends a folder there, and `fetch` brings one back."""

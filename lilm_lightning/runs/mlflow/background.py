@@ -1,0 +1,160 @@
+"""A process beside the training that repeats the sync until the run has ended.
+
+Being a process, it never holds the trainer up, it can be ended whatever the server does, and it
+outlives a killed trainer long enough to say that the run was killed.
+"""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.runs.mlflow.destination import Destination, describe_failure
+from lilm_lightning.runs.run_folder import RunFolder
+
+_SECONDS_BETWEEN_RECORDS = 5
+_SECONDS_BETWEEN_LOOKS_FOR_FILES = 1
+_LONGEST_PAUSE_AFTER_FAILURES = 30
+# How long the end of a run waits for MLflow.
+_SECONDS_FOR_A_SERVER = 20
+_SECONDS_FOR_A_DATABASE = 120
+_SECONDS_FOR_CHECKPOINTS = 600
+_SECONDS_FOR_CHECKPOINTS_IN_A_HURRY = 60
+_LAST_TRIES_FOR_CHECKPOINTS = 3
+# A process that holds a GPU can take seconds to die.
+_SECONDS_TO_DIE = 30
+
+
+class BackgroundSync:
+    """Starts the process, and is the trainer's handle on it."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._process = subprocess.Popen(
+            # -P, so that a file in the working folder cannot stand in for a library.
+            [sys.executable, "-P", "-m", __name__, str(folder.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            encoding="utf-8",
+            start_new_session=True,
+        )
+
+    def finish(self, *, hurry: bool) -> str | None:
+        """Wait a bounded time for the last sync, and give how to open the run if all arrived."""
+        is_local = Destination.from_environment().sqlite_file is not None
+        timeout = _SECONDS_FOR_A_DATABASE if is_local and not hurry else _SECONDS_FOR_A_SERVER
+        if self._folder.facts().upload_checkpoints and self._folder.checkpoints():
+            timeout = _SECONDS_FOR_CHECKPOINTS_IN_A_HURRY if hurry else _SECONDS_FOR_CHECKPOINTS
+            _say(f"Waiting up to {timeout} seconds for the last checkpoint to reach MLflow.")
+        try:
+            output, _ = self._process.communicate("\n", timeout=timeout)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.communicate()
+            return None
+        return output.strip() if self._process.returncode == 0 else None
+
+
+def _say(text: str) -> None:
+    with suppress(OSError, ValueError):  # The terminal, or the reader of a pipe, may be gone.
+        if sys.stderr:
+            print(text, file=sys.stderr, flush=True)
+
+
+def _sync_until(trainer_gone: threading.Event, folder: RunFolder, last_tries: int) -> str | None:
+    """Sync until once after the trainer has gone, and give how to open the run if all arrived."""
+    gc.disable()  # Scanning what MLflow imports would take time from the training's cores.
+    from lilm_lightning.runs.mlflow.sync import Sender
+
+    gc.freeze()
+    gc.enable()
+    sender, record_done = Sender(folder, Destination.from_environment()), threading.Event()
+    said: set[str] = set()
+
+    def say_new_notes() -> None:
+        for note in sender.tracked.notes if sender.tracked else []:
+            if note not in said:
+                said.add(note)
+                _say(note)
+
+    def send_record() -> None:
+        setback = sender.send_record().setback
+        say_new_notes()
+        if setback:
+            raise setback
+
+    # Files go in a thread of their own, so that no checkpoint holds up the metrics.
+    with folder.lock("sync"), ThreadPoolExecutor(1) as pool:
+        pause = _SECONDS_BETWEEN_LOOKS_FOR_FILES
+        files = pool.submit(_repeat, sender.send_files, pause, record_done, last_tries)
+        has_record = _repeat(send_record, _SECONDS_BETWEEN_RECORDS, trainer_gone, last_tries)
+        record_done.set()
+    say_new_notes()
+    return sender.tracked.link if sender.tracked and has_record and files.result() else None
+
+
+def _repeat(send: Callable[[], None], pause: float, end: threading.Event, last_tries: int) -> bool:
+    """Call `send` until it has worked after the `end`, or failed `last_tries` times since then."""
+    failures = 0
+    while last_tries:
+        is_after_end = end.is_set()
+        try:
+            send()
+            if is_after_end:
+                return True
+            failures = 0
+        except Exception as error:  # Each kind of store fails in its own way.
+            if not failures:
+                problem = error if isinstance(error, UserError) else describe_failure(error)
+                _say(f"Cannot send to MLflow at {Destination.from_environment()}: {problem}")
+            failures += 1
+        if not is_after_end:
+            end.wait(min(pause * (1 + failures), _LONGEST_PAUSE_AFTER_FAILURES))
+        elif last_tries := last_tries - 1:
+            time.sleep(pause)
+    return False
+
+
+def _watch_trainer(gone: threading.Event, folder: RunFolder, seconds_to_finish: float) -> None:
+    """Set `gone` when the trainer ends, and end this process if the last sync takes too long."""
+    if not os.read(sys.stdin.fileno(), 1):  # The trainer sends a byte, unless it dies.
+        # A dying process loses its pipes before its claim, and until then its run seems alive.
+        deadline = time.monotonic() + _SECONDS_TO_DIE
+        with suppress(OSError, UserError):
+            while folder.status() == "RUNNING" and time.monotonic() < deadline:
+                time.sleep(0.05)
+    gone.set()
+    time.sleep(seconds_to_finish)
+    os._exit(1)
+
+
+def _main(folder: RunFolder) -> int:
+    seconds, last_tries = _SECONDS_FOR_A_DATABASE, 1
+    if folder.facts().upload_checkpoints:
+        seconds, last_tries = _SECONDS_FOR_CHECKPOINTS, _LAST_TRIES_FOR_CHECKPOINTS
+    gone = threading.Event()
+    threading.Thread(target=_watch_trainer, args=(gone, folder, seconds), daemon=True).start()
+    if (link := _sync_until(gone, folder, last_tries)) is None:
+        return 1
+    with suppress(BrokenPipeError):  # A killed trainer is not listening.
+        os.write(sys.stdout.fileno(), link.encode())
+    return 0
+
+
+if __name__ == "__main__":
+    # A scheduler signals every process of a job, and this one has to report how the job ended.
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    if sys.stderr is None:  # Or else the next file to be opened would stand in for it.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    # Not sys.exit, which changes the code if it cannot flush standard error.
+    os._exit(_main(RunFolder(Path(sys.argv[1]))))

@@ -1,0 +1,80 @@
+"""Where runs are tracked. Knowing that needs no MLflow import."""
+
+import os
+import posixpath
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
+
+_SQLITE = "sqlite:///"
+_DATABRICKS = "databricks"
+
+
+@dataclass(frozen=True)
+class Destination:
+    uri: str
+    experiment: str
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "lilm"
+        if uri.startswith(_DATABRICKS):
+            # There an experiment is a path in the workspace, and every workspace has /Shared.
+            experiment = posixpath.join("/Shared", experiment)
+        return cls(uri, experiment)
+
+    def __str__(self) -> str:
+        return str(redact(self.uri))
+
+    @property
+    def is_server(self) -> bool:
+        return self.uri.startswith(("http://", "https://"))
+
+    @property
+    def sqlite_file(self) -> Path | None:
+        if not self.uri.startswith(_SQLITE):
+            return None
+        return Path(self.uri.removeprefix(_SQLITE).partition("?")[0]).resolve()
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether it is a database file that does not exist, which a look-up must not create."""
+        return self.sqlite_file is not None and not self.sqlite_file.is_file()
+
+    def how_to_open(self, experiment_id: str, run_id: str) -> str:
+        page = f"#/experiments/{experiment_id}/runs/{run_id}"
+        if self.is_server:
+            scheme, _, address = self.uri.partition("://")
+            return f"{scheme}://{address.rpartition('@')[2].partition('?')[0].rstrip('/')}/{page}"
+        if self.uri.startswith(_DATABRICKS):
+            return f"/ml/experiments/{experiment_id}/runs/{run_id} in your Databricks workspace"
+        command = "mlflow ui"
+        if self.sqlite_file != Path("mlflow.db").resolve():
+            command += f" --backend-store-uri {shlex.quote(str(self))}"
+        return f"`{command}`, then http://127.0.0.1:5000/{page}"
+
+    @contextmanager
+    def explain_errors(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # Each kind of store fails in its own way.
+            raise UserError(
+                f"Cannot {action} in MLflow at {self}: {describe_failure(error)}\n"
+                "Check MLFLOW_TRACKING_URI and the server, then run this again."
+            ) from error
+
+
+def describe_failure(error: Exception) -> str:
+    cause: BaseException = error
+    while inner := cause.__cause__ or cause.__context__:
+        cause = inner
+    return str(redact(str(cause).strip() or type(cause).__name__)).splitlines()[0][:300]
