@@ -35,7 +35,7 @@ def explain_write_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Also clears the folder of what killed writers left. Several may write one path at once."""
+    """Open a file that replaces `path` once it is whole. Several may write one path at once."""
     with explain_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_leftovers(path.parent)
@@ -61,7 +61,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """A live writer holds a lock on its file, which the system drops when the writer dies."""
+    """Delete what killed writers left. A live writer is known by the lock on its file."""
     for staged in folder.glob(f".*.*{PARTIAL_SUFFIX}"):
         with suppress(OSError), staged.open("r+b") as file:
             age = time.time() - staged.stat().st_mtime
@@ -75,7 +75,7 @@ def remove_leftovers(folder: Path) -> None:
 
 @contextmanager
 def _staged_beside(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    """Beside the target, since a rename is atomic only within one file system."""
+    """Open a new file beside `path`, since a rename is atomic only within one file system."""
     while True:
         staged = path.with_name(f".{path.name[:50]}.{_HOST}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
         try:

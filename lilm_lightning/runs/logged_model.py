@@ -46,7 +46,7 @@ def log_export(
     register_as: str | None,
     label: str = "",
 ) -> str:
-    """Gives the model's URI. `transformers` is the requirement that the export's code has."""
+    """Log an export, and give its URI. `transformers` is the requirement that its code has."""
     destination = Destination.from_environment()
     with destination.explain_errors("log the model"):
         client = connect(destination)
@@ -87,7 +87,7 @@ def log_export(
 
 
 def _copy_with_imports(module: str, package: Path) -> None:
-    """So that a served prompt becomes tokens by the very code that training used."""
+    """Copy a module and what it imports of ours, so that serving tokenizes like training."""
     spec = find_spec(module)
     assert spec and spec.origin
     source = Path(spec.origin).read_text(encoding="utf-8")

@@ -34,7 +34,7 @@ class MetricLog:
         return (row for row, _ in self.rows_from(0))
 
     def rows_from(self, offset: int) -> Iterator[tuple[Row, int]]:
-        """Each row after a byte offset, with the offset of the next."""
+        """Yield each row after a byte offset, with the offset of the next."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:

@@ -1,4 +1,8 @@
-"""runs/<name>/<run>/: everything that a run leaves behind."""
+"""runs/<name>/<run>/: everything that a run leaves behind.
+
+A folder is a run once it has a run.json, and it has one writer at a time. Secrets are stripped as
+its files are written.
+"""
 
 import json
 import re
@@ -72,7 +76,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, root: Path, info: RunInfo, settings: dict[str, Any]) -> Self:
-        """A new run, claimed by this process."""
+        """Make a new run's folder, and claim it for this process."""
         run = cls(root / info.name / info.id)
         with explain_write_errors(run.path):
             run.path.mkdir(parents=True)
@@ -84,13 +88,13 @@ class RunFolder:
 
     @classmethod
     def named(cls, root: Path, name: str) -> list[Self]:
-        """The runs of a name, oldest first."""
+        """List the runs of a name, oldest first."""
         runs = [cls(path.parent) for path in (root / name).glob("*/run.json")]
         return sorted(runs, key=lambda run: run.info().created)
 
     @classmethod
     def find(cls, path: Path) -> Self | None:
-        """The run at `path`, or the newest one if `path` is the folder of a name."""
+        """Give the run at `path`, or the newest one if `path` is the folder of a name."""
         if (path / "run.json").is_file():
             return cls(path)
         runs = cls.named(path.parent, path.name)
@@ -152,8 +156,9 @@ class RunFolder:
         """Begin a resume: forget what came after `step`, which is about to be trained again."""
         self.metrics.rewind(step)
         with explain_write_errors(self.path):
-            for later in filter(step.__lt__, self.upload_marks().keys()):
-                self.upload_mark(later).unlink(missing_ok=True)
+            for uploaded in self.upload_marks():
+                if uploaded > step:
+                    self.upload_mark(uploaded).unlink(missing_ok=True)
         info = self.info()
         info.resumed_at.append(max([int(time.time() * 1000), *info.resumed_at]) + 1)
         info.copy_of_record = None
@@ -163,7 +168,7 @@ class RunFolder:
         write_text(self._info_path, json.dumps(redact(asdict(info)), indent=2) + "\n")
 
     def status(self) -> Status:
-        """The true status: a run that says RUNNING but has no writer was killed."""
+        """Give the true status: a run that says RUNNING but has no writer was killed."""
         if (status := self.info().status) != "RUNNING":
             return status
         with ExitStack() as turn:
@@ -182,13 +187,13 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:07d}.ckpt"
 
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """List the checkpoints in the folder by step, oldest first."""
         paths = (self.path / "checkpoints").glob("*.ckpt")
         found = {int(m[1]): path for path in paths if (m := _CHECKPOINT_NAME.fullmatch(path.name))}
         return dict(sorted(found.items()))
 
     def upload_mark(self, step: int) -> Path:
-        """Says that a checkpoint is in MLflow, where it stays for as long as the mark does."""
+        """Give the path of the mark that a checkpoint is in MLflow, and is to stay there."""
         return self.path / "uploaded" / self.checkpoint_path(step).stem
 
     def mark_uploaded(self, step: int, sha256: str, version: int) -> None:
@@ -209,11 +214,11 @@ class RunFolder:
             return 0
 
     def saved_steps(self) -> list[int]:
-        """Oldest first, with those whose checkpoint is only in MLflow."""
+        """List the steps that have a checkpoint here or in MLflow, oldest first."""
         return sorted(self.checkpoints().keys() | self.upload_marks().keys())
 
     def discard_checkpoint(self, step: int) -> None:
-        """From MLflow too, once a later one has arrived there."""
+        """Delete a checkpoint. It leaves MLflow too, once a later one has arrived there."""
         self.checkpoint_path(step).unlink(missing_ok=True)
         self.upload_mark(step).unlink(missing_ok=True)
 

@@ -32,7 +32,7 @@ class Continuer:
         self._lock = threading.Lock()
 
     def predict(self, model_input: Any, params: dict[str, Any]) -> list[str]:
-        """MLflow gives every parameter of the signature, and plain prompts as a frame's column."""
+        """Answer each request. MLflow gives every parameter, and plain prompts as a column."""
         if self._chat is None:
             asked = [(self._encoder.encode(text).ids, params) for text in model_input.iloc[:, 0]]
         else:
@@ -86,7 +86,7 @@ class Continuer:
 
 
 def _plain(value: Any) -> Any:
-    """MLflow turns some of a request's lists into arrays and frames."""
+    """Turn the arrays and frames that MLflow makes of a request back into lists."""
     if hasattr(value, "columns"):
         has_names = {"messages", "role"} & set(value.columns)
         rows = value.astype(object).where(value.notna(), None)
@@ -99,7 +99,7 @@ def _plain(value: Any) -> Any:
 
 
 def _conversations(given: Any) -> list[dict[str, Any]]:
-    """From one or several requests, each with `messages`, or those alone, or a user's text."""
+    """List the requests, each given as a dict with `messages`, as messages or as a user's text."""
     is_one = not isinstance(given, list) or any(isinstance(m, dict) and "role" in m for m in given)
     requests = []
     for request in [given] if is_one else given:
@@ -114,7 +114,7 @@ def _conversations(given: Any) -> list[dict[str, Any]]:
 
 
 def _length(request: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's clients have names of their own for it."""
+    """Read `max_new_tokens` under the names that OpenAI's clients have for it."""
     most = request.get("max_completion_tokens") or request.get("max_tokens")
     return {"max_new_tokens": most} if most else {}
 

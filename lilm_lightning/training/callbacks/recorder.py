@@ -56,7 +56,10 @@ class RunPlan:
 
 
 class Recorder(Callback):
-    """Opens the run only once everything is set up, so that a refused command leaves no trace."""
+    """Writes the run folder, and starts its sync to MLflow.
+
+    It opens the run only once everything is set up, so that a refused command leaves no trace.
+    """
 
     def __init__(self) -> None:
         self.plan: RunPlan | None = None
@@ -169,7 +172,7 @@ class Recorder(Callback):
             self.run.metrics.append(step, news)
 
     def close(self, status: Status, error: BaseException | None = None) -> str | None:
-        """On rank 0. Gives how to open the run in MLflow, if all of it has arrived there."""
+        """End the run on rank 0, and give how to open it in MLflow if all of it has arrived."""
         assert self.run is not None
         try:
             self.run.update(status, error=error)
@@ -208,7 +211,7 @@ class RecordLogger(Logger):
         return str(self._recorder.run.path) if self._recorder.run else None
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kw: Any) -> None:
-        """config.yaml holds them."""
+        """Do nothing, since config.yaml holds the settings."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._recorder.record(step or 0, metrics)
