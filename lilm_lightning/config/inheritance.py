@@ -8,7 +8,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -18,13 +18,14 @@ import platformdirs
 import yaml
 
 from lilm_lightning.config.stages import STAGE_KEYS
-from lilm_lightning.config.user_code import class_paths
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
+from lilm_lightning.escaping import printable
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.redaction import redact, without_redacted
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.user_code import class_paths
 
 # A checkpoint moves between machines, so it does not pass these on.
 _PLACEMENT = ("accelerator", "strategy", "devices", "num_nodes")
@@ -44,7 +45,10 @@ _PLAIN = {
     "config": tuple(field.name for field in fields(LilmConfig)),
 }
 _TRAINER_CLASSES = ("callbacks", "logger", "plugins", "profiler")
-_SHIPPED_CLASS = re.compile(r"(lilm_lightning|torch)\.optim\.[A-Z]\w*")
+_MODEL_CLASSES = ("model.optimizer", "model.schedule", "model.objective")
+_SHIPPED_CLASS = re.compile(
+    r"(torch\.optim|lilm_lightning\.optim|lilm_lightning\.objectives(\.[a-z]\w*)?)\.[A-Z]\w*"
+)
 
 
 def to_score(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
@@ -72,9 +76,16 @@ def to_inspect(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_train(
-    saved: dict[str, Any], given: dict[str, Any], *, is_own: bool
+    saved: dict[str, Any], given: dict[str, Any], *, is_own: bool, named: Collection[str] = ()
 ) -> tuple[dict[str, Any], list[str]]:
-    """The settings, and notes on what was left out. `given` is what the user has said, flat."""
+    """The settings that `fit` takes from a checkpoint, and notes on what was left out.
+
+    Args:
+        saved: The checkpoint's settings.
+        given: The user's files and flags, by flat key.
+        is_own: Whether the run is the user's own, so that all its classes may be imported.
+        named: The class paths that `--mixer` allows.
+    """
     saved = without_redacted(copy.deepcopy(saved))
     trainer, model = saved.get("trainer", {}), saved["model"]
     for key in _PLACEMENT:
@@ -85,30 +96,46 @@ def to_train(
     plain = _plain(saved) | {"stages": saved.get("stages") or {}}
     if trainer.get("logger") is False:
         plain["trainer"]["logger"] = False
-    classes = {f"model.{key}": model.get(key) for key in ("optimizer", "schedule")}
+    classes = {key: model.get(key.removeprefix("model.")) for key in _MODEL_CLASSES}
     for name, stage in plain["stages"].items():
-        classes[f"stages.{name}.model.schedule"] = stage.pop("model.schedule", None)
+        classes |= {f"stages.{name}.{key}": stage.pop(key, None) for key in _MODEL_CLASSES}
         if extra := stage.keys() - {"steps", *STAGE_KEYS}:
             raise UserError(f"The checkpoint's stage {name} sets {min(extra)}, so it was altered.")
         _checked(stage)
     for key, spec in classes.items():
-        if spec is None:
-            continue
-        path = str(spec.get("class_path") if isinstance(spec, dict) else spec)
-        if isinstance(spec, dict) and (_SHIPPED_CLASS.fullmatch(path) or given.get(key) == path):
-            plain[key] = {"class_path": path, "init_args": _checked(spec.get("init_args") or {})}
-        elif key not in given:
+        if _is_allowed(spec, [*named, given.get(key)]):
+            plain[key] = _without_inner_classes(spec)
+        elif spec is not None and key not in given:
+            path = printable(str(spec.get("class_path") if isinstance(spec, dict) else spec))
             raise UserError(
                 f"The checkpoint's {key} is {path}. It is not from a run of yours, so that is not "
                 f"imported unasked.\nIf you trust it, add --{key} {path}, or else name another."
             )
-    return plain, [
-        f"The checkpoint is not from a run of yours, so its trainer.{key} is left out: "
-        f"{', '.join(map(str, class_paths(trainer[key]))) or 'a class'}. "
-        "Give it again to use it."
-        for key in _TRAINER_CLASSES
-        if trainer.get(key) not in (None, True, False, []) and f"trainer.{key}" not in given
-    ]
+    notes = []
+    for key in _TRAINER_CLASSES:
+        value = trainer.get(key)
+        if value in (None, True, False, []) or f"trainer.{key}" in given:
+            continue
+        specs = value if isinstance(value, list) else [value]
+        if all(_is_allowed(spec, named) for spec in specs):
+            kept = [_without_inner_classes(spec) for spec in specs]
+            plain["trainer"][key] = kept if isinstance(value, list) else kept[0]
+        else:
+            paths = printable(", ".join(map(str, class_paths(value))))
+            notes.append(
+                f"The checkpoint is not from a run of yours, so its trainer.{key} is left out: "
+                f"{paths or 'a class'}. Give it again, or name each class with --mixer, to use it."
+            )
+    return plain, notes
+
+
+def _is_allowed(spec: Any, named: Collection[Any]) -> bool:
+    path = spec.get("class_path") if isinstance(spec, dict) else None
+    return isinstance(path, str) and (path in named or bool(_SHIPPED_CLASS.fullmatch(path)))
+
+
+def _without_inner_classes(spec: dict[str, Any]) -> dict[str, Any]:
+    return {"class_path": spec["class_path"], "init_args": _checked(spec.get("init_args") or {})}
 
 
 def _plain(saved: dict[str, Any]) -> dict[str, Any]:
@@ -122,8 +149,8 @@ def _section(values: Any, name: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"The checkpoint's settings are damaged: {name} is {values!r}.")
     plain = {key: value for key, value in values.items() if key in _PLAIN[name]}
-    # The parser imports nothing for this one, and `require_named` guards the building.
-    _checked({key: value for key, value in plain.items() if key != "layer_types"})
+    # The parser imports nothing for these two, and `require_trusted` guards the building.
+    _checked({key: v for key, v in plain.items() if key not in ("layer_types", "feed_forward")})
     return plain
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 _SIZES = (
     "vocab_size",
@@ -56,30 +56,31 @@ class LilmConfig:
             latest ones earlier on are offered as guesses.
     """
 
-    vocab_size: int = 49152
-    n_layer: int = 16
-    n_embd: int = 1024
-    n_head: int = 16
+    # The marks say what a setting affects, and how large it may be. See config/roles.py.
+    vocab_size: Annotated[int, ("limit", 2**24)] = 49152
+    n_layer: Annotated[int, ("limit", 2**10)] = 16
+    n_embd: Annotated[int, ("limit", 2**17)] = 1024
+    n_head: Annotated[int, ("limit", 2**12)] = 16
     kv_heads: int = 4
-    intermediate_size: int = 2752
-    kernel_size: int = 4
-    attn_dropout_p: float = 0.1
-    resid_dropout_p: float = 0.05
+    intermediate_size: Annotated[int, ("limit", 2**20)] = 2752
+    kernel_size: Annotated[int, ("limit", 2**12)] = 4
+    attn_dropout_p: Annotated[float, "stage", "same_weights"] = 0.1
+    resid_dropout_p: Annotated[float, "stage", "same_weights"] = 0.05
     n_conv_layers: int = 10
-    max_seq_len: int = 2048
-    rope_theta: float = 10_000.0
-    use_native_gqa: bool = True
-    activation_checkpointing: bool = False
+    max_seq_len: Annotated[int, "stage", "same_weights", ("limit", 2**24)] = 2048
+    rope_theta: Annotated[float, "stage", "same_weights"] = 10_000.0
+    use_native_gqa: Annotated[bool, "speed", "same_weights"] = True
+    activation_checkpointing: Annotated[bool, "speed", "same_weights"] = False
     layer_types: list[str | ClassWithArguments] | None = None
     qk_norm: bool = False
     tie_embeddings: bool = False
     conv_gating: bool = False
     conv_bias: bool = True
-    head_width: int | None = None
+    head_width: Annotated[int | None, ("limit", 2**17)] = None
     norm_eps: float = 1e-6
-    init: str = "fixed"
-    bigram_rows: int = 0
-    match_length: int = 0
+    init: Annotated[str, "same_weights"] = "fixed"
+    bigram_rows: Annotated[int, ("limit", 2**26)] = 0
+    match_length: Annotated[int, ("limit", 64)] = 0
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -163,6 +164,11 @@ class LilmConfig:
     @property
     def n_attn_layers(self) -> int:
         return self.layer_kinds.count("attention")
+
+    @property
+    def has_user_layers(self) -> bool:
+        """Whether any layer has a class of the user's in it."""
+        return not {"conv", "attention"}.issuperset(self.layer_kinds)
 
 
 def _names_a_layer(entry: Any) -> bool:

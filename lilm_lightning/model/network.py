@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Self, cast
 
 import torch
@@ -23,7 +23,9 @@ from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
 from .user_mixers import contents, layer_class, plain_attributes
 
-RECONFIGURABLE = ("attn_dropout_p", "resid_dropout_p", "rope_theta", "max_seq_len")
+RECONFIGURABLE = tuple(
+    field.name for field in fields(LilmConfig) if "stage" in getattr(field.type, "__metadata__", ())
+)
 _SETTINGS = (bool, int, float, str, type(None), Tensor, LilmConfig)
 
 
@@ -33,12 +35,14 @@ class LilmModel(nn.Module):
     Attributes:
         head_rows: If set, only so many rows of the head are used, so the logits have that many
             columns. Rows that are kept for later tokens then play no part.
+        is_compiled: Whether training has compiled the layers, so that a loss may do likewise.
     """
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
         self.config = config
         self.head_rows: int | None = None
+        self.is_compiled = False
         self._terms: dict[str, Tensor] | None = None
         for kind in config.layer_kinds:
             with torch.device("cpu"):  # For the tensors at the top of a file that this imports.

@@ -12,9 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import lilm_lightning.model
-from lilm_lightning.checkpoints import lineage
-from lilm_lightning.checkpoints.imported import IMPORTED_TAG
-from lilm_lightning.checkpoints.own_export import DESCENT, EXPORT_FORMAT
+from lilm_lightning.checkpoints.migrate import EXPORT_FORMAT
+from lilm_lightning.checkpoints.own_export import DESCENT
 from lilm_lightning.release import card_usage
 from lilm_lightning.release.destination_folder import SAFETENSORS, staged_export
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
@@ -72,7 +71,7 @@ def export(
         "tokenizer_fingerprint": trained.tokenizer.fingerprint,
         "dtype": str(_DTYPES[dtype]).removeprefix("torch."),
     }
-    if kind := trained.checkpoint.tags.get(IMPORTED_TAG):
+    if kind := trained.checkpoint.facts.imported_model_type:
         config[DESCENT] = kind
     generation = special_ids | _generation_config(trained, config["vocab_size"])
     if len(stop_ids) > 1:
@@ -84,7 +83,7 @@ def export(
         "generation_config.json": _json(generation),
         "config.json": _json(config),
     }
-    history = lineage.for_export(trained.checkpoint)
+    history = trained.checkpoint.history_for_export()
     with staged_export(out, SAFETENSORS) as folder:
         for name, text in texts.items():
             (folder / name).write_bytes(text.encode())
