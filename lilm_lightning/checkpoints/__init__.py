@@ -1,1 +1,1 @@
-"""The one Checkpoint type: find, read, write, migrate and keep."""
+"""Saved weights of every kind: finding, reading, writing, upgrading and keeping them."""

@@ -1,4 +1,4 @@
-"""The mean of a run's last checkpoints."""
+"""Averaging the weights of a run's last checkpoints, which must follow one another."""
 
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
@@ -15,12 +15,12 @@ from lilm_lightning.model import LilmConfig
 class Average:
     #: The newest of the checkpoints, with the mean in place of its weights.
     checkpoint: Checkpoint
-    #: Oldest first.
+    #: The steps of the checkpoints, oldest first.
     steps: tuple[int, ...]
 
     @property
     def suffix(self) -> str:
-        """For the name under which a result is recorded. One checkpoint has none."""
+        """What the name of a recorded result gains. It is empty for a single checkpoint."""
         return f"-average{len(self.steps)}" if len(self.steps) > 1 else ""
 
     def __str__(self) -> str:
@@ -30,7 +30,7 @@ class Average:
 
 
 def average_up_to(newest: Checkpoint, count: int) -> Average:
-    """The mean of `count` consecutive checkpoints. Memory holds it and one of them at a time."""
+    """Average `count` consecutive checkpoints. Memory holds the mean and one of them at a time."""
     if count < 1:
         raise UserError(f"--average is {count}, but must be at least 1.")
     if count == 1:
@@ -71,7 +71,7 @@ def average_up_to(newest: Checkpoint, count: int) -> Average:
 
 
 def _are_consecutive(steps: list[int], checkpoint_every: int, keep_every: int | None) -> bool:
-    """A run also keeps its best checkpoint and others, which can be far older than the rest."""
+    """Whether the steps are close or evenly spaced, unlike an old best or pinned checkpoint."""
     gaps = [later - earlier for earlier, later in pairwise(steps)]
     is_even = len(set(gaps)) == 1 and (len(gaps) > 1 or gaps[0] == keep_every)
     return is_even or all(gap <= checkpoint_every for gap in gaps)

@@ -13,7 +13,7 @@ from lilm_lightning.runs.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Retention:
-    """Besides these, a run keeps its best checkpoint and any that another run has started from."""
+    """The checkpoints that a run keeps, besides its best and any that another run started from."""
 
     newest: int
     every: int | None = None
@@ -21,7 +21,7 @@ class Retention:
     milestones: Collection[int] = ()
 
     def keeps_for_good(self, step: int) -> bool:
-        """Such a step is saved whatever the interval of checkpoints."""
+        """Whether a step is never pruned. It is then saved whatever the interval of checkpoints."""
         return step in self.milestones or bool(self.every and step % self.every == 0)
 
     def prune(self, run: RunFolder) -> None:

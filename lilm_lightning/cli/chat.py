@@ -81,7 +81,7 @@ def _converse(chat: Chat) -> None:
 
 
 def _typed() -> Iterator[str]:
-    """Ctrl-C drops a message that is being typed, as it does in a shell."""
+    """Read messages from the terminal. Ctrl-C drops one that is being typed, as in a shell."""
     while True:
         try:
             lines = [_line("\n> ")]

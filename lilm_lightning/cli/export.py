@@ -28,7 +28,7 @@ def command(
         out: A new or empty folder, or a file that ends in .gguf.
         format: A Hugging Face folder that carries its own code (lilm) or needs none
             (transformers), or a GGUF file. By default lilm, unless --out ends in .gguf.
-        dtype: Of the weights. q8_0 is for gguf only.
+        dtype: The type of the weights. q8_0 is for gguf only.
         skip_check: Do not run the export in its runtime to compare it with the model.
         average: Use the mean of this many checkpoints, up to the one named.
         mlflow: Also log it as an MLflow model of its run.

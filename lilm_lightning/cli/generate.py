@@ -58,7 +58,7 @@ def show(text: str) -> None:
 def load_and_announce(
     ckpt_path: str, name: str | None, device: str | None, average: int, mixer: list[str] | None
 ) -> TrainedModel:
-    """Says which checkpoints it took, where the flags leave that open."""
+    """Load the model, and say which checkpoints it took where the flags leave that open."""
     trained = TrainedModel.load(ckpt_path, name, device, average, mixer or ())
     if ckpt_path == "last":
         print(printable(f"Using {trained.checkpoint.path}"), file=sys.stderr)

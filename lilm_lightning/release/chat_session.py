@@ -20,7 +20,7 @@ from lilm_lightning.release.trained import TrainedModel
 _DEFAULT_SAMPLING = Sampling()
 
 
-class _Memory(NamedTuple):
+class _Prefix(NamedTuple):
     """A cache, and the tokens that it has taken in."""
 
     ids: list[int]
@@ -28,7 +28,7 @@ class _Memory(NamedTuple):
 
 
 class Chat:
-    """Each answer is the one that the model would give if it read `messages` from the start.
+    """A conversation. Each answer is what the model would say on reading `messages` anew.
 
     Attributes:
         messages: The turns that the model still sees, the system message first.
@@ -55,33 +55,33 @@ class Chat:
         self._trained, self._sampling = trained, sampling
         self._encoder = encoder_of(tokenizer)
         self._control_ids = set(map(tokenizer.token_id, tokenizer.chat.control_tokens))
-        self._most = max_new_tokens or DEFAULT_NEW_TOKENS
-        self._opening = [] if system is None else [_message("system", system)]
+        self._max_new_tokens = max_new_tokens or DEFAULT_NEW_TOKENS
+        self._system = [] if system is None else [_message("system", system)]
         self._generator = torch.Generator()
         self._generator.manual_seed(
             self._generator.seed() if sampling.seed is None else sampling.seed
         )
         self.forgotten, self.was_cut = 0, False
         self.clear()
-        self._fitted([], _message("user", "?"))  # Now, rather than after the user has typed.
+        self._truncate([], _message("user", "?"))  # Now, rather than after the user has typed.
 
     def clear(self) -> None:
         """Start again from the system message."""
-        self.messages: list[Message] = list(self._opening)
-        self._memories: list[_Memory] = []
+        self.messages: list[Message] = list(self._system)
+        self._prefixes: list[_Prefix] = []
 
     def reply(self, text: str) -> str:
         return "".join(self.stream(text))
 
     def stream(self, text: str) -> Generator[str, None, None]:
-        """The answer as it is written. If the caller stops early, what it got stays the answer."""
-        earlier, question = self.messages[len(self._opening) :], _message("user", text)
-        kept, prompt = self._fitted(earlier, question)
+        """Give the answer as it is written. If the caller stops early, the rest is never said."""
+        earlier, question = self.messages[len(self._system) :], _message("user", text)
+        kept, prompt = self._truncate(earlier, question)
         self.forgotten, self.was_cut = (len(earlier) - len(kept)) // 2, False
         answer = Continuation(self._trained.tokenizer, prompt)
         shown, lead = "", self._encoder.answer_lead
         try:
-            for token in self._tokens(prompt):
+            for token in self._decode(prompt):
                 answer.add(token)
                 # Kept in the history, the template's own space would be doubled there.
                 said = "" if lead.startswith(answer.text) else answer.text.removeprefix(lead)
@@ -93,52 +93,54 @@ class Chat:
             self.was_cut = True
         finally:
             if shown or answer.has_ended or self.was_cut:
-                self.messages = [*self._opening, *kept, question, _message("assistant", shown)]
+                self.messages = [*self._system, *kept, question, _message("assistant", shown)]
 
-    def _fitted(self, earlier: list[Message], question: Message) -> tuple[list[Message], list[int]]:
-        """The latest exchanges that leave room for an answer in the length it was trained on."""
+    def _truncate(
+        self, earlier: list[Message], question: Message
+    ) -> tuple[list[Message], list[int]]:
+        """Give the latest exchanges that leave room for an answer, and the prompt with them."""
         window, limit = self._trained.seq_len, self._trained.model.config.max_seq_len
-        room = window + 1 - min(self._most, window // 2)
+        room = window + 1 - min(self._max_new_tokens, window // 2)
         for start in range(0, len(earlier) + 1, 2):
-            prompt = self._encoder.prompt([*self._opening, *earlier[start:], question])
+            prompt = self._encoder.prompt([*self._system, *earlier[start:], question])
             if len(prompt) <= room:
                 break
         if len(prompt) > limit:
             raise UserError(
-                f"With the template{' and the system message' * bool(self._opening)}, the message "
+                f"With the template{' and the system message' * bool(self._system)}, the message "
                 f"has {len(prompt):,} tokens, and the model's max_seq_len is {limit:,}. Shorten it."
             )
         return earlier[start:], prompt
 
-    def _tokens(self, prompt: list[int]) -> Iterator[int]:
+    def _decode(self, prompt: list[int]) -> Iterator[int]:
         # A convolution cannot be wound back. A template may rewrite an answer once it is history,
         # and a sampled text can be split in another way, so the state before it is kept as well.
-        usable = [m for m in self._memories if m.ids == prompt[: min(len(m.ids), len(prompt) - 1)]]
-        memory = max(usable, key=lambda m: len(m.ids), default=_Memory([], Cache()))
-        # A memory is listed only while no pass is changing it, as Ctrl-C can end one half-way.
-        self._memories = []
+        usable = [p for p in self._prefixes if p.ids == prompt[: min(len(p.ids), len(prompt) - 1)]]
+        prefix = max(usable, key=lambda p: len(p.ids), default=_Prefix([], Cache()))
+        # A prefix is listed only while no pass is changing it, as Ctrl-C can end one half-way.
+        self._prefixes = []
         controls = (n for n, token in enumerate(prompt[:-1], 1) if token in self._control_ids)
-        if (header := max(controls, default=0)) > len(memory.ids):
-            self._read(memory, prompt[len(memory.ids) : header])
-        before, new = deepcopy(memory), prompt[len(memory.ids) :]
+        if (header := max(controls, default=0)) > len(prefix.ids):
+            self._forward(prefix, prompt[len(prefix.ids) : header])
+        before, new = deepcopy(prefix), prompt[len(prefix.ids) :]
         limit = self._trained.model.config.max_seq_len
-        for _ in range(min(self._most, limit + 1 - len(prompt))):
-            self._memories = [before]
-            logits = self._read(memory, new)
-            self._memories = [before, memory]
+        for _ in range(min(self._max_new_tokens, limit + 1 - len(prompt))):
+            self._prefixes = [before]
+            logits = self._forward(prefix, new)
+            self._prefixes = [before, prefix]
             new = self._sampling.choose(logits, self._generator).tolist()
             yield new[0]
 
     @torch.no_grad()
-    def _read(self, memory: _Memory, ids: list[int]) -> Tensor:
-        """The logits of the token after these."""
+    def _forward(self, prefix: _Prefix, ids: list[int]) -> Tensor:
+        """Add `ids` to the prefix, and give the logits of the next token."""
         model, size = self._trained.model, self._trained.tokenizer.vocab_size
         logits: Tensor = model(
             torch.tensor([ids], device=model.head.weight.device),
             lambda hidden, head: project(hidden[:, -1], head[:size]),
-            cache=memory.cache,
+            cache=prefix.cache,
         )
-        memory.ids.extend(ids)
+        prefix.ids.extend(ids)
         return logits
 
 

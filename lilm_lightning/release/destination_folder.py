@@ -17,9 +17,9 @@ _STAGE_PREFIX = ".lilm-export-"
 
 @contextmanager
 def staged_export(out: Path, weights: str) -> Iterator[Path]:
-    """A folder whose files then move to `out`, which is new, empty, or the same export, untouched.
+    """Give a folder to write in, whose files then move to `out` with their checksums.
 
-    `weights` names the file that tells whether it is the same.
+    `out` must be new, empty, or an untouched export whose file named `weights` is the same.
     """
     with explain_write_errors(out):
         earlier = _earlier_export(out)
@@ -42,7 +42,7 @@ def staged_export(out: Path, weights: str) -> Iterator[Path]:
 
 @contextmanager
 def staged_files(out: Path) -> Iterator[Path]:
-    """A folder whose files then join those in `out`. None replaces a file that differs from it."""
+    """Give a folder to write in, whose files then join those in `out` but never change one."""
     with explain_write_errors(out), _staging(out) as folder:
         yield folder
         moves = {path: out / path.name for path in sorted(folder.iterdir())}
@@ -79,7 +79,7 @@ def _checksum(path: Path) -> str:
 
 
 def _earlier_export(out: Path) -> dict[str, str]:
-    """The checksums of the files at `out`, if an export wrote each of them just as it is."""
+    """Give the checksums of the files at `out`, and refuse any that no export wrote so."""
     if not out.exists():
         return {}
     if not out.is_dir():

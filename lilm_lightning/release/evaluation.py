@@ -59,8 +59,9 @@ def evaluate(
     batch_size: int = 16,
     use_template: bool = True,
 ) -> Scores:
-    """A task's name gains what would make its scores incomparable: `arc_easy-5shot-limit100`.
+    """Run tasks of the harness, and give their scores.
 
+    A task's name gains what would make its scores incomparable: `arc_easy-5shot-limit100`.
     Where prompts did not fit in 256 tokens, it is `arc_easy-asked5-cut256`, and a note says so.
     Where they were put in the model's chat template, it is `arc_easy-chat`.
     """
@@ -135,7 +136,7 @@ def _note(text: str) -> None:
 
 
 def _parts(task: str, results: dict[str, Any]) -> list[str]:
-    """The tasks of a group, at any depth, or else the task itself."""
+    """Give the tasks of a group, at any depth, or else the task itself."""
     members = results["group_subtasks"].get(task, [])
     return [part for member in members for part in _parts(member, results)] or [task]
 
@@ -177,7 +178,7 @@ def _find_tasks(tasks: Sequence[str], include_path: Path | None) -> tuple[Any, l
 
 
 def _load_tasks(manager: Any, names: list[str], num_fewshot: int | None) -> Any:
-    """As the harness's command does it, seeds included, but without its survey of git and pip."""
+    """Load and seed tasks as the harness's command does, but without its survey of git and pip."""
     from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 
     random.seed(DEFAULT_RANDOM_SEED)
@@ -209,7 +210,7 @@ def _scores_of(task: str, results: dict[str, Any]) -> Iterator[tuple[str, Score]
 
 
 def _fingerprint(task: str, results: dict[str, Any]) -> float:
-    """Of the questions and answers. A number, so that it is recorded beside the scores."""
+    """Hash a task's questions and answers to a number, which can be recorded beside its scores."""
     asked = [(doc["arguments"], doc["target"]) for doc in results["samples"].get(task, [])]
     parts = [
         _fingerprint(part, results) for part in sorted(results["group_subtasks"].get(task, []))
@@ -219,7 +220,7 @@ def _fingerprint(task: str, results: dict[str, Any]) -> float:
 
 
 def _stderr_per_unit(metric: str, value: float, documents: list[Any]) -> float | None:
-    """The harness gives none. This is the delta method's, for a ratio of sums over documents."""
+    """Estimate the standard error of a ratio of sums over documents, by the delta method."""
     if len(documents) < 2 or not all(isinstance(document, tuple) for document in documents):
         return None
     likelihoods, units = np.array(documents, dtype=np.float64).T

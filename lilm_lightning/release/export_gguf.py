@@ -23,16 +23,16 @@ def names_a_gguf(out: Path) -> bool:
 def export_gguf(
     trained: TrainedModel, out: Path, dtype: Dtype = "f32", *, check: bool = False
 ) -> list[str]:
-    """Gives lines that say what was written and checked.
+    """Write a GGUF file, and give lines that say what was written and checked.
 
     Args:
         trained: The model.
         out: NAME.gguf, which gets NAME.Modelfile beside it, or a folder, which gets a card too.
-        dtype: Of the matrices.
+        dtype: The type in which the matrices are stored.
         check: Compare it with the model, if llama.cpp is installed, before it is put in place.
     """
     is_file, tokenizer = names_a_gguf(out), trained.tokenizer
-    name, recipe_name = (out.name, f"{out.stem}.Modelfile") if is_file else (GGUF, "Modelfile")
+    name, modelfile_name = (out.name, f"{out.stem}.Modelfile") if is_file else (GGUF, "Modelfile")
     if '"' in name or not name.isprintable():
         raise UserError("A Modelfile cannot name a file with quotes or controls. Change --out.")
     blueprint = Blueprint.of(trained.model, "gguf", tokenizer.vocab_size)
@@ -48,8 +48,8 @@ def export_gguf(
     texts, notes = {}, []
     if ollama := required_version(blueprint.architecture, tokens):
         notes.append(f"Ollama must be {ollama} or newer. Older ones split its text differently.")
-    if recipe := modelfile(name, tokenizer, blueprint.config.max_seq_len, ollama):
-        texts[recipe_name] = recipe
+    if text := modelfile(name, tokenizer, blueprint.config.max_seq_len, ollama):
+        texts[modelfile_name] = text
     else:
         notes = ["There is no Modelfile, as the chat template has no plain form for Ollama."]
     lines = [str(filler), *notes]

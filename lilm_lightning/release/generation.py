@@ -1,4 +1,4 @@
-"""From prompts to text."""
+"""Continuing prompts as text. Each prompt is read as the start of a document."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def generate(
     max_new_tokens: int | None = None,
     sampling: Sampling = _DEFAULT_SAMPLING,
 ) -> list[str]:
-    """The continuation of each prompt, decoded as one batch."""
+    """Give the continuation of each prompt. The prompts are decoded as one batch."""
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list of strings.")
     if not prompts:
@@ -34,7 +34,7 @@ def stream(
     max_new_tokens: int | None = None,
     sampling: Sampling = _DEFAULT_SAMPLING,
 ) -> Iterator[str]:
-    """The continuation, a few characters at a time as it is written."""
+    """Give the continuation of a prompt, a few characters at a time as it is written."""
     shown = 0
     for (text,) in _texts_so_far(trained, [prompt], max_new_tokens, sampling):
         if len(text) > shown:
@@ -45,7 +45,7 @@ def stream(
 def _texts_so_far(
     trained: TrainedModel, prompts: Sequence[str], max_new_tokens: int | None, sampling: Sampling
 ) -> Iterator[list[str]]:
-    encoded, count = _request(trained, prompts, max_new_tokens)
+    encoded, count = _encode_prompts(trained, prompts, max_new_tokens)
     rows = [Continuation(trained.tokenizer, prompt) for prompt in encoded]
     steps = next_tokens(trained.model, encoded, sampling, trained.tokenizer.vocab_size)
     for tokens in islice(steps, count):
@@ -56,9 +56,10 @@ def _texts_so_far(
             return
 
 
-def _request(
+def _encode_prompts(
     trained: TrainedModel, prompts: Sequence[str], max_new_tokens: int | None
 ) -> tuple[list[list[int]], int]:
+    """Give the prompts' tokens and the number of new ones, if together they fit the model."""
     if max_new_tokens is not None and max_new_tokens < 1:
         raise UserError(f"max_new_tokens is {max_new_tokens}, but must be at least 1.")
     try:

@@ -25,7 +25,7 @@ _MESSAGES = "\0messages\0"
 
 
 class HarnessModel(LM):  # type: ignore[misc]
-    """Every text follows an end-of-text token, as the documents did in training.
+    """The harness's view of a model. Every text follows an end-of-text token, as in training.
 
     The harness takes a chat prompt to be a string, in which a control token could not be told
     from a text that spells one. So the string holds the messages, which become tokens only here.
@@ -47,7 +47,7 @@ class HarnessModel(LM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """Without a generation prompt, the last message is the start of the answer."""
+        """Pack messages into a string. Without a generation prompt, the last begins the answer."""
         messages = list(chat_history)
         begun = "" if add_generation_prompt else messages.pop()["content"]
         return f"{_MESSAGES}{json.dumps(messages)}\0{begun}"
@@ -103,7 +103,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         return tokenizer.lost_bytes(text, tokenizer.encode_batch([text])[0])
 
     def _encode_choices(self, context: str, choices: list[str]) -> tuple[int, list[list[int]]]:
-        """Where scoring starts, and the tokens of the whole text with each choice.
+        """Give the position where scoring starts, and the whole text's tokens for each choice.
 
         A choice can share a token with the end of its context, as in "hero" + "n". Then all
         choices are scored from that token on, so that they rank as their whole texts do.
@@ -134,7 +134,7 @@ class HarnessModel(LM):  # type: ignore[misc]
     def _answer(
         self, requests: list[Any], count: int, sampling: Sampling, stops: tuple[str, ...]
     ) -> list[str]:
-        """Most answers are far shorter than allowed, so a text loses its start only once full."""
+        """Generate a batch of answers. A text loses its start only once the context is full."""
         model, tokenizer = self._trained.model, self._trained.tokenizer
         length = self._trained.seq_len
         prompts = [self._tokens(request.args[0]) for request in requests]
@@ -161,7 +161,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 
 
 def _split(text: str) -> tuple[list[dict[str, str]] | None, str]:
-    """The messages of a context, if it has any, and the text that follows them."""
+    """Split a context into its messages, if it has any, and the text that follows them."""
     if not text.startswith(_MESSAGES):
         return None, text
     messages, _, rest = text.removeprefix(_MESSAGES).partition("\0")
@@ -169,7 +169,7 @@ def _split(text: str) -> tuple[list[dict[str, str]] | None, str]:
 
 
 def _document(request: Any) -> tuple[Any, Any]:
-    """The task and the document that a request belongs to, if it has any."""
+    """Give the task and the document that a request belongs to, if it has any."""
     return getattr(request, "task_name", None), getattr(request, "doc_id", None)
 
 

@@ -25,7 +25,7 @@ class _Window(NamedTuple):
 def log_likelihoods(
     trained: TrainedModel, requests: Sequence[tuple[list[int], list[int]]], batch_size: int
 ) -> list[tuple[float, bool]]:
-    """For each context and continuation: its log-probability, and whether greedy would write it.
+    """Give each continuation's log-probability, and whether greedy decoding would write it.
 
     A context has at least one token. The model sees at most the length that it was trained on.
     """
@@ -46,7 +46,7 @@ def log_likelihoods(
 
 
 def _windows(request: int, tokens: list[int], first: int, length: int) -> Iterator[_Window]:
-    """Each token from `first` on is scored once, and each window reaches back as far as it can."""
+    """Cut windows that score each token from `first` on once, with as much context as fits."""
     for start in range(first, len(tokens), length):
         end = min(start + length, len(tokens))
         yield _Window(request, tokens[max(end - length - 1, 0) : end], end - start)

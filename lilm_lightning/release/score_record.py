@@ -17,7 +17,7 @@ from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 
 
 def run_of_imported(trained: TrainedModel) -> RunFolder:
-    """An imported model has no run, so its scores get one, which `compare` can read."""
+    """Find or create the run that holds an imported model's scores, for `compare` to read."""
     checkpoint = trained.checkpoint
     name = f"{checkpoint.settings['name']}-evaluate"
     settings = checkpoint.settings | {"seed_everything": 0, "trainer": {"logger": None}}
@@ -38,7 +38,7 @@ def run_of_imported(trained: TrainedModel) -> RunFolder:
 
 
 def record(run: RunFolder, step: int, scores: Scores) -> list[str]:
-    """Append what is new to metrics.jsonl. Gives a line for each task that needs explaining.
+    """Append what is new to metrics.jsonl, and give a line for each task that needs explaining.
 
     MLflow cannot replace a point, so a task that now scores differently gets a numbered name.
     """
@@ -83,7 +83,7 @@ def _free_name(task: str, metrics: dict[str, Score], earlier: dict[str, float]) 
 
 
 def _drop_torn_line(run: RunFolder) -> None:
-    """A killed run can leave half a line, which a new one would be glued to."""
+    """Remove the half line that a killed run can leave, which a new one would be glued to."""
     path = run.metrics.path
     if run.status() == "RUNNING" or not path.exists() or path.read_bytes().endswith(b"\n"):
         return

@@ -47,7 +47,7 @@ class Agreement(NamedTuple):
 
 @torch.no_grad()
 def own_logits(trained: TrainedModel, ids: list[int]) -> Tensor:
-    """Of as many of the tokens as the model takes."""
+    """Compute the trained model's logits for as many of the tokens as it takes."""
     model = trained.model
     inputs = torch.tensor([ids[: model.config.max_seq_len]], device=model.head.weight.device)
     logits: Tensor = model(inputs)[0, :, : trained.tokenizer.vocab_size].cpu()
@@ -55,7 +55,7 @@ def own_logits(trained: TrainedModel, ids: list[int]) -> Tensor:
 
 
 def check_transformers(trained: TrainedModel, folder: Path, dtype: str, has_code: bool) -> str:
-    """Says what it checked. A difference is a UserError."""
+    """Load a folder in transformers, and say what was checked. A difference is a UserError."""
     if not find_spec("transformers"):
         return "Not checked, and loading it needs transformers: pip install transformers"
     import transformers
@@ -87,11 +87,12 @@ def check_transformers(trained: TrainedModel, folder: Path, dtype: str, has_code
 
 
 def check_llama_cpp(trained: TrainedModel, file: Path, dtype: str) -> str:
-    """Says what it checked. A difference is a UserError."""
+    """Run a GGUF file in llama.cpp, and say what was checked. A difference is a UserError."""
     if not llama_cpp.is_installed(llama_cpp.TOKENIZE):
         return f"Not checked, as llama.cpp's {llama_cpp.TOKENIZE} is not on the PATH."
     runtime, tokenizer = "llama.cpp", trained.tokenizer
     start = [] if tokenizer.chat else [tokenizer.eot_id]
+    # llama-results can abort unless the number of tokens is a multiple of four.
     endings = ".a" * 4, " 1,b" * 2
     texts = (TEXT + ending[:length] for ending, length in product(endings, range(9)))
     text = next((t for t in texts if (len(start) + len(tokenizer.encode(t))) % 4 == 0), TEXT)
@@ -112,7 +113,7 @@ def check_llama_cpp(trained: TrainedModel, file: Path, dtype: str) -> str:
 
 
 def _encodable(tokenizer: Tokenizer) -> str:
-    """The text, without the characters that a tokenizer with no unknown token would refuse."""
+    """Give a text to check with. A tokenizer with no unknown token may refuse the usual one."""
     for text in (TEXT, tokenizer.decode(range(min(tokenizer.vocab_size, 100)))):
         with suppress(UserError):
             tokenizer.encode(text)

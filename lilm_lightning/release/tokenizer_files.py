@@ -51,7 +51,7 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> TokenizerFiles:
 
 
 def _with_padding(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, str]:
-    """The tokenizer with a pad token that no text needs, and that token. No id changes.
+    """Give the tokenizer a pad token that no text needs, without changing any id.
 
     transformers' collators keep the pad token out of the loss. If it were the end of text, a
     fine-tune would never learn to stop.

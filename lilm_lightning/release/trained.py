@@ -38,7 +38,7 @@ class TrainedModel:
         average: int = 1,
         mixers: Collection[str] = (),
     ) -> Self:
-        """In float32 and eval mode. It imports no class but a mixer that the user has named.
+        """Load a model in float32 and eval mode. No class is imported that the user has not named.
 
         Args:
             ckpt_path: A checkpoint, a run's folder or name, an MLflow run id, `last`, or a
@@ -70,7 +70,7 @@ class TrainedModel:
         return self.checkpoint.seq_len
 
     def run(self) -> RunFolder | None:
-        """The run that holds this very checkpoint, also if we were given a copy of the file.
+        """Find the run that holds this very checkpoint, also from a copy of the file.
 
         A checkpoint's word is not enough, or an edited one would pass its scores off as the run's.
         """
@@ -86,7 +86,7 @@ class TrainedModel:
 
 
 def _empty_model(checkpoint: Checkpoint) -> LilmModel:
-    """The file may be anyone's, so its sizes are checked before any memory is spent on them."""
+    """Build the model on the meta device. The file may be anyone's, so its sizes are checked."""
     try:
         for key, size in checkpoint.config.items():
             if (most := LIMITS.get(f"model.config.{key}")) and (size or 0) > most:
@@ -111,7 +111,7 @@ def _empty_model(checkpoint: Checkpoint) -> LilmModel:
 
 
 def _warn_of_edits(model: LilmModel, checkpoint: Checkpoint) -> None:
-    """Not a refusal, as an edit may only add a faster way to decode."""
+    """Warn if the user's layers were edited. It may only have added a faster way to decode."""
     then = checkpoint.tags.get("code.model.config.layer_types")
     if then and then != source_hash(dict.fromkeys(map(type, model.layers))):
         print("warning: the mixers' code has been edited since they were trained.", file=sys.stderr)

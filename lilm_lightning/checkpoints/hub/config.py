@@ -36,7 +36,10 @@ class Unsupported(ValueError):
 
 
 def lilm_config(published: dict[str, Any]) -> LilmConfig:
-    """Without dropout. It raises Unsupported, or another ValueError for a faulty config."""
+    """Translate a config.json into a LilmConfig without dropout.
+
+    It raises Unsupported, or another ValueError if the config is faulty.
+    """
     if not isinstance(kind := published.get("model_type"), str) or kind not in ARCHITECTURES:
         raise Unsupported(f"its model_type is {kind!r}" if kind else "it names no model_type")
     given = _DEFAULTS[kind] | published
@@ -72,6 +75,8 @@ def lilm_config(published: dict[str, Any]) -> LilmConfig:
 
 
 def _unsupported(given: dict[str, Any]) -> Iterator[str]:
+    """Name each option that lilm would compute differently."""
+
     def shown(key: str, value: Any) -> str:
         return f"{key}: {json.dumps(value)[:80]}"
 
@@ -89,10 +94,8 @@ def _unsupported(given: dict[str, Any]) -> Iterator[str]:
         yield f"quantised weights (quantization_config: {quantisation.get('quant_method', 'set')})"
     if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
         yield f"RoPE scaling ({shown('rope_type', scaling)})"
-    if (part := rope.get("partial_rotary_factor", given.get("partial_rotary_factor"))) not in (
-        None,
-        1,
-    ):
+    part = rope.get("partial_rotary_factor", given.get("partial_rotary_factor"))
+    if part not in (None, 1):
         yield shown("partial_rotary_factor", part)
     if any(isinstance(value, dict) for value in rope.values()):
         yield "rope_parameters for each kind of layer"
@@ -112,7 +115,7 @@ def _unsupported(given: dict[str, Any]) -> Iterator[str]:
 
 
 def _rope(given: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 has the base in rope_parameters, and earlier versions beside rope_scaling."""
+    """Gather RoPE's settings, which transformers 5 keeps in another place than earlier versions."""
     inner = given.get("rope_scaling") or given.get("rope_parameters") or {}
     return {"rope_theta": given.get("rope_theta", 10_000.0), **inner}
 

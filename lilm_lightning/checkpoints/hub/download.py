@@ -18,7 +18,7 @@ _FIX = "Check the name and the network. A private or gated model needs `hf auth 
 
 
 def is_hub_model(name: str, root: Path) -> bool:
-    """Whether it reads OWNER/NAME, and is neither something local nor a slip in such a path."""
+    """Whether a name reads OWNER/NAME, and is neither something local nor a slip in such a path."""
     repo, has_revision, _ = name.partition("@")
     owner, _, rest = repo.partition("/")
     if Path(name).exists() or not (rest and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII)):

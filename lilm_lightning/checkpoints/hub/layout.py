@@ -39,13 +39,13 @@ _ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")
 
 
 def transformers_name(name: str, model_type: str) -> str:
-    """Of a key of LilmModel's state_dict. A KeyError means that the architecture lacks it."""
+    """Translate a key of a LilmModel. One that the architecture lacks is a KeyError."""
     module, _, leaf = name.rpartition(".")
-    prefix, rows = "", _OUTSIDE_LAYERS if module[:7] != "layers." else _IN_LAYER
-    if rows is _IN_LAYER:
+    is_in_layer, prefix = module.startswith("layers."), ""
+    if is_in_layer:
         _, index, module = module.split(".", 2)
         prefix = f"model.layers.{index}."
-    for ours, llama, lfm2 in rows:
+    for ours, llama, lfm2 in _IN_LAYER if is_in_layer else _OUTSIDE_LAYERS:
         if ours == module and (theirs := lfm2 if model_type == "lfm2" else llama):
             return f"{prefix}{theirs}.{leaf}"
     raise KeyError(name)
@@ -54,23 +54,23 @@ def transformers_name(name: str, model_type: str) -> str:
 def to_transformers(
     weights: Iterable[tuple[str, Tensor]], config: LilmConfig, model_type: str
 ) -> Iterator[tuple[str, Tensor]]:
-    """The items of a LilmModel's state_dict as transformers has them, one at a time."""
+    """Translate the items of a LilmModel's state_dict for transformers, one at a time."""
     for name, weight in weights:
         yield transformers_name(name, model_type), paired_in_halves(name, weight, config)
 
 
 def paired_in_halves(name: str, weight: Tensor, config: LilmConfig) -> Tensor:
-    """LilmModel's weight of this name, for a RoPE that pairs the two halves of each head."""
+    """Reorder LilmModel's weight of this name for a RoPE that pairs the two halves of each head."""
     return _reordered(name, weight, config, (-1, 2))
 
 
 def from_transformers(name: str, weight: Tensor, config: LilmConfig) -> Tensor:
-    """The weight that LilmModel calls `name`, from the one under `transformers_name`."""
+    """Reorder a weight of transformers into the one that LilmModel calls `name`."""
     return _reordered(name, weight, config, (2, -1))
 
 
 def _reordered(name: str, weight: Tensor, config: LilmConfig, grid: tuple[int, int]) -> Tensor:
-    """RoPE pairs a head's adjacent channels here, and its two halves in transformers."""
+    """Transpose each head's channels. RoPE pairs neighbours here, and halves in transformers."""
     if not name.endswith(_ROTATED):
         return weight
     heads: Tensor = weight.unflatten(0, (-1, config.head_dim)).unflatten(1, grid)

@@ -21,7 +21,10 @@ _ENDS_OF_TEXTS = ("<|endoftext|>", "<|end_of_text|>")
 def model_tokenizer(
     folder: Path, tokenizer_config: dict[str, Any], model_configs: list[dict[str, Any]]
 ) -> Tokenizer:
-    """`model_configs` are its generation_config.json and config.json."""
+    """Load the tokenizer with the tokens that start and end the model's texts.
+
+    `model_configs` are its generation_config.json and config.json.
+    """
     state = load_pretrained(str(folder)).state()
     backend, eos = tokenizers.Tokenizer.from_str(state["json"]), state["eot_token"]
     try:
@@ -48,7 +51,7 @@ def model_tokenizer(
 
 
 def _eos_tokens(backend: tokenizers.Tokenizer, model_configs: list[dict[str, Any]]) -> list[str]:
-    """Only control tokens count, as a config often keeps a default id of another vocabulary."""
+    """Give the control tokens among `eos_token_id`, which may hold another vocabulary's default."""
     stated = (config.get("eos_token_id") for config in model_configs)
     ids: Any = next((value for value in stated if value is not None), [])
     added = backend.get_added_tokens_decoder()
@@ -57,7 +60,7 @@ def _eos_tokens(backend: tokenizers.Tokenizer, model_configs: list[dict[str, Any
 
 
 def has_tokens_of(saved: Tokenizer, given: Tokenizer) -> bool:
-    """Whether it splits text as `given` does, and has that one's ids and perhaps more.
+    """Whether `saved` splits text as `given` does, and has that one's ids and perhaps more.
 
     How their files were saved does not count, and nor does the token that starts a text.
     """
@@ -70,7 +73,7 @@ def has_tokens_of(saved: Tokenizer, given: Tokenizer) -> bool:
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> bool:
-    """transformers adds those that only tokenizer_config.json lists. True if there are any."""
+    """Add the tokens that only tokenizer_config.json lists, and say whether there were any."""
     listed, size = config.get("added_tokens_decoder") or {}, backend.get_vocab_size()
     while entry := listed.get(str(index := backend.get_vocab_size())):
         options = {key: bool(entry[key]) for key in _TOKEN_OPTIONS if key in entry}
@@ -81,7 +84,7 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) ->
 
 
 def _start_token(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> str | None:
-    """The one that it puts before each text, which is the end-of-text token's job here."""
+    """Give the token that the tokenizer puts before each text, if there is one."""
     backend.no_padding()
     backend.no_truncation()
     added = backend.encode("").ids
@@ -94,6 +97,6 @@ def _start_token(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> str |
 
 
 def _end_of_text(backend: tokenizers.Tokenizer, eos: str) -> str:
-    """A chat model's eos_token ends a turn."""
+    """Give the token that ends a document. A chat model's `eos` ends only a turn."""
     known = [token for token in _ENDS_OF_TEXTS if backend.token_to_id(token) is not None]
     return known[0] if known and eos in _ENDS_OF_TURNS else eos

@@ -61,7 +61,7 @@ class Inexact(UserError):
 
 
 def choose_architecture(config: LilmConfig, format: Format) -> Architecture:
-    """The plainest one that is exact."""
+    """Give the plainest architecture that is exact, or raise Inexact with the obstacle."""
 
     def refusal(option: str, why: str) -> Inexact:
         return Inexact(format, f"model.config.{option}", why)
@@ -98,6 +98,6 @@ def choose_architecture(config: LilmConfig, format: Format) -> Architecture:
 
 
 def attention_interval(config: LilmConfig) -> int | None:
-    """The n for which every n-th layer is attention and no other is, if there is one."""
+    """Give the n for which every n-th layer is attention and no other is, if there is one."""
     places = [place for place, kind in enumerate(config.layer_kinds, 1) if kind == "attention"]
     return places[0] if places == list(range(places[0], config.n_layer + 1, places[0])) else None

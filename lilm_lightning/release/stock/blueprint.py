@@ -24,7 +24,7 @@ _IDLE_HEAD_WIDTH = 64
 
 
 def padded(tensor: Tensor, *shape: int) -> Tensor:
-    """With zeros after its end along each dimension."""
+    """Pad a tensor to a shape, with zeros after its end along each dimension."""
     if tensor.shape == shape:
         return tensor
     extra = [want - has for want, has in zip(shape, tensor.shape, strict=True)]
@@ -33,7 +33,7 @@ def padded(tensor: Tensor, *shape: int) -> Tensor:
 
 @dataclass
 class Blueprint:
-    """It computes the model's function, and shares the model's memory."""
+    """A model in the shape that a stock architecture needs. It shares the model's memory."""
 
     architecture: Architecture
     config: LilmConfig
@@ -44,7 +44,7 @@ class Blueprint:
 
     @classmethod
     def of(cls, model: LilmModel, format: Format, tokens: int) -> Self:
-        """With a row for each of the tokenizer's tokens, as a runtime would draw from any other."""
+        """Adapt a model, and cut its vocabulary to `tokens`, as a runtime draws from any row."""
         config, weights = model.config, dict(model.state_dict())
         architecture = choose_architecture(config, format)
         tables = weights.keys() & {"embed_tokens.weight", "lm_head.weight"}
@@ -66,12 +66,12 @@ class Blueprint:
         return {name: w for name, w in self.weights.items() if not name.startswith("layers.")}
 
     def _add_idle_tap(self) -> None:
-        """The runtimes keep at least one earlier token for a conv."""
+        """Widen each conv with a tap of zeros, as the runtimes keep at least one earlier token."""
         self.config = replace(self.config, kernel_size=2)
         self.weights |= {k: F.pad(w, (1, 0)) for k, w in self.weights.items() if k.endswith(TAPS)}
 
     def _add_idle_attention(self) -> None:
-        """A hybrid keeps count of its tokens in its attention layers, so it needs one."""
+        """Add an attention layer of zeros, as a hybrid counts its tokens in such a layer."""
         last, width, head = self.config.n_layer, self.config.n_embd, _IDLE_HEAD_WIDTH
         self.config = replace(
             self.config,

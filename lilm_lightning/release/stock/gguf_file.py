@@ -26,7 +26,7 @@ _NUMBERS_AT_ONCE = 1 << 20
 
 
 class GgufFile:
-    """A file lists its tensors before their numbers. So each is made twice, and none is kept."""
+    """Writes a layout. The file lists its tensors first, so each is made twice and none is kept."""
 
     def __init__(self, layout: Layout, dtype: Dtype) -> None:
         self._layout, self._dtype = layout, dtype

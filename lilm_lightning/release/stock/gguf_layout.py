@@ -34,7 +34,7 @@ _NAMES = {
 
 
 class Layout:
-    """Llama's and Qwen3's. The other architectures differ in their conv layers."""
+    """The layout of Llama and Qwen3. The other architectures differ in their conv layers."""
 
     names = _NAMES
 
@@ -44,7 +44,7 @@ class Layout:
         self.width, self.eps = self.config.n_embd, self.config.norm_eps
 
     def settings(self) -> dict[str, Any]:
-        """The metadata that goes under the architecture's name."""
+        """Give the metadata that goes under the architecture's name."""
         config = self.config
         kv_heads = [config.kv_heads * (kind == "attention") for kind in config.layer_kinds]
         return {
@@ -63,7 +63,7 @@ class Layout:
         }
 
     def tensors(self) -> Tensors:
-        """Each is made when it is asked for. A weight that has no place here is a KeyError."""
+        """Make the tensors one at a time. A weight that has no place here is a KeyError."""
         for name, weight in self.blueprint.outside_layers().items():
             yield self.names[name], self._adapted(name, weight)
         for index, kind in enumerate(self.config.layer_kinds):
@@ -74,7 +74,7 @@ class Layout:
                 yield f"blk.{index}.{self.names[name]}", self._adapted(name, weight)
 
     def _take_conv(self, layer: dict[str, Tensor]) -> Tensors:
-        """The mixer's tensors. The weights that they replace are removed from `layer`."""
+        """Give the mixer's tensors, and remove the weights that they replace from `layer`."""
         raise NotImplementedError
 
     def _adapted(self, name: str, weight: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class Lfm2Layout(Layout):
 
 
 class MarkedLayout(Layout):
-    """With a wider residual stream, whose last channel is a small constant: the marker.
+    """A layout with a wider residual stream, whose last channel is a small constant: the marker.
 
     llama.cpp's mixers have no bias from which to get a gate that is always positive. After a norm,
     the marker is one. Its square is taken out of eps, which leaves the other channels as they were.
@@ -128,7 +128,7 @@ class MarkedLayout(Layout):
         return weight
 
     def _take_norm(self, layer: dict[str, Tensor]) -> tuple[str, Tensor]:
-        """Only a conv layer's first norm lets the marker through."""
+        """Take a conv layer's first norm, which is the only one that lets the marker through."""
         weight = self._adapted("norm1.weight", layer.pop("norm1.weight"))
         weight[-1] = self._GAIN / self._marker
         return self.names["norm1.weight"], weight
@@ -233,7 +233,7 @@ class Qwen35Layout(MarkedLayout):
 
 
 def _rope_sections(pairs: int) -> list[int]:
-    """Pairs take turns among an image's three axes, on all of which a text has its position."""
+    """Share RoPE's pairs among an image's three axes, on all of which a text has its position."""
     return [len(range(axis, pairs, 3)) for axis in range(3)] + [0]
 
 

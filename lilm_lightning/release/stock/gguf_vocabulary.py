@@ -33,7 +33,7 @@ _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
 
 def vocabulary(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The metadata that goes under `tokenizer.ggml`."""
+    """Give the metadata that goes under `tokenizer.ggml`, or raise Inexact."""
     spec = json.loads(tokenizer.to_json())
     model = spec["model"]
     if model["type"] != "BPE":
@@ -136,7 +136,7 @@ def _sentencepiece(spec: Spec, tokens: list[str]) -> dict[str, Any]:
 
 
 def _last_merge(token: str, ranks: dict[tuple[str, str], int]) -> int:
-    """The rank of the merge that completes a token, and 0 if none does.
+    """Give the rank of the merge that completes a token, and 0 if none does.
 
     llama.cpp joins any two neighbours that spell a token, in the order of those tokens' scores. In
     any text, two neighbours that spell it are the last two parts of the token merged on its own.

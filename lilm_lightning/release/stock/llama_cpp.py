@@ -29,7 +29,7 @@ def is_installed(program: str) -> bool:
 
 
 def token_ids(model: Path, text: str, *, control_tokens: bool = False) -> list[int]:
-    """With `control_tokens`, their spellings count as those tokens, as in a chat template."""
+    """Tokenize a text. With `control_tokens`, their spellings count, as in a chat template."""
     flags = ["--stdin", "--ids", "--no-escape", *([] if control_tokens else ["--no-parse-special"])]
     printed = _run(TOKENIZE, "--model", str(model), *flags, stdin=text.encode())
     if not (found := re.search(r"^\[[\d, ]*\]", printed, re.MULTILINE)):
@@ -38,7 +38,7 @@ def token_ids(model: Path, text: str, *, control_tokens: bool = False) -> list[i
 
 
 def logits(model: Path, text: str, context: int) -> tuple[list[int], Tensor]:
-    """The text's tokens, and a row for each. It can abort unless they are a multiple of four."""
+    """Give the text's tokens and their logits. It can abort unless they are a multiple of four."""
     with tempfile.TemporaryDirectory() as scratch:
         results = str(Path(scratch, "results.gguf"))
         flags = ["--ctx-size", str(context), "--threads", str(torch.get_num_threads()), *IN_FLOAT32]

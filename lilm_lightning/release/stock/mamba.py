@@ -35,7 +35,7 @@ class Mamba:
         return 2 * self.width  # llama.cpp takes no other.
 
     def weights(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
-        """By their names in transformers. z is still zero, and is the caller's to supply."""
+        """Give the mixer's weights by their names in transformers. The caller fills in z."""
         taps, inner = layer[TAPS][:, 0], self.inner
         channels, convolved = len(taps), inner + 2 * self.state
         in_proj = torch.zeros(inner + convolved + self.heads, self.width)
@@ -60,7 +60,7 @@ class Mamba:
 
 
 def _largest_rms(layer: dict[str, Tensor]) -> float:
-    """Of the conv's output, for any text: its input is normalised, and |silu(x)| <= |x|."""
+    """Bound the rms of the conv's output: its input is normalised, and |silu(x)| <= |x|."""
     gains = (layer[TAPS][:, 0] * layer["norm1.weight"][:, None]).abs().amax(0)
     bias = layer.get(CONV_BIAS, torch.zeros(1))
     return float(gains.sum() + bias.square().mean().sqrt())

@@ -10,7 +10,7 @@ from lilm_lightning.data.tokens.chat_template import ChatTemplate, TemplateFault
 from lilm_lightning.release.stock.gguf_vocabulary import NO_MERGES
 
 # What a template writes between the contents of two roles. "" is the start, or the end.
-Joints = dict[tuple[str, str], str]
+Separators = dict[tuple[str, str], str]
 
 # Earlier releases run these in an engine of their own, with the splitter of the model's maker.
 _ALL_IN_LLAMA_CPP = "0.30.0"
@@ -22,7 +22,7 @@ _CONVERSATIONS = [
 
 
 def required_version(architecture: str, vocabulary: dict[str, Any]) -> str | None:
-    """The first Ollama that splits text as the tokenizer does, or None if all do."""
+    """Give the first Ollama that splits text as the tokenizer does, or None if all do."""
     fixed = _FIXED_SPLITTERS.get(architecture)
     is_same = fixed in (None, vocabulary["pre"]) or vocabulary.get("merges") == NO_MERGES
     return None if is_same else _ALL_IN_LLAMA_CPP
@@ -31,12 +31,12 @@ def required_version(architecture: str, vocabulary: dict[str, Any]) -> str | Non
 def modelfile(
     file_name: str, tokenizer: Tokenizer, context: int, requires: str | None = None
 ) -> str | None:
-    """None if the chat template does more than put fixed text between the messages."""
+    """Write a Modelfile, or give None if the template does more than join the messages."""
     template, stops = "{{ .Prompt }}", []
     if chat := tokenizer.chat:
-        if not (joints := _joints(chat)):
+        if not (separators := _separators(chat)):
             return None
-        template = _go_template(joints)
+        template = _go_template(separators)
         # A Modelfile has no escapes. Such a token still ends an answer, by its id in the GGUF.
         stops = [token for token in chat.stop_tokens if token.isprintable() and '"' not in token]
     lines = [
@@ -51,8 +51,8 @@ def modelfile(
     return "\n".join(lines) + "\n"
 
 
-def _joints(chat: ChatTemplate) -> Joints | None:
-    joints: Joints = {}
+def _separators(chat: ChatTemplate) -> Separators | None:
+    separators: Separators = {}
     for roles in _CONVERSATIONS:
         messages = [{"role": r, "content": f"Message{i}Here"} for i, r in enumerate(roles)]
         try:
@@ -63,16 +63,16 @@ def _joints(chat: ChatTemplate) -> Joints | None:
         if parts[1::2] != [str(i) for i in range(len(roles))]:
             return None
         for pair, text in zip(pairwise(["", *roles, ""]), parts[::2], strict=True):
-            if joints.setdefault(pair, text) != text:
+            if separators.setdefault(pair, text) != text:
                 return None
-    return joints
+    return separators
 
 
-def _go_template(joints: Joints) -> str:
+def _go_template(separators: Separators) -> str:
     def after(last: str, role: str) -> str:
         condition = f'(eq $last "{last}")' + (f' (eq .Role "{role}")' if role else "")
         # As a Go string, in which nothing can end the action or the Modelfile's quotes.
-        text = json.dumps(joints[last, role], ensure_ascii=False)[1:-1]
+        text = json.dumps(separators[last, role], ensure_ascii=False)[1:-1]
         text = re.sub(r"\\.", lambda found: r"\x22" if found[0] == r"\"" else found[0], text)
         return f'{{{{- if and {condition} }}}}{{{{ "{text}" }}}}{{{{ end }}}}'
 
@@ -80,7 +80,7 @@ def _go_template(joints: Joints) -> str:
         [
             '{{- $last := "" }}',
             "{{- range .Messages }}",
-            *(after(last, role) for last, role in joints if role),
+            *(after(last, role) for last, role in separators if role),
             "{{- .Content }}{{ $last = .Role }}",
             "{{- end }}",
             after("user", ""),

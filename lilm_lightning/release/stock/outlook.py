@@ -9,7 +9,7 @@ from lilm_lightning.release.stock.gguf_vocabulary import vocabulary
 
 
 def export_outlook(config: LilmConfig, tokenizer: Tokenizer | None) -> dict[str, str]:
-    """For each format, `yes` or `no` and then a few words. The tokenizer may not be known yet."""
+    """Give each format's `yes` or `no`, with a few words. The tokenizer may not be known yet."""
     outlook = {"lilm": "yes"}
     for format in get_args(Format):
         try:
