@@ -1,22 +1,16 @@
 """Checking that saved weights suit a model: the same architecture, and the same shapes."""
 
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, fields
+from typing import Any, get_args
 
 from torch import Tensor
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 
-# The weights fit whatever these are.
-_NOT_ARCHITECTURE = {
-    "attn_dropout_p",
-    "resid_dropout_p",
-    "max_seq_len",
-    "rope_theta",
-    "use_native_gqa",
-    "activation_checkpointing",
-    "init",
+# The fields that may change while the weights still fit.
+_SAME_WEIGHTS = {
+    field.name for field in fields(LilmConfig) if "same_weights" in get_args(field.type)
 }
 EMBEDDING = "embed_tokens.weight"
 
@@ -24,7 +18,7 @@ EMBEDDING = "embed_tokens.weight"
 def config_defaults(saved: dict[str, Any]) -> dict[str, Any]:
     """Give the fields of a saved config that a run from its weights takes over."""
     default = asdict(LilmConfig())
-    kept = (default.keys() - _NOT_ARCHITECTURE | {"rope_theta", "init"}) & saved.keys()
+    kept = (default.keys() - _SAME_WEIGHTS | {"rope_theta", "init"}) & saved.keys()
     longest = max(default["max_seq_len"], saved.get("max_seq_len", 0))
     return {key: saved[key] for key in sorted(kept)} | {"max_seq_len": longest}
 
@@ -37,7 +31,7 @@ def require_same_architecture(saved: dict[str, Any], config: LilmConfig, where: 
     differences = [
         f"  model.config.{key}: {there[key]} there, {value} here"
         for key, value in asdict(config).items()
-        if key not in _NOT_ARCHITECTURE and there[key] != value
+        if key not in _SAME_WEIGHTS and there[key] != value
     ]
     if differences:
         lines = "\n".join(differences)

@@ -27,7 +27,7 @@ def find_run(given: str, root: Path, name: str | None, fetches: bool) -> RunFold
         return _last_run(root, name, fetches)
     path = Path(given).expanduser()
     if (run_id := MLFLOW_RUN_ID.fullmatch(given)) and not path.exists():
-        from lilm_lightning.runs.lookup import folder_of_mlflow_run
+        from lilm_lightning.runs.mlflow.fetch import folder_of_mlflow_run
 
         return folder_of_mlflow_run(run_id[1], root)
     if "://" in given:
@@ -53,7 +53,7 @@ def find_run(given: str, root: Path, name: str | None, fetches: bool) -> RunFold
 def newest_checkpoint(run: RunFolder, *, asks_mlflow: bool) -> Path:
     """Give the run's newest checkpoint that is not damaged."""
     if asks_mlflow and run.facts().upload_checkpoints:
-        from lilm_lightning.runs.lookup import catch_up
+        from lilm_lightning.runs.mlflow.fetch import catch_up
 
         catch_up(run)
     if not (saved := list(run.checkpoints().values())):
@@ -76,7 +76,7 @@ def _last_run(root: Path, name: str | None, fetches: bool) -> RunFolder:
     run = _newest_run(root / name) if name else _newest_trained_run(root)
     has_mlflow = os.environ.get("MLFLOW_TRACKING_URI") or Path("mlflow.db").exists()
     if not run and name and fetches and has_mlflow:
-        from lilm_lightning.runs.lookup import fetch_newest_run
+        from lilm_lightning.runs.mlflow.fetch import fetch_newest_run
 
         run = fetch_newest_run(name, root)
     if not run:

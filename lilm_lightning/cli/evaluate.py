@@ -58,7 +58,7 @@ def command(
         use_template=not no_template,
     )
     print(_table(scores), flush=True)
-    if trained.checkpoint.imported:
+    if trained.checkpoint.kind == "imported":
         run = score_record.run_of_imported(trained)
     if run:
         notes = score_record.record(run, step, scores)

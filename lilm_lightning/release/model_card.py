@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from lilm_lightning.checkpoints.averaging import Average
-from lilm_lightning.checkpoints.imported import IMPORTED_TAG
 from lilm_lightning.data.read.source import without_query
 from lilm_lightning.escaping import markdown_text
+from lilm_lightning.model import LilmConfig
 from lilm_lightning.redaction import redact
 from lilm_lightning.release.card_usage import Usage
 from lilm_lightning.release.evaluation import AVERAGED_FROM, LABELS
@@ -29,7 +29,7 @@ tags: [{tags}]
 
 # {name}
 
-A language model of {parameters:,} parameters, with {layers} layers. {origin} \
+A language model of {parameters:,} parameters, with {layers}. {origin} \
 It {purpose}, and can repeat or imitate anything in its training data.
 
 ## Use
@@ -51,46 +51,63 @@ Paths, URLs and Hub names are cut to their last part.
 
 
 def model_card(trained: TrainedModel, usage: Usage) -> str:
-    config, checkpoint, run = trained.model.config, trained.checkpoint, trained.run()
+    config, run = trained.model.config, trained.run()
+    settings = redact(trained.checkpoint.settings)  # An old checkpoint may hold secrets.
     return _CARD.format(
-        name=markdown_text(redact(str(checkpoint.settings.get("name", "lilm")))),
+        name=markdown_text(str(settings.get("name", "lilm"))),
         parameters=sum(parameter.numel() for parameter in trained.model.parameters()),
-        layers=_layers(config.layer_kinds),
-        origin=_origin(trained),
+        layers=_layers(config),
+        origin=_origin(trained, settings),
         library=usage.library,
         tags=", ".join(["lilm", *usage.tags]),
         usage=usage.text.strip(),
         purpose="answers in conversations" if trained.tokenizer.chat else "continues text",
         limit=config.max_seq_len,
         results=_results(run, trained.average),
-        settings=_fenced(_public_settings(checkpoint.settings, run)),
+        settings=_fenced(_public_settings(settings, run)),
     )
 
 
-def _layers(kinds: list[str]) -> str:
-    counts = Counter(kinds)
+def _layers(config: LilmConfig) -> str:
+    counts = Counter(config.layer_kinds)
     parts = [f"{counts.pop('conv', 0)} convolution", f"{counts.pop('attention', 0)} attention"]
-    parts += [f"{n} {markdown_text(kind.rpartition('.')[2])}" for kind, n in counts.items()]
+    parts += [f"{count} {_class_name(kind)}" for kind, count in counts.items()]
     *others, last = (part for part in parts if not part.startswith("0 "))
-    return f"{', '.join(others)} and {last}" if others else last
+    layers = f"{', '.join(others)} and {last} layers" if others else f"{last} layers"
+    return layers
 
 
-def _origin(trained: TrainedModel) -> str:
+def _origin(trained: TrainedModel, settings: dict[str, Any]) -> str:
     checkpoint, tool = trained.checkpoint, f"lilm_lightning {version('lilm-lightning')}"
     terms = "That model's licence applies."
-    if checkpoint.imported:
-        name = markdown_text(redact(checkpoint.imported.short_name))
+    if checkpoint.kind == "imported":
+        name = markdown_text(settings["name"])
         return f"It is {name}, converted by {tool} and not trained any further. {terms}"
-    staged = " in stages, the latest" if checkpoint.settings.get("stages") else ""
+    staged = " in stages, the latest" if settings.get("stages") else ""
     sentences = [
-        f"It was trained on next-token prediction with {tool}, for {checkpoint.step:,} steps "
+        f"It was trained on {_objectives(settings)} with {tool}, for {checkpoint.step:,} steps "
         f"({checkpoint.tokens_seen:,} tokens){staged} on sequences of {trained.seq_len:,} tokens."
     ]
-    if IMPORTED_TAG in checkpoint.tags:
+    if checkpoint.facts.imported_model_type:
         sentences.append(f"It started from the weights of another model. {terms}")
     if trained.average.suffix:
         sentences.append(f"Its weights are {trained.average}.")
     return " ".join(sentences)
+
+
+def _objectives(settings: dict[str, Any]) -> str:
+    """Name the objectives of the run and its stages, without importing any."""
+    given = [settings.get("model", {}).get("objective") or {"class_path": "NextToken"}]
+    given += [stage.get("model.objective") for stage in (settings.get("stages") or {}).values()]
+    names = dict.fromkeys(_class_name(entry["class_path"]) for entry in given if entry)
+    return " and ".join(
+        "next-token prediction" if name == "NextToken" else f"the objective {name}"
+        for name in names
+    )
+
+
+def _class_name(class_path: str) -> str:
+    return markdown_text(class_path.rpartition(".")[2])
 
 
 def _results(run: RunFolder | None, average: Average) -> str:
@@ -106,7 +123,7 @@ def _results(run: RunFolder | None, average: Average) -> str:
         if is_result and is_ours and metric not in LABELS and not metric.endswith("_stderr"):
             shown = f"{value:,.0f}" if metric.endswith("tokens") else f"{value:.4f}"
             error = f"{scores[f'{key}_stderr']:.4f}" if f"{key}_stderr" in scores else ""
-            lines.append(f"| {markdown_text(redact(key))} | {shown} | {error} |")
+            lines.append(f"| {markdown_text(key)} | {shown} | {error} |")
     if not lines:
         return f"None were on record for {average} when the model was exported."
     head = ["| metric | value | standard error |", "| --- | --- | --- |"]

@@ -7,12 +7,10 @@ from itertools import count
 
 from lilm_lightning.atomic import explain_write_errors
 from lilm_lightning.checkpoints.checkpoint import RUNS
-from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.config.identity import Identity
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.evaluation import Score, Scores
 from lilm_lightning.release.trained import TrainedModel
-from lilm_lightning.runs.destination import Destination
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 
 
@@ -24,7 +22,7 @@ def run_of_imported(trained: TrainedModel) -> RunFolder:
     tags = checkpoint.tags | {
         "command": "evaluate",
         "experiment.id": "",
-        "init_from.fingerprint": Weights(checkpoint.path, checkpoint).fingerprint(),
+        "init_from.fingerprint": checkpoint.fingerprint(),
         "model.parameters": str(sum(weight.numel() for weight in trained.model.parameters())),
         "data.tokenizer.fingerprint": trained.tokenizer.fingerprint,
     }
@@ -96,15 +94,15 @@ def _drop_torn_line(run: RunFolder) -> None:
 
 def send(run: RunFolder) -> str:
     """Bring MLflow up to date, and say how that went. The folder has the scores in any case."""
-    sync = f"Send them with: {shlex.join(['lightning', 'sync', str(run.path)])}"
+    advice = f"Send them with: {shlex.join(['lightning', 'sync', str(run.path)])}"
     if run.settings()["trainer"]["logger"] is False:
-        return f"The run was trained without MLflow, so the scores are not there. {sync}"
+        return f"The run was trained without MLflow, so the scores are not there. {advice}"
     if run.status() == "RUNNING":
         return "The run is still training, and takes the scores to MLflow itself."
-    from lilm_lightning.runs.sending import send_run
+    from lilm_lightning.runs.mlflow.sync import sync
 
     try:
-        receipt = send_run(run, Destination.from_environment())
+        receipt = sync(run)
     except UserError as error:
-        return f"The scores are not in MLflow. {str(error).splitlines()[0]}\n{sync}"
+        return f"The scores are not in MLflow. {str(error).splitlines()[0]}\n{advice}"
     return "\n".join([f"MLflow: {receipt.link}", *receipt.notes])

@@ -11,15 +11,13 @@ import torch
 
 from lilm_lightning.checkpoints.averaging import Average, average_up_to
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
-from lilm_lightning.checkpoints.saved_mixers import require_named
-from lilm_lightning.checkpoints.weights import Weights
 from lilm_lightning.config.limits import LIMITS
-from lilm_lightning.config.mixer_trust import mixers_of_own
-from lilm_lightning.config.user_code import source_hash
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
+from lilm_lightning.runs.code_hashes import has_edited_layers
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.trust import own_layer_classes, require_trusted
 
 
 @dataclass
@@ -46,17 +44,20 @@ class TrainedModel:
             name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
             device: CUDA by default, where there is one.
             average: Take the mean of this many checkpoints, up to the one named.
-            mixers: Class paths that may be imported, for a checkpoint that is not the user's own.
+            mixers: Classes of layers that may be imported, for someone else's checkpoint.
         """
         place = _usable_device(device)
         if name and ckpt_path != "last":
             raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
         newest = Checkpoint.find(ckpt_path, name=name, fetches=bool(name))
-        require_named(newest.config.get("layer_types"), {*mixers, *mixers_of_own(newest, RUNS)})
+        own_classes = own_layer_classes(newest.run, newest.settings, newest.facts)
+        require_trusted(newest.config, {*mixers, *own_classes})
         model = _empty_model(newest)
-        _warn_of_edits(model, newest)
+        # Not a refusal, as an edit may only add a faster way to decode.
+        if has_edited_layers(newest.config, newest.facts):
+            print("warning: the layers' code has been edited since training.", file=sys.stderr)
         mean = average_up_to(newest, average)
-        model.load_state_dict(Weights(newest.path, mean.checkpoint).for_model(model), assign=True)
+        model.load_state_dict(mean.checkpoint.weights_for(model), assign=True)
         model.float().to(place).eval()  # `to` with a dtype would make complex buffers real.
         return cls(model, newest.tokenizer, mean)
 
@@ -97,24 +98,17 @@ def _empty_model(checkpoint: Checkpoint) -> LilmModel:
         if checkpoint.tokenizer.vocab_size > config.vocab_size:
             raise ValueError("its tokenizer has more tokens than vocab_size.")
         # A tensor can repeat one stored number to any shape.
-        claimed = sum(weight.numel() for weight in checkpoint.weights.values())
-        if not checkpoint.imported and claimed > checkpoint.path.stat().st_size:
+        claimed = sum(weight.numel() for weight in checkpoint.state_dict.values())
+        if claimed > checkpoint.path.stat().st_size:
             raise ValueError(f"the file is too small for the {claimed:,} weights that it claims.")
         with torch.device("meta"):
             return LilmModel(config)
     except Exception as error:  # `tokenizers` raises the base class.
         raise UserError(
-            f"Cannot build the model of {checkpoint.imported or checkpoint.path}: {error}\n"
+            f"Cannot build the model of {checkpoint}: {error}\n"
             "If the file is sound, upgrade lilm_lightning, or import the mixer that it was "
             "trained with."
         ) from error
-
-
-def _warn_of_edits(model: LilmModel, checkpoint: Checkpoint) -> None:
-    """Warn if the user's layers were edited. It may only have added a faster way to decode."""
-    then = checkpoint.tags.get("code.model.config.layer_types")
-    if then and then != source_hash(dict.fromkeys(map(type, model.layers))):
-        print("warning: the mixers' code has been edited since they were trained.", file=sys.stderr)
 
 
 def _usable_device(name: str | None) -> torch.device:
