@@ -14,7 +14,7 @@ def _sources(cost: Cost) -> list[str]:
 
 
 def _bar(height: float) -> str:
-    """Anything above 0 shows."""
+    """The block character for a height from 0 to 1. Anything above 0 shows."""
     return _BARS[min(max(round(8 * height), height > 0), 8)]
 
 

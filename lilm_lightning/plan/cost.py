@@ -29,6 +29,8 @@ _RATE_POINTS = 600
 
 @dataclass
 class StageCost:
+    """The figures of one stage. A run without stages has one."""
+
     #: Empty in a run without stages.
     name: str
     first_step: int
@@ -41,10 +43,10 @@ class StageCost:
     flops: int
     mixture: dict[str, float | None]
     epochs: dict[str, float | None]
-    #: Of its sources of conversations, once they are prepared.
+    #: How its conversations fill the rows, once they are prepared.
     packing: dict[str, Packing]
     memory_bytes: dict[str, int]
-    #: With a margin for the estimate's error. None where the device's memory is not known.
+    #: Whether it fits with a margin for error. None where the device's memory is not known.
     fits: bool | None
     #: Where it does not fit, or barely does, a micro_batch_size that would.
     advised_micro_batch_size: int | None
@@ -54,11 +56,11 @@ class StageCost:
 
 @dataclass
 class Cost:
-    """The batch is that of the first stage, and the memory that of the one that needs most."""
+    """A plan's figures. The batch is the first stage's, and the memory the hungriest stage's."""
 
     name: str
     layout: Layout
-    #: The setting, if it was given.
+    #: The `size` setting, if it was given.
     size: int | None
     #: The fields of model.config that a size stands for.
     shape: dict[str, int]
@@ -82,7 +84,7 @@ class Cost:
     checkpoints_kept_for_good: int
     memory_bytes: dict[str, int]
     speed: Speed
-    #: Of the computation alone.
+    #: The time of the computation alone.
     seconds: float
     seconds_with_network: float
     stages: list[StageCost]
@@ -225,7 +227,7 @@ def _summed_epochs(stages: list[StageCost]) -> dict[str, float | None]:
 
 
 def _checkpoints_kept(config: Any, steps: int, milestones: list[int]) -> tuple[int, int]:
-    """The most that are on the disk between saves, and those of them that stay for good."""
+    """The most checkpoints on the disk between saves, and how many of them stay for good."""
     every, keep_every = config.checkpoint_every, config.keep_every or steps + 1
     for_good = steps // keep_every + sum(step % keep_every > 0 for step in milestones)
     others = steps // every - steps // math.lcm(every, keep_every)
@@ -248,9 +250,9 @@ def parameters_by_part(model: LilmModel) -> dict[str, int]:
 
 
 def _spare_the_tokenizer(experiment: Experiment) -> bool:
-    """Where its size is stated, it is neither fetched nor trained, and bytes stand in for it.
+    """Use bytes in place of a tokenizer of known size, so that it is neither fetched nor trained.
 
-    Gives whether the tokenizer in use exports as the real one does.
+    Returns whether the tokenizer in use exports as the real one does.
     """
     model, name = experiment.config.model, experiment.config.data.tokenizer
     model.config.vocab_size = model.config.vocab_size or requested_size(name)

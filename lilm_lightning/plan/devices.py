@@ -85,7 +85,7 @@ class Speed:
 
 
 def layout_of(trainer: Any, assumed: Assumptions) -> Layout:
-    """`trainer` is that section of the parsed settings."""
+    """The layout that `trainer`, a section of the settings, comes to on the assumed machines."""
     wants_gpu = assumed.gpu is not None
     if wants_gpu and trainer.accelerator == "cpu":
         raise UserError("--gpu contradicts trainer.accelerator: cpu.\nDrop one.")

@@ -25,7 +25,7 @@ def is_quick_to_prepare(data: LilmDataModule) -> bool:
 
 
 def shares(stage: Stage, data: LilmDataModule | None) -> dict[str, float | None]:
-    """Each source's part of a stage. Without prepared data, if each reaches its max_tokens."""
+    """Each source's share of a stage. Without `data`, each is taken to reach its max_tokens."""
     sizes = [source.max_tokens or 0 for source in stage.train.values()]
     if data:
         sizes = [windows for _, windows in data.prepared.windows(stage).values()]
@@ -36,7 +36,7 @@ def shares(stage: Stage, data: LilmDataModule | None) -> dict[str, float | None]
 
 
 def epochs_from_caps(stage: Stage, tokens: int) -> dict[str, float | None]:
-    """If each source reaches its max_tokens. None where a size that matters is unknown."""
+    """Each source's epochs if it reaches its max_tokens, or None where a size is unknown."""
     return {
         name: tokens * share / cap if share and (cap := stage.train[name].max_tokens) else None
         for name, share in shares(stage, None).items()

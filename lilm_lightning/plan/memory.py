@@ -31,10 +31,11 @@ _COPIES_IN_MUON = 5
 
 
 class Memory:
+    """The estimate for one module on one layout. `isolating` stages keep documents apart."""
+
     def __init__(
         self, module: LilmModule, layout: Layout, *, saves: bool, isolating: Collection[str] = ()
     ) -> None:
-        """`isolating` names the stages whose rows keep documents apart."""
         self._isolating = isolating
         self._module, self._layout, self._saves = module, layout, saves
         self._kind = "cpu" if layout.accelerator == "cpu" else "cuda"
@@ -91,7 +92,7 @@ class Memory:
         return sizes | {"total": sum(sizes.values())}
 
     def largest_micro_batch(self, stage: Stage, room: float) -> int | None:
-        """Of those smaller than the stage's own, in rows. None if not even one row fits."""
+        """The most rows, below the stage's own, that fit in `room`. None if not even one does."""
 
         def with_rows(rows: int) -> Stage:
             return replace(stage, micro_batch_size=rows)
@@ -101,7 +102,7 @@ class Memory:
         return with_rows(rows).micro_batches(self._layout.world_size)[0] if rows else None
 
     def _gathered_bytes(self, accumulation: int) -> int:
-        """FSDP holds whole the embedding and the head, a layer and the next, and gradients."""
+        """What FSDP holds whole: the embedding, the head, two layers, and their gradients."""
         layers = [_count(block.parameters()) for block in self._module.model.blocks]
         at_once = self._weights - sum(layers) + min(2 * max(layers), sum(layers))
         frees = frees_weights(self._layout.reshard_after_forward, accumulation)
@@ -112,7 +113,7 @@ class Memory:
         return weights + self._width * (gradients + 2 * at_once)
 
     def _update_bytes(self) -> float:
-        """Muon works on all of a device's matrices of one shape at once."""
+        """What an optimizer step needs. Muon takes a device's matrices of one shape at once."""
         shapes = Counter(weight.shape for weight in self._module.model.parameter_roles()["hidden"])
         shares = (shape.numel() * math.ceil(n / self._layout.shards) for shape, n in shapes.items())
         copied = self._copied * self._width / self._layout.shards

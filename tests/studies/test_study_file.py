@@ -5,9 +5,9 @@ import pytest
 from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.local import LocalRunner, least_busy
+from lilm_lightning.studies.sweep.search import with_fractions
 from lilm_lightning.studies.sweep.study import Range
 from lilm_lightning.studies.sweep.study_file import read_study
-from lilm_lightning.studies.sweep.sweeper import Sweep
 from lilm_lightning.studies.sweep.variants import VariantChecker
 from tests.processes import EXPERIMENTS
 from tests.texts import random_documents, write_documents
@@ -102,8 +102,12 @@ def test_a_version_follows_what_decides_the_result():
 
 def test_a_range_has_whole_numbers_only_where_the_setting_needs_them():
     space = "{model.optimizer.weight_decay: {low: 0, high: 1}, data.batch_size: {low: 1, high: 4}}"
-    sweep = Sweep(study(f"seeds: [1]\nsearch: {{trials: 2, space: {space}}}"), LocalRunner(1))
-    assert [type(values.low) for values in sweep._tuners["tuned"].space.values()] == [float, int]
+    parsed = study(f"seeds: [1]\nsearch: {{trials: 2, space: {space}}}")
+    base, tuned = parsed.variants
+    typed = with_fractions(
+        tuned.space, VariantChecker(parsed, LocalRunner(1)).get(base, {}).resolved
+    )
+    assert [type(values.low) for values in typed.values()] == [float, int]
 
 
 def test_runs_share_a_gpu_only_when_they_must():

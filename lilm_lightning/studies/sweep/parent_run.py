@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 from lilm_lightning.atomic import explain_write_errors, write_text
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.mirror import Mirror
+from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
 from lilm_lightning.studies.sweep.study_folder import StudyFolder
 
@@ -18,11 +18,11 @@ class ParentRun:
         self._folder, self._use_mlflow = folder, use_mlflow
         self._lock = FileLock(folder.path / ".sweep.lock")
         self._run: RunFolder | None = None
-        self._mirror: Mirror | None = None
+        self._sync: BackgroundSync | None = None
         self.id = ""
 
     def open(self, description: str) -> None:
-        """`description` is the text of the study, which goes to MLflow as an artifact."""
+        """Lock the study, and create or claim its run. `description` is the study's YAML."""
         path, name = self._folder.path, self._folder.name
         with explain_write_errors(path):
             path.mkdir(parents=True, exist_ok=True)
@@ -41,27 +41,27 @@ class ParentRun:
         write_text(run.artifacts / "study.yaml", description)
         if self._use_mlflow:
             if not was_tracked:
-                Mirror(run).finish(hurry=False)  # It must be there before its first child.
-            self._mirror = Mirror(run)
+                BackgroundSync(run).finish(hurry=False)  # It must be there before its first child.
+            self._sync = BackgroundSync(run)
 
     def close(self, status: Status) -> list[str]:
-        """Gives the line that says where the study is in MLflow."""
+        """End the run, and return a line on where the study is in MLflow."""
         assert self._run is not None
         try:
             self._run.update(status)
         finally:
             self._run.release()
-            link = self._mirror.finish(hurry=status == "KILLED") if self._mirror else None
+            link = self._sync.finish(hurry=status == "KILLED") if self._sync else None
             self._lock.release()
-        return [_describe_link(self._folder, link)] if self._mirror else []
+        return [_describe_link(self._folder, link)] if self._sync else []
 
 
 def send_artifacts(folder: StudyFolder) -> list[str]:
     run = folder.parent_run()
-    # The mirror of a running sweep sends them itself.
+    # A running sweep sends them itself.
     if run is None or not run.facts().study_uses_mlflow or run.status() == "RUNNING":
         return []
-    return [_describe_link(folder, Mirror(run).finish(hurry=False))]
+    return [_describe_link(folder, BackgroundSync(run).finish(hurry=False))]
 
 
 def _describe_link(folder: StudyFolder, link: str | None) -> str:

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.pool import Task, log_progress
-from lilm_lightning.studies.sweep.study import Range, Search, Settings, Space
-from lilm_lightning.studies.sweep.tuning import Tuner
+from lilm_lightning.studies.sweep.study import Range, Search, Settings, Space, dotted_keys
+from lilm_lightning.studies.sweep.tuning import tuning_metric
 from lilm_lightning.studies.sweep.variants import ChangedDuringSweep
 
 try:
@@ -32,103 +32,112 @@ _PROGRESS_BEFORE_PRUNING = 250
 _MOST_IDLE_DRAWS = 100
 
 
-class Searcher(Tuner):
-    def __init__(self, space: Space, job_for: Callable[[Settings], Job], search: Search) -> None:
-        super().__init__(space, job_for)
-        self._search = search
+class Searcher:
+    """Draws one variant's trials. `job_for` gives the job that trains a choice of values."""
+
+    def __init__(self, space: Space, search: Search, job_for: Callable[[Settings], Job]) -> None:
+        self._space, self._search, self._job_for = space, search, job_for
         self._distributions = {key: _distribution(values) for key, values in space.items()}
 
-    def choices_to_check(self) -> list[Settings]:
-        """Every listed value and both ends of every range, one setting at a time."""
-        ends = {k: [v.low, v.high] if isinstance(v, Range) else v for k, v in self.space.items()}
-        first = {key: values[0] for key, values in ends.items()}
-        return [first, *(first | {key: v} for key, values in ends.items() for v in values[1:])]
-
-    def can_reuse(self, choice: Settings) -> bool:
-        return set(choice) == set(self.space) and all(
-            _holds(values, choice[key]) for key, values in self.space.items()
+    def can_draw(self, choice: Settings) -> bool:
+        return set(choice) == set(self._space) and all(
+            _holds(values, choice[key]) for key, values in self._space.items()
         )
 
-    def tasks(self) -> Iterator[Task]:
-        study = self._new_study()
+    def tasks(self, earlier: list[Settings]) -> Iterator[Task]:
+        """A task for each trial, beginning with the choices of `earlier` sweeps."""
+        # Another seed for a search that goes on, or it would draw its first trials again.
+        study = self._new_study(seed=len(earlier))
         tried: list[Settings] = []
         idle_draws = 0
-        while len(tried) < max(self._search.trials, len(self.earlier_choices)):
-            if len(tried) < len(self.earlier_choices):
-                study.enqueue_trial(self._encoded(self.earlier_choices[len(tried)]))
+        while len(tried) < max(self._search.trials, len(earlier)):
+            is_earlier = len(tried) < len(earlier)
+            if is_earlier:
+                study.enqueue_trial(self._encoded(earlier[len(tried)]))
             trial = study.ask(self._distributions)
-            choice = (self.earlier_choices[len(tried) :] or [self._decoded(trial.params)])[0]
-            if job := None if choice in tried else self._job_if_possible(choice):
+            choice = earlier[len(tried)] if is_earlier else self._decoded(trial.params)
+            if choice not in tried and (job := self._job_if_possible(choice)):
                 tried.append(choice)
                 idle_draws = 0
-                reporter = _TrialReporter(trial, job, self.metric)
+                reporter = _TrialReporter(study, trial, job, tuning_metric(self._space))
                 prune = reporter.should_prune if self._search.prune else lambda: False
-                on_end = partial(self._report_result, study, reporter)
-                yield Task(job, prune, on_end, holds_slot_while_waiting=True)
+                yield Task(job, prune, reporter.report_end, holds_slot_while_waiting=True)
                 continue
             # Pruned trials rank last, which steers the sampler elsewhere.
             study.tell(trial, state=TrialState.PRUNED)
-            if (idle_draws := idle_draws + 1) > _MOST_IDLE_DRAWS:
+            idle_draws += 1
+            if idle_draws > _MOST_IDLE_DRAWS:
                 log_progress(f"The search finds no new values after {len(tried)} trials.")
                 return
 
-    def _new_study(self) -> optuna.Study:
+    def _new_study(self, seed: int) -> optuna.Study:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         return optuna.create_study(
-            # Another seed for a search that goes on, or it would draw its first trials again.
             sampler=optuna.samplers.TPESampler(
-                seed=len(self.earlier_choices), n_startup_trials=min(10, self._search.trials // 2)
+                seed=seed, n_startup_trials=min(10, self._search.trials // 2)
             ),
             pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _PROGRESS_BEFORE_PRUNING),
         )
 
     def _job_if_possible(self, choice: Settings) -> Job | None:
         try:
-            return self._add_trial(choice)
+            return self._job_for(choice)
         except ChangedDuringSweep:
             raise
         except UserError as problem:
             log_progress(f"Skipping an impossible trial. {str(problem).splitlines()[0]}")
             return None
 
-    def _report_result(self, study: optuna.Study, reporter: "_TrialReporter") -> None:
-        reporter.report()
-        if (score := reporter.trial_dir.score(self.metric)) is not None:
-            study.tell(reporter.trial, score)
-        else:
-            has_crashed = reporter.trial_dir.state() == "crashed"
-            study.tell(reporter.trial, state=TrialState.FAIL if has_crashed else TrialState.PRUNED)
-
     def _encoded(self, choice: Settings) -> Settings:
         return {
-            k: v if isinstance(self.space[k], Range) else json.dumps(v) for k, v in choice.items()
+            k: v if isinstance(self._space[k], Range) else json.dumps(v) for k, v in choice.items()
         }
 
     def _decoded(self, params: Settings) -> Settings:
-        return {key: _decoded(values, params[key]) for key, values in self.space.items()}
+        return {key: _decoded(values, params[key]) for key, values in self._space.items()}
 
 
+@dataclass
 class _TrialReporter:
-    """Passes a run's validations on to its trial."""
+    """Passes a run's validations and its result on to Optuna."""
 
-    def __init__(self, trial: optuna.Trial, job: Job, metric: str) -> None:
-        self.trial = trial
-        self.trial_dir = job.trial_dir
-        self._metric = metric
-        self._steps = job.steps
-        self._progress = 0
+    study: optuna.Study
+    trial: optuna.Trial
+    job: Job
+    metric: str
+    progress: int = 0
 
     def report(self) -> bool:
         """Report the validations since the last call, and say whether there were any."""
-        before = self._progress
-        for step, value in self.trial_dir.curve(self._metric).items():
-            if (progress := step * _WHOLE_RUN // self._steps) > self._progress:
+        before = self.progress
+        for step, value in self.job.trial_dir.curve(self.metric).items():
+            if (progress := step * _WHOLE_RUN // self.job.steps) > self.progress:
                 self.trial.report(value, progress)
-                self._progress = progress
-        return self._progress > before
+                self.progress = progress
+        return self.progress > before
 
     def should_prune(self) -> bool:
-        return self.report() and self._progress < _WHOLE_RUN and self.trial.should_prune()
+        return self.report() and self.progress < _WHOLE_RUN and self.trial.should_prune()
+
+    def report_end(self) -> None:
+        self.report()
+        if (score := self.job.trial_dir.score(self.metric)) is not None:
+            self.study.tell(self.trial, score)
+        else:
+            has_crashed = self.job.trial_dir.state() == "crashed"
+            self.study.tell(self.trial, state=TrialState.FAIL if has_crashed else TrialState.PRUNED)
+
+
+def with_fractions(space: Space, resolved: Settings) -> Space:
+    """Make a range such as 0 to 1 one of fractions, if its setting is a float in `resolved`."""
+    typed = dict(space)
+    for key, values in space.items():
+        (flat_key,) = dotted_keys({key: None})
+        # Lightning takes an int or a float for the clipping.
+        is_float = isinstance(resolved.get(flat_key), float) or key == "trainer.gradient_clip_val"
+        if isinstance(values, Range) and is_float:
+            typed[key] = Range(float(values.low), float(values.high), values.log)
+    return typed
 
 
 def _distribution(values: list[Any] | Range) -> BaseDistribution:

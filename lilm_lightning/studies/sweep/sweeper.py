@@ -4,15 +4,15 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from lilm_lightning.config.merging import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.flat_settings import flatten
-from lilm_lightning.studies.sweep import migrate
+from lilm_lightning.studies.sweep import migrate, tuning
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import label
 from lilm_lightning.studies.sweep.local import STOP_SIGNALS
@@ -21,18 +21,19 @@ from lilm_lightning.studies.sweep.parent_run import ParentRun
 from lilm_lightning.studies.sweep.pool import Interrupted, Pool, Runner, Task, log_progress
 from lilm_lightning.studies.sweep.study import (
     TUNING_SEED,
-    Range,
+    Search,
     Settings,
     Study,
     Variant,
     at_rung,
-    dotted_keys,
 )
 from lilm_lightning.studies.sweep.study_folder import Entry, Index, StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.studies.sweep.trunks import stored_trunks
-from lilm_lightning.studies.sweep.tuning import Tuner
 from lilm_lightning.studies.sweep.variants import CheckedVariant, VariantChecker, require_unchanged
+
+if TYPE_CHECKING:  # Optuna is optional.
+    from lilm_lightning.studies.sweep.search import Searcher
 
 
 class Sweep:
@@ -43,11 +44,10 @@ class Sweep:
         self._checker = VariantChecker(study, runner)
         self._entries = {v.name: VariantEntries(v.name, rung=v.rung.name) for v in study.variants}
         self._owners: dict[str, list[str]] = {}
-        self._tuners = {
-            v.name: self._tuner(v) for v in study.variants if v.space and not v.tuned_at
-        }
-        self._choices: dict[str, list[Settings]] = {
-            v.name: self._tuner_of(v).choices_to_check() if v.space else [{}]
+        #: The variants that have trials of their own.
+        self._tuned = [v for v in study.variants if v.space and not v.tuned_at]
+        self._choices = {
+            v.name: tuning.choices_to_check(v.space, is_search=study.search is not None)
             for v in study.variants
         }
         # All are parsed first, so that no typo waits for a corpus to be tokenized.
@@ -63,6 +63,8 @@ class Sweep:
             for v in study.variants
         }
         self._refuse_equal_rungs()
+        search = study.search
+        self._searchers = {v.name: self._searcher(v, search) for v in self._tuned if search}
         self._earlier = self.folder.index()
         self._stage_ends = {step for _, kept in stored_trunks(self.folder.path) for step in kept}
         for checked in (checked for choices in self._checked.values() for checked in choices):
@@ -78,25 +80,11 @@ class Sweep:
                     f"{variant.rung.name}.\nRemove a rung, or the settings that undo it."
                 )
 
-    def _tuner_of(self, variant: Variant) -> Tuner:
-        return self._tuners[at_rung(variant.plain_name, variant.tuned_at or variant.rung.name)]
+    def _searcher(self, variant: Variant, search: Search) -> "Searcher":
+        from lilm_lightning.studies.sweep.search import Searcher, with_fractions
 
-    def _tuner(self, variant: Variant) -> Tuner:
-        job_for = partial(self._trial_job, variant)
-        if self._study.search is None:
-            return Tuner(variant.space, job_for)
-        from lilm_lightning.studies.sweep.search import Searcher
-
-        space = dict(variant.space)
-        lowest = {key: v.low if isinstance(v, Range) else v[0] for key, v in space.items()}
-        parsed = flatten(self._checker.parse(variant, lowest).settings())
-        for key, values in variant.space.items():
-            takes_fractions = isinstance(parsed.get(dotted_keys({key: None})[0]), float)
-            if isinstance(values, Range) and (
-                takes_fractions or key == "trainer.gradient_clip_val"
-            ):
-                space[key] = Range(float(values.low), float(values.high), values.log)
-        return Searcher(space, job_for, self._study.search)
+        space = with_fractions(variant.space, self._checked[variant.name][0].resolved)
+        return Searcher(space, search, partial(self._trial_job, variant))
 
     def overview(self) -> list[str]:
         return overview(self._study, self._checked)
@@ -106,19 +94,26 @@ class Sweep:
         pool, variants = Pool(self._runner), self._study.variants
         # Listed before any tuning, so that `compare` never finds the runs of an older version.
         jobs = {v.name: self._seed_jobs(v, {}) for v in variants if not v.space}
-        for variant in variants:
-            if variant.name in self._tuners:
-                self._reuse_trials(variant)
+        trials = self._trials()
         self._save()
         with _stopping_on_signals():
-            trials = (task for tuner in self._tuners.values() for task in tuner.tasks())
-            pool.run(trials if self._study.search else _in_order(trials))
+            pool.run(trials)
             jobs |= {v.name: self._tuned_jobs(v) for v in variants if v.space}
             self._save()
             queue = list(self._queue(jobs))
             done = sum(task.job.trial_dir.state() in FINAL_STATES for task in queue)
             log_progress(f"{len(queue)} runs, of which {done} are done already.")
             pool.run(queue)
+
+    def _trials(self) -> Iterable[Task]:
+        """The tuning trials of all variants. A search draws each only when it is asked for."""
+        for variant in self._tuned:
+            self._entries[variant.name].tuning_metric = tuning.tuning_metric(variant.space)
+        if self._study.search:
+            searches = [self._searchers[v.name].tasks(self._reuse_trials(v)) for v in self._tuned]
+            return chain.from_iterable(searches)
+        grid = [(v, choice) for v in self._tuned for choice in self._choices[v.name]]
+        return _in_order(Task(self._trial_job(variant, choice)) for variant, choice in grid)
 
     def _queue(self, jobs: dict[str, list[Job]]) -> Iterator[Task]:
         """Order the runs by the cost of their rung, then by seed, so a partial study compares."""
@@ -142,14 +137,19 @@ class Sweep:
         self.folder.save(Index(list(self._entries.values()), self._earlier.format_1_versions))
 
     def _tuned_jobs(self, variant: Variant) -> list[Job]:
-        tuner, entries = self._tuner_of(variant), self._entries[variant.name]
-        if (best := tuner.best()) is None:
+        entries = self._entries[variant.name]
+        tuned = self._entries[at_rung(variant.plain_name, variant.tuned_at or variant.rung.name)]
+        best = tuning.best_choice(
+            (self.folder.trial_dir(trial).score(tuned.tuning_metric), trial.choice)
+            for trial in tuned.trials
+        )
+        if best is None:
             entries.notes.append("no trial finished, so it was not run.")
             return []
         if variant.tuned_at:
             entries.notes.append(f"it takes {label(best)} from {variant.tuned_at}.")
         else:
-            entries.notes += tuner.edge_warnings(best)
+            entries.notes += tuning.edge_warnings(variant.space, best)
         log_progress(f"{variant.name}: chose {label(best)}")
         return self._seed_jobs(variant, best)
 
@@ -170,16 +170,15 @@ class Sweep:
             self._save()
         return self._job(variant, entry)
 
-    def _reuse_trials(self, variant: Variant) -> None:
-        """Give a search the earlier trials that were made on the variant as it is now."""
-        tuner = self._tuners[variant.name]
-        self._entries[variant.name].tuning_metric = tuner.metric
+    def _reuse_trials(self, variant: Variant) -> list[Settings]:
+        """Take up the earlier trials of the variant as it is now, and return their choices."""
+        searcher, trials = self._searchers[variant.name], self._entries[variant.name].trials
         earlier = [old for other in self._earlier.variants for old in other.trials]
-        for old in {old.path: old for old in earlier if tuner.can_reuse(old.choice)}.values():
+        for old in {old.path: old for old in earlier if searcher.can_draw(old.choice)}.values():
             with suppress(UserError):  # The edited variant may not take that choice.
                 if (entry := self._entry(variant, old.choice, TUNING_SEED)).path == old.path:
-                    self._entries[variant.name].trials.append(entry)
-                    tuner.earlier_choices.append(old.choice)
+                    trials.append(entry)
+        return [trial.choice for trial in trials]
 
     def _entry(self, variant: Variant, choice: Settings, seed: int) -> Entry:
         checked = self._checker.get(variant, choice)

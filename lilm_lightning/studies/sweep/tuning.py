@@ -1,56 +1,40 @@
-"""Choosing a variant's tuned settings before it is compared."""
+"""The rules for choosing a variant's tuned settings, by a grid or by a search."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import shown
-from lilm_lightning.studies.sweep.pool import Task
 from lilm_lightning.studies.sweep.study import Range, Settings, Space, combinations
-from lilm_lightning.studies.sweep.trial_dir import TrialDir
 
 # A best value this close to the end of its range, as a share of the range, may not be the best.
 _EDGE = 0.05
 
 
-class Tuner:
-    """Tries every combination of the listed values."""
+def tuning_metric(space: Space) -> str:
+    return "val/bits_per_byte" if "data.tokenizer" in space else "val/loss"
 
-    def __init__(self, space: Space, job_for: Callable[[Settings], Job]) -> None:
-        self.space = space
-        self.metric = "val/bits_per_byte" if "data.tokenizer" in space else "val/loss"
-        #: The choices of an earlier sweep to take up again.
-        self.earlier_choices: list[Settings] = []
-        self._job_for = job_for
-        self._trials: list[tuple[Settings, TrialDir]] = []
 
-    def choices_to_check(self) -> list[Settings]:
-        return combinations(self.space)
+def choices_to_check(space: Space, *, is_search: bool) -> list[Settings]:
+    """A grid's combinations, or each listed value and range end of a search, one at a time."""
+    if not is_search:
+        return combinations(space)
+    ends = {key: [v.low, v.high] if isinstance(v, Range) else v for key, v in space.items()}
+    first = {key: values[0] for key, values in ends.items()}
+    return [first, *(first | {key: v} for key, values in ends.items() for v in values[1:])]
 
-    def can_reuse(self, choice: Settings) -> bool:
-        return False  # Going through the lists finds them all again.
 
-    def tasks(self) -> Iterator[Task]:
-        return (Task(self._add_trial(choice)) for choice in combinations(self.space))
+def best_choice(scores: Iterable[tuple[float | None, Settings]]) -> Settings | None:
+    scored = [(s, choice) for s, choice in scores if s is not None and math.isfinite(s)]
+    return min(scored, key=lambda pair: pair[0])[1] if scored else None
 
-    def _add_trial(self, choice: Settings) -> Job:
-        job = self._job_for(choice)
-        self._trials.append((choice, job.trial_dir))
-        return job
 
-    def best(self) -> Settings | None:
-        scores = [(trial_dir.score(self.metric), choice) for choice, trial_dir in self._trials]
-        scored = [(s, choice) for s, choice in scores if s is not None and math.isfinite(s)]
-        return min(scored, key=lambda pair: pair[0])[1] if scored else None
-
-    def edge_warnings(self, best: Settings) -> list[str]:
-        return [
-            f"the best {key}, {shown(key, best[key])}, is at the edge of the values tried. "
-            "Widen them."
-            for key, values in self.space.items()
-            if _is_at_edge(best[key], values)
-        ]
+def edge_warnings(space: Space, best: Settings) -> list[str]:
+    return [
+        f"the best {key}, {shown(key, best[key])}, is at the edge of the values tried. Widen them."
+        for key, values in space.items()
+        if _is_at_edge(best[key], values)
+    ]
 
 
 def _is_at_edge(value: Any, values: list[Any] | Range) -> bool:
