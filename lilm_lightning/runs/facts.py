@@ -86,7 +86,7 @@ class RunFacts:
 
     # Checkpoints and resumes.
     upload_checkpoints: bool | None = _tag("upload_checkpoints", _JSON)
-    #: By retention setting, its value and what each config file last said of it.
+    #: By retention setting, its value and the values that config files have had for it.
     retention: dict[str, Any] = _tag("retention", _JSON, dict)
     #: By the resume's number, from "1", its step and the settings that it changed.
     resumes: dict[str, dict[str, Any]] = _tag("resume.*", _JSON, dict)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -19,14 +19,10 @@ from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.runs.provenance import software_tags
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
+from lilm_lightning.runs.trust import mark_as_own
 from lilm_lightning.training.hardware import hardware_tags
 
 Result = TypeVar("Result")
-
-
-class History(Protocol):
-    def at(self, step: int) -> Any:
-        """Give the hashes of the settings that lead to `step`, for a checkpoint to keep."""
 
 
 @dataclass
@@ -46,7 +42,8 @@ class RunPlan:
     #: What each checkpoint keeps, for a later command to compare with.
     checkpoint_settings: dict[str, Any] = field(default_factory=dict)
     checkpoint_facts: RunFacts = field(default_factory=RunFacts)
-    history: History | None = None
+    #: Gives the hashes of the settings that lead to a step, which its checkpoint keeps too.
+    hashes_at: Callable[[int], list[str]] | None = None
     retention: Retention = field(default_factory=lambda: Retention(3))
     continues: RunFolder | None = None
     #: The parent whose curves up to `first_step` a new run begins with.
@@ -111,7 +108,9 @@ class Recorder(Callback):
                 f"Rank {trainer.global_rank} sees another checkpoint or other data than rank 0.\n"
                 "Keep the runs folder and the data on a file system that all nodes share."
             )
-        path = self.on_rank_zero(lambda: self._open(plan, trainer))
+        opened = self._open(plan, trainer) if trainer.is_global_zero else None
+        path = trainer.strategy.broadcast(opened)
+        assert path is not None
         self.run = self.run or RunFolder(path)
         profiler = trainer.profiler  # type: ignore[attr-defined]
         profiler.dirpath = profiler.dirpath or path / "profile"
@@ -139,6 +138,8 @@ class Recorder(Callback):
             if plan.curves_from:
                 _copy_curves(plan.curves_from, run, plan.first_step)
         self.run, self._run_id = run, run.info().id
+        if plan.checkpoint_settings:
+            mark_as_own(self._run_id, plan.checkpoint_settings)
         if plan.use_mlflow:
             self._sync = BackgroundSync(run)
         for logger in trainer.loggers:
@@ -154,8 +155,8 @@ class Recorder(Callback):
         saved = {"settings": plan.checkpoint_settings, "tags": plan.checkpoint_facts.to_tags()}
         checkpoint["experiment"] = {"run": self._run_id, **redact(plan.experiment or saved)}
         checkpoint["experiment"] |= plan.at_step(trainer.global_step)
-        if plan.history:
-            checkpoint["experiment"]["course"] = plan.history.at(trainer.global_step)
+        if plan.hashes_at:
+            checkpoint["experiment"]["course"] = plan.hashes_at(trainer.global_step)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._is_scoring_batches = True
