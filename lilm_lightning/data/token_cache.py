@@ -11,8 +11,10 @@ from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
+from tqdm import tqdm
 
 from lilm_lightning.atomic import write_text
+from lilm_lightning.errors import UserError
 
 # Raise it when the layout of the cache changes, which abandons every entry.
 FORMAT_VERSION = 1
@@ -64,3 +66,24 @@ def cached(path: Path, make: Callable[[], Any], intact: Callable[[Any], bool] = 
                 write_record(path, make())
                 record = read_record(path)
     return record
+
+
+@contextmanager
+def writing_cache() -> Iterator[None]:
+    """Readers report their own faults, so a system error that gets this far is the cache's."""
+    try:
+        yield
+    except (OSError, UserError) as failure:
+        error = failure if isinstance(failure, OSError) else failure.__cause__
+        if not isinstance(error, OSError):
+            raise
+        raise UserError(
+            f"Cannot use the token cache in {cache_root()} ({error}). "
+            "Free some space, or set LILM_CACHE to another folder. Finished shards are kept."
+        ) from None
+
+
+def progress_bar(task: str, total: int | None, unit: str) -> "tqdm[Any]":
+    """Silent for quick work, and sparing in a log file."""
+    interval = 0.5 if sys.stderr.isatty() else 10
+    return tqdm(desc=task, total=total, unit=unit, unit_scale=True, delay=1, mininterval=interval)

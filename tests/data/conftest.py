@@ -4,7 +4,7 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from lilm_lightning.data.read import outages
+from lilm_lightning.data.read import remote
 from lilm_lightning.data.tokens import shard_writer
 
 
@@ -18,7 +18,8 @@ def serve(monkeypatch):
     """Starts a loopback server for a handler class, and gives it with its `address`."""
     servers = []
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.6)
+    monkeypatch.setattr(remote, "RETRY_SECONDS", 0.6)
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.001)
 
     def start(handler, port=0, **options):
         quiet = type("Quiet", (handler,), {"log_message": lambda *_: None})

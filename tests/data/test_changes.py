@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from lilm_lightning.data import LilmDataModule, Source, token_cache
-from lilm_lightning.data.read import listing, outages
+from lilm_lightning.data.read import listing, remote
 from lilm_lightning.data.tokens import binary, shard_writer
+from lilm_lightning.data.tokens.chunks import Reader
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
 from tests.data.corpora import byte_stream, documents, serialised, tokens_of, write
@@ -130,14 +131,14 @@ def test_only_a_server_that_has_answered_is_waited_for(serve, monkeypatch):
     os.utime(write("site/a.txt", "a\n"), (0, 0))
     os.utime(write("site/b.txt", "b\n"), (0, 0))
     server = serve(SimpleHTTPRequestHandler, directory="site")
-    monkeypatch.setattr(outages, "_servers_reached", set())
+    monkeypatch.setattr(remote, "_servers_reached", set())
     server.stop()
     started = []
 
     def restart(_):
         started.append(serve(SimpleHTTPRequestHandler, server.server_port, directory="site"))
 
-    monkeypatch.setattr(outages, "time", type("Clock", (), {"sleep": restart}))
+    monkeypatch.setattr(remote, "time", type("Clock", (), {"sleep": restart}))
     with pytest.raises(UserError, match="out of reach"):
         tokens_of(f"http://{server.address}/a.txt")
     assert not started
@@ -150,8 +151,8 @@ def test_only_a_server_that_has_answered_is_waited_for(serve, monkeypatch):
 def as_cached_by_0_1(path, read_as, **options):
     """Puts the shards of `read_as` where the first release would have put those of `path`."""
     folder = Path(prepared(read_as).stream.files[0].path).parent
-    source = Source(path, **options)
-    key = shard_writer.source_key(listing.list_files(source, "train"), source, ByteTokenizer())
+    reader = Reader(Source(path, **options), "train")
+    key = shard_writer.source_key(reader.files(), reader, ByteTokenizer())
     stem = f"shards/{token_cache.digest(key, None)}"
     earlier = Path(shutil.move(folder, token_cache.cache_root() / stem))
     record = json.loads((earlier / "0.json").read_text())
@@ -165,7 +166,7 @@ def test_an_earlier_entry_serves_unless_its_file_was_misread():
     as_cached_by_0_1("labels.jsonl", write("ids.jsonl", '{"input_ids": [1, 2]}'))
     assert targets(prepared("labels.jsonl")) == [2]
     for name, content, options, message in [
-        ("b.txt", LFS, {}, "Git LFS"),
+        ("b.txt", LFS, {}, "git lfs pull"),
         ("c.tsv", 'id\ttext\n1\tz\n2\t"a\n3\tb"\n', {}, "joins 2 lines"),
         ("d.txt", "a\n", {"separator": "--"}, "does not occur"),
     ]:

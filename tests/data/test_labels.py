@@ -8,10 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lilm_lightning.data import Source
-from lilm_lightning.data.read.listing import list_files
-from lilm_lightning.data.tokens import preparation, shard_writer
-from lilm_lightning.data.tokens.earlier_runs import prepare_as_before
+from lilm_lightning.data import LilmDataModule, Source
+from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.preparation import prepare_corpus
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
@@ -126,9 +124,10 @@ def test_a_class_written_as_text_is_no_list_of_labels():
 )
 def test_a_run_of_the_first_format_goes_on_with_rows_that_are_now_refused(rows, ids):
     source, notes = Source(table("a.jsonl", rows)), []
-    corpus = prepare_as_before(
-        "a", source, "train", ByteTokenizer(), None, is_format_1=True, notes=notes
-    )
+    data = LilmDataModule(train=source)
+    migrate.read_as_format_1(data.prepared)
+    expected = data.prepared.corpus("train", "a").fingerprint
+    corpus = prepare_corpus("a", source, "train", ByteTokenizer(), expected, notes)
     assert corpus.stream.read(0, len(corpus.stream)).tolist() == [EOT, *ids]
     assert "is misread, as it was when the run began" in notes[0]
 
@@ -139,22 +138,10 @@ def test_a_lost_mask_is_made_again():
     assert targets(prepared("a.jsonl")) == [3]
 
 
-def test_entries_of_the_second_readers_serve_text_and_the_runs_that_began_on_them(monkeypatch):
+def test_a_run_that_began_under_the_second_readers_keeps_its_tokens():
     ids = table("a.jsonl", [{"input_ids": [EOT, 1, 2], "labels": [NO, NO, 2]}])
-    text = table("b.jsonl", [{"text": "ab"}])
-    with monkeypatch.context() as patch:
-        for module in preparation, shard_writer:
-            patch.setattr(module, "READERS_VERSION", 2)
-        text_then = prepared(text)
-        key = shard_writer.source_key(
-            list_files(Source(ids), "train"), Source(ids), ByteTokenizer()
-        )
-        for module in preparation, shard_writer:
-            patch.setattr(module, "source_key", lambda *_: key)
-        patch.setattr(Source, "readers_version", 2)
-        ids_then = prepared(ids)
-    assert prepared(text).stream.files == text_then.stream.files
-    assert ids_then.stream.read(0, 3).tolist() == [EOT, 1, 2]
+    then = prepared(table("b.jsonl", [{"input_ids": [1, 2], "labels": [NO, 2]}]))
     assert prepared(ids).stream.read(0, 4).tolist() == [EOT, EOT, 1, 2]
-    again = prepare_as_before("a", Source(ids), "train", ByteTokenizer(), ids_then.fingerprint)
-    assert again.fingerprint == ids_then.fingerprint
+    again = prepare_corpus("a", Source(ids), "train", ByteTokenizer(), then.fingerprint)
+    assert again.stream.read(0, len(again.stream)).tolist() == [EOT, 1, 2]
+    assert again.fingerprint == then.fingerprint

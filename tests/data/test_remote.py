@@ -93,7 +93,7 @@ def test_a_download_that_breaks_off_is_refused(serve):
             target.write(source.read(100))
 
     write("site/a.txt", TEXTS)
-    with pytest.raises(UserError, match=r"a\.txt.*truncated"):
+    with pytest.raises(UserError, match=r"a\.txt: cannot be fetched"):
         tokens_of(f"http://{serve(BreaksOff, directory='site').address}/a.txt")
 
 
@@ -290,9 +290,8 @@ def test_a_hub_outage_at_any_request_is_sat_out(serve):
     hub.requests, hub.attempts = [], Counter()
     code = """
 import time
-from lilm_lightning.data.read import outages
-time.sleep, outages.PATIENCE_SECONDS = lambda _: None, 1e6
-outages._LONGEST_PAUSE = 1e-3
+from lilm_lightning.data.read import remote
+time.sleep, remote.RETRY_SECONDS = lambda _: None, 1e6
 source = {"path": "lab/set", "revision": "v1"}
 data = LilmDataModule(train=source, tokenizer="lab/model@v1", seq_len=8)
 data.prepare()

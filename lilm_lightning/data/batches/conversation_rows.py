@@ -13,7 +13,7 @@ from lilm_lightning.atomic import replacing
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.batches.bin_packing import assign_rows
 from lilm_lightning.data.batches.selection import EvalText, Selection
-from lilm_lightning.data.tokens.preparation import writing_cache
+from lilm_lightning.data.token_cache import writing_cache
 
 IGNORE_INDEX = -100
 #: One line for each conversation: where it starts and stops in its text, the place from which its

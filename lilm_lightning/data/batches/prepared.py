@@ -14,10 +14,10 @@ from lilm_lightning.data.batches.selection import EvalText, HeldOutText, KeptSel
 from lilm_lightning.data.batches.sketch import TrainedText
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.token_cache import digest
+from lilm_lightning.data.token_cache import digest, writing_cache
+from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.corpus import Corpus
-from lilm_lightning.data.tokens.earlier_runs import prepare_as_before
-from lilm_lightning.data.tokens.preparation import writing_cache
+from lilm_lightning.data.tokens.preparation import prepare_corpus
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import is_redacted, redact
@@ -27,13 +27,10 @@ class CorpusChanged(UserError):
     """Other data under another setting is a new experiment. Under the same, it is an accident."""
 
     def __init__(self, split: str, source: Source, *, is_format_1: bool = False) -> None:
-        misread = (
-            "\nIf they are as they were, version 0.1 misread them, and CHANGELOG.md has the way on."
-        )
         super().__init__(
             f"The corpus has changed since the checkpoint was saved: {source.shown} (data.{split})."
             "\nRestore the files, or put the new text under a new path to start a new run."
-            + misread
+            + f"\n{migrate.MISREAD_HINT}"
             * is_format_1
         )
 
@@ -58,18 +55,17 @@ class PreparedData:
         #: Those that have been asked for.
         self.splits: dict[str, dict[str, EvalText]] = {}
         self.notes: list[str] = []
-        #: Such a run goes on with the validation text that it had, whatever is found in it now.
-        self.is_format_1 = False
+        #: Whether validation text is checked against the training text of other sources.
+        self.checks_leaks = True
+        self.prepare_corpus = prepare_corpus
+
+    is_format_1 = property(fset=lambda self, _: migrate.read_as_format_1(self))
 
     def corpus(self, split: str, name: str) -> Corpus:
         if (split, name) not in self._corpora:
             source = self._sources[split][name]
             expected = self._expected(split, name)
-            with writing_cache():
-                arguments = name, source, split, self._tokenizer, expected
-                corpus = prepare_as_before(
-                    *arguments, is_format_1=self.is_format_1, notes=self.notes
-                )
+            corpus = self.prepare_corpus(name, source, split, self._tokenizer, expected, self.notes)
             if expected not in (None, corpus.fingerprint):
                 raise CorpusChanged(split, source)
             self._corpora[split, name] = corpus
@@ -101,7 +97,7 @@ class PreparedData:
         if (key := tuple(corpora)) not in self._histories:
             with writing_cache():
                 self._histories[key] = splits.with_divisions(
-                    self._inherited, first, corpora.values(), self._hold_out, self.is_format_1
+                    self._inherited, first, corpora.values(), self._hold_out, self.checks_leaks
                 )
         return self._histories[key]
 
@@ -189,9 +185,7 @@ class PreparedData:
         is_new = is_new or any(
             other.fingerprint not in self._inherited.divisions for other in train
         )
-        if note := check_overlap(
-            what, text, train, trained, refuses=is_new and not self.is_format_1
-        ):
+        if note := check_overlap(what, text, train, trained, refuses=is_new and self.checks_leaks):
             self.notes.append(note)
         return text
 

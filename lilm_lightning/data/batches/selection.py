@@ -12,8 +12,14 @@ from xxhash import xxh3_128
 
 from lilm_lightning.data.batches.array_text import pack, unpack
 from lilm_lightning.data.token_cache import digest
-from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, TOKENS, Corpus, sizes_before
-from lilm_lightning.data.tokens.stream import overlaps
+from lilm_lightning.data.tokens.corpus import (
+    DOCUMENT,
+    OFFSET,
+    TOKENS,
+    Corpus,
+    overlaps,
+    sizes_before,
+)
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 
 #: Where a selection has an end-of-text token that its corpus does not.

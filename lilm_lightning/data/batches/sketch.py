@@ -19,8 +19,8 @@ from lilm_lightning.data.batches.array_text import pack, unpack
 from lilm_lightning.data.batches.holdout import divide, held_chunks
 from lilm_lightning.data.batches.passages import RUN, Hashes, exchanges, passages
 from lilm_lightning.data.batches.selection import EvalText, Selection
+from lilm_lightning.data.token_cache import progress_bar
 from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, Corpus, Held
-from lilm_lightning.data.tokens.progress import progress_bar
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 
 _BYTES_A_PASSAGE, _FEWEST_PASSAGES, _MOST_PASSAGES = 32, 1 << 13, 1 << 18

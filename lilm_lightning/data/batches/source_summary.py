@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.preparation import prepare_share, writing_cache
+from lilm_lightning.data.tokens.preparation import prepare_share
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 
 
@@ -21,8 +21,7 @@ class SourceSummary:
 def prepare_part(
     split: str, name: str, source: Source, tokenizer: Tokenizer, part: tuple[int, int]
 ) -> SourceSummary:
-    with writing_cache():
-        shards = prepare_share(name, source, split, tokenizer, part)
+    shards = prepare_share(name, source, split, tokenizer, part)
     documents = sum(shard.documents for shard in shards)
     tokens = sum(shard.tokens for shard in shards)
     size = sum(shard.size for shard in shards if shard.kinds == ["text"])

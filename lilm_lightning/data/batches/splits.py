@@ -39,7 +39,7 @@ def with_divisions(
     first: Iterable[tuple[Corpus, int | None]],
     later: Iterable[Corpus],
     hold_out: HoldOut | None,
-    is_format_1: bool,
+    checks_leaks: bool,
 ) -> History:
     """Divide the corpora that are new to a history.
 
@@ -65,7 +65,7 @@ def with_divisions(
             val = _sides(corpus, scored)["val"] if is_scored else None
             sketch = Sketch.of(Selection(corpus, **train), held)
             divisions[corpus.fingerprint] = Division(
-                train, val, 0 if is_format_1 else len(divisions), sketch
+                train, val, len(divisions) if checks_leaks else 0, sketch
             )
     return replace(history, divisions=divisions, held=[[key, *span] for key, span in held.items()])
 

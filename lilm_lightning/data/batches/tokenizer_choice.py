@@ -9,11 +9,12 @@ from typing import NamedTuple
 from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.timeline import Timeline
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.bpe import requested_size, train_bpe
+from lilm_lightning.data.token_cache import writing_cache
+from lilm_lightning.data.tokens.bpe import train_bpe
 from lilm_lightning.data.tokens.chat_setup import for_chat
-from lilm_lightning.data.tokens.preparation import holds_conversations, writing_cache
+from lilm_lightning.data.tokens.preparation import holds_conversations
 from lilm_lightning.data.tokens.published import load_pretrained
-from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, Tokenizer
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, Tokenizer, requested_size
 from lilm_lightning.errors import UserError
 
 

@@ -1,24 +1,29 @@
-"""One input file, local or remote: its format, and how to open it."""
+"""Open one input file, local or remote, as decompressed bytes or as text.
+
+The extension or the source's `format` says what a file is, and nothing is guessed from its bytes.
+A file is read to its end or fails: damage never shortens it in silence.
+"""
 
 import codecs
 import errno
+import gzip
 import io
+import lzma
 import os
 import posixpath
 import re
 import shutil
 import tempfile
-import unicodedata
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from lilm_lightning.data.read.compression import DECOMPRESSORS
-from lilm_lightning.data.read.download import open_url
 from lilm_lightning.data.read.hub import quiet_hub
-from lilm_lightning.data.read.impostors import HEAD_BYTES, refuse_impostor
+from lilm_lightning.data.read.remote import open_url
 from lilm_lightning.data.read.source import Format, Source, without_query
 from lilm_lightning.data.token_cache import cache_root
 from lilm_lightning.errors import UserError
@@ -37,7 +42,7 @@ FORMATS: dict[str, Format] = {
 #: Without those of a project's own documents.
 DATA_EXTENSIONS = FORMATS.keys() - {".md", ".rst"}
 READ_CHARS = 1 << 18
-_SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "lost+found"}
+_HEAD_BYTES, _BLOCK_BYTES = 4096, 1 << 16
 # What sharding, `split`, a second download or a backup puts after an extension.
 _AFTER_EXTENSION = re.compile(
     r"([-_.](part|shard|chunk)?[-_.]?\d+([-_]of[-_]\d+)?|[-_.]a[a-z]|\.(bak|old|orig)| \(\d+\)|~)$"
@@ -45,9 +50,92 @@ _AFTER_EXTENSION = re.compile(
 
 _BAD_BYTE = "\udcff"
 codecs.register_error("lilm-mark", lambda error: (_BAD_BYTE, getattr(error, "end", 0)))
-_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
 # UTF-32's mark starts with UTF-16's.
 _MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+
+_POINTERS = {
+    rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\s+(ext-.*\s+)*oid ": "git lfs pull",
+    rb"# xet version \d": "hf download",
+    rb"\S*/annex/objects/\S+\s*\Z": "git annex get",
+    rb"((md5|wdir|frozen): .*\s+)*(deps:[\s\S]*)?outs:\s+- (md5|hash|etag|size|path): ": "dvc pull",
+}
+_STATUS = "|".join(re.escape(status.phrase) for status in HTTPStatus if status >= 300).encode()
+_KEY = rb'"(text|input_ids|messages|conversations?|instruction|prompt|chosen|role)"\s*:'
+#: What a file may really be, and how such a file starts.
+_SIGNATURES = {
+    "a compressed file, an archive or a binary document": (
+        rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ\0|BZh\d1AY&SY|\x04\x22\x4d\x18|PK\x03\x04"
+        rb"|7z\xbc\xaf\x27\x1c|Rar!\x1a\x07|(?s:.{257})ustar[\0 ]|%PDF-\d|\{\\rtf1|\xd0\xcf\x11\xe0"
+        rb"|\x80[\x04\x05]\x95|\x89HDF\r\n|SQLite format 3\0|PAR1\x15|ARROW1\0\0"
+        rb'|(?s:.{4})\0{4}\{"[\w.]+":'
+    ),
+    "a shortcut": (
+        rb"\[InternetShortcut\]|L\0\0\0\x01\x14\x02\0|XSym\n\d{4}\n|book\0\0\0\0mark\0"
+        rb'|\{\s*"(":\s*"WARNING! DO NOT EDIT|url":\s*"https://docs\.google\.com/)'
+    ),
+    "a server's error message": (
+        rb"(<\?xml[^>]*>\s*)?<Error>\s*<Code>|\{\s*\"error\"\s*:.*\}\s*\Z"
+        rb"|(40\d: [\w ]+|(Entry|Repository|Revision) not found|Invalid username or password\."
+        rb"|[345]\d\d:? (%b)|(%b)\. Redirecting to \S+"
+        rb"|Access to (dataset|model) \S+ is restricted.*)\s*\Z" % (_STATUS, _STATUS)
+    ),
+    "jsonl": rb'\{ ?".*\}\s*\n\{ ?"|\{ ?(".*)?' + _KEY,
+    "json": rb"(\[\s*)+\{[^\]]*" + _KEY + rb"|\{\s+" + _KEY,
+    "csv": rb'(?=.*[,;\t])([\w"]*[,;\t])*"?text"?([,;\t][\w"]+)*\r?\n',
+}
+#: Source code may start like these, so they count only under a data file's extension.
+_SIGNATURES_OF_MARKUP = {
+    "a web page": rb"(?i)(<\?xml[^>]*>\s*|<!--[^>]*>\s*)*<(!doctype html|html[\s>])",
+    "a link that was saved as text": rb"(\.\./)+[!-~]{1,255}\Z",
+}
+_LONG_JSON_LINE = rb'\{ ?"[^"\n]+": ?.{3900}'
+
+
+def _open_with_arrow(codec: str, raw: IO[bytes]) -> io.BufferedReader:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(raw, codec))
+
+
+class _XzStreams(io.RawIOBase):
+    def __init__(self, raw: IO[bytes]) -> None:
+        self._raw, self._stream = raw, lzma.LZMADecompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):  # zeros may pad a stream
+                    if not (packed := self._raw.read(_BLOCK_BYTES)):
+                        return 0
+                self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+            elif self._stream.needs_input and not (packed := self._raw.read(_BLOCK_BYTES)):
+                raise EOFError("it ends within a compressed stream")
+            if block := self._stream.decompress(packed, len(buffer)):
+                buffer[: len(block)] = block
+                return len(block)
+
+
+# Not fsspec's: it uses `bz2.open` and `lzma.open`, which take damage after a file's first stream
+# for the end of the file.
+DECOMPRESSORS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".zst": partial(_open_with_arrow, "zstd"),
+    ".zstd": partial(_open_with_arrow, "zstd"),
+    ".bz2": partial(_open_with_arrow, "bz2"),
+    ".xz": lambda raw: io.BufferedReader(_XzStreams(raw)),
+}
+
+
+def refuse_pointer(name: str, head: bytes) -> None:
+    """Refuse a file that Git LFS, Xet, git-annex or DVC has left in place of the data."""
+    for pattern, command in _POINTERS.items():
+        if re.match(pattern, head.removeprefix(codecs.BOM_UTF8).lstrip()):
+            raise UserError(f"{name} is only a pointer to the data. Fetch that with `{command}`.")
 
 
 def suffixes(path: str) -> tuple[str, str]:
@@ -104,12 +192,11 @@ class DataFile:
                 compression = suffixes(self.path)[1]
                 needs_copy = seekable and (compression or not stream.seekable())
                 if compression:
-                    if not (head := stream.peek(HEAD_BYTES)).startswith(_COMPRESSED):
-                        self.check_head(head)
+                    refuse_pointer(str(self), stream.peek(_HEAD_BYTES))
                     stream = stack.enter_context(DECOMPRESSORS[compression](stream))
                 # A table in a store is read from its end, and its start would be one more request.
                 if needs_copy or not (seekable and self.is_remote):
-                    self.check_head(stream.peek(HEAD_BYTES))
+                    self.check_head(stream.peek(_HEAD_BYTES))
                 if needs_copy:
                     cache_root().mkdir(parents=True, exist_ok=True)
                     copy = stack.enter_context(tempfile.TemporaryFile(dir=cache_root()))
@@ -136,13 +223,34 @@ class DataFile:
         return stack.enter_context(opened)
 
     def check_head(self, head: bytes) -> None:
-        extension, compression = suffixes(self.path)
-        is_data = extension in DATA_EXTENSIONS
-        may_be_markup = self.format == "text" and not is_data and bool(extension or not compression)
-        may_be_code = may_be_markup and bool(extension)
-        refuse_impostor(
-            str(self), head, self.format, self.is_format_named, may_be_markup, may_be_code
-        )
+        """Refuse a file whose first bytes show that it is not what its name says.
+
+        Any bytes pass for plain text or bare ids. The other formats have a parser to refuse them.
+        """
+        head = head[:_HEAD_BYTES]
+        refuse_pointer(str(self), head)
+        if self.format not in ("text", "bin") or self.is_format_named:
+            return
+        if kind := self._looks_like(head):
+            raise UserError(
+                f"{self} would be read as {self.format}, but looks like {kind}. Replace or rename "
+                f"it, or set the source's `format`: `format: {self.format}` reads it as it stands."
+            )
+
+    def _looks_like(self, head: bytes) -> str | None:
+        extension = suffixes(self.path)[0]
+        is_named_as_data = extension in DATA_EXTENSIONS
+        start = head.removeprefix(codecs.BOM_UTF8).lstrip()
+        signatures = _SIGNATURES | (_SIGNATURES_OF_MARKUP if is_named_as_data else {})
+        for kind, pattern in signatures.items():
+            if re.match(pattern, start):
+                return kind
+        if (is_named_as_data or not extension) and re.match(_LONG_JSON_LINE, start):
+            return "jsonl"
+        # Two letters make a valid id in most vocabularies.
+        if self.format == "bin" and len(head) >= 64 and _is_text(head):
+            return "text"
+        return None
 
     @contextmanager
     def open_text(self, encoding: str | None) -> Iterator[TextIO]:
@@ -152,7 +260,7 @@ class DataFile:
         try:
             with self.open() as stream:
                 if not codec.startswith("utf-8"):
-                    head = stream.peek(HEAD_BYTES)  # type: ignore[attr-defined]
+                    head = stream.peek(_HEAD_BYTES)  # type: ignore[attr-defined]
                     reader = self._reader(head, codec)
                     self.check_head(head.decode(reader, "ignore").encode())
                 with io.TextIOWrapper(stream, reader) as text:
@@ -161,7 +269,8 @@ class DataFile:
             line = self._line_of_bad_bytes(reader) if isinstance(error, UnicodeDecodeError) else 1
             raise UserError(
                 f"{self}, line {line}: these bytes are not {codec.upper()} text. Name the "
-                "source's `encoding` (such as cp1252 or utf-16), or leave the file out with a glob."
+                "source's `encoding` (such as cp1252 or utf-16), or leave the file out with a "
+                "glob. If it is compressed, its name must end in .gz, .zst, .bz2 or .xz."
             ) from None
 
     def _reader(self, head: bytes, codec: str) -> str:
@@ -195,10 +304,6 @@ def describe_file(
     return DataFile(path, read_as, size, stamp, bool(source.format), unsettled_until)
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FILES or name.endswith(":Zone.Identifier")
-
-
-def file_order(path: object) -> tuple[str, str]:
-    """A sort key that ignores case, and how the file system spells accents."""
-    return unicodedata.normalize("NFC", str(path)).casefold(), str(path)
+def _is_text(head: bytes) -> bool:
+    text = head.decode(errors="replace")[:-1]  # the last character may be cut
+    return not re.search("[\0-\x08\x0e-\x1f\ufffd]", text) and bool(re.search(r"\w\s\w", text))

@@ -1,4 +1,4 @@
-"""Ask `datasets` which files make up a split of a data set in the Hub's layout."""
+"""Ask the Hugging Face Hub for a model's files, and for those of a data set's split."""
 
 import logging
 import re
@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from lilm_lightning.data.read.outages import UnreachableError, patiently
+from lilm_lightning.data.read.remote import UnreachableError, http_status, retry
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -50,12 +50,27 @@ def quiet_hub() -> Iterator[None]:
 def ask_hub(action: Callable[[], T], name: str, what: str, fix: str) -> T:
     try:
         with quiet_hub():
-            return patiently(action, f"hf://{name}")
+            return retry(action, f"hf://{name}")
     except UnreachableError as error:
         raise UnreachableError(f"{what}.\n{error}") from None
     except Exception as error:  # the clients share no base class
         cause = redact(" ".join(str(error).split()))[:400].rstrip(".")
         raise UserError(f"{what}: {cause}. {fix}") from None
+
+
+def download_if_there(repo: str, name: str, revision: str | None) -> Path | None:
+    """Into the Hub client's cache, in a folder that is named after the commit."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError as error:
+        # A mirror's 404 lacks the header by which the client tells it from an outage.
+        if http_status(error) == 404:
+            return None
+        raise
 
 
 def warn_if_moved(record: Path, repo: str, kind: str, revision: str | None, commit: str) -> None:

@@ -7,24 +7,26 @@ import stat
 import sys
 import sysconfig
 import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128
 
 from lilm_lightning.data.read import hub
-from lilm_lightning.data.read.columns import OnceMisread
 from lilm_lightning.data.read.files import (
     DATA_EXTENSIONS,
     FORMATS,
     DataFile,
     describe_file,
-    is_hidden,
     local_stamp,
     suffixes,
 )
-from lilm_lightning.data.read.impostors import explain_absence
-from lilm_lightning.data.read.remote import list_remote
-from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.read.walking import walk
+from lilm_lightning.data.read.folders import file_order, is_hidden, refuse_placeholder, walk
+from lilm_lightning.data.read.remote import WEB, fetch, filesystem, open_url
+from lilm_lightning.data.read.source import Source, without_query
 from lilm_lightning.data.token_cache import cache_root, cached, digest
 from lilm_lightning.errors import UserError
 
@@ -35,6 +37,13 @@ _ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(?:(train(?:ing)?)|val(?:id|idation)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])"
 )
+# What the various stores call the marks that change with a file.
+_STAMPS = {"etag", "last-modified", "lastmodified", "mtime", "updated", "created", "blob_id"}
+_MOST_BYTES_PER_TOKEN = 64
+
+
+class UndeclaredSplits(UserError):
+    """A folder of several splits would be scored whole."""
 
 
 def list_files(source: Source, role: str, wait: bool = True) -> list[DataFile]:
@@ -65,7 +74,7 @@ def _list(source: Source, role: str, wait: bool) -> list[DataFile]:
         return [_local(path, source) for path in walk(root, ("**", "*.py"), _outside_stdlib)]
     if "://" in source.path and not source.path.startswith("file://"):
         _refuse_options(source, "subset", "split", "revision")
-        return list_remote(source, wait)
+        return _list_url(source, wait)
     path = Path(source.path.removeprefix("file://")).expanduser()
     if path.is_dir():
         _refuse_options(source, "revision")
@@ -73,7 +82,7 @@ def _list(source: Source, role: str, wait: bool) -> list[DataFile]:
     if paths := _matches(path):
         _refuse_options(source, "subset", "split", "revision")
         return [_local(file, source) for file in paths]
-    explain_absence(path)
+    refuse_placeholder(path)
     is_file_name = suffixes(source.path)[0] in FORMATS or suffixes(source.path)[1]
     if "/" not in source.path or is_file_name or not hub.is_hub_name(source.path):
         raise UserError(f"{source.shown}: no such file or folder (looked from {Path.cwd()}).")
@@ -119,8 +128,8 @@ def _folder(folder: Path, source: Source, role: str) -> list[Path]:
             # Only a score is wrong for it, and a folder of prose may have such names by chance.
             if role == "train":
                 _warn_once(folder.absolute(), problem)
-            elif source.readers_version != 1:
-                raise OnceMisread(problem)
+            else:
+                raise UndeclaredSplits(problem)
         return paths
     stamps = [[str(path), _local(path, source).stamp] for path in paths]
     return [Path(path) for path in _layout(str(folder.resolve()), source, role, stamps)]
@@ -181,7 +190,7 @@ def _outside_stdlib(name: str) -> bool:
 
 def _local(path: Path, source: Source) -> DataFile:
     if not path.exists():
-        explain_absence(path)
+        refuse_placeholder(path)
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise UserError(f"{path} is not a regular file. Save its content to one first.")
@@ -191,3 +200,61 @@ def _local(path: Path, source: Source) -> DataFile:
     return describe_file(
         absolute, source, status.st_size, local_stamp(status), changed / 1e9 + tick
     )
+
+
+def _list_url(source: Source, wait: bool) -> list[DataFile]:
+    found = fetch(lambda: _find(source.path), source.path, wait)
+    files = []
+    for url, info in sorted(found.items(), key=lambda entry: file_order(entry[0])):
+        file = describe_file(url, source, info["size"], "")
+        is_page = info.get("mimetype") == "text/html" and not suffixes(url)[0].startswith(".htm")
+        if is_page and not source.format:
+            raise UserError(
+                f"{file} is a web page, such as a folder's index or a login form. Give the "
+                "address of the raw file, or set `format` to read it as it is."
+            )
+        marks = {key: str(value) for key, value in info.items() if key.lower() in _STAMPS}
+        stamp = digest(info["size"], marks or _content_hash(file, source, wait))
+        files.append(describe_file(url, source, info["size"], stamp, _unsettled_until(info)))
+    return files
+
+
+def _content_hash(file: DataFile, source: Source, wait: bool) -> str:
+    """Where the server tells no version, only the bytes show a change."""
+    state, size, most = xxh3_128(), 0, None
+    if source.max_tokens and file.format not in ("parquet", "arrow"):
+        most = (16 << 20) + source.max_tokens * _MOST_BYTES_PER_TOKEN
+    with open_url(file.path, wait) as stream:
+        while (most is None or size < most) and (block := stream.read(1 << 20)):
+            state.update(block)
+            size += len(block)
+    return state.hexdigest()
+
+
+def _unsettled_until(info: dict[str, Any]) -> float:
+    """HTTP's dates count whole seconds, and many servers make their ETag from one."""
+    with suppress(KeyError, ValueError):
+        return parsedate_to_datetime(info["Last-Modified"]).timestamp() + 1.02
+    return 0
+
+
+def _find(url: str) -> dict[str, Any]:
+    """The details of each file, by its full URL."""
+    system, root = filesystem(url)
+    system.invalidate_cache()
+    if "*" in without_query(root):
+        found, base = system.glob(root, detail=True), root.partition("*")[0].rpartition("/")[0]
+    elif (info := system.info(root))["type"] == "directory":
+        found, base = system.find(root, detail=True), root
+    else:
+        return {url: info}
+    paths = [
+        path
+        for path, info in found.items()
+        if info["type"] == "file" and not any(map(is_hidden, path[len(base) :].split("/")))
+    ]
+    if url.startswith(WEB):
+        return {path: system.info(path) for path in paths}  # an index page gives only names
+    # Stores list paths without the scheme, the host and the credentials of the URL.
+    prefix = url.rpartition(root)[0]
+    return {prefix + p if prefix else system.unstrip_protocol(p): found[p] for p in paths}

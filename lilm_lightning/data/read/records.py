@@ -27,8 +27,9 @@ _JSON_GRAMMAR = {
 _JSON = json.JSONDecoder(strict=False)
 
 
-def _json_records(rows: Iterable[tuple[int, Any]], file: DataFile, source: Source) -> Records:
+def _json_records(file: DataFile, source: Source, columns_class: type[Columns]) -> Records:
     name, keys, columns = str(file), None, None
+    rows = _json_lines(file, source) if file.format == "jsonl" else _json(file, source)
     for line, row in rows:
         place = f"{name}, line {line}"
         if not isinstance(row, dict):
@@ -38,7 +39,7 @@ def _json_records(rows: Iterable[tuple[int, Any]], file: DataFile, source: Sourc
             yield Record(place, conversation_of(row, None, place) if is_chat else row)
             continue
         if columns is None or row.keys() != keys:
-            keys, columns = row.keys(), Columns(list(row), source, place)
+            keys, columns = row.keys(), columns_class(list(row), source, place)
         yield columns.record(row, place)
 
 
@@ -90,7 +91,7 @@ def _json(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
             at, line, place = end, line + buffer.count("\n", at, end), allowed[mark]
 
 
-def _csv(file: DataFile, source: Source) -> Records:
+def _csv(file: DataFile, source: Source, columns_class: type[Columns]) -> Records:
     csv.field_size_limit(2**31 - 1)
     with file.open_text(source.encoding) as text:
         filled = ((n, line) for n, line in enumerate(text, 1) if line.strip(" \t\n,;"))
@@ -107,7 +108,7 @@ def _csv(file: DataFile, source: Source) -> Records:
         mark = mark or max(usual, key=lambda m: len(headers[m]))
         header, name = headers[mark], str(file)
         try:
-            columns = Columns(header, source, f"{name}, line {first}, read as the header")
+            columns = columns_class(header, source, f"{name}, line {first}, read as the header")
         except UserError as error:
             raise UserError(f"{error} The header must come first, with no title above.") from None
         index, line = header.index(columns.content), first + 1
@@ -192,18 +193,18 @@ def _batch_records(batches: Iterator[Any], columns: Columns, file: str) -> Recor
                 yield columns.record(row, f"{file}, row {number}")
 
 
-def _parquet(file: DataFile, source: Source) -> Records:
+def _parquet(file: DataFile, source: Source, columns_class: type[Columns]) -> Records:
     import pyarrow.parquet
 
     with file.open(seekable=True) as stream:
         # No read-ahead: it holds whole row groups, and its threads can outlive the interpreter.
         table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
-        columns = Columns(table.schema_arrow.names, source, str(file))
+        columns = columns_class(table.schema_arrow.names, source, str(file))
         batches = table.iter_batches(256, columns=columns.names, use_threads=False)
         yield from _batch_records(batches, columns, str(file))
 
 
-def _arrow(file: DataFile, source: Source) -> Records:
+def _arrow(file: DataFile, source: Source, columns_class: type[Columns]) -> Records:
     import pyarrow.ipc
 
     with file.open(seekable=True) as stream:
@@ -215,13 +216,14 @@ def _arrow(file: DataFile, source: Source) -> Records:
         else:
             reader = pyarrow.ipc.open_file(stream, options=options)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        columns = Columns(reader.schema.names, source, str(file))
+        columns = columns_class(reader.schema.names, source, str(file))
         yield from _batch_records(batches, columns, str(file))
 
 
-READERS: dict[str, Callable[[DataFile, Source], Records]] = {
-    "jsonl": lambda file, source: _json_records(_json_lines(file, source), file, source),
-    "json": lambda file, source: _json_records(_json(file, source), file, source),
+#: For each format of table, the function that reads its rows.
+TABLE_READERS: dict[str, Callable[[DataFile, Source, type[Columns]], Records]] = {
+    "jsonl": _json_records,
+    "json": _json_records,
     "csv": _csv,
     "tsv": _csv,
     "parquet": _parquet,

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, Literal, get_args
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -55,8 +55,6 @@ class Source:
     format: Format | None = None
     dtype: RawDtype | None = None
     form: FormName | None = None
-    #: An earlier READERS_VERSION to read it with, for a run that began under that one.
-    readers_version: ClassVar[int | None] = None
 
     def __repr__(self) -> str:
         options = {**vars(self), "path": self.shown}

@@ -11,14 +11,12 @@ import numpy as np
 
 from lilm_lightning.atomic import replacing
 from lilm_lightning.data import token_cache
-from lilm_lightning.data.read.download import filesystem
 from lilm_lightning.data.read.files import DataFile
-from lilm_lightning.data.read.outages import patiently
+from lilm_lightning.data.read.remote import filesystem, retry
 from lilm_lightning.data.read.source import Source, without_query
+from lilm_lightning.data.token_cache import progress_bar
 from lilm_lightning.data.tokens.chunks import CHUNK_CHARS, hash_ids
-from lilm_lightning.data.tokens.corpus import Index, save_index
-from lilm_lightning.data.tokens.progress import progress_bar
-from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
+from lilm_lightning.data.tokens.corpus import Index, TokenFile, TokenStream, save_index
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 
@@ -102,7 +100,7 @@ def _exists(url: str) -> bool:
     """A server's outage is not taken for a No."""
     system, path = filesystem(url)
     try:
-        return bool(patiently(lambda: system.info(path), url))
+        return bool(retry(lambda: system.info(path), url))
     except OSError:
         return False
 

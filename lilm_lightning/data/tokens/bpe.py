@@ -1,6 +1,5 @@
 """Train a byte-level BPE on the training text, and on none of the hold-out."""
 
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -15,12 +14,10 @@ from lilm_lightning.data.read.messages import Conversation
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.tokens.chunks import (
     Chunk,
-    read_chunks,
-    require_separator,
-    starts_with_conversation,
+    Reader,
 )
 from lilm_lightning.data.tokens.corpus import Held, Index
-from lilm_lightning.data.tokens.preparation import checked_files, token_files
+from lilm_lightning.data.tokens.preparation import token_files
 from lilm_lightning.data.tokens.shard_writer import runs, source_key
 from lilm_lightning.data.tokens.tokenizer import (
     EOT_TOKEN,
@@ -28,12 +25,13 @@ from lilm_lightning.data.tokens.tokenizer import (
     HuggingFaceTokenizer,
     Tokenizer,
 )
+from lilm_lightning.data.tokens.tokenizer import requested_size as requested_size
 from lilm_lightning.errors import UserError
 
 #: Merges hardly change beyond this much text, and the trainer's memory keeps growing.
 SAMPLE_BYTES = 256 << 20
 
-_Input = tuple[list[DataFile], Source]
+_Input = tuple[list[DataFile], Reader]
 #: A source's index, its max_tokens, and if it holds conversations, those with nothing to score.
 _Survey = tuple[Iterable[Index], int | None, set[int] | None]
 
@@ -42,31 +40,20 @@ class HoldOut(Protocol):
     def before_tokenizing(self, sources: Iterable[_Survey]) -> Held: ...
 
 
-def requested_size(setting: str) -> int | None:
-    """The SIZE of `bpe:SIZE`, or None if the setting names some other tokenizer."""
-    if setting != "bpe" and not setting.startswith("bpe:"):
-        return None
-    size = re.fullmatch(r"bpe: ?(\d+)", setting)
-    if not size or int(size[1]) < ByteTokenizer.vocab_size:
-        raise UserError(
-            f"data.tokenizer: {setting!r} needs a size of at least 257, as in bpe:8192."
-        )
-    return int(size[1])
-
-
 def train_bpe(size: int, sources: list[Source], hold_out: HoldOut | None) -> Tokenizer:
     if not sources:
         raise UserError(f"data.tokenizer: bpe:{size} is trained on data.train, which is not set.")
-    inputs = [(checked_files(source, "train"), source) for source in sources]
-    keys = [source_key(files, source, ByteTokenizer()) for files, source in inputs]
+    readers = [Reader(source, "train") for source in sources]
+    inputs = [(reader.files(), reader) for reader in readers]
+    keys = [source_key(files, reader, ByteTokenizer()) for files, reader in inputs]
     key = token_cache.digest(size, keys, hold_out and vars(hold_out), SAMPLE_BYTES)
     record = token_cache.cache_root() / "tokenizers" / f"{key}.json"
     return Tokenizer.from_state(token_cache.cached(record, lambda: _train(size, inputs, hold_out)))
 
 
 def _train(size: int, inputs: list[_Input], hold_out: HoldOut | None) -> dict[str, Any]:
-    for files, source in inputs:
-        require_separator(files, source)
+    for files, reader in inputs:
+        reader.require_separator(files)
     print(f"Training a BPE vocabulary of {size:,} tokens.", file=sys.stderr)
     held: Held = {}
     if hold_out:
@@ -92,21 +79,21 @@ def _train(size: int, inputs: list[_Input], hold_out: HoldOut | None) -> dict[st
     return HuggingFaceTokenizer(tokenizer.to_str(), EOT_TOKEN, trained=True).state()
 
 
-def _text_only(files: list[DataFile], source: Source) -> Iterator[Chunk]:
+def _text_only(files: list[DataFile], reader: Reader) -> Iterator[Chunk]:
     refusal = UserError(
-        f"{source.shown} is tokenized already, so a new BPE cannot fit it. "
+        f"{reader.source.shown} is tokenized already, so a new BPE cannot fit it. "
         "Set data.tokenizer to the one that made its tokens."
     )
     if token_files(files):
         raise refusal
-    with closing(read_chunks(files, source, ByteTokenizer())) as chunks:
+    with closing(reader.chunks(files, ByteTokenizer())) as chunks:
         for chunk in chunks:
             if not isinstance(chunk.content, str | Conversation):
                 raise refusal
             yield chunk
 
 
-def _survey(files: list[DataFile], source: Source) -> _Survey:
+def _survey(files: list[DataFile], reader: Reader) -> _Survey:
     """The set fills as the index is read."""
     prompts = set[int]()
 
@@ -115,14 +102,18 @@ def _survey(files: list[DataFile], source: Source) -> _Survey:
             prompts.add(chunk.document)
         return 0, chunk.size, chunk.offset, chunk.document
 
-    parts = runs(_text_only(files, source), min(1 << 24, source.max_tokens or sys.maxsize))
+    parts = runs(_text_only(files, reader), min(1 << 24, reader.source.max_tokens or sys.maxsize))
     indexes = (np.array(list(map(row, run))) for run in parts)
-    return indexes, source.max_tokens, prompts if starts_with_conversation(files, source) else None
+    return (
+        indexes,
+        reader.source.max_tokens,
+        prompts if reader.starts_with_conversation(files) else None,
+    )
 
 
-def _sample(files: list[DataFile], source: Source, held: Held, share: int) -> Iterator[str]:
-    room = min(share, source.max_tokens or share)
-    for content, size, offset, document, *_ in _text_only(files, source):
+def _sample(files: list[DataFile], reader: Reader, held: Held, share: int) -> Iterator[str]:
+    room = min(share, reader.source.max_tokens or share)
+    for content, size, offset, document, *_ in _text_only(files, reader):
         room -= not offset
         if isinstance(content, Conversation):
             yield from () if document in held else content.texts()

@@ -2,26 +2,38 @@
 
 import re
 from collections.abc import Generator, Iterable, Iterator, Sized
+from dataclasses import dataclass
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from lilm_lightning.data.read.columns import Record
+from lilm_lightning.data.read.columns import Columns, Record
 from lilm_lightning.data.read.files import READ_CHARS, DataFile
+from lilm_lightning.data.read.listing import list_files
 from lilm_lightning.data.read.messages import Conversation
-from lilm_lightning.data.read.records import READERS
+from lilm_lightning.data.read.records import TABLE_READERS
 from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.tokens.corpus import check_ids
 from lilm_lightning.data.tokens.tokenizer import CONTEXT_CHARS, Ids, Tokenizer
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import is_redacted
 
 CHUNK_CHARS = 1 << 14
 _ROWS_AHEAD = 256
 _CHARS_SEARCHED_FOR_SEPARATOR = 256 << 20
 # Most tokenizers split text at these places themselves.
 _CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"))
+# The formats for which an option means something.
+_OPTION_FORMATS = {
+    "column": {*TABLE_READERS},
+    "form": {*TABLE_READERS},
+    "encoding": {"text", "jsonl", "json", "csv", "tsv"},
+    "separator": {"text", *TABLE_READERS},
+    "dtype": {"bin"},
+}
 
 
 class Chunk(NamedTuple):
@@ -42,86 +54,113 @@ def hash_ids(ids: Ids) -> int:
     return xxh3_64_intdigest(ids[:CHUNK_CHARS].astype("<u4").tobytes()) >> 1
 
 
-def read_chunks(
-    files: Iterable[DataFile], source: Source, tokenizer: Tokenizer
-) -> Generator[Chunk, None, None]:
-    """The chunks of every document that is not blank. `tokenizer` checks ready-made ids."""
-    for file in _readable(files):
-        separator = _separator(file, source)
-        if file.format == "text":
-            # Editors differ in how many line breaks they leave around a text.
-            blocks = chain(_without_outer_newlines(_text_blocks(file, source)), ["\n"])
-            yield from _split(blocks, separator, tokenizer)
-            continue
-        for place, value, scored in _without_idle_labels(READERS[file.format](file, source)):
-            try:
-                if isinstance(value, str):
-                    yield from _split([value], separator, tokenizer)
-                elif isinstance(value, Conversation):
-                    yield from _conversation_chunks(value)
-                elif value is not None and value != []:
-                    yield from _id_chunks(value, scored, tokenizer, place, source)
-            except UnicodeEncodeError as error:
+@dataclass(frozen=True)
+class Reader:
+    """Reads one source, from its path to its chunks."""
+
+    source: Source
+    #: "train", "val" or "test", which picks the split of a data set where the source names none.
+    role: str
+
+    columns_class: ClassVar[type[Columns]] = Columns
+    #: What sets the cache entries of a subclass apart, if it gives other tokens.
+    cache_tag: ClassVar[int | None] = None
+
+    def files(self, wait: bool = True) -> list[DataFile]:
+        """List the source's files, and refuse an option that would do nothing for them."""
+        source = self.source
+        if is_redacted(source.path):
+            raise UserError(
+                f"{source.shown}: the secret parts of a URL are never saved, and the token cache "
+                "cannot stand in for this one. Give the whole URL again, as in "
+                f"--data.{self.role} URL."
+            )
+        files = list_files(source, self.role, wait)
+        formats = {file.format for file in files}
+        for option, wanted in _OPTION_FORMATS.items():
+            if getattr(source, option) is not None and not formats & wanted:
                 raise UserError(
-                    f"{place}: {error.object[error.start]!a} is half of a "
-                    "character (a lone surrogate). Mend or remove that record."
-                ) from None
+                    f"{source.shown}: `{option}` does not apply to {' or '.join(sorted(formats))} "
+                    "files. Remove it, or set `format` if their extension misleads."
+                )
+        return files
 
+    def chunks(
+        self, files: Iterable[DataFile], tokenizer: Tokenizer
+    ) -> Generator[Chunk, None, None]:
+        """Yield the chunks of every document that is not blank."""
+        for file in files:
+            separator = _separator(file, self.source)
+            if file.format == "text":
+                # Editors differ in how many line breaks they leave around a text.
+                blocks = chain(_without_outer_newlines(_text_blocks(file, self.source)), ["\n"])
+                yield from _split(blocks, separator, tokenizer)
+            for record in _without_idle_labels(self._records(file)):
+                yield from _record_chunks(record, separator, tokenizer)
 
-def starts_with_conversation(files: Iterable[DataFile], source: Source) -> bool:
-    for file in files:
-        if file.format not in READERS:
-            if file.size != 0:
+    def starts_with_conversation(self, files: Iterable[DataFile]) -> bool:
+        """Say whether the first document that is not blank is a conversation."""
+        for file in files:
+            if file.format not in TABLE_READERS and file.size != 0:
                 return False
-            continue
-        for record in READERS[file.format](file, source):
-            if record.content not in (None, "", []):
-                return isinstance(record.content, Conversation)
-    return False
+            for record in self._records(file):
+                if record.content not in (None, "", []):
+                    return isinstance(record.content, Conversation)
+        return False
 
-
-def _conversation_chunks(conversation: Conversation) -> Iterator[Chunk]:
-    if conversation.messages:
-        said = "\0".join(conversation.texts()).encode()
-        yield Chunk(conversation, len(said), 0, xxh3_64_intdigest(said) >> 1)
-
-
-def require_separator(files: Iterable[DataFile], source: Source) -> None:
-    """A separator that never occurs is a slip, and would leave one document of many."""
-    if source.separator is None:
-        return
-    searched, part = 0, "text"
-    for separator, text in _searchable(files, source):
-        if isinstance(text, str) and separator in text:
+    def require_separator(self, files: Iterable[DataFile]) -> None:
+        """Refuse a separator that never occurs, since it would leave one document of many."""
+        source = self.source
+        if source.separator is None:
             return
-        if (searched := searched + len(text)) > _CHARS_SEARCHED_FOR_SEPARATOR:
-            part = "first 256 MiB"
-            break
-    hint = " Before a lowercase letter, write \\n as \\x0a." * ("\\n" in source.separator)
-    raise UserError(
-        f"{source.shown}: the separator {source.separator_text!r} does not occur in its {part}. "
-        f"Correct or remove `separator`.{hint}"
-    )
+        searched, part = 0, "text"
+        for separator, text in self._searchable(files):
+            if isinstance(text, str) and separator in text:
+                return
+            if (searched := searched + len(text)) > _CHARS_SEARCHED_FOR_SEPARATOR:
+                part = "first 256 MiB"
+                break
+        hint = " Before a lowercase letter, write \\n as \\x0a." * ("\\n" in source.separator)
+        raise UserError(
+            f"{source.shown}: the separator {source.separator_text!r} does not occur in its "
+            f"{part}. Correct or remove `separator`.{hint}"
+        )
 
-
-def _searchable(files: Iterable[DataFile], source: Source) -> Iterator[tuple[str, Sized]]:
-    """Each file's separator, with texts such that every occurrence of it is whole in one."""
-    for file in _readable(files):
-        separator, text = _separator(file, source) or "", ""
-        if file.format == "text":
-            for block in chain(_text_blocks(file, source), ["\n"]):
-                yield separator, (text := text[-len(separator) :] + block)
-        else:
-            for record in READERS[file.format](file, source):
+    def _searchable(self, files: Iterable[DataFile]) -> Iterator[tuple[str, Sized]]:
+        """Yield each file's separator with texts, such that every occurrence is whole in one."""
+        for file in files:
+            separator, text = _separator(file, self.source) or "", ""
+            if file.format == "text":
+                for block in chain(_text_blocks(file, self.source), ["\n"]):
+                    yield separator, (text := text[-len(separator) :] + block)
+            for record in self._records(file):
                 if isinstance(record.content, Conversation):
-                    raise UserError(f"{source.shown}: conversations take no `separator`.")
+                    raise UserError(f"{self.source.shown}: conversations take no `separator`.")
                 if isinstance(record.content, str | list):
                     yield separator, record.content
 
+    def _records(self, file: DataFile) -> Iterator[Record]:
+        """Return the rows of a table. Any other file has none."""
+        read = TABLE_READERS.get(file.format)
+        return read(file, self.source, self.columns_class) if read else iter(())
 
-def _readable(files: Iterable[DataFile]) -> Iterator[DataFile]:
-    """Token files that get this far are empty."""
-    return (file for file in files if file.format not in ("bin", "npy"))
+
+def _record_chunks(record: Record, separator: str | None, tokenizer: Tokenizer) -> Iterator[Chunk]:
+    place, value, scored = record
+    try:
+        if isinstance(value, str):
+            yield from _split([value], separator, tokenizer)
+        elif isinstance(value, Conversation):
+            if value.messages:
+                said = "\0".join(value.texts()).encode()
+                yield Chunk(value, len(said), 0, xxh3_64_intdigest(said) >> 1)
+        elif value is not None and value != []:
+            yield from _id_chunks(value, scored, tokenizer, place)
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"{place}: {error.object[error.start]!a} is half of a "
+            "character (a lone surrogate). Mend or remove that record."
+        ) from None
 
 
 def _separator(file: DataFile, source: Source) -> str | None:
@@ -229,7 +268,7 @@ def _cut(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _id_chunks(
-    value: Any, scored: list[bool] | None, tokenizer: Tokenizer, place: str, source: Source
+    value: Any, scored: list[bool] | None, tokenizer: Tokenizer, place: str
 ) -> Iterator[Chunk]:
     if not isinstance(value, list) or set(map(type, value)) != {int}:
         raise UserError(
@@ -247,16 +286,7 @@ def _id_chunks(
         # A labelled end-of-text stays in its row, and so is a target whatever row comes next.
         stop = len(ids) if scored[-1] else start + len(body)
         # A row leaves out the stream's end-of-text before a prompt, so the prompt keeps its own.
-        if start and not scored[start] and source.readers_version != 2:
+        if start and not scored[start]:
             start, scored = 0, [False, *scored[1:]]
         mask = np.array(scored[start:stop])
         yield Chunk(ids[start:stop], len(mask) + 1, 0, hash_ids(body), mask)
-
-
-def check_ids(ids: Ids, vocab_size: int, place: str, first_position: int = 0) -> None:
-    if ids.max() >= vocab_size or (ids.dtype.kind != "u" and ids.min() < 0):
-        index = int(np.flatnonzero((ids >= vocab_size) | (ids < 0))[0])
-        raise UserError(
-            f"{place}, position {first_position + index}: token id {ids[index]} is outside the "
-            f"vocabulary of {vocab_size}. Set data.tokenizer to the one that made these tokens."
-        )

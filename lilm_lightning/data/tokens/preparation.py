@@ -1,70 +1,95 @@
-"""From a source to a corpus, by way of the cache."""
+"""Turn a source into a `Corpus`, by way of the token cache.
+
+An entry is keyed by the files' stamps, the source's options and the tokenizer, so any change makes
+a new one. What a URL gave is also kept under the URL, for when its server is down or its password
+is not at hand.
+"""
 
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile, describe_file, suffixes
-from lilm_lightning.data.read.listing import list_files
-from lilm_lightning.data.read.outages import UnreachableError
-from lilm_lightning.data.read.records import READERS
+from lilm_lightning.data.read.records import TABLE_READERS
+from lilm_lightning.data.read.remote import UnreachableError
 from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.token_cache import cache_root, cached, digest, read_record
+from lilm_lightning.data.token_cache import writing_cache as writing_cache
+from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.binary import copy_in_cache, describe_binary
-from lilm_lightning.data.tokens.chunks import require_separator, starts_with_conversation
+from lilm_lightning.data.tokens.chunks import Reader
 from lilm_lightning.data.tokens.corpus import Corpus
-from lilm_lightning.data.tokens.earlier_entries import READERS_VERSION, may_serve_unchecked
-from lilm_lightning.data.tokens.shard_writer import Shard, ShardWriter, source_key
+from lilm_lightning.data.tokens.shard_writer import READERS_VERSION, Shard, ShardWriter, source_key
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import is_redacted
 
-# The formats for which an option means something.
-_OPTION_FORMATS = {
-    "column": {"jsonl", "json", "csv", "tsv", "parquet", "arrow"},
-    "form": {"jsonl", "json", "csv", "tsv", "parquet", "arrow"},
-    "encoding": {"text", "jsonl", "json", "csv", "tsv"},
-    "separator": {"text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"},
-    "dtype": {"bin"},
-}
 _MOST_LOST_SHARE = 0.1
 _BYTES = ByteTokenizer()
 
 
-@contextmanager
-def writing_cache() -> Iterator[None]:
-    """Readers report their own faults, so a system error that gets this far is the cache's."""
-    try:
-        yield
-    except (OSError, UserError) as failure:
-        error = failure if isinstance(failure, OSError) else failure.__cause__
-        if not isinstance(error, OSError):
-            raise
-        raise UserError(
-            f"Cannot use the token cache in {token_cache.cache_root()} ({error}). "
-            "Free some space, or set LILM_CACHE to another folder. Finished shards are kept."
-        ) from None
+def prepare_corpus(
+    name: str,
+    source: Source,
+    role: str,
+    tokenizer: Tokenizer,
+    expected: str | None = None,
+    notes: list[str] | None = None,
+    reader_class: type[Reader] = Reader,
+) -> Corpus:
+    """Tokenize a source unless it is cached, and open its tokens.
+
+    `expected` is the fingerprint that the source had in the run that goes on. Those tokens are
+    returned if they can still be had, and otherwise today's. Warnings are added to `notes`.
+    """
+    prepare = partial(_prepare, name, tokenizer, expected)
+    reader = reader_class(source, role)
+    with writing_cache():
+        if expected is None:
+            return prepare(reader)
+        return migrate.prepare_as_before(prepare, reader, expected, notes)
 
 
-def checked_files(source: Source, role: str, wait: bool = True) -> list[DataFile]:
+def prepare_share(
+    name: str, source: Source, role: str, tokenizer: Tokenizer, part: tuple[int, int]
+) -> list[Shard]:
+    """Tokenize one job's share of a source, where `part` is (index, count)."""
+    reader = Reader(source, role)
+    with writing_cache():
+        files = reader.files()
+        if token_files(files):
+            return []
+        reader.require_separator(files)
+        writer = ShardWriter(name, files, reader, _tokenizer_for(reader, tokenizer))
+        shards = writer.write_share(*part)
+        _require_unchanged(writer)
+    return shards
+
+
+def holds_conversations(source: Source, role: str, reader_class: type[Reader] = Reader) -> bool:
+    """Say whether a source needs a chat template. Its `form` or its first record tells."""
+    if source.form:
+        return source.form != "text"
+    reader = reader_class(source, role)
+    if "://" not in source.path:
+        return _are_conversations(reader.files(), reader)
+    record = cache_root() / "forms" / f"{digest(source.shown, source.column, source.format)}.json"
+    known = read_record(record)
     if is_redacted(source.path):
-        raise UserError(
-            f"{source.shown}: the secret parts of a URL are never saved, and the token cache "
-            f"cannot stand in for this one. Give the whole URL again, as in --data.{role} URL."
-        )
-    files = list_files(source, role, wait)
-    formats = {file.format for file in files}
-    for option, wanted in _OPTION_FORMATS.items():
-        if getattr(source, option) is not None and not formats & wanted:
-            raise UserError(
-                f"{source.shown}: `{option}` does not apply to {' or '.join(sorted(formats))} "
-                "files. Remove it, or set `format` if their extension misleads."
-            )
-    return files
+        return bool(known)
+    # Cached tokens without such a record are plain text, and may stand in for the server too.
+    may_be_cached = known is not None or (cache_root() / "remote").exists()
+    try:
+        files = reader.files(wait=not may_be_cached)
+    except UnreachableError:
+        if not may_be_cached:
+            raise
+        return bool(known)
+    found = _are_conversations(files, reader)
+    with writing_cache():
+        return bool(cached(record, lambda: found, lambda stored: stored == found))
 
 
 def token_files(files: list[DataFile]) -> list[DataFile]:
@@ -82,59 +107,31 @@ def token_files(files: list[DataFile]) -> list[DataFile]:
     return tokens
 
 
-def holds_conversations(source: Source, role: str) -> bool:
-    """Whether a source needs a chat template. Its first record tells."""
-    if source.form:
-        return source.form != "text"
-    if "://" not in source.path:
-        return _are_conversations(checked_files(source, role), source)
-    # Remembered, for when its server is down or its secret is not at hand.
-    key = token_cache.digest(source.shown, source.column, source.format)
-    record = token_cache.cache_root() / "forms" / f"{key}.json"
-    known = token_cache.read_record(record)
-    if is_redacted(source.path):
-        return bool(known)
-    # A cache from before such records may still stand in for the server, and then holds text.
-    may_be_cached = known is not None or (token_cache.cache_root() / "remote").exists()
-    try:
-        files = checked_files(source, role, wait=not may_be_cached)
-    except UnreachableError:
-        if not may_be_cached:
-            raise
-        return bool(known)
-    found = _are_conversations(files, source)
-    with writing_cache():
-        return bool(token_cache.cached(record, lambda: found, lambda stored: stored == found))
-
-
-def _are_conversations(files: list[DataFile], source: Source) -> bool:
-    if not any(file.format in READERS for file in files):
+def _are_conversations(files: list[DataFile], reader: Reader) -> bool:
+    if not any(file.format in TABLE_READERS for file in files):
         return False
-    record = token_cache.cache_root() / "forms" / f"{source_key(files, source, _BYTES)}.json"
+    # Kept, since a data set on the Hub needs no network once it is prepared.
+    record = cache_root() / "forms" / f"{source_key(files, reader, _BYTES)}.json"
     with writing_cache():
-        find = partial(starts_with_conversation, files, source)
-        return bool(token_cache.cached(record, find, lambda _: True))
+        return bool(cached(record, partial(reader.starts_with_conversation, files), lambda _: True))
 
 
-def _for_source(tokenizer: Tokenizer, source: Source, role: str) -> Tokenizer:
-    """Plain text is cached without regard to the template."""
-    if tokenizer.chat is None or holds_conversations(source, role):
+def _tokenizer_for(reader: Reader, tokenizer: Tokenizer) -> Tokenizer:
+    """Drop the chat template for plain text, whose cached tokens then serve under any template."""
+    if tokenizer.chat is None or holds_conversations(reader.source, reader.role, type(reader)):
         return tokenizer
     return tokenizer.with_chat(None)
 
 
-def prepare_corpus(
-    name: str, source: Source, role: str, tokenizer: Tokenizer, expected: str | None = None
-) -> Corpus:
-    """`expected` is a fingerprint, which picks the cached tokens of a URL that cannot be asked."""
-    tokenizer = _for_source(tokenizer, source, role)
-    if "://" in source.path:
-        corpus = _from_url(name, source, role, tokenizer, expected)
+def _prepare(name: str, tokenizer: Tokenizer, expected: str | None, reader: Reader) -> Corpus:
+    tokenizer = _tokenizer_for(reader, tokenizer)
+    if "://" in reader.source.path:
+        corpus = _from_url(name, reader, tokenizer, expected)
     else:
-        corpus, _ = _from_files(name, source, role, tokenizer, checked_files(source, role))
+        corpus, _ = _from_files(name, reader, tokenizer, reader.files())
     if corpus.lost_share > _MOST_LOST_SHARE:
         raise UserError(
-            f"{_loss(corpus, source)}. Set data.tokenizer to one that covers this text, "
+            f"{_loss(corpus, reader.source)}. Set data.tokenizer to one that covers this text, "
             "such as bpe:8192."
         )
     return corpus
@@ -153,74 +150,68 @@ def _loss(corpus: Corpus, source: Source) -> str:
 
 
 def _from_files(
-    name: str, source: Source, role: str, tokenizer: Tokenizer, files: list[DataFile]
+    name: str, reader: Reader, tokenizer: Tokenizer, files: list[DataFile]
 ) -> tuple[Corpus, dict[str, Any]]:
-    root = token_cache.cache_root()
-    stem = f"corpora/{token_cache.digest(source_key(files, source, tokenizer), READERS_VERSION)}"
+    """Return the corpus of these files, and its record in the cache."""
+    root = cache_root()
+    stem = f"corpora/{digest(source_key(files, reader, tokenizer), READERS_VERSION)}"
 
     def make() -> dict[str, Any]:
-        writer = ShardWriter(name, files, source, tokenizer)
+        writer = ShardWriter(name, files, reader, tokenizer)
         if tokens := token_files(files):
-            record = describe_binary(tokens, source, tokenizer, stem)
+            record = describe_binary(tokens, reader.source, tokenizer, stem)
         else:
-            require_separator(files, source)
+            reader.require_separator(files)
             record = writer.write_all(stem)
-        _require_unchanged(writer, role)
+        _require_unchanged(writer)
         return record
 
-    record = token_cache.cached(
-        root / f"{stem}.json", make, lambda found: Corpus(found, root, tokenizer).is_whole()
-    )
+    record = cached(root / f"{stem}.json", make, lambda r: Corpus(r, root, tokenizer).is_whole())
     corpus = Corpus(record, root, tokenizer, (file.identity for file in files))
     if not corpus.is_faithful and corpus.lost_share <= _MOST_LOST_SHARE:
         result = "Bits per byte would be too low, and is left out."
-        print(f"warning: {_loss(corpus, source)}. {result}", file=sys.stderr)
+        print(f"warning: {_loss(corpus, reader.source)}. {result}", file=sys.stderr)
     return corpus, record
 
 
-def _from_url(
-    name: str, source: Source, role: str, tokenizer: Tokenizer, expected: str | None
-) -> Corpus:
-    """Remembers what the URL gave, for when its server is down or its secret is not at hand."""
-    root = token_cache.cache_root()
+def _from_url(name: str, reader: Reader, tokenizer: Tokenizer, expected: str | None) -> Corpus:
+    """Prepare a URL, or open what it gave before if its server cannot be asked."""
+    root, source = cache_root(), reader.source
 
     def key(url: str) -> str:
-        return source_key([describe_file(url, source, None, "")], source, tokenizer)
+        return source_key([describe_file(url, source, None, "")], reader, tokenizer)
 
     def whole(*paths: Path) -> dict[str, Corpus]:
-        records = filter(None, map(token_cache.read_record, paths))
+        records = filter(None, map(read_record, paths))
         corpora = (Corpus(record, root, tokenizer) for record in records)
         return {corpus.fingerprint: corpus for corpus in corpora if corpus.is_whole()}
 
     # Saved settings know a URL only in its redacted form, which several URLs may share.
     folder = root / "remote" / key(source.shown)
     last_seen = folder / f"{key(source.path)}.last"
-    earlier = {
-        fingerprint: corpus
-        for fingerprint, corpus in whole(root / "remote" / f"{key(source.path)}.json").items()
-        if may_serve_unchecked(corpus, source)
-    }
+    unversioned = whole(root / "remote" / f"{key(source.path)}.json")
+    earlier = {k: c for k, c in unversioned.items() if migrate.can_reuse_url(c, source)}
     if is_redacted(source.path):
         found = earlier | whole(*folder.glob("*.json"))
         if expected in found or (expected is None and len(found) == 1):
             return found[expected or min(found)]
     found = whole(folder / f"{expected}.json") or whole(last_seen) or earlier
     try:
-        files = checked_files(source, role, wait=not found)
+        files = reader.files(wait=not found)
     except UnreachableError:
         if not found:
             raise
         print(f"{source.shown} does not answer. Using its cached tokens.", file=sys.stderr)
         return found.popitem()[1]
-    corpus, record = _from_files(name, source, role, tokenizer, files)
+    corpus, record = _from_files(name, reader, tokenizer, files)
     for path in last_seen, folder / f"{corpus.fingerprint}.json":
-        token_cache.cached(path, lambda: record, lambda stored: stored == record)
+        cached(path, lambda: record, lambda stored: stored == record)
     return corpus
 
 
-def _require_unchanged(writer: ShardWriter, role: str) -> None:
+def _require_unchanged(writer: ShardWriter) -> None:
     """A file that was written to while it was read gave some of the old and some of the new."""
-    now = set(list_files(writer.source, role))
+    now = set(writer.reader.files())
     changed = [file for task in writer.tasks for file in task if file not in now]
     for task in writer.tasks:
         if not now.issuperset(task):
@@ -232,16 +223,3 @@ def _require_unchanged(writer: ShardWriter, role: str) -> None:
             f"{changed[0]} changed while it was being read. Run the command again once nothing "
             "writes to it, or leave it out with a glob. The other files' shards are kept."
         )
-
-
-def prepare_share(
-    name: str, source: Source, role: str, tokenizer: Tokenizer, part: tuple[int, int]
-) -> list[Shard]:
-    files = checked_files(source, role)
-    if token_files(files):
-        return []
-    require_separator(files, source)
-    writer = ShardWriter(name, files, source, _for_source(tokenizer, source, role))
-    shards = writer.write_share(*part)
-    _require_unchanged(writer, role)
-    return shards

@@ -5,9 +5,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.data.read.hub import ask_hub, is_hub_name, quiet_hub, warn_if_moved
-from lilm_lightning.data.read.hub_files import download_if_there
-from lilm_lightning.data.read.impostors import refuse_impostor
+from lilm_lightning.data.read.files import refuse_pointer
+from lilm_lightning.data.read.hub import (
+    ask_hub,
+    download_if_there,
+    is_hub_name,
+    quiet_hub,
+    warn_if_moved,
+)
 from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
 from lilm_lightning.data.tokens.template_file import template_source
@@ -72,7 +77,7 @@ def _fetch(repo: str, revision: str | None) -> Path:
 
 
 def _from_file(path: Path) -> Tokenizer:
-    refuse_impostor(f"data.tokenizer: {path}", path.read_bytes(), "json", True, False)
+    refuse_pointer(f"data.tokenizer: {path}", path.read_bytes())
     template = template_beside(path.with_name(_CONFIG))
     try:
         spec = json.loads(path.read_bytes())

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from itertools import count, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,27 +21,28 @@ from lilm_lightning.atomic import replacing
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
 from lilm_lightning.data.read.messages import Conversation
-from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.token_cache import progress_bar
+from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
-from lilm_lightning.data.tokens.chunks import Chunk, read_chunks
+from lilm_lightning.data.tokens.chunks import Chunk, Reader
 from lilm_lightning.data.tokens.corpus import (
     OFFSET,
     SIZE,
     TOKENS,
     Index,
+    TokenFile,
+    TokenStream,
     has_rows,
     load_index,
     save_index,
     sizes_before,
 )
-from lilm_lightning.data.tokens.earlier_entries import READERS_VERSION, were_read_right
-from lilm_lightning.data.tokens.progress import progress_bar
-from lilm_lightning.data.tokens.round_trip import gives_all_back, gives_back
-from lilm_lightning.data.tokens.stream import TokenFile, TokenStream
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 from lilm_lightning.errors import UserError
 
 SHARD_BYTES = 32 << 20
+#: Part of the cache's keys. Raise it whenever the same input would give other tokens.
+READERS_VERSION = 3
 _BATCH_BYTES = 1 << 20
 # One batch is tokenized on every core while the next is read and the last is converted.
 _BATCHES_IN_FLIGHT = 2
@@ -72,14 +72,15 @@ class _Encoded(NamedTuple):
     is_altered: bool
 
 
-def source_key(files: list[DataFile], source: Source, tokenizer: Tokenizer) -> str:
+def source_key(files: list[DataFile], reader: Reader, tokenizer: Tokenizer) -> str:
     """Changes with anything that could change the tokens of these files."""
+    source = reader.source
     options = source.column, source.encoding, source.separator_text, source.max_tokens, source.dtype
     stamps = [(file.identity, file.format, file.stamp) for file in files]
     chat = [tokenizer.fingerprint, tokenizer.chat.state()] if tokenizer.chat else None
-    check = None if gives_all_back(tokenizer) else "round trip"
+    check = None if tokenizer.is_lossless else "round trip"
     # These leave the usual keys as they were.
-    later = filter(None, (source.form, chat, check, source.readers_version))
+    later = filter(None, (source.form, chat, check, reader.cache_tag))
     return token_cache.digest(SHARD_BYTES, tokenizer.text_fingerprint, options, stamps, *later)
 
 
@@ -111,13 +112,14 @@ def _tasks(files: list[DataFile]) -> list[list[DataFile]]:
 
 
 class ShardWriter:
-    def __init__(self, name: str, files: list[DataFile], source: Source, tokenizer: Tokenizer):
-        self.name, self.source, self.tokenizer = name, source, tokenizer
+    def __init__(self, name: str, files: list[DataFile], reader: Reader, tokenizer: Tokenizer):
+        self.name, self.reader, self.tokenizer = name, reader, tokenizer
+        self.source = source = reader.source
         self.tasks = _tasks(files)
         self.root = token_cache.cache_root()
         self._budget = source.max_tokens or sys.maxsize
         # Where a cap cuts a shard depends on all the files before it.
-        self._context = source.max_tokens and source_key(files, source, tokenizer)
+        self._context = source.max_tokens and source_key(files, reader, tokenizer)
         known = all(file.is_plain and file.format != "parquet" for file in files)
         self._total_bytes = sum(file.size or 0 for file in files) if known else None
 
@@ -197,15 +199,12 @@ class ShardWriter:
         return shards
 
     def folder(self, task: list[DataFile]) -> str:
-        """Where the shards of a task are, relative to the cache."""
-        key = source_key(task, self.source, self.tokenizer), self._context
-        earlier = f"shards/{token_cache.digest(*key)}"
-        first = self._finished(f"{earlier}/0")
-        if first and first.kinds == ["text"] and were_read_right(task, self.source, self.tokenizer):
-            return earlier
-        second = f"shards/{token_cache.digest(*key, 2)}"
-        if (first := self._finished(f"{second}/0")) and first.kinds == ["text"]:
-            return second
+        """Return the folder of a task's shards, relative to the cache."""
+        key = source_key(task, self.reader, self.tokenizer), self._context
+        unversioned = f"shards/{token_cache.digest(*key)}"
+        first = self._finished(f"{unversioned}/0")
+        if first and migrate.can_reuse_shards(first.kinds, task, self.reader, self.tokenizer):
+            return unversioned
         return f"shards/{token_cache.digest(*key, READERS_VERSION)}"
 
     def _shard_contents(
@@ -221,7 +220,7 @@ class ShardWriter:
         if finished == total:
             return
         total = 0
-        with closing(read_chunks(task, self.source, self.tokenizer)) as chunks:
+        with closing(self.reader.chunks(task, self.tokenizer)) as chunks:
             for total, run in enumerate(runs(chunks, SHARD_BYTES), 1):
                 if total > finished:
                     yield f"{folder}/{total - 1}", run
@@ -310,7 +309,7 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> _Encoded:
     contexts = [chunk.context for chunk in batch if isinstance(chunk.content, str)]
     text_ids = tokenizer.encode_continuations(texts, contexts)
     lost = 0 if tokenizer.covers_all_text else sum(map(tokenizer.lost_bytes, texts, text_ids))
-    is_altered = not all(map(partial(gives_back, tokenizer), texts, text_ids))
+    is_altered = not all(map(tokenizer.round_trips, texts, text_ids))
     encoded = iter(text_ids)
     eot = np.array([tokenizer.eot_id])
     parts: list[Ids] = []

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -25,6 +26,22 @@ CONTEXT_CHARS = 128
 _EVERY_BYTE = "".join(
     map(chr, [*range(32, 127), *range(128, 0x801), *range(0x1000, 0x11000, 0x1000)])
 )
+# Case, accents, compatibility forms, invisible characters, and white space of every kind.
+_EASILY_LOST = (
+    "Aa É \ufb01\u00b2\uff21\uff0c\u2026 a  b , c.d\u00a0e\u200bf\tg\r\n\n\n    日本 12 \n"
+)
+
+
+def requested_size(setting: str) -> int | None:
+    """The SIZE of `bpe:SIZE`, or None if the setting names some other tokenizer."""
+    if setting != "bpe" and not setting.startswith("bpe:"):
+        return None
+    size = re.fullmatch(r"bpe: ?(\d+)", setting)
+    if not size or int(size[1]) < ByteTokenizer.vocab_size:
+        raise UserError(
+            f"data.tokenizer: {setting!r} needs a size of at least 257, as in bpe:8192."
+        )
+    return int(size[1])
 
 
 def _byte_spellings() -> dict[str, int]:
@@ -170,6 +187,25 @@ class Tokenizer(ABC):
             return not self.lost_bytes(_EVERY_BYTE, self.encode_batch([_EVERY_BYTE])[0])
         except UserError:
             return False
+
+    def round_trips(self, text: str, ids: Ids | None = None) -> bool:
+        """Say whether the tokens of `text` decode to it again.
+
+        A tokenizer that lowercases, say, gives many texts the same tokens. The model is not
+        charged for choosing among them, so its bits per byte would be too low.
+        """
+        return self.is_lossless or self._decodes_to(text, ids)
+
+    @cached_property
+    def is_lossless(self) -> bool:
+        """Whether any text round-trips, which saves decoding a whole corpus to find out."""
+        return self.covers_all_text and self._decodes_to(_EASILY_LOST, None)
+
+    def _decodes_to(self, text: str, ids: Ids | None) -> bool:
+        decoded = self.decode(self.encode(text) if ids is None else ids.tolist())
+        # Many put a space first. Qwen's composes accents, which leaves the same text to Unicode.
+        before, after = (unicodedata.normalize("NFC", t.lstrip(" ")) for t in (text, decoded))
+        return before == after
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:

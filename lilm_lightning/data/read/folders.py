@@ -1,0 +1,197 @@
+"""Find the files under a folder or a glob.
+
+- Each file is listed once, however many links lead to it, in the same order on every machine.
+- Hidden files are left out, and so are lilm's own output and settings, so that a run on `.` can
+  resume. Those are known by their content where possible, as the user chooses most of the names.
+- A placeholder for a file that has not arrived is an error.
+"""
+
+import codecs
+import os
+import re
+import unicodedata
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from lilm_lightning.data.token_cache import cache_root
+from lilm_lightning.errors import UserError
+
+_Pattern = tuple[str, ...]
+
+_SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "lost+found"}
+_FOLDER_NAMES = re.compile(r"mlartifacts|mlruns|lightning_logs")
+_LOCKS = (".writer.lock", ".sweep.lock", ".job.lock")
+#: A file that marks a run, a study or an export, and what it says.
+_MARKS = {
+    "run.json": rb'"id": "\d{8}-\d{6}-[0-9a-f]{6}"',
+    "study.json": rb'"format": \d+,[\s\S]*"variants":',
+    "config.json": rb'"export_format": \d[\s\S]*"tokenizer_fingerprint":|"model_type": "lilm"',
+    "SHA256SUMS": rb"  model\.gguf\n",
+}
+_CACHE_ENTRY = "[0-9a-f]" * 32
+_FILE_NAMES = re.compile(
+    r"mlflow\.db([-.]\w+)?|.+\.(ckpt|gguf)|events\.out\.tfevents\..+|nohup\.out|slurm-[\d_]+\.out"
+)
+_DATABASE = re.compile(r"(.+\.(?:db|sqlite3?))(?:-journal|-wal|-shm|\.lock)?")
+_REPORT = rb"lilm-lightning compare|content=\"default-src 'none'; img-src data:; style-src 'unsafe"
+_MODELFILE = rb'\AFROM "\./.+\n(REQUIRES .+\n)?TEMPLATE """'
+#: For an experiment and for a study: every top-level key that it may have, and a sign of it.
+_SETTINGS = {
+    rb"name|seed_everything|ckpt_path|size|tokens_per_parameter|stages|tags|model|data|trainer"
+    rb"|(validate|checkpoint|keep)_every|(keep|upload)_checkpoints|hang_timeout"
+    rb"|sample_(prompts|tokens)|average": (
+        rb"^(data|stages)\b[\s\S]*\btrain[:.]|^model\b[\s\S]*\b(config|init_from)[:.]"
+    ),
+    rb"name|base|settings|seeds|variants|grid|ladder|equal|tune|search": (
+        rb"^(seeds|variants|grid|ladder|tune|search):[\s\S]*^base:"
+        rb"|^base:[\s\S]*^(seeds|variants|grid|ladder|tune|search):"
+    ),
+}
+_LARGEST_SETTINGS = 1 << 15
+_SHIPPED = re.compile(
+    r"(.+/)?experiments/(recurrence\.py|chats/(make_toy\.py|toy\.jsonl)"
+    r"|hardware/(slurm\.sh|(ddp|fsdp|gpu|gpu-fp16|multi-node)\.yaml))"
+)
+_READ_BYTES = 4096
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FILES or name.endswith(":Zone.Identifier")
+
+
+def file_order(path: object) -> tuple[str, str]:
+    """A sort key that ignores case, and how the file system spells accents."""
+    return unicodedata.normalize("NFC", str(path)).casefold(), str(path)
+
+
+def walk(root: Path, pattern: _Pattern = (), skip: Callable[[str], bool] = is_hidden) -> list[Path]:
+    """`pattern` has the parts of a glob. A folder that it matches is taken whole."""
+    files: list[Path] = []
+    seen: set[tuple[Path, _Pattern]] = set()
+    pending = deque([(root, root.resolve(), pattern)])
+    while pending:
+        path, real, rest = pending.popleft()
+        if (real, rest) in seen:
+            continue
+        seen.add((real, rest))
+        if not path.is_dir():
+            files += [] if rest or _is_from_init(path.relative_to(root)) else [path]
+            continue
+        for name, inner in _children(path, rest, skip):
+            child = path / name
+            if not name or not (child.is_symlink() or name == ".."):
+                pending.appendleft((child, real / name, inner))
+                continue
+            # Links wait, so that a file keeps its own name. One that leads back up is a loop.
+            target = Path(os.path.realpath(child))
+            if name in rest[:1] or not real.is_relative_to(target):
+                pending.append((child, target, inner))
+    return sorted(files, key=file_order)
+
+
+def _children(
+    folder: Path, pattern: _Pattern, skip: Callable[[str], bool]
+) -> Iterator[tuple[str, _Pattern]]:
+    """The names in a folder that a pattern leads to, each with what is left of the pattern."""
+    first, rest = pattern[0] if pattern else "*", pattern[1:]
+    if first == "**":
+        yield "", rest
+        first, rest = "*", pattern
+    elif not re.search(r"[*?[]", first):
+        if (folder / first).exists():
+            yield first, rest
+        elif not rest:
+            refuse_placeholder(folder / first)
+        return
+    for name in sorted(path.name for path in folder.iterdir()):
+        path = folder / (_placeholder_for(name) or name)
+        if not fnmatchcase(path.name, first) or (skip(path.name) and not first.startswith(".")):
+            continue
+        if path.name != name:
+            # DVC's note stays beside the data, whereas the others go once it has arrived.
+            if not (rest or (name.endswith(".dvc") and path.exists())):
+                refuse_placeholder(path)
+        elif path.is_dir():
+            if not _is_own_folder(path):
+                yield name, rest
+        elif not rest and not _is_own_file(path):
+            yield name, rest
+
+
+def _placeholder_for(name: str) -> str | None:
+    """The name of the file whose place this one keeps until it has been downloaded."""
+    found = re.fullmatch(
+        r"\.(.+)\.icloud|(.+)\.(?:dvc|crdownload|aria2)"
+        r"|(.+\.\w+)\.(?:cloud|nextcloud|owncloud|part|download|incomplete)",
+        name,
+    )
+    return found and found[found.lastindex or 0]
+
+
+def refuse_placeholder(path: Path) -> None:
+    """Raise if something shows why there is no file at `path`."""
+    if path.is_symlink() and not path.exists():
+        fix = "Run `git annex get`" if "annex" in str(path.readlink()) else "Mend or remove it"
+        raise UserError(f"{path} is a broken link to {path.readlink()}. {fix}.")
+    for other in path.parent.iterdir() if path.parent.is_dir() else ():
+        if _placeholder_for(other.name) == path.name:
+            fix = "Run `dvc pull`" if other.suffix == ".dvc" else "Finish its download"
+            raise UserError(f"{path} is not all there: {other.name} only stands in for it. {fix}.")
+
+
+def _is_own_folder(folder: Path) -> bool:
+    if _FOLDER_NAMES.fullmatch(folder.name) or any((folder / name).exists() for name in _LOCKS):
+        return True
+    if re.fullmatch(r"v\d+", folder.name):
+        entries = folder.glob(f"corpora/{_CACHE_ENTRY}.lock"), folder.glob("shards/*/count.json")
+        return folder.resolve() == cache_root().resolve() or any(map(any, entries))
+    return any(_says(folder / name, pattern) for name, pattern in _MARKS.items())
+
+
+def _is_own_file(path: Path) -> bool:
+    if database := _DATABASE.fullmatch(path.name):
+        return database[1] == "mlflow.db" or path.with_name(f"{database[1]}.lock").exists()
+    if path.suffix in (".html", ".htm", ".svg", ".png", ".pdf"):
+        return _says(path, _REPORT)
+    if path.name.endswith("Modelfile"):
+        return _says(path, _MODELFILE)
+    if path.suffix in (".yaml", ".yml"):
+        return _is_settings(path)
+    return bool(_FILE_NAMES.fullmatch(path.name)) or _is_redirected_output(path)
+
+
+def _is_from_init(relative: Path) -> bool:
+    """Whether `lightning init` puts a file there. A source inside experiments/ still gets it."""
+    return bool(_SHIPPED.fullmatch(relative.as_posix()))
+
+
+def _is_settings(path: Path) -> bool:
+    """They are edited between one start of a run and the next, which must not change its text."""
+    if not path.is_file() or path.stat().st_size > _LARGEST_SETTINGS:
+        return False
+    text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    keys = re.findall(rb"^\w[\w-]*", text, re.M)
+    return any(
+        all(re.fullmatch(known, key) for key in keys) and re.search(sign, text, re.M)
+        for known, sign in _SETTINGS.items()
+    )
+
+
+def _is_redirected_output(path: Path) -> bool:
+    with suppress(OSError):
+        status = path.stat()
+        return any(os.path.samestat(status, os.fstat(descriptor)) for descriptor in (1, 2))
+    return False
+
+
+def _says(path: Path, pattern: bytes) -> bool:
+    """Whether the start or the end of a file matches."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(_READ_BYTES)
+        file.seek(max(len(head), path.stat().st_size - _READ_BYTES))
+        return bool(re.search(pattern, head + file.read()))

@@ -1,0 +1,155 @@
+"""Keep what earlier releases stored usable: their cache entries, and the tokens of their runs.
+
+A new run on a new cache never enters this file. The readers have had three versions:
+
+1. Release 0.1 ignored labels, took a bare quote for the start of a field, read whatever stood in
+   for a file, and did not count the text that a tokenizer loses. Its cache keys have no version.
+2. The next read text as today's do, but dropped the token that starts a labelled prompt.
+3. Today's.
+"""
+
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lilm_lightning.data.read.columns import Columns
+from lilm_lightning.data.read.files import DataFile, describe_file
+from lilm_lightning.data.read.listing import UndeclaredSplits
+from lilm_lightning.data.read.remote import FetchError
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.tokens.chunks import Chunk, Reader
+from lilm_lightning.data.tokens.corpus import Corpus
+from lilm_lightning.data.tokens.tokenizer import Tokenizer
+from lilm_lightning.errors import UserError
+
+#: For the error that a format-1 run's corpus has changed.
+MISREAD_HINT = (
+    "If they are as they were, version 0.1 misread them, and CHANGELOG.md has the way on."
+)
+_LARGEST_POINTER = 1 << 16
+
+
+class _ColumnsV1(Columns):
+    label_columns = ()
+
+    def _refuse_lists_as_text(self, *_: Any) -> None:
+        pass
+
+    def _refuse_other_kind(self, *_: Any) -> None:
+        pass
+
+
+class _ReaderV1(Reader):
+    columns_class = _ColumnsV1
+    cache_tag = 1
+
+    def files(self, wait: bool = True) -> list[DataFile]:
+        try:
+            return super().files(wait)
+        except UndeclaredSplits:
+            every_file = replace(self.source, path=str(Path(self.source.path, "*")))
+            return Reader(every_file, self.role).files(wait)
+
+
+class _ReaderV2(Reader):
+    cache_tag = 2
+
+    def chunks(
+        self, files: Iterable[DataFile], tokenizer: Tokenizer
+    ) -> Generator[Chunk, None, None]:
+        for chunk in super().chunks(files, tokenizer):
+            ids, mask = chunk.content, chunk.scored
+            if mask is not None and ids[0] == tokenizer.eot_id and not mask[0]:
+                chunk = chunk._replace(content=ids[1:], size=chunk.size - 1, scored=mask[1:])
+            yield chunk
+
+
+def prepare_as_before(
+    prepare: Callable[[Reader], Corpus], reader: Reader, expected: str, notes: list[str] | None
+) -> Corpus:
+    """Prepare a source with whichever reader gives the expected fingerprint, or else today's."""
+    source, refusal = reader.source, None
+    try:
+        corpus = prepare(reader)
+        if corpus.fingerprint == expected or not _has_labelled_ids(corpus):
+            return corpus
+    except FetchError:
+        raise  # An earlier reader would only wait for the same server again.
+    except UserError as error:
+        refusal = error
+    for reader_class in _ReaderV1, _ReaderV2:
+        with suppress(UserError):
+            earlier = prepare(reader_class(source, reader.role))
+            if earlier.fingerprint == expected:
+                if reader_class is _ReaderV1 and notes is not None:
+                    notes.append(_misread_warning(source, refusal))
+                return earlier
+    if refusal:
+        raise refusal
+    return corpus
+
+
+def read_as_format_1(prepared: Any) -> None:
+    """Make a `PreparedData` give the tokens and the validation text of a run of format 1.
+
+    Such a run recorded no corpus fingerprints, and checked no source against another.
+    """
+    prepare_corpus = prepared.prepare_corpus
+
+    def without_labels(*arguments: Any) -> Corpus:
+        try:
+            corpus: Corpus = prepare_corpus(*arguments)
+            if not _has_labelled_ids(corpus):
+                return corpus
+        except FetchError:
+            raise
+        except UserError:
+            pass
+        corpus = prepare_corpus(*arguments, reader_class=_ReaderV1)
+        return corpus
+
+    prepared.prepare_corpus = without_labels
+    prepared.checks_leaks = False
+
+
+def _has_labelled_ids(corpus: Corpus) -> bool:
+    return corpus.has_labels and not corpus.is_templated
+
+
+def _misread_warning(source: Source, refusal: UserError | None) -> str:
+    if refusal:
+        return f"warning: {source.shown} is misread, as it was when the run began. {refusal}"
+    return (
+        f"warning: the labels of {source.shown} are ignored, as they were when the run began. "
+        "A new run from model.init_from follows them."
+    )
+
+
+def can_reuse_shards(
+    kinds: list[str], files: list[DataFile], reader: Reader, tokenizer: Tokenizer
+) -> bool:
+    """Say whether the shards that release 0.1 made of these files are what they would be today."""
+    if kinds != ["text"] or not tokenizer.covers_all_text or any(f.format == "csv" for f in files):
+        return False
+    for file in files:
+        # Today's refusals come at a file's start, so that is read again.
+        if not file.is_remote or (file.size and file.size < _LARGEST_POINTER):
+            try:
+                with closing(reader.chunks([file], tokenizer)) as chunks:
+                    next(chunks, None)
+            except FetchError:
+                continue
+            except UserError:
+                return False
+    return True
+
+
+def can_reuse_url(corpus: Corpus, source: Source) -> bool:
+    """Say whether what release 0.1 made of a URL may serve when its server cannot be asked."""
+    if not corpus.is_text:
+        return all(file.shown for file in corpus.stream.files)  # token files, and not tables
+    is_csv = describe_file(source.path, source, None, "").format == "csv"
+    is_undivided = source.separator is not None and corpus.documents == 1
+    return corpus.tokenizer.covers_all_text and not is_csv and not is_undivided
