@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare, spearmanr
 
-from lilm_lightning.data.batches.order import Cursor, Mixture, shuffled
+from lilm_lightning.data.batches.history import Cursor, Mixture, shuffled
 
 
 class WindowOrder:

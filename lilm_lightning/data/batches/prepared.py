@@ -5,12 +5,18 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
-from lilm_lightning.data.batches import splits
+from lilm_lightning.data.batches import holdout
 from lilm_lightning.data.batches.conversation_rows import Packing, training_rows
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.overlap import check_overlap
-from lilm_lightning.data.batches.selection import EvalText, HeldOutText, KeptSelection, Selection
+from lilm_lightning.data.batches.selection import (
+    EvalText,
+    HeldOutText,
+    KeptSelection,
+    Selection,
+    whole,
+)
 from lilm_lightning.data.batches.sketch import TrainedText
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.read.source import Source
@@ -96,7 +102,7 @@ class PreparedData:
         first = [(corpora[n], sources[n].max_tokens if is_trained else None) for n in self._first]
         if (key := tuple(corpora)) not in self._histories:
             with writing_cache():
-                self._histories[key] = splits.with_divisions(
+                self._histories[key] = holdout.with_divisions(
                     self._inherited, first, corpora.values(), self._hold_out, self.checks_leaks
                 )
         return self._histories[key]
@@ -136,7 +142,7 @@ class PreparedData:
             return dict(self.train)
         if split not in self.splits and split == "val" and self._hold_out:
             corpora = {name: self.train[name].corpus for name in self._first}
-            text, self._kept = splits.held_out(self.history, corpora, self._tokenizer, self.notes)
+            text, self._kept = holdout.held_out(self.history, corpora, self._tokenizer, self.notes)
             self.splits[split] = text
         elif split not in self.splits:
             self.splits[split] = {name: self._given(split, name) for name in self._sources[split]}
@@ -153,7 +159,7 @@ class PreparedData:
             if text.is_packed and text.corpus.fingerprint not in known:
                 corpora[name] = text.corpus
                 known.add(text.corpus.fingerprint)
-        texts, self._kept_later = splits.held_out_later(self.history, corpora, self.notes)
+        texts, self._kept_later = holdout.held_out_later(self.history, corpora, self.notes)
         self.splits |= {"answers": texts} if texts else {}
         return texts
 
@@ -169,7 +175,7 @@ class PreparedData:
 
     def _given(self, split: str, name: str) -> Selection:
         corpus, what = self.corpus(split, name), f"data.{split}: {self._sources[split][name].shown}"
-        text = splits.whole(corpus)
+        text = whole(corpus)
         if len(text) < 2:
             raise UserError(f"{what} gives no tokens to predict.")
         trains = "train" in self.splits

@@ -1,6 +1,8 @@
 """The tokens that one source gives to one split."""
 
-from collections.abc import Iterator
+import base64
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, compress, pairwise
@@ -10,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from lilm_lightning.data.batches.array_text import pack, unpack
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.data.tokens.corpus import (
     DOCUMENT,
     OFFSET,
     TOKENS,
     Corpus,
+    Held,
     overlaps,
     sizes_before,
 )
@@ -213,3 +215,83 @@ def documents(ids: Ids, tokenizer: Tokenizer) -> list[tuple[int, int]]:
     """Where each document lies, with the end-of-text token before it."""
     starts = np.flatnonzero(ids[1:] == tokenizer.eot_id) + 1
     return list(pairwise([0, *starts.tolist(), len(ids)]))
+
+
+def whole(corpus: Corpus) -> Selection:
+    """All of a corpus, to be scored."""
+    ranges = after_eot(corpus, [(0, len(corpus.stream))])
+    return Selection(corpus, ranges, corpus.documents, corpus.size, "", corpus.is_conversations)
+
+
+def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
+    """The arguments of the corpus's `Selection` on the training and the validation side."""
+    taken: list[list[int]] = []
+    asked: list[tuple[int, int, int]] = []
+    whole = asked_size = 0
+    for start, tokens, size, offset, document in held_chunks(corpus, held):
+        low, high = (min(size, max(0, edge - offset)) for edge in held[document])
+        if corpus.is_conversations:
+            low, high = 0, size
+        elif low == high:
+            continue
+        asked_size += high - low
+        if offset <= held[document][0]:
+            asked.append((document, *held[document]))
+        whole += offset == 0 == held[document][0]
+        if (low, high) == (0, size):
+            low, high = 0, tokens
+        elif corpus.is_text:
+            ids = corpus.stream.read(start, start + tokens)
+            before = sizes_before(ids, size, corpus.tokenizer)
+            # Only tokens that lie wholly inside, so that none was seen by a trained vocabulary.
+            low, high = int(before.searchsorted(low)), int(before.searchsorted(high, "right")) - 1
+        if low < high:
+            joins_last = taken and taken[-1][1] == start + low
+            taken.append([taken.pop()[0] if joins_last else start + low, start + high])
+
+    edges = [0, *(edge for span in taken for edge in span), len(corpus.stream)]
+    train = [span for span in zip(edges[::2], edges[1::2], strict=True) if span[0] < span[1]]
+    size = 0
+    if corpus.is_text:
+        size = sum(corpus.bytes_before(stop) - corpus.bytes_before(start) for start, stop in taken)
+    remaining = corpus.documents and corpus.documents - whole
+    # Said here, since labelled ids that an earlier run read in windows must stay so.
+    kind = {"is_packed": True} if corpus.is_conversations else {}
+    return {
+        "train": {"ranges": train, "documents": remaining, "size": corpus.size - size, **kind},
+        "val": {
+            "ranges": after_eot(corpus, taken),
+            "documents": len(asked),
+            "size": size,
+            "held": digest(asked, asked_size),
+            **kind,
+        },
+    }
+
+
+def after_eot(corpus: Corpus, ranges: Iterable[Any]) -> list[Any]:
+    """Start every range with an end-of-text token, so that its first token can be scored."""
+    result = []
+    for start, stop in ranges:
+        if corpus.stream.read(start, start + 1)[0] != corpus.tokenizer.eot_id:
+            result.append(INSERTED_EOT)
+        result.append((start, stop))
+    return result
+
+
+def held_chunks(corpus: Corpus, held: Held) -> Iterator[list[int]]:
+    """The index rows of held documents, each after the position of its first token."""
+    hashes, first = np.array(list(held), np.int64), 0
+    for index in corpus.indexes():
+        ends = first + index[:, TOKENS].cumsum()
+        rows = np.column_stack([ends - index[:, TOKENS], index])
+        yield from rows[np.isin(index[:, DOCUMENT], hashes)].tolist()
+        first = int(ends[-1])
+
+
+def pack(values: NDArray[Any], dtype: str) -> str:
+    return base64.b64encode(zlib.compress(values.astype(dtype).tobytes(), 1)).decode()
+
+
+def unpack(text: str, dtype: str) -> NDArray[Any]:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype)

@@ -128,7 +128,7 @@ def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) ->
         file.check_head(head)
         size = path.stat().st_size
         if file.format == "npy" or head.startswith(np.lib.format.MAGIC_PREFIX):
-            dtype, header, tokens = _numpy(path)
+            dtype, header, tokens = _numpy(path, head)
         elif index := next(filter(Path.is_file, map(path.with_suffix, (".idx", ".IDX"))), None):
             dtype, header, tokens = _megatron(index)
         elif int.from_bytes(head[:4], "little") in _LLMC_KINDS:
@@ -148,22 +148,18 @@ def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) ->
     return TokenFile(str(path), dtype, header, tokens)
 
 
-def _numpy(path: Path) -> tuple[str, int, int]:
-    with path.open("rb") as stream:
-        if stream.read(6) != np.lib.format.MAGIC_PREFIX:
-            raise ValueError("no NumPy header. For bare ids, set `format: bin` and `dtype`")
-        stream.seek(0)
-        first_version = np.lib.format.read_magic(stream) == (1, 0)
-        shape, by_column, dtype = (
-            np.lib.format.read_array_header_1_0(stream)
-            if first_version
-            else np.lib.format.read_array_header_2_0(stream)
-        )
-        if dtype.kind not in "iu":
-            raise ValueError(f"its values are {dtype}, not token ids. Save an array of integers")
-        if by_column and len(shape) > 1:
-            raise ValueError("it is stored by column. Save np.ascontiguousarray(tokens)")
-        return dtype.str, stream.tell(), math.prod(shape)
+def _numpy(path: Path, head: bytes) -> tuple[str, int, int]:
+    if not head.startswith(np.lib.format.MAGIC_PREFIX):
+        raise ValueError("no NumPy header. For bare ids, set `format: bin` and `dtype`")
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise ValueError(f"it is truncated or damaged, or holds no token ids ({error})") from None
+    if array.dtype.kind not in "iu":
+        raise ValueError(f"its values are {array.dtype}, not token ids. Save an array of integers")
+    if not array.flags.c_contiguous:
+        raise ValueError("it is stored by column. Save np.ascontiguousarray(tokens)")
+    return array.dtype.str, array.offset, array.size
 
 
 def _megatron(index: Path) -> tuple[str, int, int]:

@@ -9,8 +9,7 @@ from pathlib import Path
 from lilm_lightning.data.read.hub import is_hub_name
 from lilm_lightning.data.read.messages import Message, conversation_of
 from lilm_lightning.data.tokens.chat_template import CHATML, ChatTemplate, TemplateFault
-from lilm_lightning.data.tokens.published import load_pretrained, template_beside
-from lilm_lightning.data.tokens.template_file import template_source
+from lilm_lightning.data.tokens.published import load_pretrained, template_beside, template_source
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 

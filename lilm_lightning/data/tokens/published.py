@@ -1,9 +1,17 @@
-"""Find the tokenizer that `data.tokenizer` names: in a file, in a folder or on the Hub."""
+"""Load a published tokenizer and its chat template, from a file, a folder or the Hub.
+
+The first download is kept, so later runs need no network and see no change on the Hub.
+"""
 
 import json
+import re
 import sys
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from jinja2 import Environment, TemplateSyntaxError
 
 from lilm_lightning.data.read.files import refuse_pointer
 from lilm_lightning.data.read.hub import (
@@ -15,13 +23,14 @@ from lilm_lightning.data.read.hub import (
 )
 from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
-from lilm_lightning.data.tokens.template_file import template_source
 from lilm_lightning.data.tokens.tokenizer import EOT_TOKEN, HuggingFaceTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
 
 _USUAL_EOT_TOKENS = (EOT_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _CHOICES = "Give `bytes`, `bpe:SIZE`, a Hub model or the path of a tokenizer.json."
+# Jinja drops one final line break itself. Any more after plain text may be meant.
+_AFTER_THE_END = re.compile(r"(?<=[%#}]\})\s+\Z|(?<!\n)\n\Z")
 
 
 def load_pretrained(name: str) -> Tokenizer:
@@ -128,3 +137,31 @@ def _eot_token(spec: dict[str, Any], config: dict[str, Any]) -> str:
         return _spelt(token)
     added = {token["content"] for token in spec.get("added_tokens", [])}
     return next((token for token in _USUAL_EOT_TOKENS if token in added), EOT_TOKEN)
+
+
+def template_source(path: Path) -> str:
+    content = path.read_bytes()
+    try:
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        raise UserError(f"The chat template {path} is not UTF-8. Save it as that.") from None
+    source = _AFTER_THE_END.sub("", re.sub(r"\r\n?", "\n", text))
+    _warn_of_unseen_spaces(path.absolute(), source)
+    return source
+
+
+@cache
+def _warn_of_unseen_spaces(path: Path, source: str) -> None:
+    """They stay, as they do in transformers, since a model may have learned them."""
+    with suppress(TemplateSyntaxError):  # which is reported when it is rendered
+        for line, kind, text in Environment(trim_blocks=True, lstrip_blocks=True).lex(source):
+            if kind == "data" and (found := re.search(r"[ \t]\n", text)):
+                line += text.count("\n", 0, found.start())
+                print(
+                    f"warning: line {line} of {path} ends in a space, which goes into the "
+                    "conversations with its line break. Remove it, unless that is meant.",
+                    file=sys.stderr,
+                )
+                return
