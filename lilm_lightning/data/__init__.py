@@ -1,4 +1,9 @@
-"""Sources, tokenizers, the token store, the window order and the DataModule."""
+"""Turn files into batches of tokens, in three steps.
+
+- `read` finds a source's files, and reads their rows.
+- `tokens` tokenizes them once, into the token cache.
+- `batches` holds out validation text, and computes each step's batch.
+"""
 
 from lilm_lightning.data.batches.datamodule import LilmDataModule
 from lilm_lightning.data.batches.history import History

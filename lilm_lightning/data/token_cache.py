@@ -1,4 +1,8 @@
-"""The cache folder: its keys, its locks, and records that appear whole or not at all."""
+"""Keep records in the token cache's folder, safely shared by many processes.
+
+A record is JSON that appears whole or not at all. One process makes it under a lock while the
+others wait, and a damaged one is made again.
+"""
 
 import hashlib
 import json
@@ -21,12 +25,13 @@ FORMAT_VERSION = 1
 
 
 def cache_root() -> Path:
+    """Return the cache's folder: `LILM_CACHE`, or else the user's cache folder."""
     root = os.environ.get("LILM_CACHE") or platformdirs.user_cache_dir("lilm")
     return Path(root).expanduser().absolute() / f"v{FORMAT_VERSION}"
 
 
 def digest(*parts: Any) -> str:
-    """A key for values that JSON can hold."""
+    """Hash any values that JSON can hold into a key."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -47,7 +52,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def read_record(path: Path) -> Any:
-    """The record, or None if it is missing or damaged, and so has to be made again."""
+    """Read a record, or return None if it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -59,7 +64,7 @@ def write_record(path: Path, record: Any) -> None:
 
 
 def cached(path: Path, make: Callable[[], Any], intact: Callable[[Any], bool] = bool) -> Any:
-    """The record at `path`. One process makes it if need be, while the others wait."""
+    """Return the record at `path`, and make it first unless it is there and `intact`."""
     if (record := read_record(path)) is None or not intact(record):
         with locked(path):
             if (record := read_record(path)) is None or not intact(record):
@@ -70,7 +75,7 @@ def cached(path: Path, make: Callable[[], Any], intact: Callable[[Any], bool] = 
 
 @contextmanager
 def writing_cache() -> Iterator[None]:
-    """Readers report their own faults, so a system error that gets this far is the cache's."""
+    """Report a system error as a fault of the cache. Readers report their own faults."""
     try:
         yield
     except (OSError, UserError) as failure:
@@ -84,6 +89,6 @@ def writing_cache() -> Iterator[None]:
 
 
 def progress_bar(task: str, total: int | None, unit: str) -> "tqdm[Any]":
-    """Silent for quick work, and sparing in a log file."""
+    """Make a progress bar that is silent for quick work, and sparing in a log file."""
     interval = 0.5 if sys.stderr.isatty() else 10
     return tqdm(desc=task, total=total, unit=unit, unit_scale=True, delay=1, mininterval=interval)

@@ -54,7 +54,7 @@ def prepared(path, tokenizer=None, **options):
 
 def content(corpus):
     everything = 0, len(corpus.stream)
-    return corpus.stream.read(*everything), corpus.stream.scored(*everything)
+    return corpus.stream.read(*everything), corpus.stream.loss_mask(*everything)
 
 
 def answers(corpus):

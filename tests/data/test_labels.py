@@ -35,7 +35,7 @@ def prepared(path, **options):
 
 def targets(corpus):
     everything = 0, len(corpus.stream)
-    return corpus.stream.read(*everything)[corpus.stream.scored(*everything)].tolist()
+    return corpus.stream.read(*everything)[corpus.stream.loss_mask(*everything)].tolist()
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])

@@ -1,4 +1,4 @@
-"""Filling rows of one size with items of many lengths.
+"""Pack items of many lengths into rows of one size.
 
 It works on the count of each length, so millions of items take little longer than thousands.
 Checkpoints count their place in these rows: the same lengths must give the same rows for good.
@@ -19,7 +19,7 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 def assign_rows(lengths: NDArray[np.int64], size: int) -> NDArray[np.int64]:
-    """Each item's row, counted from 0. Every length is from 1 to `size`."""
+    """Return each item's row, counted from 0. Every length is from 1 to `size`."""
     counts = np.bincount(lengths)
     # Scattered, or neighbours in a sorted file would share their rows.
     scattered = np.arange(len(lengths), dtype=np.uint64) * _GOLDEN_RATIO
@@ -35,7 +35,7 @@ def assign_rows(lengths: NDArray[np.int64], size: int) -> NDArray[np.int64]:
 
 
 def _patterns(counts: list[int], size: int) -> Iterator[tuple[Counter[int], int]]:
-    """The lengths of a row, and how many rows are like it. The longest item left opens each."""
+    """Yield the lengths of a row, and how many rows are like it. The longest item opens each."""
     lengths = [length for length, count in enumerate(counts) if count]
 
     def take(length: int, number: int) -> None:
@@ -61,7 +61,7 @@ def _patterns(counts: list[int], size: int) -> Iterator[tuple[Counter[int], int]
 
 
 def _fullest(candidates: list[int], counts: list[int], room: int, slack: int) -> list[int]:
-    """The items whose sum comes closest to `room`. Long ones go first, as short ones fit later."""
+    """Choose the items whose sum is closest to `room`, long ones first, as short ones fit later."""
     # Bit n of `sums` says that some of the items so far add up to n.
     sums, within, before = 1, (2 << room) - 1, []
     for length in (n for n in candidates for _ in range(min(counts[n], room // n))):

@@ -1,4 +1,4 @@
-"""Conversations, packed whole into rows. The rows follow from the tokens and the length alone."""
+"""Pack conversations whole into rows, which follow from the tokens and the length alone."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ class Packing:
         return said + f". At a seq_len of {self.longest:,} they would be {snug:.1%} full" * is_roomy
 
     def losses(self) -> str:
-        """Empty if every conversation is there and whole, and every answer says something."""
+        """Describe the conversations that were cut or left out, and the empty answers."""
         counts = {
             "cut after a turn": self.cut_at_turn,
             "cut inside the first answer": self.cut_in_answer,
@@ -101,7 +101,7 @@ class ConversationRows:
         for number, (start, stop, new, _) in enumerate(self.spans_of(row), 1):
             ids, end = self.text.read(start, stop), at + stop - start - 1
             inputs[at:end] = ids[:-1]
-            wanted = np.where(self.text.scored(new, stop), ids[new - start :], IGNORE_INDEX)
+            wanted = np.where(self.text.loss_mask(new, stop), ids[new - start :], IGNORE_INDEX)
             targets[end - len(wanted) : end], at = wanted, end
             if documents is not None:
                 documents[at:] = number
@@ -109,7 +109,7 @@ class ConversationRows:
 
 @lru_cache(maxsize=64)
 def training_rows(text: Selection, seq_len: int) -> ConversationRows:
-    """Worked out once, kept in the token cache, and mapped from there."""
+    """Pack a source for training. The rows are kept in the token cache, and mapped from there."""
     stem = token_cache.cache_root() / "rows" / f"{text.fingerprint}-{seq_len}"
     paths = [stem.with_suffix(".spans"), stem.with_suffix(".edges")]
 
@@ -133,9 +133,10 @@ def training_rows(text: Selection, seq_len: int) -> ConversationRows:
 
 @lru_cache(maxsize=64)
 def evaluation_rows(text: EvalText, seq_len: int, stride: int | None) -> ConversationRows:
-    """Nothing is cut, so that the same tokens are scored at every length.
+    """Pack a source for evaluation, which scores the same tokens at every length.
 
-    The rest of a long conversation comes in windows that are `stride` apart, or else half a row.
+    Nothing is cut. The rest of a long conversation comes in windows that are `stride` apart, or
+    else half a row.
     """
     return _packed(text, seq_len, stride or -(-seq_len // 2))
 
@@ -143,16 +144,16 @@ def evaluation_rows(text: EvalText, seq_len: int, stride: int | None) -> Convers
 def _packed(text: EvalText, seq_len: int, stride: int | None) -> ConversationRows:
     counts, parts, longest = Counter[str](), [], 0
     for bounds in _blocks(text.bounds()):
-        scored = text.scored(int(bounds[0]), int(bounds[-1])).copy()
-        scored[bounds[:-1] - bounds[0]] = False  # The separator of a row that has no labels.
-        spans = _answered(scored, bounds - bounds[0], counts)
-        counts.update(empty_answers=_empty_answers(text, scored, int(bounds[0])))
+        loss_mask = text.loss_mask(int(bounds[0]), int(bounds[-1])).copy()
+        loss_mask[bounds[:-1] - bounds[0]] = False  # The separator of a row that has no labels.
+        spans = _answered(loss_mask, bounds - bounds[0], counts)
+        counts.update(empty_answers=_empty_answers(text, loss_mask, int(bounds[0])))
         longest = max(longest, int((spans[:, STOP] - spans[:, START] - 1).max(initial=0)))
         if stride:
-            spans = _in_windows(spans, scored, seq_len, stride, counts)
+            spans = _in_windows(spans, loss_mask, seq_len, stride, counts)
         else:
-            spans = _cut(spans, scored, seq_len, counts)
-        before = np.r_[0, scored.cumsum()]
+            spans = _cut(spans, loss_mask, seq_len, counts)
+        before = np.r_[0, loss_mask.cumsum()]
         targets = before[spans[:, STOP]] - before[spans[:, NEW]]
         parts.append(np.column_stack([spans + bounds[0], targets]))
     spans = np.concatenate(parts)
@@ -172,36 +173,39 @@ def _blocks(bounds: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
         first = last
 
 
-def _empty_answers(text: EvalText, scored: NDArray[np.bool_], start: int) -> int:
-    is_alone = scored & ~np.r_[False, scored[:-1]] & ~np.r_[scored[1:], False]
+def _empty_answers(text: EvalText, loss_mask: NDArray[np.bool_], start: int) -> int:
+    is_alone = loss_mask & ~np.r_[False, loss_mask[:-1]] & ~np.r_[loss_mask[1:], False]
     if not is_alone.any():
         return 0
-    ids = text.read(start, start + len(scored))[is_alone]
+    ids = text.read(start, start + len(loss_mask))[is_alone]
     return int(np.isin(ids, text.tokenizer.stop_ids).sum())
 
 
-def _last_turn_end(scored: NDArray[np.bool_], limits: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where the last run of scored tokens ends that is complete by each limit, or else 0."""
-    ends = np.r_[0, np.flatnonzero(scored & ~np.r_[scored[1:], False]) + 1]
+def _last_turn_end(loss_mask: NDArray[np.bool_], limits: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Find where the last run of targets ends that is complete by each limit, or else 0."""
+    ends = np.r_[0, np.flatnonzero(loss_mask & ~np.r_[loss_mask[1:], False]) + 1]
     found: NDArray[np.int64] = ends[ends.searchsorted(limits, "right") - 1]
     return found
 
 
-def _answered(scored: NDArray[np.bool_], bounds: NDArray[np.int64], counts: Counter[str]) -> Spans:
-    """Each conversation up to its last target."""
-    stops = _last_turn_end(scored, bounds[1:])
+def _answered(
+    loss_mask: NDArray[np.bool_], bounds: NDArray[np.int64], counts: Counter[str]
+) -> Spans:
+    """Return each conversation's span, up to its last target."""
+    stops = _last_turn_end(loss_mask, bounds[1:])
     has_targets = stops > bounds[:-1]
     counts.update(conversations=len(stops), unscored=int((~has_targets).sum()))
     separators = bounds[:-1][has_targets]
     # The end-of-text that the cache puts first is no part of it, unless a target needs context.
-    starts = separators + ~scored[separators + 1]
+    starts = separators + ~loss_mask[separators + 1]
     return np.column_stack([starts, stops[has_targets], starts + 1])
 
 
-def _cut(spans: Spans, scored: NDArray[np.bool_], seq_len: int, counts: Counter[str]) -> Spans:
+def _cut(spans: Spans, loss_mask: NDArray[np.bool_], seq_len: int, counts: Counter[str]) -> Spans:
+    """Cut long conversations after the last answer that fits, or inside the first."""
     limits = np.minimum(spans[:, STOP], spans[:, START] + seq_len + 1)
-    turn_ends, is_long = _last_turn_end(scored, limits), limits < spans[:, STOP]
-    has_turn, has_target = turn_ends > spans[:, START], scored[limits - 1]
+    turn_ends, is_long = _last_turn_end(loss_mask, limits), limits < spans[:, STOP]
+    has_turn, has_target = turn_ends > spans[:, START], loss_mask[limits - 1]
     counts.update(
         cut_at_turn=int((is_long & has_turn).sum()),
         cut_in_answer=int((~has_turn & has_target).sum()),
@@ -213,13 +217,14 @@ def _cut(spans: Spans, scored: NDArray[np.bool_], seq_len: int, counts: Counter[
 
 
 def _in_windows(
-    spans: Spans, scored: NDArray[np.bool_], seq_len: int, stride: int, counts: Counter[str]
+    spans: Spans, loss_mask: NDArray[np.bool_], seq_len: int, stride: int, counts: Counter[str]
 ) -> Spans:
+    """Replace each long conversation with windows that score each of its targets once."""
     is_long, windows = spans[:, STOP] - spans[:, START] > seq_len + 1, []
     counts.update(in_windows=int(is_long.sum()))
     for start, end, new in spans[is_long].tolist():
         while new < end:
-            new += int(scored[new:end].argmax())
+            new += int(loss_mask[new:end].argmax())
             stop = min(end, max(new + stride, start + seq_len + 1))
             windows.append((stop - seq_len - 1, stop, new))
             new = stop

@@ -24,7 +24,7 @@ _ROUNDS = 6
 
 
 def shuffled(index: int, count: int, key: int) -> int:
-    """Item `index` of the permutation of range(count) that `key` picks, in constant memory.
+    """Return item `index` of the permutation of range(count) that `key` picks.
 
     A Feistel network permutes a power of four, and is applied until it lands inside the range.
     """
@@ -97,7 +97,7 @@ class Mixture:
         return low, position
 
     def draws(self, sequences: int) -> list[int]:
-        """How many of the first `sequences` come from each source."""
+        """Count how many of the first `sequences` come from each source."""
 
         def share(count: int, low: int, high: int) -> list[int]:
             if high - low == 1:
@@ -115,7 +115,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Segment:
-    """Steps that read alike. It lasts until the next one starts."""
+    """A stretch of steps that read the same sources alike. It lasts until the next starts."""
 
     #: The steps before it. Those of a model that gave its weights to `init_from` are negative.
     start: int
@@ -138,25 +138,25 @@ class Segment:
         return self._mixture.draws(self.position)
 
     def place(self, step: int, row: int) -> tuple[int, int]:
-        """The source and the window of a row of a step, both counted from 0."""
+        """Return the source and the window of a row of a step, both counted from 0."""
         source, turn = self._mixture[self.position + (step - self.start) * self.batch_size + row]
         cursor = self.cursors[source]
         return source, cursor.window(cursor.drawn + turn - self._earlier_draws[source])
 
     def draws(self, steps: int) -> list[int]:
-        """The windows that its first so many steps take from each source."""
+        """Count the windows that its first so many steps take from each source."""
         drawn = self._mixture.draws(self.position + steps * self.batch_size)
         return [now - then for now, then in zip(drawn, self._earlier_draws, strict=True)]
 
     def advanced(self, steps: int) -> "Segment":
-        """As it stands so many batches later."""
+        """Return the segment as it stands so many batches later."""
         cursors = list(map(Cursor.advanced, self.cursors, self.draws(steps)))
         return replace(self, cursors=cursors, position=self.position + steps * self.batch_size)
 
 
 @dataclass(frozen=True)
-class Division:
-    """How a corpus was divided. It stays so for good, or its windows would shift."""
+class TrainValSplit:
+    """How a corpus was split. It stays so for good, or its windows would shift."""
 
     #: The arguments of each side's Selection.
     train: dict[str, Any]
@@ -168,10 +168,12 @@ class Division:
 
 @dataclass(frozen=True)
 class History:
+    """What a model has read, and what was held out. A checkpoint stores its fields."""
+
     step: int = 0
     segments: list[Segment] = field(default_factory=list)
     #: By the fingerprint of the corpus.
-    divisions: dict[str, Division] = field(default_factory=dict)
+    divisions: dict[str, TrainValSplit] = field(default_factory=dict)
     #: Everything that was ever held out: a document's hash, and the offsets in it.
     held: list[list[int]] = field(default_factory=list)
     #: The `val_fraction` and `val_max_bytes` under which the first hold-out was chosen.
@@ -196,7 +198,7 @@ class History:
                 for s in state["segments"]
             ],
             "divisions": {
-                corpus: Division(**d | {"sketch": Sketch(**d["sketch"])})
+                corpus: TrainValSplit(**d | {"sketch": Sketch(**d["sketch"])})
                 for corpus, d in state["divisions"].items()
             },
         }
@@ -205,30 +207,30 @@ class History:
         return cls(**{**state, **parts})
 
     def without_text(self) -> "History":
-        """Only hashes and counts."""
+        """Return it with only hashes and counts, as an export has it."""
         segments = [replace(segment, names=segment.contents) for segment in self.segments]
         return replace(
             self, segments=segments, hold_out=[], later_hold_out=[], corpora={}, sources={}
         )
 
     def for_new_run(self) -> "History":
-        """For a run that takes the weights, and counts its own steps from 0."""
+        """Return it for a run that takes the weights, and counts its own steps from 0."""
         segments = [replace(s, start=s.start - self.step) for s in self.segments]
         return replace(self, step=0, segments=segments, corpora={})
 
     def segment(self, step: int) -> Segment:
-        """That of a step, counted from 0."""
+        """Return the segment of a step, counted from 0."""
         return next(segment for segment in reversed(self.segments) if segment.start <= step)
 
     def spans(self, until: int) -> Iterator[tuple[Segment, int]]:
-        """The segments that have begun by then, each with its number of steps."""
+        """Yield the segments that have begun by step `until`, each with its number of steps."""
         stops = [*(segment.start for segment in self.segments[1:]), until]
         for segment, stop in zip(self.segments, stops, strict=False):
             if segment.start < until:
                 yield segment, min(stop, until) - segment.start
 
     def epochs(self, since: float, until: int) -> Counter[str]:
-        """By content, the passes that the segments from one step to another make."""
+        """Count the passes over each source, by its content, from one step to another."""
         epochs: Any = Counter()
         for segment, steps in self.spans(until):
             drawn = zip(segment.contents, segment.cursors, segment.draws(steps), strict=True)
@@ -239,7 +241,7 @@ class History:
     def then(
         self, stage: Stage, sources: Mapping[str, tuple[str, int]], seed: int, skip: int = 0
     ) -> "History":
-        """With a stage to come. `sources` has each name's content and its number of windows."""
+        """Add a stage to come. `sources` has each name's content and its number of windows."""
         start = max(stage.start, self.step)
         ends = [segment.advanced(steps) for segment, steps in self.spans(start)]
         reached = {

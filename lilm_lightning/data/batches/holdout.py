@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from lilm_lightning.data import token_cache
-from lilm_lightning.data.batches.history import Division, History
+from lilm_lightning.data.batches.history import History, TrainValSplit
 from lilm_lightning.data.batches.selection import (
     EvalText,
     HeldOutText,
-    KeptSelection,
     Selection,
-    divide,
+    StoredSelection,
+    train_val_ranges,
 )
 from lilm_lightning.data.batches.sketch import Sketch, TrainedText, scored_blocks
 from lilm_lightning.data.tokens.corpus import (
@@ -44,6 +44,8 @@ _MOST_KEPT_TOKENS = 1 << 23
 
 @dataclass(frozen=True)
 class HoldOut:
+    """How much of each training source to hold out."""
+
     fraction: float
     #: The most that one source gives.
     max_bytes: int | None
@@ -51,11 +53,11 @@ class HoldOut:
     def before_tokenizing(
         self, sources: Iterable[tuple[Iterable[Index], int | None, Container[int] | None]]
     ) -> Held:
-        """What is held out of these sources, whatever the vocabulary.
+        """Choose what is held out of these sources, whatever the vocabulary.
 
         Each comes with its max_tokens, and with `prompts` as `choose` takes them.
         """
-        return merged(self.choose(surely_within(i, cap), prompts=p) for i, cap, p in sources)
+        return merged(self.choose(within_max_tokens(i, cap), prompts=p) for i, cap, p in sources)
 
     def choose(
         self,
@@ -64,11 +66,11 @@ class HoldOut:
         unseen: Callable[[Held, float], Held] = lambda candidates, _: candidates,
         prompts: Container[int] | None = None,
     ) -> Held:
-        """Whole documents in hash order, or if they are too large for that, the tail of one.
+        """Choose whole documents in hash order, or if they are too large, the tail of one.
 
-        `unseen` picks the candidates that no ancestor has trained on, up to a total size.
-        `prompts` is given for conversations, and has those with nothing to score. Conversations
-        give no tail, and so a few of them may give about half.
+        `unseen` picks the candidates that no ancestor has trained on, up to a total size. `prompts`
+        is given for conversations, and has those with nothing to score. Conversations give no tail,
+        and so a few of them may give about half.
         """
         cap = (self.max_bytes or math.inf) / (1 if is_text else _BYTES_PER_TOKEN)
         total, groups, longest = _survey(indexes, max(_MOST_DOCUMENTS, cap / 64))
@@ -97,7 +99,7 @@ class HoldOut:
 
 
 def _survey(indexes: Iterable[Index], most: float) -> tuple[int, Index, tuple[int, int]]:
-    """The total size; (hash, size of all copies, length) of the lowest hashes; the longest."""
+    """Return the total size, the lowest hashes as (hash, size of copies, length), the longest."""
     total, longest = 0, (0, 0)
     groups = np.zeros((0, 3), np.int64)
     for index in indexes:
@@ -118,11 +120,11 @@ def _survey(indexes: Iterable[Index], most: float) -> tuple[int, Index, tuple[in
     return total, groups, longest
 
 
-def surely_within(indexes: Iterable[Index], max_tokens: int | None) -> Iterator[Index]:
-    """The text that lies inside `max_tokens` even if each of its bytes becomes a token.
+def within_max_tokens(indexes: Iterable[Index], max_tokens: int | None) -> Iterator[Index]:
+    """Yield the index of the text that lies inside `max_tokens` even at one byte a token.
 
-    A vocabulary that is yet to be trained cannot say how far the cap reaches, so it is trained,
-    and its hold-out is chosen, on this much.
+    A vocabulary that is yet to be trained cannot say how far the cap reaches, so it is trained, and
+    its hold-out is chosen, on this much.
     """
     room = max_tokens
     for index in indexes:
@@ -138,7 +140,7 @@ def surely_within(indexes: Iterable[Index], max_tokens: int | None) -> Iterator[
 
 
 def merged(choices: Iterable[Held]) -> Held:
-    """What any source holds out is kept from the training side of all of them."""
+    """Unite several hold-outs. What any source holds out is kept from training in all of them."""
     held: Held = {}
     for choice in choices:
         for document, (start, stop) in choice.items():
@@ -147,25 +149,26 @@ def merged(choices: Iterable[Held]) -> Held:
     return held
 
 
-def unanswered(corpus: Corpus) -> set[int]:
-    """The hashes of the conversations that have nothing to score."""
+def _without_targets(corpus: Corpus) -> set[int]:
+    """Return the hashes of the conversations that have nothing to score."""
     found, first = set[int](), 0
     for index in corpus.indexes():
         ends = index[:, TOKENS].cumsum()
-        scored = corpus.stream.scored(first, first := first + int(ends[-1]))
-        is_answered = np.logical_or.reduceat(scored, ends - index[:, TOKENS])
+        loss_mask = corpus.stream.loss_mask(first, first + int(ends[-1]))
+        first += int(ends[-1])
+        is_answered = np.logical_or.reduceat(loss_mask, ends - index[:, TOKENS])
         found.update(index[~is_answered, DOCUMENT].tolist())
     return found
 
 
-def with_divisions(
+def split_corpora(
     history: History,
     first: Iterable[tuple[Corpus, int | None]],
     later: Iterable[Corpus],
     hold_out: HoldOut | None,
     checks_leaks: bool,
 ) -> History:
-    """Divide the corpora that are new to a history.
+    """Split the corpora that are new to a history.
 
     Only those of the first stage give text to hold out, each within its cap, so that no stage
     depends on those after it. Later ones give conversations, which those before them have not
@@ -184,11 +187,11 @@ def with_divisions(
                 so_far = replace(history, divisions=divisions)
                 chosen = _choose(so_far, held, [(corpus, None)], hold_out)
                 held, scored = merged([held, chosen]), merged([scored, chosen])
-            train = _sides(corpus, held)["train"]
+            train = _cached_ranges(corpus, held)["train"]
             is_scored = hold_out and (is_first or corpus.is_conversations)
-            val = _sides(corpus, scored)["val"] if is_scored else None
+            val = _cached_ranges(corpus, scored)["val"] if is_scored else None
             sketch = Sketch.of(Selection(corpus, **train), held)
-            divisions[corpus.fingerprint] = Division(
+            divisions[corpus.fingerprint] = TrainValSplit(
                 train, val, len(divisions) if checks_leaks else 0, sketch
             )
     return replace(history, divisions=divisions, held=[[key, *span] for key, span in held.items()])
@@ -200,11 +203,11 @@ def _choose(
     sketches = [division.sketch for division in history.divisions.values()]
 
     def choose(corpus: Corpus, cap: int | None) -> Held:
-        indexes = surely_within(corpus.indexes(), cap)
+        indexes = within_max_tokens(corpus.indexes(), cap)
         if corpus.is_conversations:
             new = partial(TrainedText(sketches, corpus.tokenizer).new_conversations, corpus)
             return hold_out.choose(
-                indexes, corpus.is_templated, lambda held, _: new(held), unanswered(corpus)
+                indexes, corpus.is_templated, lambda held, _: new(held), _without_targets(corpus)
             )
         if not sketches:
             return hold_out.choose(indexes, corpus.is_text)
@@ -222,27 +225,29 @@ def _key(corpus: Corpus) -> str:
     return corpus.key + " packed" * corpus.is_conversations
 
 
-def _sides(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
+def _cached_ranges(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
     key = token_cache.digest(_key(corpus), sorted(held.items()))
     path = token_cache.cache_root() / "holdouts" / f"{key}.json"
-    sides: dict[str, dict[str, Any]] = token_cache.cached(path, partial(divide, corpus, held))
+    sides: dict[str, dict[str, Any]] = token_cache.cached(
+        path, partial(train_val_ranges, corpus, held)
+    )
     return sides
 
 
-def held_out(
+def validation_texts(
     history: History, corpora: Mapping[str, Corpus], tokenizer: Tokenizer, notes: list[str]
 ) -> tuple[dict[str, EvalText], list[HeldOutText]]:
-    """The automatic validation text, and what a checkpoint keeps of it."""
+    """Return the automatic validation text, and the copy of it that a checkpoint stores."""
     own = _own_hold_outs(history, corpora)
     if not history.segments and (name := next((n for n in corpora if n not in own), None)):
         raise UserError(
             f"data.train: {name} is too short to hold any of it out. "
             "Add text, raise data.val_fraction, or give data.val."
         )
-    split = _untrained(own, history, notes)
+    split = _without_leaks(own, history, notes)
     if not split:
-        inherited = {t.name: (KeptSelection(t, tokenizer), t.division) for t in history.hold_out}
-        split = _untrained(inherited, history, notes)
+        inherited = {t.name: (StoredSelection(t, tokenizer), t.division) for t in history.hold_out}
+        split = _without_leaks(inherited, history, notes)
     if not split:
         raise UserError(
             "Nothing can be held out for validation: the model has been trained on this text, or "
@@ -253,20 +258,20 @@ def held_out(
             f"The model has been trained on what {', '.join(lacking)} could hold out, so "
             f"validation uses the hold-out of {', '.join(split)}."
         )
-    return _with_kept(split)
+    return _with_stored_copies(split)
 
 
-def held_out_later(
+def later_validation_texts(
     history: History, corpora: Mapping[str, Corpus], notes: list[str]
 ) -> tuple[dict[str, EvalText], list[HeldOutText]]:
-    """The same for the conversations of later stages, which a run can do without."""
-    split = _untrained(_own_hold_outs(history, corpora), history, notes)
+    """Return the conversations that later stages hold out, and their stored copies."""
+    split = _without_leaks(_own_hold_outs(history, corpora), history, notes)
     if lacking := [name for name in corpora if name not in split]:
         notes.append(
             f"{', '.join(lacking)} has no conversation to hold out that is new to the model, so "
             "it gets no answer loss."
         )
-    return _with_kept(split)
+    return _with_stored_copies(split)
 
 
 def _own_hold_outs(
@@ -280,7 +285,7 @@ def _own_hold_outs(
     return own
 
 
-def _with_kept(
+def _with_stored_copies(
     split: Mapping[str, tuple[EvalText, int]],
 ) -> tuple[dict[str, EvalText], list[HeldOutText]]:
     is_small = sum(len(text) for text, _ in split.values()) <= _MOST_KEPT_TOKENS
@@ -288,10 +293,10 @@ def _with_kept(
     return {name: text for name, (text, _) in split.items()}, kept
 
 
-def _untrained(
+def _without_leaks(
     texts: Mapping[str, tuple[EvalText, int]], history: History, notes: list[str]
 ) -> dict[str, tuple[EvalText, int]]:
-    """Without the documents that another source has brought in, in another form."""
+    """Leave out the documents that another source has brought into training."""
     clean = {}
     for name, (text, number) in texts.items():
         divisions, tokenizer = history.divisions.values(), text.tokenizer
@@ -316,7 +321,7 @@ def _untrained(
         if all(kept):
             clean[name] = text, number
         elif any(kept):
-            clean[name] = KeptSelection(every.only(kept, tokenizer), tokenizer), number
+            clean[name] = StoredSelection(every.only(kept, tokenizer), tokenizer), number
             notes.append(
                 f"{kept.count(False)} of the {len(kept)} documents held out of {name} are in the "
                 "training text of another source, so validation leaves them out."

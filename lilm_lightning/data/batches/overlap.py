@@ -1,4 +1,4 @@
-"""Finding text that the user gave for evaluation inside the training data."""
+"""Find text that the user gave for evaluation inside the training data."""
 
 import filecmp
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ _MANY_PASSAGES = 0.2
 def check_overlap(
     what: str, text: Selection, train: Iterable[Corpus], trained: TrainedText, *, refuses: bool
 ) -> str | None:
-    """Refuses a copy, and gives a warning for less."""
+    """Refuse a copy of training text, and return a warning for any less overlap."""
     corpus, train = text.corpus, list(train)
     inputs = {name for other in train for name in other.inputs}
     shared, total, share = _shared_documents(corpus, train)
@@ -48,7 +48,7 @@ def check_overlap(
 
 
 def _shared_documents(corpus: Corpus, train: list[Corpus]) -> tuple[int, int, float]:
-    """How many, of how many, and their share of the text."""
+    """Count the shared documents and all documents, with the shared part of the text."""
     index = np.concatenate(list(corpus.indexes()))
     is_shared = np.zeros(len(index), np.bool_)
     for rows in (rows for other in train for rows in other.indexes()):

@@ -13,9 +13,9 @@ from lilm_lightning.data.batches.overlap import check_overlap
 from lilm_lightning.data.batches.selection import (
     EvalText,
     HeldOutText,
-    KeptSelection,
     Selection,
-    whole,
+    StoredSelection,
+    select_all,
 )
 from lilm_lightning.data.batches.sketch import TrainedText
 from lilm_lightning.data.batches.timeline import Stage
@@ -32,13 +32,11 @@ from lilm_lightning.redaction import is_redacted, redact
 class CorpusChanged(UserError):
     """Other data under another setting is a new experiment. Under the same, it is an accident."""
 
-    def __init__(self, split: str, source: Source, *, is_format_1: bool = False) -> None:
-        super().__init__(
-            f"The corpus has changed since the checkpoint was saved: {source.shown} (data.{split})."
-            "\nRestore the files, or put the new text under a new path to start a new run."
-            + f"\n{migrate.MISREAD_HINT}"
-            * is_format_1
-        )
+    def __init__(self, split: str, source: Source, hint: str = "", is_format_1: bool = False):
+        hint = migrate.MISREAD_HINT if is_format_1 else hint
+        problem = f"The corpus has changed since the checkpoint was saved: {source.shown}"
+        fix = "Restore the files, or put the new text under a new path to start a new run."
+        super().__init__(f"{problem} (data.{split}).\n{fix}\n{hint}".rstrip())
 
 
 class PreparedData:
@@ -102,7 +100,7 @@ class PreparedData:
         first = [(corpora[n], sources[n].max_tokens if is_trained else None) for n in self._first]
         if (key := tuple(corpora)) not in self._histories:
             with writing_cache():
-                self._histories[key] = holdout.with_divisions(
+                self._histories[key] = holdout.split_corpora(
                     self._inherited, first, corpora.values(), self._hold_out, self.checks_leaks
                 )
         return self._histories[key]
@@ -142,7 +140,9 @@ class PreparedData:
             return dict(self.train)
         if split not in self.splits and split == "val" and self._hold_out:
             corpora = {name: self.train[name].corpus for name in self._first}
-            text, self._kept = holdout.held_out(self.history, corpora, self._tokenizer, self.notes)
+            text, self._kept = holdout.validation_texts(
+                self.history, corpora, self._tokenizer, self.notes
+            )
             self.splits[split] = text
         elif split not in self.splits:
             self.splits[split] = {name: self._given(split, name) for name in self._sources[split]}
@@ -159,7 +159,7 @@ class PreparedData:
             if text.is_packed and text.corpus.fingerprint not in known:
                 corpora[name] = text.corpus
                 known.add(text.corpus.fingerprint)
-        texts, self._kept_later = holdout.held_out_later(self.history, corpora, self.notes)
+        texts, self._kept_later = holdout.later_validation_texts(self.history, corpora, self.notes)
         self.splits |= {"answers": texts} if texts else {}
         return texts
 
@@ -169,13 +169,13 @@ class PreparedData:
         if not (self._hold_out and all(map(self.was_divided_before, self._first))):
             return {}
         kept = (text for text in self._inherited.later_hold_out if text.name not in self._first)
-        texts: dict[str, EvalText] = {t.name: KeptSelection(t, self._tokenizer) for t in kept}
+        texts: dict[str, EvalText] = {t.name: StoredSelection(t, self._tokenizer) for t in kept}
         self.splits |= {"answers": texts} if texts else {}
         return texts
 
     def _given(self, split: str, name: str) -> Selection:
         corpus, what = self.corpus(split, name), f"data.{split}: {self._sources[split][name].shown}"
-        text = whole(corpus)
+        text = select_all(corpus)
         if len(text) < 2:
             raise UserError(f"{what} gives no tokens to predict.")
         trains = "train" in self.splits

@@ -1,4 +1,8 @@
-"""The tokens that one source gives to one split."""
+"""Select the tokens that one source gives to one split.
+
+A `Selection` reads ranges of a corpus. A checkpoint also stores a small hold-out itself, as
+`HeldOutText`, and a `StoredSelection` reads that when the corpus is gone.
+"""
 
 import base64
 import zlib
@@ -59,7 +63,7 @@ class Selection:
 
     @cached_property
     def text_fingerprint(self) -> str:
-        """Of a hold-out or of a whole corpus. Ready-made ids stand for themselves."""
+        """A hash of the text, which no tokenizer changes. Ready-made ids stand for themselves."""
         if self.corpus.documents is None:
             # The corpus's own fingerprint is of a sample, and scored tokens all count.
             spans = [span for span in self.ranges if span[0] >= 0]
@@ -79,7 +83,7 @@ class Selection:
             yield first, first + count
 
     def bounds(self) -> NDArray[np.int64]:
-        """Where each conversation starts, and the last one ends. Its ids alone cannot tell."""
+        """Return where each conversation starts, and where the last one ends."""
         starts = document_starts(self.corpus)
         firsts, stops = np.array(self.ranges, np.int64).reshape(-1, 2).T
         number = firsts.searchsorted(starts, "right") - 1
@@ -98,15 +102,19 @@ class Selection:
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def scored(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """Whether each token is a target. Only a `labels` column says that some are not."""
+    def loss_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Return whether each token is a target."""
         if not self.corpus.has_labels:
             return np.ones(stop - start, np.bool_)
         stream, parts = self.corpus.stream, self._parts(start, stop)
-        return np.concatenate([[False] if p == INSERTED_EOT else stream.scored(*p) for p in parts])
+        return np.concatenate(
+            [[False] if p == INSERTED_EOT else stream.loss_mask(*p) for p in parts]
+        )
+
+    scored = loss_mask
 
     def bytes_between(self, start: int, stop: int) -> int | None:
-        """The UTF-8 length of the text of these tokens, if it can be known."""
+        """Return the UTF-8 length of the text of these tokens, if it can be known."""
         corpus = self.corpus
         if not corpus.is_faithful:
             return None
@@ -117,7 +125,7 @@ class Selection:
             return None
         if start >= stop:
             return 0
-        ids = self.read(start, stop)[self.scored(start, stop)]
+        ids = self.read(start, stop)[self.loss_mask(start, stop)]
         return int(corpus.tokenizer.token_bytes[ids].sum())
 
 
@@ -140,7 +148,7 @@ class HeldOutText:
     @classmethod
     def of(cls, name: str, text: "EvalText", division: int) -> "HeldOutText":
         ids = text.read(0, len(text))
-        tokens = pack(np.where(text.scored(0, len(text)), ids, ~ids), "<i4")
+        tokens = pack(np.where(text.loss_mask(0, len(text)), ids, ~ids), "<i4")
         fields = name, text.fingerprint, text.text_fingerprint, division, tokens
         if text.is_packed:
             return cls(*fields, None, np.diff(text.bounds()).tolist())
@@ -148,13 +156,13 @@ class HeldOutText:
         return cls(*fields, None if None in sizes else [size or 0 for size in sizes])
 
     def spans(self, ids: Ids, tokenizer: Tokenizer) -> list[tuple[int, int]]:
-        """Where each document lies in its ids."""
+        """Return where each document lies in its ids."""
         if self.lengths is None:
             return documents(ids, tokenizer)
         return list(pairwise([0, *accumulate(self.lengths)]))
 
     def only(self, kept: list[bool], tokenizer: Tokenizer) -> "HeldOutText":
-        """With only these of its documents."""
+        """Return it with only these of its documents."""
         tokens = unpack(self.tokens, "<i4")
         spans = self.spans(np.maximum(tokens, ~tokens), tokenizer)
         mask = np.repeat(kept, [stop - start for start, stop in spans])
@@ -163,19 +171,19 @@ class HeldOutText:
         return HeldOutText(self.name, *marks, self.division, pack(tokens[mask], "<i4"), *counts)
 
 
-class KeptSelection:
+class StoredSelection:
     """Reads a HeldOutText as a Selection reads a corpus."""
 
     def __init__(self, text: HeldOutText, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.fingerprint, self.text_fingerprint = text.fingerprint, text.text_fingerprint
         tokens = unpack(text.tokens, "<i4").astype(np.int64)
-        self._ids, self._scored = np.maximum(tokens, ~tokens), tokens >= 0
+        self._ids, self._loss_mask = np.maximum(tokens, ~tokens), tokens >= 0
         self._spans = spans = text.spans(self._ids, tokenizer)
         self.is_packed = text.lengths is not None
         self.documents = len(spans)
         self.text_bytes = sum(text.sizes) if text.sizes else None
-        counted = np.where(self._scored, self._ids, tokenizer.eot_id)
+        counted = np.where(self._loss_mask, self._ids, tokenizer.eot_id)
         lengths = [
             np.diff(sizes_before(counted[start:stop], size, tokenizer))
             for (start, stop), size in zip(spans, text.sizes or (), strict=False)
@@ -191,15 +199,17 @@ class KeptSelection:
     def read(self, start: int, stop: int) -> Ids:
         return self._ids[start:stop]
 
-    def scored(self, start: int, stop: int) -> NDArray[np.bool_]:
-        return self._scored[start:stop]
+    def loss_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return self._loss_mask[start:stop]
+
+    scored = loss_mask
 
     def bytes_between(self, start: int, stop: int) -> int | None:
         before = self._bytes_before
         return None if self.text_bytes is None else int(before[stop] - before[start])
 
 
-EvalText = Selection | KeptSelection
+EvalText = Selection | StoredSelection
 
 
 def document_starts(corpus: Corpus) -> NDArray[np.int64]:
@@ -212,19 +222,19 @@ def document_starts(corpus: Corpus) -> NDArray[np.int64]:
 
 
 def documents(ids: Ids, tokenizer: Tokenizer) -> list[tuple[int, int]]:
-    """Where each document lies, with the end-of-text token before it."""
+    """Return where each document lies, with the end-of-text token before it."""
     starts = np.flatnonzero(ids[1:] == tokenizer.eot_id) + 1
     return list(pairwise([0, *starts.tolist(), len(ids)]))
 
 
-def whole(corpus: Corpus) -> Selection:
-    """All of a corpus, to be scored."""
+def select_all(corpus: Corpus) -> Selection:
+    """Select all of a corpus, to be scored."""
     ranges = after_eot(corpus, [(0, len(corpus.stream))])
     return Selection(corpus, ranges, corpus.documents, corpus.size, "", corpus.is_conversations)
 
 
-def divide(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
-    """The arguments of the corpus's `Selection` on the training and the validation side."""
+def train_val_ranges(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:
+    """Return the arguments of the corpus's `Selection` for training and for validation."""
     taken: list[list[int]] = []
     asked: list[tuple[int, int, int]] = []
     whole = asked_size = 0
@@ -280,7 +290,7 @@ def after_eot(corpus: Corpus, ranges: Iterable[Any]) -> list[Any]:
 
 
 def held_chunks(corpus: Corpus, held: Held) -> Iterator[list[int]]:
-    """The index rows of held documents, each after the position of its first token."""
+    """Yield the index rows of held documents, each after the position of its first token."""
     hashes, first = np.array(list(held), np.int64), 0
     for index in corpus.indexes():
         ends = first + index[:, TOKENS].cumsum()
@@ -290,6 +300,7 @@ def held_chunks(corpus: Corpus, held: Held) -> Iterator[list[int]]:
 
 
 def pack(values: NDArray[Any], dtype: str) -> str:
+    """Write an array as text, which both a checkpoint and a JSON file can hold."""
     return base64.b64encode(zlib.compress(values.astype(dtype).tobytes(), 1)).decode()
 
 

@@ -20,9 +20,9 @@ from lilm_lightning.data import token_cache
 from lilm_lightning.data.batches.selection import (
     EvalText,
     Selection,
-    divide,
     held_chunks,
     pack,
+    train_val_ranges,
     unpack,
 )
 from lilm_lightning.data.token_cache import progress_bar
@@ -57,7 +57,7 @@ class Sketch:
 
     @classmethod
     def of(cls, text: Selection, held: Held) -> "Sketch":
-        """`held` is what was left out of the corpus to give `text`."""
+        """Sketch a selection. `held` is what was left out of its corpus to give it."""
         path = token_cache.cache_root() / "sketches" / f"{text.fingerprint}-{text.corpus.key}.json"
         return cls(**token_cache.cached(path, lambda: asdict(_sketch(text, held))))
 
@@ -71,19 +71,19 @@ class Sketch:
 
 
 class TrainedText:
-    """What some sketches say of other text."""
+    """Looks other text up in the sketches of what a model was trained on."""
 
     def __init__(self, sketches: Iterable[Sketch], tokenizer: Tokenizer) -> None:
         self._sketches, self._tokenizer = list(sketches), tokenizer
 
     def share(self, blocks: Iterable[Ids], fewest: int = 1) -> float | None:
-        """The part of a text that was trained on. None if it has too few sampled passages."""
+        """Estimate the part of a text that was trained on. None if too little was sampled."""
         shares, sampled, _ = self._matches(blocks)
         is_known = sampled >= fewest
         return float(shares[is_known].max()) if is_known.any() else None
 
     def _matches(self, blocks: Iterable[Ids]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """By sketch and kind of passage: the share found, the number sampled, and all there are."""
+        """Return the share found, the number sampled and the total, by sketch and kind."""
         counts, sizes = np.zeros((len(self._sketches), 3, 2)), np.zeros(3)
         for ids in blocks:
             kinds = passages(ids, self._tokenizer)
@@ -101,7 +101,7 @@ class TrainedText:
         return shares, counts[..., 1], sizes
 
     def unseen(self, corpus: Corpus, held_before: Held, candidates: Held, enough: float) -> Held:
-        """Those of the candidates, in their order, that were not trained on."""
+        """Keep the candidates that were not trained on, in their order."""
         probes = list(_probes(corpus))
         partial = TrainedText((s for s in self._sketches if s.is_partial), self._tokenizer)
         if partial.share(probes):
@@ -119,7 +119,9 @@ class TrainedText:
         chosen, rejected = {}, 0
         for document, (start, stop) in candidates.items():
             if start:
-                ranges[document] = divide(corpus, {document: (start, stop)})["val"]["ranges"]
+                ranges[document] = train_val_ranges(corpus, {document: (start, stop)})["val"][
+                    "ranges"
+                ]
             text = Selection(corpus, ranges[document], None, None)
             shares, sampled, sizes = self._matches(blocks(text))
             is_new = shares.max() <= _BOILERPLATE
@@ -136,26 +138,26 @@ class TrainedText:
         return chosen
 
     def new_conversations(self, corpus: Corpus, candidates: Held) -> Held:
-        """By their hashes and exchanges alone, since any of them may share a system prompt."""
+        """Keep the conversations with new hashes and exchanges, whatever their system prompt."""
         new = self._new_documents(candidates)
         for start, tokens, _, _, document in held_chunks(corpus, new) if self._sketches else ():
             span = start, start + tokens
-            if self._is_repeat(corpus.stream.read(*span), corpus.stream.scored(*span)):
+            if self._is_repeat(corpus.stream.read(*span), corpus.stream.loss_mask(*span)):
                 new.pop(document, None)
         return new
 
     def repeats(self, text: EvalText) -> list[bool]:
-        """For each conversation, whether it was trained on, perhaps after another system prompt."""
+        """Say of each conversation whether it was trained on, after any system prompt."""
         return [self._is_repeat(*conversation) for conversation in _conversations(text)]
 
-    def _is_repeat(self, ids: Ids, scored: NDArray[np.bool_]) -> bool:
-        found = np.array(list(exchanges(ids, scored, self._tokenizer)), np.uint32).reshape(-1, 2)
+    def _is_repeat(self, ids: Ids, loss_mask: NDArray[np.bool_]) -> bool:
+        found = np.array(list(exchanges(ids, loss_mask, self._tokenizer)), np.uint32).reshape(-1, 2)
         hashes, sizes = found.T
         # Different conversations may open with the same greeting.
         return bool(2 * sizes[self._has_documents(hashes)].sum() > sizes.sum())
 
     def _new_documents(self, candidates: Held) -> Held:
-        """Those that were not trained on whole, whatever passages they share."""
+        """Keep the documents that were not trained on whole, whatever passages they share."""
         is_old = self._has_documents((np.array(list(candidates), np.int64) >> 31).astype(np.uint32))
         pairs = zip(candidates.items(), is_old, strict=True)
         return {document: span for (document, span), old in pairs if span[0] or not old}
@@ -173,19 +175,19 @@ def blocks(text: EvalText) -> Iterator[Ids]:
 
 
 def scored_blocks(text: EvalText) -> Iterator[Ids]:
-    """Of conversations, only the answers. A prompt that was also trained on is no leak."""
+    """Yield a text in blocks, with prompts blanked, since a repeated prompt is no leak."""
     for number, ids in enumerate(blocks(text)):
         start, eot = number * _BLOCK_TOKENS, text.tokenizer.eot_id
-        yield np.where(text.scored(start, start + len(ids)), ids, eot) if text.is_packed else ids
+        yield np.where(text.loss_mask(start, start + len(ids)), ids, eot) if text.is_packed else ids
 
 
 def _conversations(text: EvalText) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
     spans = pairwise(text.bounds().tolist()) if text.is_packed and len(text) else ()
-    return ((text.read(*span), text.scored(*span)) for span in spans)
+    return ((text.read(*span), text.loss_mask(*span)) for span in spans)
 
 
 def _probes(corpus: Corpus) -> Iterator[Ids]:
-    """The starts of its files, which stay when a corpus is cut or grows, and an even spread."""
+    """Sample the starts of a corpus's files, which stay when it grows, and an even spread."""
     total, files = len(corpus.stream), corpus.stream.files[:_PROBES]
     starts = {*np.cumsum([0, *(file.tokens for file in files[:-1])]).tolist()}
     starts |= {*range(0, total, max(_PROBE_TOKENS, total // _PROBES))}
@@ -214,7 +216,7 @@ def _sketch(text: Selection, held: Held) -> Sketch:
 
 
 def _lowest(parts: Iterable[NDArray[Any]], count: int) -> Hashes:
-    """The lowest distinct values, sorted, in memory that does not grow beyond twice as many."""
+    """Return the lowest distinct values, sorted, in memory for twice as many."""
     kept, pending, limit = [np.zeros(0, np.uint64)], 0, np.uint64(2**64 - 1)
     for part in parts:
         values = part.astype(np.uint64, copy=False)
@@ -238,7 +240,7 @@ def _among(values: NDArray[Any], ordered: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def passages(ids: Ids, tokenizer: Tokenizer) -> tuple[Hashes, Hashes, Hashes]:
-    """The hashes of every run of bytes, of lines of a half to two runs, and of shorter lines."""
+    """Hash every run of bytes, the lines of a half to two runs, and the shorter lines."""
     lines = b"".join(_with_line_ends(tokenizer)[ids].tolist())
     ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
     text = lines.replace(b"\n", b"")
@@ -255,11 +257,11 @@ def passages(ids: Ids, tokenizer: Tokenizer) -> tuple[Hashes, Hashes, Hashes]:
 
 
 def exchanges(
-    ids: Ids, scored: NDArray[np.bool_], tokenizer: Tokenizer
+    ids: Ids, loss_mask: NDArray[np.bool_], tokenizer: Tokenizer
 ) -> Iterator[tuple[int, int]]:
-    """The hash and the size of each answer of a conversation, taken with the turn before it."""
+    """Yield the hash and the size of each answer, taken with the turn before it."""
     texts = _with_turn_ends(tokenizer)[ids].tolist()
-    edges = np.flatnonzero(np.diff(scored, prepend=False, append=False)).tolist()
+    edges = np.flatnonzero(np.diff(loss_mask, prepend=False, append=False)).tolist()
     spans = [b"".join(texts[start:stop]).split() for start, stop in pairwise([0, *edges])]
     for prompt, answer in zip(spans[::2], spans[1::2], strict=True):
         question = next((part for part in prompt[::-1] if not _HEADER.fullmatch(part)), b"")
@@ -274,7 +276,7 @@ def _pair_hashes() -> Hashes:
 
 @cache
 def _with_line_ends(tokenizer: Tokenizer) -> NDArray[np.object_]:
-    """Each token's text, with no white space but line feeds. A document ends in one too."""
+    """List each token's text, with no white space but line feeds, which end documents too."""
     texts = [text.translate(None, b" \t\r\v\f") for text in tokenizer.token_texts()]
     texts[tokenizer.eot_id] = b"\n"
     return np.array(texts, object)
@@ -282,6 +284,6 @@ def _with_line_ends(tokenizer: Tokenizer) -> NDArray[np.object_]:
 
 @cache
 def _with_turn_ends(tokenizer: Tokenizer) -> NDArray[np.object_]:
-    """Each token's text with no white space, and a line feed for a control token."""
+    """List each token's text with no white space, and a line feed for a control token."""
     texts = [b"".join(text.split()) if text else b"\n" for text in tokenizer.token_texts()]
     return np.array(texts, object)

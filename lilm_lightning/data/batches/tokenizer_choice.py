@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from lilm_lightning.data.batches.holdout import HoldOut
@@ -63,7 +62,8 @@ class TokenizerChoice:
 
     def at(self, step: int) -> Tokenizer:
         """That of a model which has taken so many steps."""
-        return self.first if 0 < (self.chat_start or 0) >= step else self.last
+        is_before_chat = self.chat_start and step <= self.chat_start
+        return self.first if is_before_chat else self.last
 
     def use_first(self, tokenizer: Tokenizer) -> None:
         self._first, self._chat = tokenizer, None
@@ -103,7 +103,7 @@ class TokenizerChoice:
             groups += [(stage.start, "train", stage.train) for stage in self._timeline.stages]
         for step, split, sources in groups:
             for source in sources.values():
-                if (self._asks_servers or is_here(source)) and _is_chat(source, split):
+                if (self._asks_servers or source.is_local) and _is_chat(source, split):
                     yield step
 
 
@@ -115,6 +115,4 @@ def _is_chat(source: Source, split: str) -> bool:
 
 
 def is_here(source: Source) -> bool:
-    # A Hub name is `owner/name`, where there is no folder `owner`.
-    first, *rest = Path(source.path).expanduser().parts or ["."]
-    return "://" not in source.path and (len(rest) != 1 or Path(first).exists())
+    return source.is_local

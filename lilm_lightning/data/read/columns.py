@@ -37,7 +37,7 @@ _TARGET_MASKS = (
     *("completion_mask", "response_mask", "assistant_mask", "assistant_masks"),
     *("loss_weights", "loss_weight"),
 )
-_SPELT_LIST = re.compile(r"\s*(\[\s*(-?\d|true|false)|-?\d+([,\s]+-?\d+){2})", re.IGNORECASE)
+_LIST_AS_TEXT = re.compile(r"\s*(\[\s*(-?\d|true|false)|-?\d+([,\s]+-?\d+){2})", re.IGNORECASE)
 TURN_COLUMNS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response", "answer")
 #: For each form, the parts that it must have, and the columns that may hold each.
@@ -72,21 +72,24 @@ _ZERO = ("0", "0.0")
 
 
 class Record(NamedTuple):
+    """What one row of a table says."""
+
     #: Such as "a.jsonl, line 7".
     place: str
     #: Text, token ids or a `Conversation`, unless the row is at fault.
     content: Any
     #: For each id, whether it is a target. None where the row does not say.
-    scored: list[bool] | None = None
+    loss_mask: list[bool] | None = None
 
 
 def _plain_column(found: Sequence[str], source: Source) -> str | None:
     if source.form not in (None, "text"):
         return None
-    return spelling(found, source.column) if source.column else spelling(found, "text", _IDS)
+    return _match(found, source.column) if source.column else _match(found, "text", _IDS)
 
 
 def find_column(found: Sequence[str], source: Source) -> str | None:
+    """Return the column that holds a table's content, or None if it has none."""
     form = Form.recognised(found, source)
     return _plain_column(found, source) or (form.content if form else None)
 
@@ -104,23 +107,23 @@ class Columns:
         #: Whether the columns show that each row is a conversation. If not, a value may show it.
         self.is_form = _plain_column(found, source) is None
         self._form = Form.recognised(found, source) if self.is_form or source.column else None
-        self._may_spell_turns = spelling([content], *TURN_COLUMNS, "chosen") is not None
+        self._may_hold_turns_as_text = _match([content], *TURN_COLUMNS, "chosen") is not None
         #: `datasets.map` leaves the text beside the ids that it made from it.
-        self.ids = content if source.column else spelling(found, _IDS) or content
+        self.ids = content if source.column else _match(found, _IDS) or content
         plain = self.ids.strip().casefold()
         # chosen_input_ids goes with chosen_labels.
         prefix = plain.removesuffix(_IDS) if plain.endswith(_IDS) else ""
-        self._companions = {
+        self._masks = {
             kind: name
             for kind in (_ATTENTION, *self.label_columns)
-            if (name := spelling(found, prefix + kind)) and name != self.ids
+            if (name := _match(found, prefix + kind)) and name != self.ids
         }
-        if self._companions.keys() <= {_ATTENTION}:
+        if self._masks.keys() <= {_ATTENTION}:
             self.ids = content
         if self.is_form:
-            self.ids, self._companions = content, {}
+            self.ids, self._masks = content, {}
         parts = self._form.names if self._form else []
-        self.names = list(dict.fromkeys([content, self.ids, *self._companions.values(), *parts]))
+        self.names = list(dict.fromkeys([content, self.ids, *self._masks.values(), *parts]))
         if repeated := [name for name in self.names if found.count(name) > 1]:
             raise UserError(
                 f"{place}: several columns are called {repeated[0]!r}. Rename all but one."
@@ -134,6 +137,7 @@ class Columns:
                 self._other, self.names = other, list(dict.fromkeys(self.names + other.required))
 
     def record(self, row: dict[str, Any], place: str) -> Record:
+        """Read one row. `place` names it in messages."""
         record = self._read(row, place)
         if self._other:
             self._refuse_other_kind(self._other, record, row)
@@ -152,17 +156,17 @@ class Columns:
 
     def _read(self, row: dict[str, Any], place: str) -> Record:
         content, ids = row[self.content], row[self.ids]
-        has_turns = holds_turns if self._may_spell_turns else is_turn_list
+        has_turns = holds_turns if self._may_hold_turns_as_text else is_turn_list
         if self._form and (self.is_form or has_turns(content)):
             return Record(place, self._form.conversation(row, place))
         if self._has_ids or isinstance(ids, list):
             self._refuse_lists_as_text(row, place)
-        if not isinstance(ids, list) or not self._companions:
+        if not isinstance(ids, list) or not self._masks:
             return Record(place, content)
-        ids, scored = self._masked(ids, row, place)
+        ids, loss_mask = self._masked(ids, row, place)
         if self.ids == self.content:
-            return Record(place, ids, scored)
-        if scored and not all(scored[1:]):
+            return Record(place, ids, loss_mask)
+        if loss_mask and not all(loss_mask[1:]):
             raise UserError(
                 f"{place} has both text and token ids of which only some are labelled. Set the "
                 f"source's `column` to {self.ids} to train on those, or {self.content} for all."
@@ -170,23 +174,23 @@ class Columns:
         return Record(place, content)
 
     def _refuse_lists_as_text(self, row: dict[str, Any], place: str) -> None:
-        """Ids would be read as digits, and labels as the class of the whole row."""
-        spelt = [name for name in self._companions.values() if _is_spelt_list(row[name])]
+        """Refuse lists stored as text: ids would be read as digits, and labels as a class."""
+        as_text = [name for name in self._masks.values() if _is_list_as_text(row[name])]
         if self.ids == self.content and isinstance(ids := row[self.ids], str) and ids.strip():
-            spelt.insert(0, self.ids)
-        if spelt:
+            as_text.insert(0, self.ids)
+        if as_text:
             raise UserError(
-                f"{place}: {spelt[0]} is the text {row[spelt[0]][:40]!r}. Store it as a list of "
-                "numbers, without quotes around it."
+                f"{place}: {as_text[0]} is the text {row[as_text[0]][:40]!r}. Store it as a list "
+                "of numbers, without quotes around it."
             )
 
     def _masked(
         self, ids: list[Any], row: dict[str, Any], place: str
     ) -> tuple[list[Any], list[bool] | None]:
-        """The ids that are not padding, and which of them every column of labels counts."""
+        """Return the ids that are not padding, and the loss mask that all label columns give."""
         real: list[Any] = [True] * len(ids)
-        scored = None
-        for kind, name in self._companions.items():
+        loss_mask = None
+        for kind, name in self._masks.items():
             if not isinstance(values := row[name], list):
                 continue  # the class or weight of a whole row says nothing of its tokens
             if len(values) != len(ids):
@@ -205,12 +209,12 @@ class Columns:
                 raise UserError(
                     f"{place}: {name} may hold only 0 and 1, since all targets weigh the same."
                 )
-            scored = list(map(min, scored, counted)) if scored else counted
-        return list(compress(ids, real)), scored and list(compress(scored, real))
+            loss_mask = list(map(min, loss_mask, counted)) if loss_mask else counted
+        return list(compress(ids, real)), loss_mask and list(compress(loss_mask, real))
 
 
-def _is_spelt_list(cell: Any) -> bool:
-    return isinstance(cell, str) and bool(_SPELT_LIST.match(cell))
+def _is_list_as_text(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_LIST_AS_TEXT.match(cell))
 
 
 def _labelled(ids: list[Any], labels: list[Any], place: str) -> list[bool]:
@@ -225,8 +229,8 @@ def _labelled(ids: list[Any], labels: list[Any], place: str) -> list[bool]:
     return [label != _NO_LABEL for label in labels]
 
 
-def spelling(found: Sequence[str], *wanted: str) -> str | None:
-    """The first of the wanted columns that a table has, as the table spells it."""
+def _match(found: Sequence[str], *wanted: str) -> str | None:
+    """Return the first of the wanted columns that a table has, as the table spells it."""
     for name in wanted:
         if name in found:
             return name
@@ -237,22 +241,22 @@ def spelling(found: Sequence[str], *wanted: str) -> str | None:
 
 
 class Form:
-    """Which column holds which part of a conversation."""
+    """A published form of conversation: which column holds which part."""
 
     def __init__(self, found: Sequence[str], parts: dict[str, str], source: Source) -> None:
         self.required = list(parts.values())
         self.content = self.required[0]
         optional = _OPTIONAL | (_BESIDE_TURNS if "turns" in parts else _BESIDE_A_PROMPT)
-        if "turns" in parts and not spelling([self.content], *TURN_COLUMNS, "chosen"):
+        if "turns" in parts and not _match([self.content], *TURN_COLUMNS, "chosen"):
             # This may well be plain text, for which a column of images is not worth reading.
             optional = {part: _OPTIONAL[part] for part in ("system", "tools")}
-        elif spelling([self.content], "instruction"):
+        elif _match([self.content], "instruction"):
             optional |= _BESIDE_AN_INSTRUCTION
         others = [name for name in found if name not in self.required]
         self._parts = {part: [name] for part, name in parts.items()} | {
             part: present
             for part, names in optional.items()
-            if (present := [name for wanted in names if (name := spelling(others, wanted))])
+            if (present := [name for wanted in names if (name := _match(others, wanted))])
         }
         self.names = [name for names in self._parts.values() for name in names]
         self._answer = parts.get("answer", "").strip().casefold()
@@ -261,13 +265,14 @@ class Form:
 
     @classmethod
     def recognised(cls, found: Sequence[str], source: Source) -> "Form | None":
+        """Return the form that these columns make up, if any."""
         for form in [source.form] if source.form else _REQUIRED:
             wanted = _REQUIRED.get(form, {})
             if source.form == "prompt-completion":
                 wanted = {part: (*names, *_ONLY_IF_ASKED[part]) for part, names in wanted.items()}
             if source.column:  # which names the turns, or else the answer
                 wanted = wanted | dict.fromkeys(list(wanted)[-1:], (source.column,))
-            parts = {part: spelling(found, *names) or "" for part, names in wanted.items()}
+            parts = {part: _match(found, *names) or "" for part, names in wanted.items()}
             if parts and all(parts.values()):
                 return cls(found, parts, source)
         return None
@@ -284,7 +289,9 @@ class Form:
                 if cells.get(part) not in (None, "", "[]", []):
                     raise BadRecord(f"it has {self._named(part)}, but only text can be read")
             self._refuse_bad_answer(cells)
-            context, turns = self._listed(cells) if "turns" in cells else self._exchange(cells)
+            context, turns = (
+                self._from_turns(cells) if "turns" in cells else self._from_prompt(cells)
+            )
             if opening := context or turns:
                 _add_system(opening, cells)
         except BadRecord as error:
@@ -302,7 +309,8 @@ class Form:
                     fix += ". If it is a class, set `form: prompt-completion, column: completion`"
                 raise BadRecord(f"its {self._named(part)} marks the answer as a bad one. {fix}")
 
-    def _listed(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
+    def _from_turns(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
+        """Return the context and the scored turns of a row that holds a list of turns."""
         turns = list(turn_list(cells["turns"]))
         # The `chosen` of a preference set may hold the answer alone.
         if turns and role_of(turns[0]) == "assistant" and cells.get("question"):
@@ -313,7 +321,8 @@ class Form:
             return _continued(turns, self._turns(cells, "answer", "assistant"))
         return [], turns
 
-    def _exchange(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
+    def _from_prompt(self, cells: dict[str, Any]) -> tuple[list[Message], list[Message]]:
+        """Return the context and the scored turns of a row that holds a prompt and an answer."""
         if all(cell in (None, "") for part, cell in cells.items() if part != "weight"):
             return [], []
         answer = self._turns(cells, "answer", "assistant")
@@ -325,10 +334,10 @@ class Form:
             # A CSV cell spells out a list of answers. Other JSON is what the question asked for.
             is_listed = text.lstrip().startswith("[") and role_of(answer[0]) == "assistant"
             answer = answer if is_listed else [{"role": "assistant", "content": text}]
-        asked = {"role": "user", "content": self._asked(cells)}
+        asked = {"role": "user", "content": self._question(cells)}
         return [], [*_history(cells.get("history")), asked, *answer]
 
-    def _asked(self, cells: dict[str, Any]) -> str:
+    def _question(self, cells: dict[str, Any]) -> str:
         material = "context" if is_empty(cells.get("input")) else "input"
         given = [part for part in ("prompt", material) if not is_empty(cells.get(part))]
         texts = [self._text(cells, part) for part in given]
@@ -359,13 +368,13 @@ def _continued(prompt: list[Message], answer: list[Message]) -> tuple[list[Messa
 
 
 def _repeats(more: str, texts: list[str]) -> bool:
-    """Many a table keeps a part of its instruction beside it, or the whole row in a template."""
+    """Say whether a text only repeats a part of the instruction, or wraps it in a template."""
     new, *old = (" ".join(text.split()) for text in (more, *texts))
     return bool(old) and (new in " ".join(old) or old[0] in new or holds_known_turns(more))
 
 
 def _add_system(turns: list[Message], cells: dict[str, Any]) -> None:
-    """SmolTalk 2 has it among the arguments of its template, with the tools described in prose."""
+    """Put the row's system message first. SmolTalk 2 has it among its template's arguments."""
     extras = parsed(cells.get("extras"), "`chat_template_kwargs`")
     extras = extras if isinstance(extras, dict) else {}
     system = cells.get("system") or extras.get("custom_instructions")
@@ -391,20 +400,21 @@ def _history(cell: Any) -> list[Message]:
 
 
 def missing_columns(found: Sequence[str], source: Source, place: str) -> UserError:
+    """Make the error for a table without a known column, with the likeliest fix."""
     listed = f"Columns found: {repr(list(found))[:500]}."
     if source.form in _REQUIRED and not source.column:
         needed = " and ".join(repr(names[0]) for names in _REQUIRED[source.form].values())
         return UserError(f"{place}: `form: {source.form}` needs {needed}. {listed}")
     fix = "Set the source's `column` to the one with the text."
-    if chosen := spelling(found, "chosen", "chosen_messages"):
+    if chosen := _match(found, "chosen", "chosen_messages"):
         fix += f" For the preferred conversations, that is `{chosen}`"
         # Where it holds a text, `column` alone would train on answers without their questions.
-        has_prompt = spelling(found, "prompt", *_ONLY_IF_ASKED["prompt"])
-        form = "alpaca" if spelling(found, "instruction") else has_prompt and "prompt-completion"
+        has_prompt = _match(found, "prompt", *_ONLY_IF_ASKED["prompt"])
+        form = "alpaca" if _match(found, "instruction") else has_prompt and "prompt-completion"
         fix += f", with `form: {form}`." if form else "."
     elif not source.form and Form.recognised(found, replace(source, form="prompt-completion")):
         fix += " For questions and their answers, set `form: prompt-completion`."
-    elif spelling(found, "instruction", "prompt"):
+    elif _match(found, "instruction", "prompt"):
         fix += " A conversation needs an answer too, in `output` or `completion`."
     elif not (source.column or source.form):
         fix += " Conversations need `messages`, or an `instruction` or `prompt` with its answer."

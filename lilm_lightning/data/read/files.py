@@ -98,6 +98,8 @@ def _open_with_arrow(codec: str, raw: IO[bytes]) -> io.BufferedReader:
 
 
 class _XzStreams(io.RawIOBase):
+    """Decompresses every stream of an xz file, or fails."""
+
     def __init__(self, raw: IO[bytes]) -> None:
         self._raw, self._stream = raw, lzma.LZMADecompressor()
 
@@ -139,7 +141,7 @@ def refuse_pointer(name: str, head: bytes) -> None:
 
 
 def suffixes(path: str) -> tuple[str, str]:
-    """The extensions of the content and of its compression (or ""), in lower case."""
+    """Return the extensions of a file's content and of its compression, in lower case."""
 
     def split(name: str) -> tuple[str, str]:
         stem, suffix = posixpath.splitext(_AFTER_EXTENSION.sub("", name))
@@ -150,12 +152,15 @@ def suffixes(path: str) -> tuple[str, str]:
 
 
 def local_stamp(status: os.stat_result) -> str:
+    """Summarise a file's status in a text that changes whenever its content may."""
     # The change time moves even when a tool puts the modification time back.
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """One file of a source."""
+
     path: str = field(repr=False)
     format: Format
     size: int | None
@@ -175,17 +180,17 @@ class DataFile:
 
     @property
     def identity(self) -> str:
-        """Tells files apart, and stays the same when a password changes."""
+        """The path without its password, so that a new password names the same file."""
         return re.sub(r"(?<=://)[^/]*@", "", self.path)
 
     @property
     def is_plain(self) -> bool:
-        """Whether its bytes can be read where they lie."""
+        """Whether the file is local and not compressed, so that it can be read in place."""
         return not self.is_remote and not suffixes(self.path)[1]
 
     @contextmanager
     def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
-        """Its decompressed bytes. Any failure to read or parse them names the file."""
+        """Open the decompressed bytes. Any failure to read or parse them names the file."""
         try:
             with ExitStack() as stack:
                 stream = self._open_raw(stack)
@@ -254,7 +259,7 @@ class DataFile:
 
     @contextmanager
     def open_text(self, encoding: str | None) -> Iterator[TextIO]:
-        """Its text, without a byte-order mark and with "\\n" for every line end."""
+        """Open the text, without a byte-order mark and with "\\n" for every line end."""
         codec = codecs.lookup(encoding or "utf-8").name
         reader = "utf-8-sig"
         try:
@@ -274,7 +279,7 @@ class DataFile:
             ) from None
 
     def _reader(self, head: bytes, codec: str) -> str:
-        """The codec that also drops the byte-order mark, which "utf-16-le" would keep as text."""
+        """Choose the codec that drops the byte-order mark, which "utf-16-le" keeps as text."""
         marked = next((name for name in _MARKED if head.startswith("\ufeff".encode(name))), None)
         if marked is None:
             return codec

@@ -63,12 +63,12 @@ def is_hidden(name: str) -> bool:
 
 
 def file_order(path: object) -> tuple[str, str]:
-    """A sort key that ignores case, and how the file system spells accents."""
+    """Make a sort key that ignores case, and how the file system spells accents."""
     return unicodedata.normalize("NFC", str(path)).casefold(), str(path)
 
 
 def walk(root: Path, pattern: _Pattern = (), skip: Callable[[str], bool] = is_hidden) -> list[Path]:
-    """`pattern` has the parts of a glob. A folder that it matches is taken whole."""
+    """List the files under `root` that match the parts of a glob, with folders taken whole."""
     files: list[Path] = []
     seen: set[tuple[Path, _Pattern]] = set()
     pending = deque([(root, root.resolve(), pattern)])
@@ -95,7 +95,7 @@ def walk(root: Path, pattern: _Pattern = (), skip: Callable[[str], bool] = is_hi
 def _children(
     folder: Path, pattern: _Pattern, skip: Callable[[str], bool]
 ) -> Iterator[tuple[str, _Pattern]]:
-    """The names in a folder that a pattern leads to, each with what is left of the pattern."""
+    """Yield the names in a folder that a pattern leads to, each with the pattern's rest."""
     first, rest = pattern[0] if pattern else "*", pattern[1:]
     if first == "**":
         yield "", rest
@@ -122,7 +122,7 @@ def _children(
 
 
 def _placeholder_for(name: str) -> str | None:
-    """The name of the file whose place this one keeps until it has been downloaded."""
+    """Return the name of the file that this one is a placeholder for, if it is one."""
     found = re.fullmatch(
         r"\.(.+)\.icloud|(.+)\.(?:dvc|crdownload|aria2)"
         r"|(.+\.\w+)\.(?:cloud|nextcloud|owncloud|part|download|incomplete)",
@@ -132,7 +132,7 @@ def _placeholder_for(name: str) -> str | None:
 
 
 def refuse_placeholder(path: Path) -> None:
-    """Raise if something shows why there is no file at `path`."""
+    """Raise an error if a broken link or a placeholder shows why `path` is missing."""
     if path.is_symlink() and not path.exists():
         fix = "Run `git annex get`" if "annex" in str(path.readlink()) else "Mend or remove it"
         raise UserError(f"{path} is a broken link to {path.readlink()}. {fix}.")
@@ -164,12 +164,12 @@ def _is_own_file(path: Path) -> bool:
 
 
 def _is_from_init(relative: Path) -> bool:
-    """Whether `lightning init` puts a file there. A source inside experiments/ still gets it."""
+    """Say whether `lightning init` puts a file at this path."""
     return bool(_SHIPPED.fullmatch(relative.as_posix()))
 
 
 def _is_settings(path: Path) -> bool:
-    """They are edited between one start of a run and the next, which must not change its text."""
+    """Say whether a YAML file is an experiment or a study, which is edited between starts."""
     if not path.is_file() or path.stat().st_size > _LARGEST_SETTINGS:
         return False
     text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
@@ -188,7 +188,7 @@ def _is_redirected_output(path: Path) -> bool:
 
 
 def _says(path: Path, pattern: bytes) -> bool:
-    """Whether the start or the end of a file matches."""
+    """Say whether the start or the end of a file matches a pattern."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

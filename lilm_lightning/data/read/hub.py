@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether `name` could be on the Hub, and is not a slip in a folder that exists here."""
+    """Say whether `name` could be on the Hub, and is not a slip in a folder that is here."""
     owner, slash, _ = name.partition("/")
     shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
     return bool(shaped) and not (slash and Path(owner).is_dir())
@@ -48,6 +48,7 @@ def quiet_hub() -> Iterator[None]:
 
 
 def ask_hub(action: Callable[[], T], name: str, what: str, fix: str) -> T:
+    """Run a request to the Hub with `retry`, and report a failure as `what` and its `fix`."""
     try:
         with quiet_hub():
             return retry(action, f"hf://{name}")
@@ -59,7 +60,10 @@ def ask_hub(action: Callable[[], T], name: str, what: str, fix: str) -> T:
 
 
 def download_if_there(repo: str, name: str, revision: str | None) -> Path | None:
-    """Into the Hub client's cache, in a folder that is named after the commit."""
+    """Download one file of a model into the Hub client's cache, or return None if it has none.
+
+    Files are asked for by name, as a mirror may list none. The folder is named after the commit.
+    """
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -74,7 +78,7 @@ def download_if_there(repo: str, name: str, revision: str | None) -> Path | None
 
 
 def warn_if_moved(record: Path, repo: str, kind: str, revision: str | None, commit: str) -> None:
-    """`record` pins a repository to a commit. Once a day, look whether the Hub has a newer one."""
+    """Warn, at most once a day, if the Hub has a newer commit than the one `record` pins."""
     if revision and commit.startswith(revision):
         return
     if time.time() - record.stat().st_mtime < _SECONDS_BETWEEN_LOOKS:
@@ -94,7 +98,7 @@ def warn_if_moved(record: Path, repo: str, kind: str, revision: str | None, comm
 
 
 def choose_split(source: Source, role: str, found: list[str]) -> str:
-    """The split that the source names, or else the one that is named after its role."""
+    """Choose the split that the source names, or else the one that is named after its role."""
     for name in [source.split] if source.split else _SPLIT_NAMES[role]:
         if name in found:
             return name
@@ -105,7 +109,7 @@ def choose_split(source: Source, role: str, found: list[str]) -> str:
 
 
 def split_files(path: str, source: Source, role: str) -> list[str]:
-    """The split's files in order. Those on the Hub are URLs pinned to a commit."""
+    """Ask `datasets` for a split's files. Those on the Hub are URLs pinned to a commit."""
     import datasets
 
     what = "cannot read this data set"

@@ -1,4 +1,8 @@
-"""From a source's path to its files, in an order that is the same on every machine."""
+"""List the files of a source, in an order that is the same on every machine.
+
+A source is a file, a folder, a glob, a URL, a Hub data set or `python-stdlib`. Each file comes with
+a stamp that changes whenever its content may, and by which its tokens are cached.
+"""
 
 import json
 import os
@@ -47,9 +51,10 @@ class UndeclaredSplits(UserError):
 
 
 def list_files(source: Source, role: str, wait: bool = True) -> list[DataFile]:
-    """The files of a source. `role` picks the split of a data set where the source names none.
+    """List the files of a source.
 
-    `wait` says whether to sit out an outage of its server.
+    `role` picks the split of a data set where the source names none. `wait` says whether to sit out
+    an outage of its server.
     """
     try:
         files = _list(source, role, wait)
@@ -136,7 +141,7 @@ def _folder(folder: Path, source: Source, role: str) -> list[Path]:
 
 
 def _undeclared_splits(folder: Path, paths: list[Path]) -> tuple[str, str] | None:
-    """Two names that differ only in their split and in numbers, the first being for training."""
+    """Find a training and an evaluation file whose names differ only in split and numbers."""
     alike: dict[str, dict[bool, str]] = {}
     for path in paths:
         if suffixes(path.name)[0] not in DATA_EXTENSIONS:
@@ -153,7 +158,7 @@ def _undeclared_splits(folder: Path, paths: list[Path]) -> tuple[str, str] | Non
 
 @cache
 def _warn_once(_folder: Path, problem: str) -> None:
-    """A folder is listed several times in one command."""
+    """Print a warning once for a folder, which is listed several times in one command."""
     print(f"warning: {problem}", file=sys.stderr)
 
 
@@ -170,7 +175,7 @@ def _has_hub_layout(folder: Path) -> bool:
 
 
 def _layout(path: str, source: Source, role: str, stamps: object = None) -> list[str]:
-    """Remembered, so that a later run needs neither `datasets` nor the network."""
+    """List a data set's split, and cache that so that a later run needs no network."""
     key = digest(path, source.subset, source.split or role, source.revision, stamps)
     record = cache_root() / "layouts" / f"{key}.json"
     files = list(cached(record, lambda: hub.split_files(path, source, role)))
@@ -220,7 +225,7 @@ def _list_url(source: Source, wait: bool) -> list[DataFile]:
 
 
 def _content_hash(file: DataFile, source: Source, wait: bool) -> str:
-    """Where the server tells no version, only the bytes show a change."""
+    """Hash a remote file's bytes, for a server that gives neither an ETag nor a date."""
     state, size, most = xxh3_128(), 0, None
     if source.max_tokens and file.format not in ("parquet", "arrow"):
         most = (16 << 20) + source.max_tokens * _MOST_BYTES_PER_TOKEN
@@ -232,14 +237,14 @@ def _content_hash(file: DataFile, source: Source, wait: bool) -> str:
 
 
 def _unsettled_until(info: dict[str, Any]) -> float:
-    """HTTP's dates count whole seconds, and many servers make their ETag from one."""
+    """Return the time until which a change may go unseen, as HTTP dates count whole seconds."""
     with suppress(KeyError, ValueError):
         return parsedate_to_datetime(info["Last-Modified"]).timestamp() + 1.02
     return 0
 
 
 def _find(url: str) -> dict[str, Any]:
-    """The details of each file, by its full URL."""
+    """Return the details of each file under a URL, by its full URL."""
     system, root = filesystem(url)
     system.invalidate_cache()
     if "*" in without_query(root):

@@ -1,4 +1,8 @@
-"""One conversation, whichever way its turns and tools were written down."""
+"""Normalise the turns and tools of a conversation, whichever way they were written down.
+
+The result has OpenAI's roles and keys, which chat templates expect. What cannot be shown as text,
+or is not understood, is refused with the number of its message.
+"""
 
 import ast
 import json
@@ -36,16 +40,16 @@ _CALL_ROLES = ("function_call", "tool_call")
 
 
 class Conversation(NamedTuple):
-    """In the shape that chat templates expect, which is OpenAI's with the arguments parsed."""
+    """A conversation in OpenAI's shape, with the arguments of tool calls parsed."""
 
     messages: list[Message]
     #: For each message, whether it is an answer to train on.
-    scored: list[bool]
+    loss_mask: list[bool]
     tools: list[dict[str, Any]]
     place: str = "The conversation"
 
     def texts(self) -> Iterator[str]:
-        """All that it says, with nothing that depends on its form or on a template."""
+        """Yield all that it says, with nothing that depends on its form or on a template."""
         yield from (json.dumps(tool, ensure_ascii=False, sort_keys=True) for tool in self.tools)
         for message in self.messages:
             yield message["role"]
@@ -55,15 +59,15 @@ class Conversation(NamedTuple):
 
 
 class BadRecord(ValueError):
-    """Says what is wrong, for a caller that knows where."""
+    """A fault in a record, for a caller that knows the record's place."""
 
 
 def conversation_of(
     turns: Any, tools: Any = None, place: str = "The conversation", unscored: Any = ()
 ) -> Conversation:
-    """`unscored` are turns that come first, and whose answers are only context."""
+    """Build a conversation. The `unscored` turns come first, and are only context."""
     messages: list[Message] = []
-    scored: list[bool] = []
+    loss_mask: list[bool] = []
     offered = [tools]
     try:
         context = list(turn_list(unscored))
@@ -76,26 +80,26 @@ def conversation_of(
                     if (
                         role_name(turn) in _CALL_ROLES
                         and follows_answer
-                        and scored[-1] == is_scored
+                        and loss_mask[-1] == is_scored
                     ):
                         # Apart, a model would learn to stop before it makes the call.
                         calls = messages[-1].setdefault("tool_calls", [])
                         calls += message.get("tool_calls", ())
                     else:
                         messages.append(message)
-                        scored.append(is_scored)
+                        loss_mask.append(is_scored)
             except BadRecord as error:
                 raise BadRecord(f"message {number} {error}") from None
             offered.append(turn.get("tools") or turn.get("functions"))
         if len(messages) > MOST_MESSAGES:
             raise BadRecord(f"it has {len(messages):,} messages, above {MOST_MESSAGES:,}")
-        return Conversation(messages, scored, [t for one in offered for t in _tools(one)], place)
+        return Conversation(messages, loss_mask, [t for one in offered for t in _tools(one)], place)
     except BadRecord as error:
         raise UserError(f"{place}: {error}.") from None
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A table's cell may hold a list as JSON, or as Python prints one."""
+    """Parse a cell that holds a list as JSON, or as Python prints one."""
     if not isinstance(value, str):
         return value
     if not value.strip():
@@ -110,14 +114,14 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def is_turn_list(value: Any) -> bool:
-    """Whether a value is a conversation rather than text or token ids."""
+    """Say whether a value is a conversation rather than text or token ids."""
     if isinstance(value, dict):
         return "role" in value or "from" in value
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def holds_turns(value: Any) -> bool:
-    """As `is_turn_list`, for a cell in which they may be spelt out."""
+    """Say whether a cell is a list of turns, or the text of one."""
     if isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*["']""", value):
         with suppress(BadRecord):
             value = parsed(value, "")
@@ -126,7 +130,7 @@ def holds_turns(value: Any) -> bool:
 
 
 def holds_known_turns(value: Any) -> bool:
-    """For a cell that may as well be a text which happens to be JSON, as `{"from": "Oslo"}` is."""
+    """Say whether a cell holds turns of known roles, unlike the text `{"from": "Oslo"}`."""
     if not (isinstance(value, str) and holds_turns(value)):
         return is_turn_list(value)
     keys = {*_CONTENT, "tool_calls", "function_call"}
@@ -136,6 +140,7 @@ def holds_known_turns(value: Any) -> bool:
 
 
 def turn_list(value: Any) -> Iterator[Message]:
+    """Yield the turns of a cell, in any published layout."""
     turns = parsed(value, "the list of messages")
     if isinstance(turns, dict) and isinstance(first_filled(turns, "role", "from"), str):
         turns = [turns]
@@ -184,7 +189,7 @@ def role_of(turn: Message) -> str | None:
 
 
 def _unpacked(turn: Message) -> Iterator[Message]:
-    """Anthropic's layout, for one, has reasoning, calls and results among a turn's parts."""
+    """Lift reasoning, calls and results out of a turn's parts, where Anthropic has them."""
     if not isinstance(parts := turn.get("content"), list) or role_of(turn) == "tool":
         yield turn
         return
@@ -240,7 +245,7 @@ def _message(turn: Message) -> Message | None:
 
 
 def _is_text(result: Any) -> bool:
-    """A tool may give any JSON, which is not to be taken for a list of parts."""
+    """Say whether a tool's result is text, rather than JSON that looks like a list of parts."""
     if isinstance(result, list) and result:
         kinds = (*_TEXT_PARTS, "image", "image_url", "input_image")
         return all(isinstance(part, dict) and part.get("type") in kinds for part in result)
@@ -304,7 +309,7 @@ def _items(value: Any, what: str) -> list[Any]:
 
 
 def without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
-    """Arrow gives each object the keys of all the others in its column, with null for a value."""
+    """Drop null values, which Arrow gives each object for the keys of all the others."""
     if isinstance(value, list):
         return [without_nulls(item, kept) for item in value]
     if isinstance(value, dict):
@@ -317,7 +322,7 @@ def is_empty(value: Any) -> bool:
 
 
 def first_filled(mapping: Message, *keys: str) -> Any:
-    """A writer may fill the keys that it has no use for with an empty text, rather than null."""
+    """Return the first value among `keys` that is not empty, or else the first that is set."""
     return min((mapping[k] for k in keys if mapping.get(k) is not None), key=is_empty, default=None)
 
 

@@ -61,7 +61,7 @@ def _json_lines(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
 
 
 def _json(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
-    """An array of records, or records one after another, in a file of any size."""
+    """Stream an array of records, or records one after another, each with its line."""
     with file.open_text(source.encoding) as text:
         buffer, at, line, place, has_more = "", 0, 1, "start", True
         while place != "end":
@@ -144,7 +144,7 @@ def _csv(file: DataFile, source: Source, columns_class: type[Columns]) -> Record
 def _csv_rows(
     text: Iterable[str], mark: str, header: list[str], file: DataFile
 ) -> Iterator[tuple[list[str], int]]:
-    """Each row, and how many lines it takes. No file says whether its writer quoted fields."""
+    """Yield each row with its number of lines, and refuse quotes that read in two ways."""
     if file.format == "tsv":
         yield from ((line.removesuffix("\n").split("\t"), 1) for line in text)
         return
@@ -174,7 +174,7 @@ def _csv_rows(
 
 
 def _cell(name: str, cell: str, columns: Columns) -> Any:
-    """Text as it stands, and a list of numbers from its JSON."""
+    """Read a CSV cell: text as it stands, and a list of numbers from its JSON."""
     if not columns.ids.strip().casefold().endswith("input_ids"):
         return cell
     if name == columns.ids or (name != columns.content and cell.lstrip().startswith("[")):

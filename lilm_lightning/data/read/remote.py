@@ -121,7 +121,7 @@ def _outage(error: Exception) -> tuple[str | None, bool]:
 
 
 def filesystem(url: str) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path in it."""
+    """Return the fsspec file system of a URL, and the path in it."""
     import fsspec
 
     options = {}
@@ -141,6 +141,8 @@ def open_url(url: str, wait: bool = True) -> io.BufferedReader:
 
 
 class _Download(io.RawIOBase):
+    """A file of fsspec's that is opened again, at the same byte, after any failure."""
+
     def __init__(self, url: str, wait: bool) -> None:
         self._url, self._wait = url, wait
         self._file: Any = None

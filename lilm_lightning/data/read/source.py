@@ -1,4 +1,4 @@
-"""A source of text or tokens, as the user describes it."""
+"""Describe and check a source: one entry of `data.train`, `data.val` or `data.test`."""
 
 import dataclasses
 import io
@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from lilm_lightning.errors import UserError
@@ -66,15 +67,22 @@ class Source:
         return str(redact(self.path))
 
     @property
+    def is_local(self) -> bool:
+        """Whether it can be read without the network."""
+        # A Hub name is `owner/name`, where there is no folder `owner`.
+        first, *rest = Path(self.path).expanduser().parts or ["."]
+        return "://" not in self.path and (len(rest) != 1 or Path(first).exists())
+
+    @property
     def separator_text(self) -> str | None:
-        """The separator with its escapes read, which a shell or single quotes leave as typed."""
+        """The separator with its escapes read, since a shell or single quotes leave them."""
         return self.separator and _ESCAPE.sub(
             lambda escape: escape[0].encode().decode("unicode_escape"), self.separator
         )
 
 
 def without_query(path: str) -> str:
-    """The part of a URL that names a file. Outside the web, a lone ? is part of a name."""
+    """Strip a URL's query and fragment. Outside the web, a lone ? is part of a name."""
     return re.sub(r"^(https?://[^?#]*|\w+://[^?]*(?=\?.*=))[?#].*", r"\1", path)
 
 
@@ -117,6 +125,7 @@ def _checked(entry: Any, split: str) -> Source:
 
 
 def _fault(source: Source, split: str) -> str | None:
+    """Say what is wrong with a source's options, or return None."""
     if source.name is not None and not _NAME.fullmatch(source.name):
         return "name may hold only A-Z, a-z, 0-9, '_', '-' and '.', and may not start with a dot"
     if source.weight is not None and split != "train":

@@ -1,4 +1,4 @@
-"""Encoding with the `tokenizers` library so that text stays text."""
+"""Encode with the `tokenizers` library so that no text becomes a control token."""
 
 import json
 from array import array
@@ -28,7 +28,7 @@ def encode_with(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[Ids
 
 
 def without_control_tokens(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A copy that is deterministic, and that spells out the text of a special token."""
+    """Make a tokenizer deterministic, and have it spell out the text of a special token."""
     if isinstance(tokenizer.model, tokenizers.models.BPE):
         tokenizer.model.dropout = None
     else:

@@ -1,4 +1,4 @@
-"""Tokens that another trainer prepared, read in place: nanoGPT, llm.c, Megatron and NumPy."""
+"""Read in place the tokens that another trainer prepared: nanoGPT, llm.c, Megatron and NumPy."""
 
 import math
 import struct
@@ -32,7 +32,7 @@ _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 def describe_binary(
     files: list[DataFile], source: Source, tokenizer: Tokenizer, stem: str
 ) -> dict[str, Any]:
-    """The record of a corpus of token files. Its index is saved in the cache as `stem`.index."""
+    """Make the cache record of a corpus of token files, and save its index as `stem`.index."""
     kept: list[TokenFile] = []
     room = source.max_tokens or math.inf
     for file in files:
@@ -61,7 +61,7 @@ def describe_binary(
 
 
 def _documents(stream: TokenStream, eot_id: int) -> Index:
-    """A document starts at an end-of-text token that is followed by something else."""
+    """Index the documents. Each starts at an end-of-text token that something else follows."""
     found, seen, last = [np.array([0, len(stream)])], 0, False
     for block in stream.blocks(0, len(stream)):
         is_eot = np.concatenate([[last], block == eot_id])
@@ -81,7 +81,7 @@ def copy_in_cache(file: DataFile) -> Path:
 
 
 def _on_disk(file: DataFile) -> Path:
-    """The file itself, or a copy in the cache if it is remote or compressed."""
+    """Return the file's path, or that of a copy in the cache if it is remote or compressed."""
     if file.is_plain:
         return Path(file.path)
     copy = copy_in_cache(file)
@@ -97,7 +97,7 @@ def _on_disk(file: DataFile) -> Path:
 
 
 def _exists(url: str) -> bool:
-    """A server's outage is not taken for a No."""
+    """Say whether a file exists. A server's outage is not taken for a No."""
     system, path = filesystem(url)
     try:
         return bool(retry(lambda: system.info(path), url))
@@ -122,6 +122,7 @@ def _blocks(file: DataFile) -> Iterator[bytes]:
 
 
 def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) -> TokenFile:
+    """Find the type, the header's size and the number of tokens of a token file."""
     try:
         with path.open("rb") as stream:
             head = stream.read(_LLMC_HEADER_BYTES)

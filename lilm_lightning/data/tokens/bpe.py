@@ -18,7 +18,7 @@ from lilm_lightning.data.tokens.chunks import (
 )
 from lilm_lightning.data.tokens.corpus import Held, Index
 from lilm_lightning.data.tokens.preparation import token_files
-from lilm_lightning.data.tokens.shard_writer import runs, source_key
+from lilm_lightning.data.tokens.shard_writer import batched_by_size, source_key
 from lilm_lightning.data.tokens.tokenizer import (
     EOT_TOKEN,
     ByteTokenizer,
@@ -41,6 +41,7 @@ class HoldOut(Protocol):
 
 
 def train_bpe(size: int, sources: list[Source], hold_out: HoldOut | None) -> Tokenizer:
+    """Train a BPE of `size` tokens on the start of each source, unless it is cached."""
     if not sources:
         raise UserError(f"data.tokenizer: bpe:{size} is trained on data.train, which is not set.")
     readers = [Reader(source, "train") for source in sources]
@@ -94,15 +95,17 @@ def _text_only(files: list[DataFile], reader: Reader) -> Iterator[Chunk]:
 
 
 def _survey(files: list[DataFile], reader: Reader) -> _Survey:
-    """The set fills as the index is read."""
+    """Index a source's text for the hold-out. The set of prompts fills as the index is read."""
     prompts = set[int]()
 
     def row(chunk: Chunk) -> tuple[int, int, int, int]:
-        if isinstance(chunk.content, Conversation) and not any(chunk.content.scored):
+        if isinstance(chunk.content, Conversation) and not any(chunk.content.loss_mask):
             prompts.add(chunk.document)
         return 0, chunk.size, chunk.offset, chunk.document
 
-    parts = runs(_text_only(files, reader), min(1 << 24, reader.source.max_tokens or sys.maxsize))
+    parts = batched_by_size(
+        _text_only(files, reader), min(1 << 24, reader.source.max_tokens or sys.maxsize)
+    )
     indexes = (np.array(list(map(row, run))) for run in parts)
     return (
         indexes,
@@ -112,6 +115,7 @@ def _survey(files: list[DataFile], reader: Reader) -> _Survey:
 
 
 def _sample(files: list[DataFile], reader: Reader, held: Held, share: int) -> Iterator[str]:
+    """Yield up to `share` bytes of a source's text, without what is held out."""
     room = min(share, reader.source.max_tokens or share)
     for content, size, offset, document, *_ in _text_only(files, reader):
         room -= not offset

@@ -1,4 +1,4 @@
-"""A conversation's token ids, and which of them are its answers.
+"""Encode a conversation into token ids, and a loss mask that covers its answers.
 
 No text is searched for. An answer starts where the prompt for it ends, and runs to the next stop
 token, which a message cannot forge.
@@ -25,7 +25,7 @@ _FIX = "Set data.chat_template to one that does, such as chatml, or change the r
 
 
 class _Tokenizer(Protocol):
-    """Not the class itself, which a served model has to do without."""
+    """What is needed of `Tokenizer`, which a served model has to do without."""
 
     chat: ChatTemplate | None
 
@@ -40,7 +40,7 @@ def encoder_of(tokenizer: _Tokenizer) -> "ChatEncoder":
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """How far two sequences of one type agree from their start."""
+    """Count how far two sequences of one type agree from their start."""
     lengths = range(1, min(len(one), len(other)) + 1)
     return bisect_right(lengths, False, key=lambda length: one[:length] != other[:length])
 
@@ -73,7 +73,7 @@ class ChatEncoder:
         return lead if lead.isspace() else ""
 
     def prompt(self, messages: Any, tools: Any = None, begun: str = "") -> list[int]:
-        """The ids after which a model writes an answer, or the rest of one that is `begun`."""
+        """Return the ids after which a model writes an answer, or the rest of one `begun`."""
         conversation = conversation_of(messages, tools)
         if not conversation.messages:
             raise UserError("The conversation has no messages.")
@@ -85,7 +85,7 @@ class ChatEncoder:
         return list(self._encode([text])[0][0].tolist())
 
     def encode(self, conversation: Conversation) -> tuple[Ids, NDArray[np.bool_]]:
-        """The ids, and for each whether it is in an answer or is the token that ends one."""
+        """Return the ids, and a loss mask of the answers and the tokens that end them."""
         try:
             return self._masked(conversation)
         except TemplateFault as error:
@@ -101,7 +101,7 @@ class ChatEncoder:
         ends = [match.end() for match in controls]
         stops = [n for n, match in enumerate(controls) if match[0] in self._template.stop_tokens]
         answers, heads, done = [], [], 0
-        for number in np.flatnonzero(conversation.scored).tolist():
+        for number in np.flatnonzero(conversation.loss_mask).tolist():
             start = self._answer_start(turns, tools, number, text)
             passed = bisect_right(ends, start)
             later = stops[bisect_right(stops, passed - 1) :]
@@ -114,13 +114,13 @@ class ChatEncoder:
             begin = controls[passed - 1].start() if passed else 0
             heads.append(text[begin : min(start, controls[passed].start())])
         (ids, places), *encoded = self._encode([text, *heads])
-        scored = np.zeros(len(ids), bool)
+        loss_mask = np.zeros(len(ids), bool)
         for (passed, stop), (head, _) in zip(answers, encoded, strict=True):
             begin = places[passed - 1] if passed else 0
             # A token that joins the end of the header to the start of the answer is scored.
             shared = shared_length(head.tolist(), ids[begin : begin + len(head)].tolist())
-            scored[max(1, begin + shared) : places[stop] + 1] = True
-        return ids, scored
+            loss_mask[max(1, begin + shared) : places[stop] + 1] = True
+        return ids, loss_mask
 
     def _answer_start(self, turns: list[Message], tools: Any, number: int, text: str) -> int:
         render = self._template.render
@@ -139,7 +139,7 @@ class ChatEncoder:
         return len(header if prompt.endswith(" ") else header.rstrip(" "))
 
     def _encode(self, texts: Sequence[str]) -> list[tuple[Ids, list[int]]]:
-        """The ids of rendered texts, each with the places of its control tokens."""
+        """Return the ids of rendered texts, each with the places of its control tokens."""
         aliased = (self._control.sub(lambda m: self._aliases[m[0]], text) for text in texts)
         encoded = encode_with(self._backend, [text.replace(self._break, "") for text in aliased])
         results = []
@@ -164,7 +164,7 @@ class ChatEncoder:
         return message | {"content": f"<think>\n{reasoning}\n</think>\n\n{message['content']}"}
 
     def _escaped(self, value: Any) -> Any:
-        """With a break inside each control token, and inside the start of one at a text's end."""
+        """Put a break inside each control token, and inside the start of one at a text's end."""
         if isinstance(value, list):
             return [self._escaped(item) for item in value]
         if isinstance(value, dict):
@@ -180,7 +180,7 @@ class ChatEncoder:
         return value
 
     def _require_shown(self, turns: list[Message], tools: list[Message]) -> None:
-        """Templates pass over what they do not know, so try one of this shape with marked parts."""
+        """Refuse a template that drops part of a conversation, by trying one with marked parts."""
         parts = ((t["role"], bool(t["content"]), len(t.get("tool_calls", ()))) for t in turns)
         if (shape := (len(tools), *parts)) in self._shown:
             return
@@ -218,7 +218,7 @@ class ChatEncoder:
 
 
 def _require_whole(turns: list[Message], number: int, span: str) -> None:
-    """The scored text must hold the answer. Only earlier turns may lose their reasoning."""
+    """Require the scored text to hold the answer. Only earlier turns may lose their reasoning."""
     turn, is_last = turns[number], number == len(turns) - 1
     thought, _, said = turn["content"].rpartition("</think>")
     parts = [said, *(call["function"]["name"] for call in turn.get("tool_calls", ()))]
@@ -233,7 +233,7 @@ def _require_whole(turns: list[Message], number: int, span: str) -> None:
 def _with_aliases(
     tokenizer_json: str, aliases: dict[str, str]
 ) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-    """A tokenizer that knows control tokens by their aliases only, and the real id of each.
+    """Make a tokenizer that knows control tokens only by their aliases, with each real id.
 
     Encoding the text between them piece by piece would give other ids, because many tokenizers
     treat the start of a text specially.

@@ -25,7 +25,7 @@ _ANSWER = "AnswerOfTheProbe"
 def for_chat(
     tokenizer: Tokenizer, setting: str | None = None, stop_ids: Iterable[int] = ()
 ) -> Tokenizer:
-    """The tokenizer with a template, and with any control tokens that it lacked at its end.
+    """Return the tokenizer with a chat template, and with the control tokens that it lacked.
 
     Without a setting it keeps the template that it has, or takes the one that it was published
     with, or else ChatML. `stop_ids` end an answer besides those that the template shows.
@@ -96,7 +96,7 @@ def _may_be_on_hub(name: str) -> bool:
 
 
 def _probes(template: ChatTemplate) -> Iterator[str]:
-    """Small conversations that between them bring out all that a template writes."""
+    """Render small conversations that between them bring out all that a template writes."""
     question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}
     plain = template.render([question, answer])
     if _ANSWER not in plain:
@@ -114,11 +114,11 @@ def _probes(template: ChatTemplate) -> Iterator[str]:
     for turns, tools in cases:
         probe = conversation_of(turns, tools)
         with suppress(TemplateFault):  # what it cannot do is refused if the data asks for it
-            yield template.render(probe.messages, probe.tools, not probe.scored[-1])
+            yield template.render(probe.messages, probe.tools, not probe.loss_mask[-1])
 
 
 def _ends_of_answers(probes: list[str], control: list[str]) -> Iterator[str]:
-    """The tokens that end the probes' answers and tool calls."""
+    """Yield the tokens that end the probes' answers and tool calls."""
     pattern = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "(?!)")
     found = [pattern.findall(text.partition(_ANSWER)[2]) for text in probes]
     if not found[0]:

@@ -121,13 +121,13 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML and sorts the keys."""
+    """Write JSON as transformers does. Jinja's own filter escapes HTML and sorts the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 @cache
 def _compiled(source: str) -> Template:
-    """With the settings and the helpers that transformers gives a template."""
+    """Compile a template with the settings and the helpers that transformers gives it."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
     )

@@ -1,4 +1,8 @@
-"""Documents as a stream of small chunks, so that memory does not follow their size."""
+"""Read documents as a stream of small chunks, so that memory does not follow their size.
+
+A long text is cut at places that depend on the text and the tokenizer alone, and never on how it
+arrives. Blank documents are skipped.
+"""
 
 import re
 from collections.abc import Generator, Iterable, Iterator, Sized
@@ -45,7 +49,7 @@ class Chunk(NamedTuple):
     #: A hash of the document's first chunk, which copies of a document share.
     document: int
     #: For labelled ids, whether each is a target.
-    scored: NDArray[np.bool_] | None = None
+    loss_mask: NDArray[np.bool_] | None = None
     #: The end of the text before it in its document.
     context: str = ""
 
@@ -146,7 +150,7 @@ class Reader:
 
 
 def _record_chunks(record: Record, separator: str | None, tokenizer: Tokenizer) -> Iterator[Chunk]:
-    place, value, scored = record
+    place, value, loss_mask = record
     try:
         if isinstance(value, str):
             yield from _split([value], separator, tokenizer)
@@ -155,7 +159,7 @@ def _record_chunks(record: Record, separator: str | None, tokenizer: Tokenizer) 
                 said = "\0".join(value.texts()).encode()
                 yield Chunk(value, len(said), 0, xxh3_64_intdigest(said) >> 1)
         elif value is not None and value != []:
-            yield from _id_chunks(value, scored, tokenizer, place)
+            yield from _id_chunks(value, loss_mask, tokenizer, place)
     except UnicodeEncodeError as error:
         raise UserError(
             f"{place}: {error.object[error.start]!a} is half of a "
@@ -171,19 +175,19 @@ def _separator(file: DataFile, source: Source) -> str | None:
 
 
 def _without_idle_labels(records: Iterator[Record]) -> Iterator[Record]:
-    """Packed text often has labels that only copy its ids, and is then the same as without them."""
+    """Drop labels that only copy the ids, as those of packed text often do."""
 
     def hides(record: Record) -> bool:
-        return record.scored is not None and not all(record.scored)
+        return record.loss_mask is not None and not all(record.loss_mask)
 
     labelled = False
     for record in records:
-        if record.scored is None or labelled:
+        if record.loss_mask is None or labelled:
             yield record
             continue
         ahead = [record, *islice(records, _ROWS_AHEAD)]
         labelled = any(map(hides, ahead))
-        yield from ahead if labelled else (row._replace(scored=None) for row in ahead)
+        yield from ahead if labelled else (row._replace(loss_mask=None) for row in ahead)
 
 
 def _text_blocks(file: DataFile, source: Source) -> Iterator[str]:
@@ -207,7 +211,7 @@ def _split(blocks: Iterable[str], separator: str | None, tokenizer: Tokenizer) -
 
 
 def _numbered_parts(blocks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
-    """Stretches of text between separators, each with the number of its document."""
+    """Yield the stretches of text between separators, each with the number of its document."""
     number, rest = 0, ""
     for block in blocks:
         *ended, rest = (rest + block).split(separator)
@@ -252,7 +256,7 @@ def _document(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Chunk]:
 
 
 def _cut(blocks: Iterable[str]) -> Iterator[str]:
-    """Cut at places that depend on the text alone, not on how it arrives."""
+    """Cut text at places that depend on the text alone, not on how it arrives."""
     text = ""
     for block in blocks:
         text += block
@@ -268,7 +272,7 @@ def _cut(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _id_chunks(
-    value: Any, scored: list[bool] | None, tokenizer: Tokenizer, place: str
+    value: Any, loss_mask: list[bool] | None, tokenizer: Tokenizer, place: str
 ) -> Iterator[Chunk]:
     if not isinstance(value, list) or set(map(type, value)) != {int}:
         raise UserError(
@@ -280,13 +284,13 @@ def _id_chunks(
     # The stream puts its own end-of-text before a document.
     start = int(ids[0] == tokenizer.eot_id)
     body = ids[start : len(ids) - int(ids[-1] == tokenizer.eot_id)]
-    if len(body) and scored is None:
+    if len(body) and loss_mask is None:
         yield Chunk(body, len(body) + 1, 0, hash_ids(body))
-    elif len(body) and scored:
+    elif len(body) and loss_mask:
         # A labelled end-of-text stays in its row, and so is a target whatever row comes next.
-        stop = len(ids) if scored[-1] else start + len(body)
+        stop = len(ids) if loss_mask[-1] else start + len(body)
         # A row leaves out the stream's end-of-text before a prompt, so the prompt keeps its own.
-        if start and not scored[start]:
-            start, scored = 0, [False, *scored[1:]]
-        mask = np.array(scored[start:stop])
+        if start and not loss_mask[start]:
+            start, loss_mask = 0, [False, *loss_mask[1:]]
+        mask = np.array(loss_mask[start:stop])
         yield Chunk(ids[start:stop], len(mask) + 1, 0, hash_ids(body), mask)

@@ -1,4 +1,8 @@
-"""The text of tokens that a model writes one by one."""
+"""Decode the tokens that a model writes one by one.
+
+`tokenizers.decoders.DecodeStream` would not do: with byte fallback it raises an error at a stray
+byte, which a small model often writes.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,7 +14,7 @@ _MOST_PENDING = 32
 
 
 class _Tokenizer(Protocol):
-    """Not the class itself, which a served model has to do without."""
+    """What is needed of `Tokenizer`, which a served model has to do without."""
 
     @property
     def stop_ids(self) -> Sequence[int]: ...

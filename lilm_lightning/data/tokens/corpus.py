@@ -52,7 +52,7 @@ class TokenFile(NamedTuple):
         return whole and (not self.has_mask or self.mask.is_whole())
 
     def read(self, start: int, count: int) -> Ids:
-        """Opens the file for a moment, so that thousands of shards need no more descriptors."""
+        """Read ids. The file is open only for a moment, since a corpus may have thousands."""
         ids = np.empty(count, self.dtype)
         try:
             with Path(self.path).open("rb") as file:
@@ -83,7 +83,7 @@ def check_ids(ids: Ids, vocab_size: int, place: str, first_position: int = 0) ->
 
 
 def overlaps(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """The parts of [start, stop) in the intervals between `edges`, as (interval, offset, size)."""
+    """Yield the parts of [start, stop) between `edges`, as (interval, offset, size)."""
     while start < stop:
         index = bisect_right(edges, start) - 1
         count = min(stop, edges[index + 1]) - start
@@ -92,7 +92,7 @@ def overlaps(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int,
 
 
 class TokenStream:
-    """Files end to end. Every read is checked, so no id outside the vocabulary gets past."""
+    """Token files, read end to end."""
 
     def __init__(
         self, files: Sequence[TokenFile], vocab_size: int, expected: str = "", sampled: bool = False
@@ -110,8 +110,8 @@ class TokenStream:
     def read(self, start: int, stop: int) -> Ids:
         return np.concatenate(list(self.blocks(start, stop)), dtype=np.int64)
 
-    def scored(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """Whether each token is a target."""
+    def loss_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Return whether each token is a target."""
         mask, at = np.ones(stop - start, bool), 0
         for index, offset, count in overlaps(self._edges, start, stop):
             if self.files[index].has_mask:
@@ -131,7 +131,7 @@ class TokenStream:
                 yield ids
 
     def _require_same_tokens(self, changed: TokenFile) -> None:
-        """`touch` and `chmod` move a stamp too, and are no reason to end a run."""
+        """Refuse a file whose tokens have changed. `touch` and `chmod` move only its stamp."""
         files = [file._replace(stamp=file.current_stamp()) for file in self.files]
         # A sample can miss an edit, so there the size and the modification time must also hold.
         was_written = any(
@@ -150,7 +150,7 @@ class TokenStream:
         )
 
     def fingerprint(self, ranges: Sequence[tuple[int, int]] | None = None) -> str:
-        """A hash of the ids (or of those in `ranges`) and their labels, however they are stored."""
+        """Hash the ids (or those in `ranges`) and their loss mask."""
         if self._sampled and not ranges:
             starts = [(len(self) - _SAMPLE_TOKENS) * n // (_SAMPLES - 1) for n in range(_SAMPLES)]
             ranges = [(start, start + _SAMPLE_TOKENS) for start in starts]
@@ -161,7 +161,7 @@ class TokenStream:
                     state.update(block.astype("<u4").data)
                     progress.update(len(block))
         for start in range(0, len(self) if self.has_labels else 0, _BLOCK_TOKENS):
-            state.update(self.scored(start, min(len(self), start + _BLOCK_TOKENS)).tobytes())
+            state.update(self.loss_mask(start, min(len(self), start + _BLOCK_TOKENS)).tobytes())
         return state.hexdigest()
 
 
@@ -171,7 +171,7 @@ def save_index(path: Path, index: Index) -> None:
 
 
 def has_rows(path: Path, rows: int) -> bool:
-    """Whether the index at `path` is there, and not cut short."""
+    """Say whether the index at `path` is there, and not cut short."""
     return path.is_file() and path.stat().st_size == rows * 32
 
 
@@ -180,7 +180,7 @@ def load_index(path: Path) -> Index:
 
 
 def sizes_before(ids: Ids, size: int, tokenizer: Tokenizer) -> NDArray[np.int64]:
-    """The bytes of a chunk that precede each of its tokens, and its end.
+    """Count the bytes of a chunk that precede each of its tokens, and its end.
 
     The tokens' own lengths are scaled to the chunk's true size. That changes nothing unless the
     tokenizer normalises or drops text, and then the total is still exact.
@@ -214,7 +214,7 @@ class Corpus:
         self.stream = TokenStream(
             files, tokenizer.vocab_size, self.fingerprint, self.documents is None
         )
-        #: Whether only some tokens are targets. `stream.scored` tells which.
+        #: Whether only some tokens are targets. `stream.loss_mask` tells which.
         self.has_labels = self.stream.has_labels
         #: Whether it was read as messages. Sizes are then their bytes, whatever the tokenizer.
         self.is_templated: bool = record.get("is_templated", False)
@@ -241,7 +241,7 @@ class Corpus:
         return (load_index(path) for path, _ in self._indexes)
 
     def bytes_before(self, position: int) -> int:
-        """The UTF-8 length of the text that the first `position` tokens stand for."""
+        """Return the UTF-8 length of the text that the first `position` tokens stand for."""
         if position >= len(self.stream):
             return self.size
         number = bisect_right(self._token_edges, position) - 1

@@ -60,9 +60,9 @@ class _ReaderV2(Reader):
         self, files: Iterable[DataFile], tokenizer: Tokenizer
     ) -> Generator[Chunk, None, None]:
         for chunk in super().chunks(files, tokenizer):
-            ids, mask = chunk.content, chunk.scored
+            ids, mask = chunk.content, chunk.loss_mask
             if mask is not None and ids[0] == tokenizer.eot_id and not mask[0]:
-                chunk = chunk._replace(content=ids[1:], size=chunk.size - 1, scored=mask[1:])
+                chunk = chunk._replace(content=ids[1:], size=chunk.size - 1, loss_mask=mask[1:])
             yield chunk
 
 

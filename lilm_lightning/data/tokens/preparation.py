@@ -93,7 +93,7 @@ def holds_conversations(source: Source, role: str, reader_class: type[Reader] = 
 
 
 def token_files(files: list[DataFile]) -> list[DataFile]:
-    """The flat files of token ids, if that is what the source consists of."""
+    """Return the flat files of token ids, if that is what the source consists of."""
     indexed = {file.path[:-4] for file in files if suffixes(file.path)[0] == ".idx"}
     files = [file for file in files if suffixes(file.path)[0] != ".idx"]
     # An empty file holds nothing, unless its index says that it should.
@@ -210,7 +210,7 @@ def _from_url(name: str, reader: Reader, tokenizer: Tokenizer, expected: str | N
 
 
 def _require_unchanged(writer: ShardWriter) -> None:
-    """A file that was written to while it was read gave some of the old and some of the new."""
+    """Discard the shards of any file that was written to while it was read, and refuse it."""
     now = set(writer.reader.files())
     changed = [file for task in writer.tasks for file in task if file not in now]
     for task in writer.tasks:

@@ -34,6 +34,7 @@ _AFTER_THE_END = re.compile(r"(?<=[%#}]\})\s+\Z|(?<!\n)\n\Z")
 
 
 def load_pretrained(name: str) -> Tokenizer:
+    """Load the tokenizer that `data.tokenizer` names."""
     if "://" in name:
         raise UserError(f"data.tokenizer cannot be a URL: {name}\n{_CHOICES}")
     path = Path(name).expanduser()
@@ -57,7 +58,7 @@ def load_pretrained(name: str) -> Tokenizer:
 def _with_template(
     state: dict[str, Any], record: Path, repo: str, revision: str | None
 ) -> dict[str, Any]:
-    """Earlier releases kept the tokenizer without its chat template."""
+    """Add the chat template to a cached tokenizer that was downloaded without one."""
     try:
         with quiet_hub():
             path = _fetch(repo, state.get("commit", revision))
@@ -104,7 +105,7 @@ def _from_file(path: Path) -> Tokenizer:
 
 
 def template_beside(config_path: Path) -> ChatTemplate | None:
-    """The chat template in a tokenizer_config.json, or in the file that goes with it."""
+    """Read the chat template in a tokenizer_config.json, or in the file that goes with it."""
     try:
         config = dict(json.loads(config_path.read_bytes())) if config_path.is_file() else {}
         return _template_in(config, config_path.with_name(_TEMPLATE))
@@ -140,6 +141,7 @@ def _eot_token(spec: dict[str, Any], config: dict[str, Any]) -> str:
 
 
 def template_source(path: Path) -> str:
+    """Read a chat template's file, without what an editor has added to it."""
     content = path.read_bytes()
     try:
         text = content.decode(
@@ -154,7 +156,7 @@ def template_source(path: Path) -> str:
 
 @cache
 def _warn_of_unseen_spaces(path: Path, source: str) -> None:
-    """They stay, as they do in transformers, since a model may have learned them."""
+    """Warn of a space at a line's end. It stays, since a model may have learned it."""
     with suppress(TemplateSyntaxError):  # which is reported when it is rendered
         for line, kind, text in Environment(trim_blocks=True, lstrip_blocks=True).lex(source):
             if kind == "data" and (found := re.search(r"[ \t]\n", text)):

@@ -67,13 +67,13 @@ class _Encoded(NamedTuple):
     ids: Ids
     rows: Index
     kinds: set[str]
-    scored: NDArray[np.bool_]
+    loss_mask: NDArray[np.bool_]
     lost_bytes: int
     is_altered: bool
 
 
 def source_key(files: list[DataFile], reader: Reader, tokenizer: Tokenizer) -> str:
-    """Changes with anything that could change the tokens of these files."""
+    """Hash everything that could change the tokens of these files."""
     source = reader.source
     options = source.column, source.encoding, source.separator_text, source.max_tokens, source.dtype
     stamps = [(file.identity, file.format, file.stamp) for file in files]
@@ -84,8 +84,8 @@ def source_key(files: list[DataFile], reader: Reader, tokenizer: Tokenizer) -> s
     return token_cache.digest(SHARD_BYTES, tokenizer.text_fingerprint, options, stamps, *later)
 
 
-def runs(chunks: Iterable[Chunk], most: int) -> Iterator[Iterator[Chunk]]:
-    """Consecutive chunks, about `most` in size at a time."""
+def batched_by_size(chunks: Iterable[Chunk], most: int) -> Iterator[Iterator[Chunk]]:
+    """Group consecutive chunks into batches of about `most` in size."""
     number = filled = 0
 
     def run_of(chunk: Chunk) -> int:
@@ -210,7 +210,7 @@ class ShardWriter:
     def _shard_contents(
         self, task: list[DataFile]
     ) -> Generator[tuple[str, Iterator[Chunk]], None, None]:
-        """Each shard's name and content. The files are read only as far as content is asked for."""
+        """Yield each shard's name and chunks. Files are read only as far as is asked for."""
         folder = self.folder(task)
         end = self.root / folder / "count.json"
         total, finished = token_cache.read_record(end), 0
@@ -221,7 +221,7 @@ class ShardWriter:
             return
         total = 0
         with closing(self.reader.chunks(task, self.tokenizer)) as chunks:
-            for total, run in enumerate(runs(chunks, SHARD_BYTES), 1):
+            for total, run in enumerate(batched_by_size(chunks, SHARD_BYTES), 1):
                 if total > finished:
                     yield f"{folder}/{total - 1}", run
         token_cache.cached(end, lambda: total, lambda recorded: recorded == total)
@@ -253,7 +253,7 @@ class ShardWriter:
                 for batch in self._encoded(chunks, min(_BATCH_BYTES, room)):
                     file.write(batch.ids.data)
                     rows.append(batch.rows)
-                    masks.append(batch.scored)
+                    masks.append(batch.loss_mask)
                     kinds |= batch.kinds
                     lost += batch.lost_bytes
                     is_altered |= batch.is_altered
@@ -273,7 +273,7 @@ class ShardWriter:
     def _encoded(self, chunks: Iterator[Chunk], size: int) -> Iterator[_Encoded]:
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
             pending: deque[Future[_Encoded]] = deque()
-            for batch in runs(chunks, size):
+            for batch in batched_by_size(chunks, size):
                 pending.append(pool.submit(_encode, list(batch), self.tokenizer))
                 if len(pending) >= _BATCHES_IN_FLIGHT:
                     yield pending.popleft().result()
@@ -281,6 +281,7 @@ class ShardWriter:
                 yield pending.popleft().result()
 
     def _shortened(self, shard: Shard, excess: int, path: Path) -> Shard:
+        """Drop the last `excess` tokens of a shard, in an index of its own at `path`."""
         keep = shard.tokens - excess
         index = load_index(self.root / f"{shard.stem}.index")
         ends = index[:, TOKENS].cumsum()
@@ -326,11 +327,11 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer) -> _Encoded:
         rows.append((len(ids) + (not offset), size, offset, document))
         masks.append(mask)
     ids, index = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(rows)
-    scored = np.ones(len(ids), bool)
+    loss_mask = np.ones(len(ids), bool)
     for mask, end in zip(masks, index[:, TOKENS].cumsum().tolist(), strict=True):
         if mask is not None:
-            scored[end - len(mask) - 1 : end] = np.concatenate([[False], mask])
-    return _Encoded(ids, index, kinds, scored, lost, is_altered)
+            loss_mask[end - len(mask) - 1 : end] = np.concatenate([[False], mask])
+    return _Encoded(ids, index, kinds, loss_mask, lost, is_altered)
 
 
 def _encode_conversation(

@@ -1,4 +1,4 @@
-"""Text to token ids and back: plain bytes, or any Hugging Face tokenizer."""
+"""Turn text into token ids and back, as plain bytes or with any Hugging Face tokenizer."""
 
 import json
 import re
@@ -33,7 +33,7 @@ _EASILY_LOST = (
 
 
 def requested_size(setting: str) -> int | None:
-    """The SIZE of `bpe:SIZE`, or None if the setting names some other tokenizer."""
+    """Return the SIZE of `bpe:SIZE`, or None if the setting names some other tokenizer."""
     if setting != "bpe" and not setting.startswith("bpe:"):
         return None
     size = re.fullmatch(r"bpe: ?(\d+)", setting)
@@ -45,7 +45,7 @@ def requested_size(setting: str) -> int | None:
 
 
 def _byte_spellings() -> dict[str, int]:
-    """ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 on."""
+    """Map ByteLevel's characters to bytes. It spells unprintable ones from U+0100 on."""
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     stand_ins = map(chr, range(256, 512))
     return {chr(i) if chr(i) in alphabet else next(stand_ins): i for i in range(256)}
@@ -90,7 +90,7 @@ class Tokenizer(ABC):
         return tokenizer
 
     def state(self) -> dict[str, Any]:
-        """Everything that defines the tokenizer, in plain types."""
+        """Return everything that defines the tokenizer, in plain types."""
         extras = {
             "added": list(self.added),
             "end_tokens": list(self.end_tokens),
@@ -102,22 +102,22 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names what each id means, which no template changes."""
+        """A hash of what each id means, which no template changes."""
         return digest(self._base_state() | ({"added": self.added} if self.added else {}))
 
     @cached_property
     def text_fingerprint(self) -> str:
-        """Names how it stores plain text, in which no added token occurs."""
+        """A hash of how it stores plain text, in which no added token occurs."""
         is_wider = self.vocab_size - len(self.added) <= 1 << 16 < self.vocab_size
         return self.fingerprint if is_wider or not self.added else digest(self._base_state())
 
     def extends(self, other: "Tokenizer") -> bool:
-        """Whether it is `other`, but for any control tokens after that one's last id."""
+        """Say whether it is `other`, but for any control tokens after that one's last id."""
         keeps_ids = self.added[: len(other.added)] == other.added
         return keeps_ids and self._base_state() == other._base_state()
 
     def extended(self, control_tokens: Iterable[str]) -> "Tokenizer":
-        """With those of these tokens that it lacks at the end of its vocabulary."""
+        """Return it with the control tokens that it lacks at the end of its vocabulary."""
         new = [token for token in control_tokens if self.token_id(token) is None]
         return Tokenizer.from_state(self.state() | {"added": [*self.added, *new]}) if new else self
 
@@ -133,17 +133,17 @@ class Tokenizer(ABC):
         return tuple(dict.fromkeys([*(i for i in ids if i is not None), self.eot_id]))
 
     def as_targets(self, ids: Ids) -> Ids:
-        """Where a document ends, the model is to predict its own end token and not a start."""
+        """Replace the token that starts a document with the model's own end token, if any."""
         closing = self.token_id(self.closing_token) if self.closing_token else None
         return ids if closing is None else np.where(ids == self.eot_id, closing, ids)
 
     @abstractmethod
     def token_id(self, spelling: str) -> int | None:
-        """The id of a control token, if it has that token."""
+        """Return the id of a control token, if it has that token."""
 
     @abstractmethod
     def spelling(self, token_id: int) -> str:
-        """How a control token is written."""
+        """Return how a control token is written."""
 
     @property
     @abstractmethod
@@ -152,7 +152,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def to_json(self) -> str:
-        """Its tokenizer.json, with the end-of-text token and the added ones."""
+        """Return its tokenizer.json, with the end-of-text token and the added ones."""
 
     @property
     def dtype(self) -> str:
@@ -170,15 +170,15 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]: ...
 
     def encode_continuations(self, texts: Sequence[str], contexts: Sequence[str]) -> list[Ids]:
-        """The tokens that each text has after its context, and not as the start of a document."""
+        """Encode each text as it follows its context, and not as the start of a document."""
         return self.encode_batch(texts)
 
     def first_boundary(self, before: str, after: str) -> int:
-        """How far into `after` the two can be cut apart without a change in their tokens."""
+        """Find how far into `after` the two can be cut apart with no change in their tokens."""
         return 0
 
     def lost_bytes(self, text: str, ids: Ids) -> int:
-        """How much of a text its ids leave out, or give as the unknown token. Spaces aside."""
+        """Count the bytes, spaces aside, that the ids drop or give as the unknown token."""
         return 0
 
     @cached_property
@@ -209,11 +209,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without control tokens."""
+        """Return the text of `ids`, without control tokens."""
 
     @abstractmethod
     def token_texts(self) -> list[bytes]:
-        """The UTF-8 of each token, which may be part of a character. A control token has none."""
+        """List each token's UTF-8, which may be part of a character. Control tokens have none."""
 
     @abstractmethod
     def _base_state(self) -> dict[str, Any]: ...
