@@ -12,8 +12,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.runs.flat_settings import flatten
 from tests.processes import EXPERIMENTS, REPOSITORY, SMOKE, lightning
 from tests.records import curve, info, only_run
 
@@ -92,13 +90,24 @@ def test_the_tutorial(own_text, store):
     assert re.search(r"^adamw +3 .* baseline\nmuon +3 ", printed["sweep"], re.MULTILINE)
 
 
+def dotted_keys(settings, prefix=""):
+    for name, value in settings.items():
+        yield prefix + name
+        if isinstance(value, dict):
+            yield from dotted_keys(value, f"{prefix}{name}.")
+
+
+@pytest.fixture(scope="module")
+def settings():
+    return set(dotted_keys(yaml.safe_load(lightning("test", "--print_config").stdout)))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_command_names_real_flags_and_shipped_files(page):
-    settings = flatten(Experiment("test", []).settings())
+def test_every_command_names_real_flags_and_shipped_files(page, settings):
     # What stands below a source, a class or a stage is the user's to name.
-    known = {*settings, "config", "ckpt_path", "average", "print_config", "help", "trainer.help"}
-    known |= {"size", "tokens_per_parameter"}  # The settings have what these come to.
+    known = {*settings, "config", "print_config", "help", "trainer.help"}
     open_ended = ("stages.", "data.train.", "model.optimizer.", "model.schedule.", "tags")
+    open_ended += ("model.objective.", "model.config.feed_forward.")
     for name, *words in commands_of(page, "lightning"):
         parameters = inspect.signature(
             import_module(f"lilm_lightning.cli.{name}").command

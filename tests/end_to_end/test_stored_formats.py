@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from lilm_lightning import LilmDataModule
-from lilm_lightning.checkpoints import lineage
-from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from tests import stored_server
 from tests.processes import REPOSITORY, callback, lightning
 from tests.records import checkpoints, curve, info, mlflow_curve, mlflow_runs, only_run
+
+pytestmark = pytest.mark.smoke
 
 # Each run was stopped after step 2 of 4. Uninterrupted, it ends with this validation loss.
 RUNS = {"adamw": 5.292531, "fsdp-muon": 5.318775}
@@ -25,6 +24,10 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 @pytest.fixture(autouse=True)
 def stored(isolated):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
+
+
+def fingerprints_of(name, split):
+    return json.loads(info(only_run(name))["tags"][f"data.{split}.fingerprint"])
 
 
 @pytest.mark.parametrize("name", list(RUNS))
@@ -97,14 +100,9 @@ def test_a_run_from_its_weights_follows_the_labels_and_keeps_the_hold_out(comman
         "warning"
         not in command("fit", "--config", only_run("labelled") / "config.yaml", *start).err
     )
-    before, after = (Checkpoint.find(name) for name in ("labelled", "child"))
-    data = LilmDataModule(**before.settings["data"])
-    lineage.go_on_from(data, before)
-    assert [entry[0] for entry in after.history.held] == [entry[0] for entry in data.inherited.held]
-    # Each row has a start and four tokens of a prompt. The end of the last one now counts too.
-    unlabelled = 4 * len(after.history.held) - 1
-    scored = curve(only_run("labelled"), "val/tokens")[2] - unlabelled
-    assert curve(only_run("child"), "val/answer_tokens")[4] == scored
+    # The parent's hold-out, whatever the fraction. Only its labelled tokens count now.
+    assert fingerprints_of("child", "val") == {"labelled": "7afc2cc1f7f74944dc5020bdb339e3d0"}
+    assert curve(only_run("child"), "val/answer_tokens")[4] == 84
 
 
 @pytest.mark.parametrize(("columns", "code"), [(["labels"], 0), (["labels", "input_ids"], 1)])
@@ -124,12 +122,13 @@ def test_a_stored_study_is_not_run_again():
     assert "5.4690" in swept.stdout and "5.4125" in swept.stdout
 
 
-def test_a_stored_token_cache_serves_without_its_text(monkeypatch):
+def test_a_stored_token_cache_serves_without_its_text(monkeypatch, command):
     monkeypatch.setenv("LILM_CACHE", "token-cache")
     stored_server.serve()
-    data = LilmDataModule(stored_server.URL, tokenizer="bpe:280", val_fraction=0.1, seq_len=16)
-    data.prepare("fit")
-    assert data.fingerprints() == EXPECTED["cache"]
+    data = [f"--data.train={stored_server.URL}", "--data.val=null", "--data.val_fraction=0.1"]
+    command("fit", "--config=tiny.yaml", *data, "--data.tokenizer=bpe:280")
+    for split, expected in EXPECTED["cache"].items():
+        assert fingerprints_of("tiny", split) == expected
 
 
 def test_a_stored_export_loads_in_transformers_and_starts_a_run():
