@@ -3,8 +3,9 @@ VENV ?= .venv
 # Installed first, if given. For a small CPU build, pass pip the arguments that select one.
 TORCH ?=
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: quickstart install lint test test-slow test-cuda
+.PHONY: quickstart install lint smoke test test-slow test-all test-cuda
 
 quickstart: $(VENV)/.installed
 	$(BIN)/lightning fit --config experiments/quickstart.yaml
@@ -17,12 +18,21 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(if $(shell command -v actionlint),actionlint)
+
+# What a pull request runs. It needs no network, corpus or GPU.
+# Naming the files spares pytest the imports of all the others.
+smoke: lint
+	$(PYTEST) -m smoke $(shell grep -rl --include='test_*.py' mark.smoke tests)
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.installed
-	$(BIN)/pytest -n 2 -m slow
+	$(PYTEST) -m slow
+
+test-all: lint
+	$(PYTEST)
 
 # Leaves its figures in cuda-figures.txt. Pass BENCHMARK="--reference FILE" to time other models too.
 test-cuda: export LILM_TEST_CUDA = 1

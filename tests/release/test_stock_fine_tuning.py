@@ -1,4 +1,4 @@
-"""TRL and PEFT on a folder for a stock class. Neither is a dependency, so install them first."""
+"""TRL and PEFT on a folder for a stock class."""
 
 from pathlib import Path
 
@@ -9,8 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from lilm_lightning.release.export_folder import export
 from tests.release import runtimes
-
-trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
 
 TEXTS = [runtimes.UNSEEN_TEXT[start : start + 40 + start // 10] for start in range(0, 200, 50)]
 
@@ -25,6 +23,9 @@ def loss_of(model):
 @pytest.mark.parametrize("mapping", ["granite", "lfm2", "llama", "qwen3"])
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_a_few_steps_lower_the_loss(mapping, method):
+    import peft
+    import trl
+
     export(runtimes.trained_model(mapping), Path("base"), stock=True)
     before = loss_of(AutoModelForCausalLM.from_pretrained("base"))
     rate = 3e-3 if method == "lora" else 2e-4
