@@ -112,7 +112,7 @@ def test_only_an_edit_of_what_a_stored_run_read_stops_it(command, columns, code)
     shifted = (row | {name: [*row[name][1:], 97] for name in columns} for row in rows)
     Path("labelled.jsonl").write_text("".join(json.dumps(row) + "\n" for row in shifted))
     printed = command("fit", "--ckpt_path=labelled", code=code).err
-    assert ("corpus has changed" if code else "are ignored") in printed
+    assert ("corpus has changed" if code else "as it was when the run began") in printed
 
 
 def test_a_stored_study_is_not_run_again():
