@@ -88,7 +88,8 @@ def main(arguments: list[str] | None = None) -> int:
         return 141
     except Exception as error:
         if isinstance(error, MemoryError) or re.search(_NO_MEMORY, str(error)):
-            print(f"error: The memory ran out. {str(error)[:300]}\n{_LESS_MEMORY}", file=sys.stderr)
+            detail = redact(str(error))[:300]
+            print(f"error: The memory ran out. {detail}\n{_LESS_MEMORY}", file=sys.stderr)
             return 1
         print(redact(traceback.format_exc()), file=sys.stderr, end="")
         return 1

@@ -2,9 +2,9 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
+from lilm_lightning.config.yaml_file import local_path
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.flat_settings import flatten
 
@@ -28,16 +28,6 @@ LIMITS = {
     "trainer.devices": 2**10,
     "trainer.num_nodes": 2**16,
 }
-
-
-def local_path(key: str, text: str) -> Path:
-    """Taken as a path, `s3://bucket` would become a folder named `s3:` on this machine."""
-    if re.match(r"[A-Za-z][\w+.-]+(:/|::\w+://)", text):
-        raise UserError(
-            f"{key} is the URL {text}, but it must be a path on this machine.\n"
-            "Give a local path, or one where that storage is mounted."
-        )
-    return Path(text).expanduser()
 
 
 def refuse_beyond(settings: dict[str, Any]) -> None:

@@ -44,6 +44,36 @@ def shape(size: int, given: Mapping[str, Any]) -> dict[str, int]:
     return found
 
 
+def displace(merged: Settings, given: Mapping[str, Any]) -> None:
+    """Take out of `merged` what a later layer says in other words. `given` is that layer, flat."""
+    config = merged.get("model", {}).get("config", {})
+    own_config = {
+        key: given[f"model.config.{key}"] for key in SHAPE if f"model.config.{key}" in given
+    }
+    own_length = length_key({key: given.get(f"trainer.{key}") for key in LENGTHS})
+    if (size := given.get(SIZE)) is not None:
+        if _is_whole(own_config) and str(own_config["n_layer"]) != str(size):
+            raise UserError(
+                f"size is {size}, but model.config.n_layer and n_embd beside it leave it nothing "
+                "to decide.\nRemove them, or size."
+            )
+        # Keys beside an earlier size are exceptions to it, and hold at the new size too.
+        if merged.get(SIZE) is None or _is_whole(config):
+            for key in SHAPE:
+                config.pop(key, None)
+    elif SIZE not in given and merged.get(SIZE) is not None and _is_whole(config | own_config):
+        merged[SIZE] = (config | own_config)["n_layer"]
+    if given.get(TOKENS) is not None:
+        if own_length:
+            raise UserError(
+                f"{TOKENS} and trainer.{own_length} both set the run's length.\nDrop one."
+            )
+        for key in LENGTHS:
+            merged.get("trainer", {}).pop(key, None)
+    elif own_length:
+        merged.pop(TOKENS, None)
+
+
 def make_way(below: Settings, layer: Settings) -> None:
     """Take out of `below` what `layer` says in other words. Both are nested."""
     config, own = (side.get("model", {}).get("config", {}) for side in (below, layer))

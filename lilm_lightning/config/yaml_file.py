@@ -1,6 +1,7 @@
-"""Reading the YAML files that users write."""
+"""Reading what users type: YAML files, paths and misspelt names. It imports nothing heavy."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a config file as one layer of settings."""
     try:
         content = yaml.load(path.read_bytes(), _Loader)
     except FileNotFoundError:
@@ -47,8 +49,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content or {}
 
 
+def local_path(key: str, text: str) -> Path:
+    """Read the value of `key` as a path. A URL would make a folder named `s3:`, so it is refused."""
+    if re.match(r"[A-Za-z][\w+.-]+(:/|::\w+://)", text):
+        raise UserError(
+            f"{key} is the URL {text}, but it must be a path on this machine.\n"
+            "Give a local path, or one where that storage is mounted."
+        )
+    return Path(text).expanduser()
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
-    """A "Did you mean" for a misspelling or for a key in the wrong section."""
+    """Give a "Did you mean" for a misspelling or a key in the wrong section, if any fits."""
     names = sorted(set(known))
     leaf = typed.rpartition(".")[2]
     moved = [name for name in names if name.endswith(f".{leaf}")]

@@ -1,0 +1,237 @@
+"""Merging layers of settings, such as config files and flags. A later one wins, key by key.
+
+A layer is a plain dict, whose keys may be nested or dotted. Mappings merge, and any other value
+replaces the earlier one. Beyond that:
+
+- `KEY+` appends to a list.
+- Another class or another source starts anew. But an optimizer, a schedule or an objective keeps
+  the earlier arguments that it also takes.
+- Arguments without a class go to the class that is there. In `layer_types` that is each of the
+  user's mixers, and in a list of the Trainer's it is the last entry.
+- `null` removes a stage, and a `stages` mapping that names every stage decides their order.
+- `size` and `tokens_per_parameter` displace the keys that they stand for: see `sizing.py`.
+"""
+
+import copy
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from lilm_lightning.config import sizing
+from lilm_lightning.config.roles import DEFAULT_CLASSES, SECTIONS, flatten, is_under, outside_stage
+from lilm_lightning.config.settings import ClassSpec
+from lilm_lightning.config.yaml_file import suggestion
+from lilm_lightning.errors import UserError
+from lilm_lightning.model import import_class
+
+Layer = dict[str, Any]
+
+CLASS_KEYS = tuple(DEFAULT_CLASSES)
+TRAINER_CLASS_KEYS = tuple(
+    f"trainer.{name}"
+    for name in ("callbacks", "logger", "plugins", "profiler", "strategy", "accelerator")
+)
+SOURCE_KEYS = ("data.train", "data.val", "data.test")
+LAYER_TYPES = "model.config.layer_types"
+FEED_FORWARD = "model.config.feed_forward"
+
+_SECTION_KEYS = tuple(prefix.removesuffix(".") for prefix in SECTIONS if prefix)
+_CHOICES = {
+    "model.optimizer": "AdamW, Muon, ScaledMuon",
+    "model.schedule": "Cosine, WarmupStableDecay",
+    "model.objective": "NextToken",
+}
+
+
+def merge(layers: Iterable[Layer]) -> Layer:
+    """Merge layers into one nested layer. It imports the classes named under `CLASS_KEYS`."""
+    merged = _merge_mapping("", {}, DEFAULT_CLASSES)
+    for layer in layers:
+        sizing.displace(merged, given_keys([layer]))
+        merged = _merge_mapping("", merged, copy.deepcopy(layer))
+    return merged
+
+
+def given_keys(layers: Iterable[Layer]) -> dict[str, Any]:
+    """Give what some layers say, by flat key. It imports nothing."""
+    return {
+        key.removesuffix("+"): value
+        for layer in layers
+        for key, value in flatten(layer).items()
+        if key not in _SECTION_KEYS
+    }
+
+
+def class_paths(settings: Any) -> Iterator[str]:
+    """Yield every `class_path` in nested settings."""
+    if isinstance(settings, dict) and "class_path" in settings:
+        yield settings["class_path"]
+    if isinstance(settings, dict | list):
+        for item in settings.values() if isinstance(settings, dict) else settings:
+            yield from class_paths(item)
+
+
+def class_path_of(key: str, name: str) -> str:
+    """Turn the short name of one of our classes, or else of a torch optimizer, into its path."""
+    if "." in name:
+        return name
+    path = f"{DEFAULT_CLASSES[key].rpartition('.')[0]}.{name}"
+    is_ours = name in _CHOICES[key].split(", ")
+    if key == "model.optimizer" and not is_ours and hasattr(torch.optim, name):
+        return f"torch.optim.{name}"
+    return path
+
+
+def _merge(key: str, below: Any, above: Any) -> Any:
+    """Merge two values of the flat key `key`."""
+    setting = outside_stage(key)
+    if key in CLASS_KEYS:
+        return _merge_checked_class(key, below, above)
+    if key == "stages":
+        return _merge_stages(below or {}, above)
+    if setting in _SECTION_KEYS:
+        # A section whose lines are all commented out is None.
+        return _merge_mapping(key, below, {} if above is None else _require_mapping(key, above))
+    if setting in (*CLASS_KEYS, FEED_FORWARD) and above is not None:
+        spec = _merge_class(key, below, above)
+        return spec["class_path"] if spec.keys() == {"class_path"} else spec
+    if not isinstance(above, dict):
+        return above
+    if setting in SOURCE_KEYS:
+        return _merge_source(key, below, above)
+    if key == LAYER_TYPES:
+        return _merge_mixer_arguments(below, above)
+    if key in TRAINER_CLASS_KEYS and isinstance(below, list) and below:
+        if "class_path" not in above:
+            return [*below[:-1], _merge_class(key, below[-1], above)]
+    if key in TRAINER_CLASS_KEYS or "class_path" in above:
+        return _merge_class(key, below, above)
+    return _merge_mapping(key, below, above)
+
+
+def _merge_mapping(key: str, below: Any, above: dict[Any, Any]) -> Layer:
+    merged = dict(below) if isinstance(below, dict) else {}
+    for dotted in _outer_keys_first(above):
+        # The dots in a tag's name are part of the name.
+        name, _, rest = (str(dotted), "", "") if key == "tags" else str(dotted).partition(".")
+        inner_key, value = f"{key}.{name}".removeprefix("."), above[dotted]
+        if rest == "path" and isinstance(merged.get(name), dict):
+            # Spelt out like this, the path is one option among the others, and no new source.
+            merged[name] = merged[name] | {"path": value}
+        if name.endswith("+"):
+            merged[name[:-1]] = [*as_list(merged.get(name[:-1])), *as_list(value)]
+        else:
+            merged[name] = _merge(inner_key, merged.get(name), {rest: value} if rest else value)
+    return merged
+
+
+def _outer_keys_first(mapping: dict[Any, Any]) -> list[Any]:
+    """Keep the keys' order, but choose a class or a source before its options."""
+    ordered: list[Any] = []
+    for key in mapping:
+        inner = [place for place, other in enumerate(ordered) if is_under(str(other), [str(key)])]
+        ordered.insert(min(inner, default=len(ordered)), key)
+    return ordered
+
+
+def as_list(value: Any) -> list[Any]:
+    """List the entries of a setting that takes one or several. `null`, true and false have none."""
+    if value is None or isinstance(value, bool):
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _require_mapping(key: str, value: Any) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f"{key} is {value!r}.\nIt must hold lines of the form `key: value`.")
+    return value
+
+
+def _merge_stages(below: Layer, above: Any) -> Layer:
+    if above is None:
+        return {}
+    if any(isinstance(name, bool) for name in _require_mapping("stages", above)):
+        raise UserError("YAML reads a stage's name as true or false.\nPut it in quotes.")
+    merged = {
+        name: _require_mapping(f"stages.{name}", stage)
+        for name, stage in _merge_mapping("stages", below, above).items()
+        if stage is not None
+    }
+    named = [str(name) for name in above]
+    if merged.keys() <= set(named):
+        return {name: merged[name] for name in named if name in merged}
+    return merged
+
+
+def _merge_source(key: str, below: Any, above: Layer) -> Layer:
+    below = {"path": below} if isinstance(below, str) else below
+    if names := above.keys() & {"path", "stage"}:
+        is_same = isinstance(below, dict) and all(below.get(n) == above[n] for n in names)
+        is_unnamed = isinstance(below, dict) and not below.keys() & {"path", "stage"}
+        return _merge_mapping(key, below if is_same or is_unnamed else {}, above)
+    if isinstance(below, list):
+        raise UserError(f"{key} is a list of sources.\nGive the whole list again.")
+    return _merge_mapping(key, below, above)
+
+
+def _merge_mixer_arguments(layer_types: Any, arguments: Layer) -> list[Any]:
+    def is_users(entry: Any) -> bool:
+        return isinstance(entry, dict) or "." in str(entry)
+
+    if not any(map(is_users, as_list(layer_types))):
+        raise UserError(
+            f"{LAYER_TYPES} has no mixer of yours to take {', '.join(arguments)}.\n"
+            "Name one in the list, as in [mine.Decay, attention]."
+        )
+    return [
+        _merge_class(LAYER_TYPES, entry, arguments) if is_users(entry) else entry
+        for entry in as_list(layer_types)
+    ]
+
+
+def _as_spec(key: str, value: Any) -> ClassSpec:
+    """Spell a class's name, or a mapping with loose arguments, as `class_path` and `init_args`."""
+    if not isinstance(value, dict):
+        return {"class_path": value} if isinstance(value, str) else {}
+    loose = _merge_mapping(f"{key}.init_args", {}, value)
+    spec = {name: loose.pop(name) for name in ("class_path", "dict_kwargs") if name in loose}
+    listed = _require_mapping(f"{key}.init_args", loose.pop("init_args", None) or {})
+    if arguments := loose | listed:
+        spec["init_args"] = arguments
+    return spec
+
+
+def _merge_class(key: str, below: Any, above: Any) -> ClassSpec:
+    below = _as_spec(key, below)
+    above = _as_spec(key, above if isinstance(above, dict) else str(above))
+    paths = {str(spec["class_path"]) for spec in (below, above) if "class_path" in spec}
+    if len(paths) > 1:
+        return dict(above)
+    return _merge_mapping(f"{key}.init_args", below, above)
+
+
+def _merge_checked_class(key: str, below: ClassSpec | None, above: Any) -> ClassSpec:
+    """Refuse an unknown argument at once, since a later class would drop it in silence."""
+    if above is None:
+        raise UserError(f"{key} is empty.\nName one ({_CHOICES[key]}), or leave the key out.")
+    below = below or {}
+    spec = _as_spec(key, above if isinstance(above, dict) else str(above))
+    path = class_path_of(key, str(spec.get("class_path", below.get("class_path"))))
+    try:
+        parameters = inspect.signature(import_class(path)).parameters
+    except (ValueError, TypeError) as error:
+        raise UserError(
+            f"{key}: {error}\nUse {_CHOICES[key]}, or the full path of a class of your own."
+        ) from error
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    given = spec.get("init_args", {}) | spec.get("dict_kwargs", {})
+    for name in given:
+        if not takes_any and name not in parameters:
+            known = [known for known in parameters if known != "params"]
+            hint = suggestion(name, known) or f"It takes {', '.join(known) or 'none'}."
+            raise UserError(f"{path} has no setting {key}.{name}.\n{hint}")
+    earlier = below.get("init_args", {})
+    kept = {name: value for name, value in earlier.items() if takes_any or name in parameters}
+    return {"class_path": path, "init_args": _merge_mapping(f"{key}.init_args", kept, given)}
