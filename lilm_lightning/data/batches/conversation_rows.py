@@ -57,8 +57,9 @@ class Packing:
         )
         # Where no two share a row, the rest of each is padding that a shorter row would not have.
         snug = self.tokens / (self.rows * self.longest)
-        is_roomy = 1 < self.rows == kept and snug > self.fill + 0.05
-        return said + f". At a seq_len of {self.longest:,} they would be {snug:.1%} full" * is_roomy
+        if 1 < self.rows == kept and snug > self.fill + 0.05:
+            said += f". At a seq_len of {self.longest:,} they would be {snug:.1%} full"
+        return said
 
     def losses(self) -> str:
         """Describe the conversations that were cut or left out, and the empty answers."""
@@ -71,8 +72,9 @@ class Packing:
             f"empty answer{'s' * (self.empty_answers != 1)}, scored as a stop": self.empty_answers,
         }
         said = "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-        is_short = self.longest > self.seq_len
-        return said + f". A seq_len of {self.longest:,} would hold them all" * is_short
+        if self.longest > self.seq_len:
+            said += f". A seq_len of {self.longest:,} would hold them all"
+        return said
 
 
 @dataclass(frozen=True)

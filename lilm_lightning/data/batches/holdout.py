@@ -151,13 +151,11 @@ def merged(choices: Iterable[Held]) -> Held:
 
 def _without_targets(corpus: Corpus) -> set[int]:
     """Return the hashes of the conversations that have nothing to score."""
-    found, first = set[int](), 0
-    for index in corpus.indexes():
-        ends = index[:, TOKENS].cumsum()
-        loss_mask = corpus.stream.loss_mask(first, first + int(ends[-1]))
-        first += int(ends[-1])
-        is_answered = np.logical_or.reduceat(loss_mask, ends - index[:, TOKENS])
-        found.update(index[~is_answered, DOCUMENT].tolist())
+    found = set[int]()
+    for index, starts in corpus.indexes_with_starts():
+        loss_mask = corpus.stream.loss_mask(int(starts[0]), int(starts[-1] + index[-1, TOKENS]))
+        has_targets = np.logical_or.reduceat(loss_mask, starts - starts[0])
+        found.update(index[~has_targets, DOCUMENT].tolist())
     return found
 
 
@@ -222,7 +220,7 @@ def _choose(
 
 
 def _key(corpus: Corpus) -> str:
-    return corpus.key + " packed" * corpus.is_conversations
+    return f"{corpus.key} packed" if corpus.is_conversations else corpus.key
 
 
 def _cached_ranges(corpus: Corpus, held: Held) -> dict[str, dict[str, Any]]:

@@ -20,7 +20,6 @@ from lilm_lightning.data.token_cache import digest
 from lilm_lightning.data.tokens.corpus import (
     DOCUMENT,
     OFFSET,
-    TOKENS,
     Corpus,
     Held,
     overlaps,
@@ -213,12 +212,9 @@ EvalText = Selection | StoredSelection
 
 
 def document_starts(corpus: Corpus) -> NDArray[np.int64]:
-    starts, before = [], 0
-    for index in corpus.indexes():
-        ends = before + index[:, TOKENS].cumsum()
-        starts.append((ends - index[:, TOKENS])[index[:, OFFSET] == 0])
-        before = int(ends[-1])
-    return np.concatenate(starts)
+    """Return the position of each document's first token."""
+    parts = corpus.indexes_with_starts()
+    return np.concatenate([starts[index[:, OFFSET] == 0] for index, starts in parts])
 
 
 def documents(ids: Ids, tokenizer: Tokenizer) -> list[tuple[int, int]]:
@@ -291,12 +287,9 @@ def after_eot(corpus: Corpus, ranges: Iterable[Any]) -> list[Any]:
 
 def held_chunks(corpus: Corpus, held: Held) -> Iterator[list[int]]:
     """Yield the index rows of held documents, each after the position of its first token."""
-    hashes, first = np.array(list(held), np.int64), 0
-    for index in corpus.indexes():
-        ends = first + index[:, TOKENS].cumsum()
-        rows = np.column_stack([ends - index[:, TOKENS], index])
-        yield from rows[np.isin(index[:, DOCUMENT], hashes)].tolist()
-        first = int(ends[-1])
+    hashes = np.array(list(held), np.int64)
+    for index, starts in corpus.indexes_with_starts():
+        yield from np.column_stack([starts, index])[np.isin(index[:, DOCUMENT], hashes)].tolist()
 
 
 def pack(values: NDArray[Any], dtype: str) -> str:

@@ -221,10 +221,11 @@ def _labelled(ids: list[Any], labels: list[Any], place: str) -> list[bool]:
     for position, (token, label) in enumerate(zip(ids, labels, strict=True)):
         if label not in (token, _NO_LABEL):
             shifted = all(a in (b, _NO_LABEL) for a, b in zip(labels, ids[1:], strict=False))
+            hint = "The labels look shifted by one, which training does itself. " if shifted else ""
             raise UserError(
                 f"{place} has {label!r} at position {position}, where the token is {token!r}. "
-                + "The labels look shifted by one, which training does itself. " * shifted
-                + f"A label must be its own token's id, or {_NO_LABEL} to leave the token unscored."
+                f"{hint}A label must be its own token's id, or {_NO_LABEL} to leave the token "
+                "unscored."
             )
     return [label != _NO_LABEL for label in labels]
 

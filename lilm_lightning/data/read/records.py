@@ -55,8 +55,10 @@ def _json_lines(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
                 try:
                     row = _JSON.decode(line)
                 except json.JSONDecodeError as error:
-                    hint = "; for JSON over many lines, set `format: json`" * (line in ("[", "{"))
-                    raise _broken_json(file, number, error.msg + hint) from None
+                    cause = error.msg
+                    if line in ("[", "{"):
+                        cause += "; for JSON over many lines, set `format: json`"
+                    raise _broken_json(file, number, cause) from None
                 yield number, row
 
 

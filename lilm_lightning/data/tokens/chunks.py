@@ -124,7 +124,7 @@ class Reader:
             if (searched := searched + len(text)) > _CHARS_SEARCHED_FOR_SEPARATOR:
                 part = "first 256 MiB"
                 break
-        hint = " Before a lowercase letter, write \\n as \\x0a." * ("\\n" in source.separator)
+        hint = r" Before a lowercase letter, write \n as \x0a." if r"\n" in source.separator else ""
         raise UserError(
             f"{source.shown}: the separator {source.separator_text!r} does not occur in its "
             f"{part}. Correct or remove `separator`.{hint}"

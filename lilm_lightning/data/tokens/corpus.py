@@ -240,6 +240,11 @@ class Corpus:
     def indexes(self) -> Iterator[Index]:
         return (load_index(path) for path, _ in self._indexes)
 
+    def indexes_with_starts(self) -> Iterator[tuple[Index, NDArray[np.int64]]]:
+        """Yield each part of the index, with the position of each of its chunks in the stream."""
+        for index, first in zip(self.indexes(), self._token_edges, strict=False):
+            yield index, first + index[:, TOKENS].cumsum() - index[:, TOKENS]
+
     def bytes_before(self, position: int) -> int:
         """Return the UTF-8 length of the text that the first `position` tokens stand for."""
         if position >= len(self.stream):

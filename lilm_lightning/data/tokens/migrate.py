@@ -8,6 +8,7 @@ A new run on a new cache never enters this file. The readers have had three vers
 3. Today's.
 """
 
+import sys
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -16,9 +17,12 @@ from typing import Any
 
 from lilm_lightning.data.read.columns import Columns
 from lilm_lightning.data.read.files import DataFile, describe_file
+from lilm_lightning.data.read.hub import quiet_hub
 from lilm_lightning.data.read.listing import UndeclaredSplits
 from lilm_lightning.data.read.remote import FetchError
 from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.token_cache import read_record, write_record
+from lilm_lightning.data.tokens.chat_template import ChatTemplate
 from lilm_lightning.data.tokens.chunks import Chunk, Reader
 from lilm_lightning.data.tokens.corpus import Corpus
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
@@ -60,7 +64,8 @@ class _ReaderV2(Reader):
         self, files: Iterable[DataFile], tokenizer: Tokenizer
     ) -> Generator[Chunk, None, None]:
         for chunk in super().chunks(files, tokenizer):
-            ids, mask = chunk.content, chunk.loss_mask
+            ids: Any = chunk.content
+            mask = chunk.loss_mask
             if mask is not None and ids[0] == tokenizer.eot_id and not mask[0]:
                 chunk = chunk._replace(content=ids[1:], size=chunk.size - 1, loss_mask=mask[1:])
             yield chunk
@@ -153,3 +158,17 @@ def can_reuse_url(corpus: Corpus, source: Source) -> bool:
     is_csv = describe_file(source.path, source, None, "").format == "csv"
     is_undivided = source.separator is not None and corpus.documents == 1
     return corpus.tokenizer.covers_all_text and not is_csv and not is_undivided
+
+
+def add_template(record: Path, repo: str, download: Callable[[], ChatTemplate | None]) -> Any:
+    """Add its chat template to the state of a tokenizer that was cached without one."""
+    state = read_record(record)
+    try:
+        with quiet_hub():
+            template = download()
+    except Exception:  # the clients share no base class, and plain text needs no template
+        print(f"warning: cannot ask the Hub whether {repo} has a chat template.", file=sys.stderr)
+        return state
+    state["own_template"] = template and template.state()
+    write_record(record, state)
+    return state

@@ -18,10 +18,10 @@ from lilm_lightning.data.read.hub import (
     ask_hub,
     download_if_there,
     is_hub_name,
-    quiet_hub,
     warn_if_moved,
 )
-from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
+from lilm_lightning.data.token_cache import cache_root, cached, digest
+from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
 from lilm_lightning.data.tokens.tokenizer import EOT_TOKEN, HuggingFaceTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
@@ -45,29 +45,16 @@ def load_pretrained(name: str) -> Tokenizer:
     repo, _, revision = name.partition("@")
     if path.suffix.lower() == ".json" or not is_hub_name(repo):
         raise UserError(f"data.tokenizer: no such file: {path}. {_CHOICES}")
-    # The first download is kept, so later runs need no network and see no change on the Hub.
     record = cache_root() / "tokenizers" / f"{digest(name)}.json"
     state = cached(record, lambda: _download(repo, revision or None))
     if "own_template" not in state:
-        state = _with_template(state, record, repo, revision or None)
+        commit = state.get("commit", revision or None)
+        state = migrate.add_template(
+            record, repo, lambda: template_beside(_fetch(repo, commit).with_name(_CONFIG))
+        )
     if "commit" in state:
         warn_if_moved(record, repo, "model", revision or None, state["commit"])
     return Tokenizer.from_state(state)
-
-
-def _with_template(
-    state: dict[str, Any], record: Path, repo: str, revision: str | None
-) -> dict[str, Any]:
-    """Add the chat template to a cached tokenizer that was downloaded without one."""
-    try:
-        with quiet_hub():
-            path = _fetch(repo, state.get("commit", revision))
-    except Exception:  # the clients share no base class, and plain text needs no template
-        print(f"warning: cannot ask the Hub whether {repo} has a chat template.", file=sys.stderr)
-        return state
-    template = template_beside(path.with_name(_CONFIG))
-    write_record(record, state := state | {"own_template": template and template.state()})
-    return state
 
 
 def _download(repo: str, revision: str | None) -> dict[str, Any]:
