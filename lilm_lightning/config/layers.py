@@ -103,10 +103,10 @@ def _merge(key: str, below: Any, above: Any) -> Any:
         return _merge_source(key, below, above)
     if key == LAYER_TYPES:
         return _merge_mixer_arguments(below, above)
-    if key in TRAINER_CLASS_KEYS and isinstance(below, list) and below:
-        if "class_path" not in above:
-            return [*below[:-1], _merge_class(key, below[-1], above)]
-    if key in TRAINER_CLASS_KEYS or "class_path" in above:
+    names_class = "class_path" in above
+    if key in TRAINER_CLASS_KEYS and isinstance(below, list) and below and not names_class:
+        return [*below[:-1], _merge_class(key, below[-1], above)]
+    if key in TRAINER_CLASS_KEYS or names_class:
         return _merge_class(key, below, above)
     return _merge_mapping(key, below, above)
 

@@ -50,7 +50,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def local_path(key: str, text: str) -> Path:
-    """Read the value of `key` as a path. A URL would make a folder named `s3:`, so it is refused."""
+    """Read the value of `key` as a path. Refuse a URL, which would make a folder named `s3:`."""
     if re.match(r"[A-Za-z][\w+.-]+(:/|::\w+://)", text):
         raise UserError(
             f"{key} is the URL {text}, but it must be a path on this machine.\n"
