@@ -1,5 +1,7 @@
 """The attention mixer."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from .cache import LayerCache
 from .config import LilmConfig
 from .cpu_attention import attend_in_blocks, is_faster_in_blocks
 from .documents import Documents
-from .layers import Block, BranchOutput, RMSNorm
+from .layers import Block, BranchOutput, RMSNorm, Tokens
 from .projection import Projection
 from .rope import Rotation, rotate
 from .sparse_attention import attend_sparsely
@@ -37,8 +39,15 @@ class GroupedQueryAttention(nn.Module):
         k = self.k_norm(self.k_proj(x).unflatten(-1, heads))  # (B, T, kv_heads, head_dim)
         return rotate(q, rotation), rotate(k, rotation), self.v_proj(x).unflatten(-1, heads)
 
-    def forward(self, x: Tensor, rotation: Rotation, documents: Documents | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        documents: Documents | None = None,
+        extra_values: Tensor | None = None,
+    ) -> Tensor:
         q, k, v = self._heads(x, rotation)
+        v = _with_extra(v, extra_values)
         p = self.dropout_p if self.training else 0.0
         if documents is not None and documents.block_mask is not None:
             return self._out(attend_sparsely(q, k, v, documents.block_mask, p))
@@ -66,9 +75,12 @@ class GroupedQueryAttention(nn.Module):
         out: Tensor = self.o_proj(heads.flatten(2))
         return out
 
-    def after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
+    def after(
+        self, x: Tensor, rotation: Rotation, cache: LayerCache, extra_values: Tensor | None = None
+    ) -> Tensor:
         """Attend to the kept keys and values too, and to no padding."""
-        q, k, v = (heads.transpose(1, 2) for heads in self._heads(x, rotation))
+        q, k, v = self._heads(x, rotation)
+        q, k, v = (heads.transpose(1, 2) for heads in (q, k, _with_extra(v, extra_values)))
         k, v = cache.extend("keys", k, dim=2), cache.extend("values", v, dim=2)
         new, total = q.size(2), k.size(2)
         is_causal = cache.real is None and 1 < new == total
@@ -88,8 +100,15 @@ class GroupedQueryAttention(nn.Module):
         return self._out(mixed.flatten(1)[:, None] if new == 1 else mixed.transpose(1, 2))
 
 
+def _with_extra(values: Tensor, extra: Tensor | None) -> Tensor:
+    return values if extra is None else values + extra.reshape(values.shape).type_as(values)
+
+
 def can_share_keys(v: Tensor) -> bool:
-    """On CUDA only flash attention can. Asked to anyway, torch would keep every score in memory."""
+    """Whether the kernel can share keys among heads. On CUDA only flash attention can.
+
+    Asked to anyway, torch would keep every score in memory.
+    """
     if not v.is_cuda:
         return True
     is_16_bit = v.dtype in (torch.bfloat16, torch.float16)
@@ -116,16 +135,29 @@ class AttentionBlock(Block, kind="attention"):
         self.attn = GroupedQueryAttention(config)
         self._width = config.attention_width
 
-    def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
-        out: Tensor = self.attn(x, rotation)
+    def extra_values(self, x: Tensor, tokens: Tokens | None) -> Tensor | None:
+        """What a subclass adds to each token's values: (B, T, kv_heads * head_dim), or None."""
+        return None
+
+    def mix(self, x: Tensor, rotation: Rotation, tokens: Tokens | None = None) -> Tensor:
+        out: Tensor = self.attn(x, rotation, **self._extras(x, tokens))
         return out
 
     def mixing_flops(self, seq_len: int) -> int:
         return 12 * self._width * seq_len
 
-    def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
-        out: Tensor = self.attn(x, rotation, documents)
+    def mix_documents(
+        self, x: Tensor, rotation: Rotation, documents: Documents, tokens: Tokens | None = None
+    ) -> Tensor:
+        out: Tensor = self.attn(x, rotation, documents, **self._extras(x, tokens))
         return out
 
-    def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
-        return self.attn.after(x, rotation, cache)
+    def mix_after(
+        self, x: Tensor, rotation: Rotation, cache: LayerCache, tokens: Tokens | None = None
+    ) -> Tensor:
+        return self.attn.after(x, rotation, cache, **self._extras(x, tokens))
+
+    def _extras(self, x: Tensor, tokens: Tokens | None) -> dict[str, Any]:
+        """Keyword arguments for `attn`. A subclass's own `attn` need not take any."""
+        extra = self.extra_values(x, tokens)
+        return {} if extra is None else {"extra_values": extra}

@@ -70,7 +70,8 @@ class Cache:
             kept.update({name: tensor[rows] for name, tensor in kept.items()})
 
 
-def in_order(mix: Callable[[Tensor], Tensor], x: Tensor, later: Tensor) -> Tensor:
-    """Mix (B, T, C) as if the tokens marked in (B, T) `later` came after the others."""
+def in_order(mix: Callable[..., Tensor], *inputs: Tensor, later: Tensor) -> Tensor:
+    """Mix inputs of (B, T, C) as if the tokens marked in (B, T) `later` came after the others."""
     order = later.argsort(dim=1, stable=True)[..., None]
-    return mix(x.take_along_dim(order, dim=1)).take_along_dim(order.argsort(dim=1), dim=1)
+    mixed = mix(*(x.take_along_dim(order, dim=1) for x in inputs))
+    return mixed.take_along_dim(order.argsort(dim=1), dim=1)

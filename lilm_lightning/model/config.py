@@ -1,6 +1,7 @@
 """The settings of the network."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -54,6 +55,8 @@ class LilmConfig:
             the one before.
         match_length: The longest n-gram to look up in the context. The tokens that followed the
             latest ones earlier on are offered as guesses.
+        feed_forward: Each layer's feed-forward network: `swiglu` or your class. Name an nn.Module
+            of your own as `mine.Experts`, or with `class_path` and `init_args`.
     """
 
     # The marks say what a setting affects, and how large it may be. See config/roles.py.
@@ -81,6 +84,7 @@ class LilmConfig:
     init: Annotated[str, "same_weights"] = "fixed"
     bigram_rows: Annotated[int, ("limit", 2**26)] = 0
     match_length: Annotated[int, ("limit", 64)] = 0
+    feed_forward: str | ClassWithArguments = "swiglu"
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -107,12 +111,12 @@ class LilmConfig:
             rule = f"a list whose length divides n_layer ({self.n_layer})"
             self._require("layer_types", fills_layers, rule)
             rule = "a list of names, or of mappings with a class_path and its init_args"
-            self._require("layer_types", all(map(_names_a_layer, self.layer_types)), rule)
-            self.layer_types = [
-                kind if isinstance(kind, str) or kind.get("init_args") else str(kind["class_path"])
-                for kind in self.layer_types
-            ]
+            self._require("layer_types", all(map(_names_a_class, self.layer_types)), rule)
+            self.layer_types = [_shortest_form(entry) for entry in self.layer_types]
             self.n_conv_layers = self.layer_kinds.count("conv")
+        rule = "a name, or a mapping with a class_path and its init_args"
+        self._require("feed_forward", _names_a_class(self.feed_forward), rule)
+        self.feed_forward = _shortest_form(self.feed_forward)
         self._require(
             "n_conv_layers",
             self.n_conv_layers in range(self.n_layer + 1),
@@ -138,40 +142,62 @@ class LilmConfig:
 
     @property
     def attention_width(self) -> int:
-        """Of all the query heads together."""
+        """The channels of all the query heads together."""
         return self.n_head * self.head_dim
 
     @property
     def layer_kinds(self) -> list[str]:
-        if self.layer_types:
-            kinds = [k if isinstance(k, str) else str(k["class_path"]) for k in self.layer_types]
-            return kinds * (self.n_layer // len(kinds))
-        return ["conv"] * self.n_conv_layers + ["attention"] * (self.n_layer - self.n_conv_layers)
+        """The name or class path of each layer."""
+        return [_name(entry) for entry in self._layers()]
 
     @property
     def layer_arguments(self) -> list[dict[str, Any]]:
         """What each layer's class takes beside the config."""
-        kinds: list[Any] = self.layer_types or [""]
-        kinds = kinds * (self.n_layer // len(kinds))
-        return [{} if isinstance(kind, str) else kind.get("init_args", {}) for kind in kinds]
+        return [_arguments(entry) for entry in self._layers()]
+
+    def _layers(self) -> Sequence[str | ClassWithArguments]:
+        if self.layer_types:
+            return self.layer_types * (self.n_layer // len(self.layer_types))
+        return ["conv"] * self.n_conv_layers + ["attention"] * (self.n_layer - self.n_conv_layers)
 
     @property
-    def first_alike(self) -> list[int]:
-        """For each layer, the index of the first that has its kind and arguments."""
-        layers = list(zip(self.layer_kinds, self.layer_arguments, strict=True))
-        return [layers.index(layer) for layer in layers]
+    def feed_forward_kind(self) -> str:
+        """The name or class path of the feed-forward network."""
+        return _name(self.feed_forward)
+
+    @property
+    def feed_forward_arguments(self) -> dict[str, Any]:
+        return _arguments(self.feed_forward)
 
     @property
     def n_attn_layers(self) -> int:
         return self.layer_kinds.count("attention")
 
     @property
+    def has_user_feed_forward(self) -> bool:
+        return self.feed_forward != "swiglu"
+
+    @property
     def has_user_layers(self) -> bool:
         """Whether any layer has a class of the user's in it."""
-        return not {"conv", "attention"}.issuperset(self.layer_kinds)
+        has_user_mixer = not {"conv", "attention"}.issuperset(self.layer_kinds)
+        return has_user_mixer or self.has_user_feed_forward
 
 
-def _names_a_layer(entry: Any) -> bool:
+def _name(entry: str | ClassWithArguments) -> str:
+    return entry if isinstance(entry, str) else str(entry["class_path"])
+
+
+def _arguments(entry: Any) -> dict[str, Any]:
+    return {} if isinstance(entry, str) else entry.get("init_args") or {}
+
+
+def _shortest_form(entry: str | ClassWithArguments) -> str | ClassWithArguments:
+    """A class without arguments is just its name, so that equal configs compare equal."""
+    return entry if _arguments(entry) else _name(entry)
+
+
+def _names_a_class(entry: Any) -> bool:
     if not isinstance(entry, dict):
         return isinstance(entry, str)
     is_whole = "class_path" in entry and entry.keys() <= {"class_path", "init_args"}

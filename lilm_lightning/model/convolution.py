@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .cache import LayerCache, in_order
 from .config import LilmConfig
 from .documents import Documents
-from .layers import INIT_STD, Block, BranchOutput
+from .layers import INIT_STD, Block, BranchOutput, Tokens
 from .projection import Projection
 from .rope import Rotation
 
@@ -76,7 +76,9 @@ class ConvBlock(Block, kind="conv"):
     def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
         return self._around(partial(self.conv1d, documents=documents), x)
 
-    def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
+    def mix_after(
+        self, x: Tensor, rotation: Rotation, cache: LayerCache, tokens: Tokens | None = None
+    ) -> Tensor:
         return self._around(partial(self.conv1d.after, cache=cache), x)
 
     def _around(self, convolve: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

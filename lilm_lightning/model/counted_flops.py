@@ -1,34 +1,70 @@
-"""The FLOPs of a user's mixer that does not state its own, found by running it."""
+"""The FLOPs of a layer's matrix products for one token, forward and backward.
+
+Our own layers have a formula: 6 for each `hidden` weight, and `mixing_flops`. A user's class is run
+on the CPU and counted, since it may use a weight twice or not at all. Only a `mixing_flops` that
+was written for that very class is taken at its word.
+"""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .attention import AttentionBlock
 from .config import LilmConfig
+from .layers import Block
 from .rope import rotation_at
-from .user_mixers import built_on_cpu, seeded
+from .user_mixers import built_on_cpu, describe_layer, has_user_mixer, seeded, trial_tokens
 
 # Beyond this length, the cost of a token is taken to grow as it did from half of it.
 _LONGEST = 1024
 
 
-def counted_flops(config: LilmConfig, index: int, seq_len: int) -> int | None:
-    """Of a whole layer's matrix products for a token, forward and backward.
+def layer_flops(
+    layer: Block, hidden: Collection[Tensor], config: LilmConfig, index: int, seq_len: int
+) -> int:
+    """The FLOPs of `layer`, which has this index in a model with these `hidden` weights."""
 
-    None if the layer does not run on a CPU.
-    """
+    def of_weights(weights: Iterable[Tensor]) -> int:
+        return 6 * sum(weight.numel() for weight in weights if weight in hidden)
+
+    formula = of_weights(layer.parameters()) + layer.mixing_flops(seq_len)
+    is_inherited = type(layer).mixing_flops is AttentionBlock.mixing_flops
+    try:
+        if has_user_mixer(config, index) and (is_inherited or not layer.knows_flops):
+            return _count(config, index, seq_len, only_mlp=False)
+        if config.has_user_feed_forward:
+            counted = _count(config, index, seq_len, only_mlp=True)
+            return formula - of_weights(layer.mlp.parameters()) + counted
+    except Exception as error:  # Such as a kernel for CUDA. `fit` names any real fault.
+        warnings.warn(
+            f"The FLOPs of {describe_layer(config, index)} are taken from its weights, as it does "
+            f"not run on a CPU: {error}",
+            stacklevel=1,
+        )
+    return formula
+
+
+def _count(config: LilmConfig, index: int, seq_len: int, *, only_mlp: bool) -> int:
+    """Run a copy of the layer forward. The backward pass is taken to cost twice as much."""
     from torch.utils.flop_counter import FlopCounterMode
 
     layer = built_on_cpu(config, index, seed=index)[0].eval()
+    aten = torch.ops.aten
+    formulas = {aten.convolution: _convolution_flops, aten._grouped_mm: _grouped_flops}
 
-    def count(length: int) -> float:
+    def per_token(length: int) -> float:
+        x = torch.randn(1, length, config.n_embd)
         rotation = rotation_at(torch.arange(length), config.head_dim, config.rope_theta)
-        convolutions = {torch.ops.aten.convolution: _convolution_flops}
-        with FlopCounterMode(display=False, custom_mapping=convolutions) as counter:
-            layer(torch.randn(1, length, config.n_embd), rotation, None)
+        with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+            if only_mlp:
+                layer.mlp(x)
+            else:
+                layer(x, rotation, None, **layer.tokens_for("forward", trial_tokens(x, config)))
         return 3 * int(counter.get_total_flops()) / length
 
     # The counter cannot see into the CPU's fused attention and LSTM.
@@ -37,11 +73,9 @@ def counted_flops(config: LilmConfig, index: int, seq_len: int) -> int | None:
     try:
         with seeded(0), torch.device("cpu"), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
             if seq_len <= _LONGEST:
-                return round(count(seq_len))
-            half, whole = count(_LONGEST // 2), count(_LONGEST)
+                return round(per_token(seq_len))
+            half, whole = per_token(_LONGEST // 2), per_token(_LONGEST)
             return round(whole + max(whole - half, 0) * 2 * (seq_len / _LONGEST - 1))
-    except Exception:  # Such as a kernel for CUDA. Any real fault is named when it is checked.
-        return None
     finally:
         mkldnn.enabled = had_mkldnn
 
@@ -49,3 +83,8 @@ def counted_flops(config: LilmConfig, index: int, seq_len: int) -> int | None:
 def _convolution_flops(_: Any, weight: Sequence[int], *__: Any, out_shape: Sequence[int]) -> int:
     """A depthwise filter is no matrix product, and the built-in one does not count either."""
     return 0 if weight[1] == 1 else 2 * math.prod(out_shape) * math.prod(weight[1:])
+
+
+def _grouped_flops(left: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
+    """The FLOPs of `grouped_mm`, which torch's counter does not know."""
+    return 2 * math.prod(out_shape) * left[-1]

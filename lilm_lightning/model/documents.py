@@ -43,14 +43,14 @@ class Documents:
         is_inside = (self.positions >= by).view(*x.shape[:2], *[1] * (x.ndim - 2))
         return torch.where(is_inside, shifted, 0)
 
-    def apart(self, causal: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Apply a causal map of (B, T, C) to each document in a row of its own."""
+    def apart(self, causal: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Apply a causal map of inputs of (B, T, C) to each document in a row of its own."""
         if self._batches is None:
             self._batches = self._in_batches()
         batches, back = self._batches
-        tokens = x.flatten(0, 1)
+        flat = [x.flatten(0, 1) for x in inputs]
         # Not by indexing, whose gradient adds in any order on the CPU.
-        outputs = [causal(F.embedding(rows, tokens)).flatten(0, 1) for rows in batches]
+        outputs = [causal(*(F.embedding(rows, x) for x in flat)).flatten(0, 1) for rows in batches]
         return F.embedding(back, torch.cat(outputs))
 
     def _in_batches(self) -> tuple[list[Tensor], Tensor]:

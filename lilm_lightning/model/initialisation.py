@@ -6,26 +6,21 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from .attention import AttentionBlock
 from .config import LilmConfig
-from .convolution import ConvBlock
-from .layers import INIT_STD, Block, BranchOutput, RMSNorm
+from .layers import INIT_STD, Block, BranchOutput, RMSNorm, Terms, split_terms
 from .lookups import Lookups
-from .user_mixers import built_on_cpu, layer_class
-
-_BUILT_IN = (AttentionBlock, ConvBlock)
+from .user_mixers import built_on_cpu, layer_class, users_prefix
 
 
 def build_layer(config: LilmConfig, index: int) -> Block:
-    """With its parameters on the meta device, where torch's own initialisation costs nothing.
+    """A layer with its parameters on the meta device, where initialising them costs nothing.
 
-    A user's mixer keeps its buffers. Their seed is the layer's index alone, since checkpoints
+    A user's class keeps its buffers. Their seed is the layer's index alone, since checkpoints
     leave some out, and those must be the same wherever the model is loaded.
     """
-    kind = layer_class(config.layer_kinds[index])
-    if kind in _BUILT_IN and not config.layer_arguments[index]:
+    if users_prefix(config, index) is None and not config.layer_arguments[index]:
         with torch.device("meta"):
-            return kind(config)
+            return layer_class(config.layer_kinds[index])(config)
     layer, _ = built_on_cpu(config, index, seed=index)
     for module in layer.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -34,29 +29,36 @@ def build_layer(config: LilmConfig, index: int) -> Block:
     return layer
 
 
-def _with_every_weight(layer: nn.Module, inputs: object, out: Tensor) -> Tensor:
-    """Adds 0, so that a weight which a batch leaves unused gets a gradient of zeros.
+def _with_every_weight(
+    layer: nn.Module, inputs: object, output: Tensor | tuple[Tensor, Terms]
+) -> Tensor | tuple[Tensor, Terms]:
+    """Add 0, so that a weight which a batch leaves unused gets a gradient of zeros.
 
     DDP and FSDP need every rank to have the same gradients, whatever it was given to read.
     """
     if not (layer.training and torch.is_grad_enabled()):
-        return out
+        return output
+    out, terms = split_terms(output)
     zeros = [weight.flatten()[:0].sum() for weight in layer.parameters() if weight.requires_grad]
-    return out + sum(zero.to(out.dtype) for zero in zeros)
+    out = out + sum(zero.to(out.dtype) for zero in zeros)
+    return (out, terms) if terms else out
 
 
 def initial_state(
     model: nn.Module, config: LilmConfig, generator: torch.Generator | None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Of a user's mixer, only the Linear weights that it leaves alone are drawn here."""
-    kinds = enumerate(map(layer_class, config.layer_kinds))
-    users = {f"layers.{index}.": index for index, kind in kinds if kind not in _BUILT_IN}
-    unset = {p + name for p, i in users.items() for name in built_on_cpu(config, i, seed=i)[1]}
+    """The first state_dict. Of a user's class, only untouched Linear weights are drawn here."""
+    users = {
+        index: f"layers.{index}.{prefix}"
+        for index in range(config.n_layer)
+        if (prefix := users_prefix(config, index)) is not None
+    }
+    unset = {f"layers.{i}.{name}" for i in users for name in built_on_cpu(config, i, seed=i)[1]}
     drawn = set()
     for name, parameter in model.named_parameters():
         path, _, leaf = name.rpartition(".")
         owner = model.get_submodule(path)
-        if name.startswith(tuple(users)) and name not in unset:
+        if name.startswith(tuple(users.values())) and name not in unset:
             continue
         weight = torch.zeros(parameter.shape, device="cpu", dtype=torch.float32)
         if isinstance(owner, RMSNorm):
@@ -67,13 +69,13 @@ def initial_state(
             weight.normal_(0, std, generator=generator)
         drawn.add(name)
         yield name, weight
-    for prefix, index in users.items():
+    for index in users:
         seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
         layer, _ = built_on_cpu(config, index, seed)
         saved = layer.state_dict()
         for name, value in (*layer.named_parameters(), *layer.named_buffers()):
-            if name in saved and prefix + name not in drawn:
-                yield prefix + name, value.detach()
+            if name in saved and f"layers.{index}.{name}" not in drawn:
+                yield f"layers.{index}.{name}", value.detach()
 
 
 def _deviation(path: str, owner: nn.Module, weight: Tensor, config: LilmConfig) -> float:

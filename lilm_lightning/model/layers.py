@@ -1,6 +1,8 @@
-"""The parts that every layer has, whatever mixes its tokens."""
+"""The parts that every layer has, whatever mixes its tokens. docs/mixers.md shows their use."""
 
-from typing import ClassVar
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +11,31 @@ from torch import Tensor, nn
 from .cache import LayerCache, in_order
 from .config import LilmConfig
 from .documents import Documents
+from .importing import import_class
 from .projection import Projection
 from .rope import Rotation, rotation_at
 
 INIT_STD = 0.02
+#: Extra loss terms by name, each a mean over tokens.
+Terms = dict[str, Tensor]
+
+
+class Tokens:
+    """What a layer may read beside the stream. A plain class, which FSDP hands on as it is.
+
+    Attributes:
+        ids: (B, T), the token ids.
+        embedding: (B, T, n_embd), the stream as it entered the first layer.
+    """
+
+    def __init__(self, ids: Tensor, embedding: Tensor) -> None:
+        self.ids = ids
+        self.embedding = embedding
+
+
+def split_terms(output: Tensor | tuple[Tensor, Terms]) -> tuple[Tensor, Terms]:
+    """The output of a feed-forward network or a layer, and its loss terms if it has any."""
+    return output if isinstance(output, tuple) else (output, {})
 
 
 class RMSNorm(nn.RMSNorm):
@@ -43,14 +66,36 @@ class SwiGLU(nn.Module):
         return out
 
 
+#: The classes that `feed_forward` names without an import. An export adds the user's.
+FEED_FORWARDS: dict[str, type[nn.Module]] = {"swiglu": SwiGLU}
+
+
+def feed_forward_class(kind: str) -> type[nn.Module]:
+    """The class that `feed_forward` names. This may import it, so it must be the user's choice."""
+    if kind in FEED_FORWARDS:
+        return FEED_FORWARDS[kind]
+    if "." not in kind:
+        raise ValueError(f"feed_forward is {kind!r}. Give swiglu or a class path such as mine.Mlp.")
+    found = import_class(kind)
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise ValueError(f"feed_forward is {kind}, which is not a subclass of nn.Module.")
+    return found
+
+
 class Block(nn.Module):
-    """A pre-norm layer: a token mixer, then a feed-forward network. Subclasses supply the mixer."""
+    """A pre-norm layer: a token mixer, then a feed-forward network. Subclasses supply the mixer.
+
+    An `__init__` with a parameter `layer_index` is given the layer's place in the model. A `mix`,
+    `mix_after`, `mix_documents` or `forward` with a last parameter `tokens` is given the `Tokens`.
+    """
 
     kinds: ClassVar[dict[str, type["Block"]]] = {}
-    #: Whether `mix_documents` was written for this very mixer.
+    #: Whether `mix_documents` and `mixing_flops` were written for this very mixer.
     knows_documents: ClassVar[bool] = False
+    knows_flops: ClassVar[bool] = False
     #: By a parameter's name, `hidden`, `other` or `no_decay`, where its shape would mislead.
     roles: dict[str, str] = {}  # noqa: RUF012 - replaced, never changed
+    _methods_with_tokens: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         """`kind` is the name by which `layer_types` asks for the subclass. FSDP's have none."""
@@ -66,25 +111,38 @@ class Block(nn.Module):
         changed = min(map(depth, ("__init__", "mix", "forward")))
         is_written = cls.mix_documents is not Block.mix_documents
         cls.knows_documents = is_written and depth("mix_documents") <= changed
+        is_written = cls.mixing_flops is not Block.mixing_flops
+        cls.knows_flops = is_written and depth("mixing_flops") <= changed
+        cls._methods_with_tokens = tuple(
+            name
+            for name in ("forward", "mix", "mix_after", "mix_documents")
+            # The first three are self, x and rotation, whatever they are called.
+            if "tokens" in list(inspect.signature(getattr(cls, name)).parameters)[3:]
+        )
 
     def __init__(self, config: LilmConfig) -> None:
         super().__init__()
+        self._mlp_class: Any = feed_forward_class(config.feed_forward_kind)
         self.norm1 = RMSNorm(config.n_embd, config.norm_eps)
         self.norm2 = RMSNorm(config.n_embd, config.norm_eps)
-        self.mlp = SwiGLU(config)
+        self.mlp: nn.Module = self._mlp_class(config, **config.feed_forward_arguments)
         self.dropout = nn.Dropout(config.resid_dropout_p)
         self._rope = (config.head_dim, config.rope_theta)
+
+    def layer_input(self, x: Tensor, tokens: Tokens | None) -> Tensor:
+        """The residual stream as this layer takes it up. Each token must be treated alone."""
+        return x
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Map (B, T, n_embd) to the same shape, with no position seeing a later one."""
         raise NotImplementedError
 
     def mixing_flops(self, seq_len: int) -> int:
-        """For a token, forward and backward, in matrix products that have no `hidden` weight."""
+        """A token's FLOPs, forward and backward, in products that have no `hidden` weight."""
         return 0
 
     def cannot_isolate(self) -> str | None:
-        """Why it cannot be run on packed documents, if it cannot."""
+        """The reason why the layer cannot be run on packed documents, or None if it can."""
         if type(self).forward is Block.forward or self.knows_documents:
             return None
         return (
@@ -95,23 +153,24 @@ class Block(nn.Module):
     def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
         """`mix` for rows of several documents, each of which must come out as it would alone.
 
-        Without it, the layer is run on each document in a row of its own, which is slower.
+        Without it, `mix` is run on each document in a row of its own, which is slower.
         """
         raise NotImplementedError
 
-    def mix_after(self, x: Tensor, rotation: Rotation, cache: LayerCache) -> Tensor:
+    def mix_after(
+        self, x: Tensor, rotation: Rotation, cache: LayerCache, tokens: Tokens | None = None
+    ) -> Tensor:
         """`mix` for tokens that follow earlier ones, or that have padding among them.
 
         This keeps every input and mixes them all again, which is right for any mixer. A subclass
         can decode faster by keeping less.
         """
-        inputs = cache.extend("inputs", x, dim=1)
-        positions = torch.arange(inputs.size(1), device=x.device)
-
-        def mix(tokens: Tensor) -> Tensor:
-            return self.mix(tokens, rotation_at(positions, *self._rope))
-
-        mixed = mix(inputs) if cache.real is None else in_order(mix, inputs, later=~cache.real)
+        new = self._mixer_inputs(x, tokens)
+        inputs = [cache.extend(name, tensor, dim=1) for name, tensor in new.items()]
+        if cache.real is None:
+            mixed = self._mix_from_start(*inputs)
+        else:
+            mixed = in_order(self._mix_from_start, *inputs, later=~cache.real)
         return mixed[:, -x.size(1) :]
 
     def forward(
@@ -120,21 +179,69 @@ class Block(nn.Module):
         rotation: Rotation,
         cache: LayerCache | None = None,
         documents: Documents | None = None,
+        tokens: Tokens | None = None,
+    ) -> Tensor | tuple[Tensor, Terms]:
+        """The stream after this layer, with the feed-forward network's loss terms if it has any.
+
+        The terms are outputs, since compiling, recomputing and sharding follow nothing else.
+        """
+        x = self.layer_input(x, tokens)
+        x = x + self.dropout(self._mixed(self.norm1(x), rotation, cache, documents, tokens))
+        # A network that a subclass has put in place of the configured one may mix tokens too.
+        is_replaced = type(self.mlp) is not self._mlp_class
+        if documents is not None and is_replaced and not self.knows_documents:
+            return x + self.dropout(_apart(documents, self._mlp_without_terms, self.norm2(x)))
+        out, terms = split_terms(self.mlp(self.norm2(x)))
+        x = x + self.dropout(out)
+        return (x, terms) if terms else x
+
+    def tokens_for(self, method: str, tokens: Tokens | None) -> dict[str, Any]:
+        """The keyword argument `tokens`, if this class's `method` takes it."""
+        return {"tokens": tokens} if method in self._methods_with_tokens else {}
+
+    def _mixed(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        cache: LayerCache | None,
+        documents: Documents | None,
+        tokens: Tokens | None,
     ) -> Tensor:
-        if documents is not None and not self.knows_documents:
-            # The shapes differ from batch to batch, and each would be compiled anew.
-            is_compiling = torch.compiler.is_compiling()
-            apart = torch.compiler.disable(documents.apart) if is_compiling else documents.apart
-            return apart(self._alone, x)
+        if documents is not None and self.knows_documents:
+            extra = self.tokens_for("mix_documents", tokens)
+            return self.mix_documents(x, rotation, documents, **extra)
         if documents is not None:
-            mixed = self.mix_documents(self.norm1(x), rotation, documents)
-        elif cache is not None:
-            mixed = self.mix_after(self.norm1(x), rotation, cache)
-        else:
-            mixed = self.mix(self.norm1(x), rotation)
-        x = x + self.dropout(mixed)
-        out: Tensor = x + self.dropout(self.mlp(self.norm2(x)))
+            return _apart(documents, self._mix_from_start, *self._mixer_inputs(x, tokens).values())
+        if cache is not None:
+            return self.mix_after(x, rotation, cache, **self.tokens_for("mix_after", tokens))
+        return self.mix(x, rotation, **self.tokens_for("mix", tokens))
+
+    def _mixer_inputs(self, x: Tensor, tokens: Tokens | None) -> dict[str, Tensor]:
+        """All that `mix` reads of each token, as (B, T, C) tensors that can be rearranged alike."""
+        if tokens is None or "mix" not in self._methods_with_tokens:
+            return {"inputs": x}
+        return {"inputs": x, "ids": tokens.ids[..., None], "embedding": tokens.embedding}
+
+    def _mix_from_start(
+        self, x: Tensor, ids: Tensor | None = None, embedding: Tensor | None = None
+    ) -> Tensor:
+        """`mix` on `_mixer_inputs` whose rows begin at position 0."""
+        rotation = rotation_at(torch.arange(x.size(1), device=x.device), *self._rope)
+        tokens = None if ids is None or embedding is None else Tokens(ids[..., 0], embedding)
+        return self.mix(x, rotation, **self.tokens_for("mix", tokens))
+
+    def _mlp_without_terms(self, x: Tensor) -> Tensor:
+        out, terms = split_terms(self.mlp(x))
+        if terms:  # They would be means over the padding between documents too.
+            raise ValueError(
+                f"The mlp of {type(self).__name__} gives loss terms on packed documents. Name it "
+                "in model.config.feed_forward, or give the layer a mix_documents."
+            )
         return out
 
-    def _alone(self, x: Tensor) -> Tensor:
-        return self.forward(x, rotation_at(torch.arange(x.size(1), device=x.device), *self._rope))
+
+def _apart(documents: Documents, causal: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`documents.apart`, never compiled, since its shapes differ from batch to batch."""
+    is_compiling = torch.compiler.is_compiling()
+    apart = torch.compiler.disable(documents.apart) if is_compiling else documents.apart
+    return apart(causal, *inputs)

@@ -52,7 +52,10 @@ class Lookups(nn.Module):
             found = self._search(ids[..., None], is_first)
         else:
             known, real = cache.extend("ids", ids[..., None], dim=1), cache.real
-            found = self._search(known) if real is None else in_order(self._search, known, ~real)
+            if real is None:
+                found = self._search(known)
+            else:
+                found = in_order(self._search, known, later=~real)
         return Found(*found[:, -ids.size(1) :].split((1, GUESSES, GUESSES), dim=-1))
 
     def _search(self, tokens: Tensor, is_first: Tensor | None = None) -> Tensor:

@@ -1,8 +1,10 @@
 """The whole model, and what training asks of it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, Self, cast
 
 import torch
@@ -10,18 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .attention import AttentionBlock  # noqa: F401 - registers its kind
 from .cache import Cache
 from .config import LilmConfig
-from .convolution import ConvBlock  # noqa: F401 - registers its kind
-from .counted_flops import counted_flops
+from .counted_flops import layer_flops
 from .documents import Documents
 from .initialisation import build_layer, initial_state
-from .layers import Block, RMSNorm
+from .layers import Block, RMSNorm, Terms, Tokens, feed_forward_class, split_terms
 from .lookups import Lookups
 from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
-from .user_mixers import contents, layer_class, plain_attributes
+from .user_mixers import contents, first_alike, layer_class, plain_attributes
 
 RECONFIGURABLE = tuple(
     field.name for field in fields(LilmConfig) if "stage" in getattr(field.type, "__metadata__", ())
@@ -43,9 +43,10 @@ class LilmModel(nn.Module):
         self.config = config
         self.head_rows: int | None = None
         self.is_compiled = False
-        self._terms: dict[str, Tensor] | None = None
-        for kind in config.layer_kinds:
-            with torch.device("cpu"):  # For the tensors at the top of a file that this imports.
+        self._terms: Terms | None = None
+        with torch.device("cpu"):  # For the tensors at the top of a file that this imports.
+            feed_forward_class(config.feed_forward_kind)
+            for kind in config.layer_kinds:
                 layer_class(kind)
         device = torch.get_default_device()
         # Built without storage, so that torch's own initialisation costs nothing.
@@ -93,8 +94,10 @@ class LilmModel(nn.Module):
         }
 
     def parameter_roles(self) -> dict[str, list[nn.Parameter]]:
-        """`hidden` has the Linear weights inside the layers. `other` has the tables, the head
-        and the convolution filters. `no_decay` has the norms and biases.
+        """The parameters, grouped by how an optimizer should treat them.
+
+        `hidden` has the matrices inside the layers. `other` has the tables, the head and the
+        convolution filters. `no_decay` has the norms and biases.
         """
         roles: dict[str, list[nn.Parameter]] = {"hidden": [], "other": [], "no_decay": []}
         stated = {
@@ -110,7 +113,7 @@ class LilmModel(nn.Module):
         return roles
 
     def finer_role(self, parameter: nn.Parameter) -> str:
-        """Of one in `other`: `head`, `embedding` for a table with a row for each id, or `gain`."""
+        """What a parameter of the role `other` is: the `head`, an `embedding` table or a `gain`."""
         tables = (self.embed_tokens, self.lookups.bigrams if self.lookups else None)
         if parameter is self.head.weight:
             return "head"
@@ -119,23 +122,16 @@ class LilmModel(nn.Module):
         )
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward: 6 for each matmul weight, plus the attention scores."""
+        """A token's FLOPs in matrix products, forward and backward, in rows of `seq_len`."""
         config, hidden = self.config, set(self.parameter_roles()["hidden"])
-        kinds, firsts = config.layer_kinds, config.first_alike
-        flops: list[int] = []
-        for index, block in enumerate(self.blocks):
-            weights = sum(weight.numel() for weight in block.parameters() if weight in hidden)
-            stated = 6 * weights + block.mixing_flops(seq_len)
-            if "." not in kinds[index] or type(block).mixing_flops is not Block.mixing_flops:
-                flops.append(stated)
-            elif firsts[index] < index:
-                flops.append(flops[firsts[index]])
-            else:  # Or a study at equal FLOPs would give its other products for free.
-                flops.append(counted_flops(config, index, seq_len) or stated)
-        return 6 * (self.head_rows or config.vocab_size) * config.n_embd + sum(flops)
+        layers = sum(
+            count * layer_flops(self.blocks[index], hidden, config, index, seq_len)
+            for index, count in Counter(first_alike(config)).items()
+        )
+        return layers + 6 * (self.head_rows or config.vocab_size) * config.n_embd
 
     @contextmanager
-    def collect_terms(self) -> Iterator[dict[str, Tensor]]:
+    def collect_terms(self) -> Iterator[Terms]:
         """Gather the feed-forward networks' extra loss terms, by name, in the dict that this gives.
 
         Each is a mean over tokens, summed over the layers and over the forward passes that are
@@ -182,7 +178,7 @@ class LilmModel(nn.Module):
             saved, current = rebuilt.state_dict(), layer.state_dict()
             if changed := [name for name in saved if saved[name].shape != current[name].shape]:
                 raise ValueError(
-                    f"The mixer {type(rebuilt).__name__} would change the shape of {changed[0]}, "
+                    f"The layer {type(rebuilt).__name__} would change the shape of {changed[0]}, "
                     "which checkpoints hold. If it is a buffer, register it with persistent=False."
                 )
             for name, buffer in rebuilt.named_buffers():
@@ -241,19 +237,26 @@ class LilmModel(nn.Module):
             kept = cache.for_layer(len(self.layers)) if cache else None
             found = self.lookups.find(input_ids, packed.is_first if packed else None, kept)
             x = self.lookups.embed(input_ids, found, self.embed_tokens)
+        tokens = Tokens(input_ids, x)
         avoids_cudnn = cache is not None and not torch.compiler.is_compiling()
         with _without_cudnn_attention() if avoids_cudnn else nullcontext():
-            for index, layer in enumerate(self.layers):
+            for index, layer in enumerate(self.blocks):
+                # A user's own `forward` need not take documents or tokens.
                 rest = (None, packed) if packed else (cache.for_layer(index) if cache else None,)
-                if recomputes:
-                    x = checkpoint(layer, x, rotation, *rest, use_reentrant=False)
-                else:
-                    x = layer(x, rotation, *rest)
+                run = partial(checkpoint, layer, use_reentrant=False) if recomputes else layer
+                output = run(x, rotation, *rest, **layer.tokens_for("forward", tokens))
+                x, terms = split_terms(output)
+                self._add_terms(terms)
         hidden = self.final_norm(x)
         if self.lookups is not None:
             hidden = self.lookups.boost(hidden, found, self.head.weight)
         head = self.head.weight
         return read_out(hidden, head if self.head_rows is None else head[: self.head_rows])
+
+    def _add_terms(self, terms: Terms) -> None:
+        if self._terms is not None and torch.is_grad_enabled():
+            for name, term in terms.items():
+                self._terms[name] = self._terms.get(name, 0) + term.float()
 
     def _packed(self, labels: Tensor, input_ids: Tensor) -> Documents:
         if labels.shape != input_ids.shape:
@@ -270,7 +273,7 @@ class LilmModel(nn.Module):
 
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
-    """cuDNN builds a plan for each length that it meets, and decoding meets a new one each time."""
+    """Turn off cuDNN's attention, which would build a new plan for each decoded token."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:

@@ -1,10 +1,14 @@
-"""Finding and building the mixers that `layer_types` names by their class path."""
+"""Building a layer that has a user's mixer or feed-forward network in it.
+
+Such a layer is built for real on the CPU, so that it keeps the values that its `__init__` gives it.
+What training, sharding or saving could not handle is refused here, with the remedy.
+"""
 
 import inspect
 import math
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,16 +16,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from .attention import AttentionBlock
 from .config import LilmConfig
+from .convolution import ConvBlock
 from .importing import import_class
-from .layers import Block
+from .layers import Block, Tokens, feed_forward_class
 
 
 def layer_class(kind: str) -> type[Block]:
-    """This imports a class path, so it must be one that the user has chosen."""
+    """The class that `layer_types` names. This may import it, so it must be the user's choice."""
     if kind in Block.kinds:
         return Block.kinds[kind]
-    if "." not in kind or not all(map(str.isidentifier, kind.split("."))):
+    if "." not in kind:
         raise ValueError(
             f"layer_types has {kind!r}, which is not among {sorted(Block.kinds)} and is no class "
             "path such as mine.Decay."
@@ -30,6 +36,34 @@ def layer_class(kind: str) -> type[Block]:
     if not (isinstance(found, type) and issubclass(found, Block)):
         raise ValueError(f"layer_types has {kind}, which is not a subclass of Block.")
     return found
+
+
+def has_user_mixer(config: LilmConfig, index: int) -> bool:
+    return layer_class(config.layer_kinds[index]) not in (AttentionBlock, ConvBlock)
+
+
+def users_prefix(config: LilmConfig, index: int) -> str | None:
+    """How the names of the user's parameters in a layer begin. None if it is all ours."""
+    if has_user_mixer(config, index):
+        return ""
+    return "mlp." if config.has_user_feed_forward else None
+
+
+def first_alike(config: LilmConfig) -> list[int]:
+    """For each layer, the index of the first that is built from the same class and arguments."""
+    layers = [(kind, _arguments(config, i)) for i, kind in enumerate(config.layer_kinds)]
+    return [layers.index(layer) for layer in layers]
+
+
+def _arguments(config: LilmConfig, index: int) -> dict[str, Any]:
+    parameters = inspect.signature(layer_class(config.layer_kinds[index])).parameters
+    place = {"layer_index": index} if "layer_index" in parameters else {}
+    return place | config.layer_arguments[index]
+
+
+def trial_tokens(x: Tensor, config: LilmConfig) -> Tokens:
+    """Tokens for trying a layer on the random stream `x`. Each changes only if its own x does."""
+    return Tokens((x[..., 0].abs() * 1e6).long() % config.vocab_size, x.flip(-1))
 
 
 def is_imported(kind: str) -> bool:
@@ -41,7 +75,7 @@ def is_imported(kind: str) -> bool:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """The CPU's global generators, which are left as they were. NumPy's too, if it is in use."""
+    """Seed the global generators of torch's CPU, Python and NumPy, and restore them afterwards."""
     numpy = sys.modules.get("numpy")
     pythons, numpys = random.getstate(), numpy and numpy.random.get_state()
     try:
@@ -64,7 +98,7 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def contents(value: Any) -> Iterator[Any]:
-    """What is in a nest of lists, tuples and dicts."""
+    """The leaves of a nest of lists, tuples and dicts."""
     if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from contents(item)
@@ -74,12 +108,11 @@ def contents(value: Any) -> Iterator[Any]:
 
 def built_on_cpu(config: LilmConfig, index: int, seed: int) -> tuple[Block, set[str]]:
     """The layer as its `__init__` leaves it, and the Linear weights that this did not set."""
-    kind, arguments = config.layer_kinds[index], config.layer_arguments[index]
-    make = layer_class(kind)
-    try:
-        inspect.signature(make).bind(config, **arguments)
-    except TypeError as error:
-        raise ValueError(f"The init_args of {kind} in layer_types do not fit: {error}.") from error
+    kind, arguments = config.layer_kinds[index], _arguments(config, index)
+    make, mlp_kind = layer_class(kind), config.feed_forward_kind
+    _require_arguments(make, config, arguments, f"{kind} in layer_types")
+    mlp_class, mlp_arguments = feed_forward_class(mlp_kind), config.feed_forward_arguments
+    _require_arguments(mlp_class, config, mlp_arguments, f"{mlp_kind} in feed_forward")
     states: dict[Tensor, Tensor] = {}
 
     def note(module: nn.Module, name: str, parameter: Tensor) -> None:
@@ -88,12 +121,15 @@ def built_on_cpu(config: LilmConfig, index: int, seed: int) -> tuple[Block, set[
 
     with seeded(seed), torch.device("cpu"), register_module_parameter_registration_hook(note):
         layer = make(config, **arguments)
-    _check(layer, kind)
-    if "." in kind:
-        _require_trainable(layer, kind)
-        weights = layer.named_parameters()
-        gains = (n for n, w in weights if w not in states and w.squeeze().ndim < 2)
-        layer.roles = dict.fromkeys(gains, "no_decay") | layer.roles
+    if not hasattr(layer, "norm1"):
+        raise ValueError(f"The __init__ of {kind} must call super().__init__(config).")
+    # A class that goes by a short `kind` keeps the older and looser rules, as its runs have them.
+    is_by_path = "." in kind or config.has_user_feed_forward
+    if is_by_path:
+        layer.roles = _roles_by_shape(layer, config, index, states.keys()) | layer.roles
+    _require_sound(layer, describe_layer(config, index))
+    if is_by_path:
+        _require_trainable(layer, describe_layer(config, index))
     return layer, {
         name
         for name, weight in layer.named_parameters()
@@ -101,16 +137,52 @@ def built_on_cpu(config: LilmConfig, index: int, seed: int) -> tuple[Block, set[
     }
 
 
+def describe_layer(config: LilmConfig, index: int) -> str:
+    """The user's classes in a layer, for a message."""
+    kind = config.layer_kinds[index]
+    if not config.has_user_feed_forward:
+        return kind
+    if has_user_mixer(config, index):
+        return f"{kind} with {config.feed_forward_kind}"
+    return config.feed_forward_kind
+
+
+def _require_arguments(
+    make: type, config: LilmConfig, arguments: dict[str, Any], named: str
+) -> None:
+    try:
+        inspect.signature(make).bind(config, **arguments)
+    except TypeError as error:
+        raise ValueError(f"The init_args of {named} do not fit: {error}.") from error
+
+
+def _roles_by_shape(
+    layer: Block, config: LilmConfig, index: int, linear_weights: Collection[Tensor]
+) -> dict[str, str]:
+    """The roles of the user's parameters that the model's own rule would get wrong."""
+    prefix = users_prefix(config, index) or ""
+    roles = {
+        name: "no_decay"
+        for name, weight in layer.named_parameters()
+        if name.startswith(prefix) and weight not in linear_weights and weight.squeeze().ndim < 2
+    }
+    if not config.has_user_feed_forward:
+        return roles
+    for name, weight in layer.mlp.named_parameters("mlp"):
+        is_filter = isinstance(layer.get_submodule(name.rpartition(".")[0]), nn.Conv1d)
+        if weight.ndim == 3 and not is_filter:  # A matrix for each expert, or a bias for each.
+            roles[name] = "hidden" if min(weight.shape[1:]) > 1 else "no_decay"
+    return roles | {f"mlp.{name}": role for name, role in getattr(layer.mlp, "roles", {}).items()}
+
+
 def _is_torchs_own(weight: Tensor, state: Tensor) -> bool:
-    """Whether it starts as nn.Linear drew it from this random state. Any later write shows."""
+    """Whether a weight is still as nn.Linear drew it from this random state."""
     drawn = torch.empty_like(weight)
     nn.init.kaiming_uniform_(drawn, math.sqrt(5), generator=torch.Generator().set_state(state))
     return torch.equal(drawn, weight)
 
 
-def _check(layer: Block, kind: str) -> None:
-    if not hasattr(layer, "norm1"):
-        raise ValueError(f"The __init__ of {kind} must call super().__init__(config).")
+def _require_sound(layer: Block, kind: str) -> None:
     if type(layer).mix is Block.mix and type(layer).forward is Block.forward:
         raise ValueError(f"{kind} has no method mix(self, x, rotation).")
     held = [weight for module in layer.modules() for weight in module.parameters(recurse=False)]
@@ -123,10 +195,11 @@ def _check(layer: Block, kind: str) -> None:
     for name, role in layer.roles.items():
         if name not in parameters:
             raise ValueError(f"The roles of {kind} have {name!r}, which is no parameter of it.")
-        if role not in ("other", "no_decay") and (role, parameters[name].ndim) != ("hidden", 2):
+        is_matrices = parameters[name].ndim in (2, 3)
+        if role not in ("other", "no_decay") and not (role == "hidden" and is_matrices):
             raise ValueError(
                 f"The roles of {kind} make {name} {role!r}. A role is other, no_decay, or for a "
-                "matrix, hidden."
+                "matrix or a stack of them, hidden."
             )
 
 

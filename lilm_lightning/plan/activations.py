@@ -1,5 +1,6 @@
 """The memory of a forward and backward pass, counted from what each operation keeps."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.ngrams import GUESSES
 from lilm_lightning.model.rope import rotation_at
-from lilm_lightning.model.user_mixers import built_on_cpu
+from lilm_lightning.model.user_mixers import built_on_cpu, first_alike, seeded, trial_tokens
 from lilm_lightning.training import loss
+
+# How many tokens a user's feed-forward network is tried on.
+_MLP_TOKENS = 32
 
 
 class Pass(NamedTuple):
@@ -24,7 +28,7 @@ class Pass(NamedTuple):
 
 
 def value_bytes(precision: str) -> tuple[int, int]:
-    """Of a weight or the residual stream, and of what a matrix product takes and gives."""
+    """The bytes of a value in a weight or the residual stream, and of one in a matrix product."""
     if "16" not in precision:
         return (8, 8) if "64" in precision else (4, 4)
     return (2, 2) if "true" in precision else (4, 2)
@@ -34,6 +38,8 @@ def layer_bytes(config: LilmConfig, mixer: float, precision: str, *, compiles: b
     """What a layer keeps of one token for the backward pass, given its mixer's part."""
     wide, narrow = value_bytes(precision)
     width, masks = config.n_embd, 2 * (config.resid_dropout_p > 0)
+    if config.has_user_feed_forward and (traced := _traced_mlp(config, narrow < wide)):
+        return mixer + traced + (4 * wide + narrow * masks) * width
     if compiles:  # It works the norms and the SiLU out again, and keeps a mask as bytes.
         return mixer + narrow * (3 * config.intermediate_size + width) + (wide + masks) * width
     feed_forward = narrow * (4 * config.intermediate_size + width)
@@ -56,8 +62,8 @@ def mixer_bytes(
         # Between documents, each earlier tap has a masked copy of the input, unless they are fused.
         copies = config.kernel_size - 1 if isolates and not compiles else 0
         return narrow * width * (copies + (7 if config.conv_gating else 3))
-    if kind != "attention" and (traced := _kept_by_mix(config, index, length, narrow < wide)):
-        return traced / length
+    if kind != "attention" and (traced := _traced_mix(config, index, length, narrow < wide)):
+        return traced
     queries, keys = config.attention_width, config.kv_heads * config.head_dim
     norms = (narrow if compiles else 2 * wide) * (queries + keys) if config.qk_norm else 0
     return norms + narrow * (
@@ -66,31 +72,51 @@ def mixer_bytes(
 
 
 def lookup_bytes(config: LilmConfig, precision: str) -> int:
-    """Of one token: its embedding and final state, and each guess's embedding, gains and row."""
+    """What the guesses keep of a token: its first and last state, and three vectors for each."""
     return (
         (2 + 3 * GUESSES) * config.n_embd * value_bytes(precision)[0] if config.match_length else 0
     )
 
 
-def _kept_by_mix(config: LilmConfig, index: int, length: int, is_mixed: bool) -> int | None:
-    """The bytes that a user's mixer saves of a sequence, or None if it needs real values."""
+def _traced_mix(config: LilmConfig, index: int, length: int, is_mixed: bool) -> float | None:
+    """The bytes that a user's mixer saves of a token, or None if it needs real values."""
+    layer = built_on_cpu(config, index, seed=index)[0]
 
-    def kept(rows: int) -> int:
-        # Unlike the meta device, fake tensors take autocast and the fused attention.
-        layer, saved = built_on_cpu(config, index, seed=index)[0], list[Tensor]()
+    def mix(x: Tensor) -> None:
+        rotation = rotation_at(torch.arange(length), config.head_dim, config.rope_theta)
+        layer.mix(x, rotation, **layer.tokens_for("mix", trial_tokens(x.detach(), config)))
+
+    # Unlike the meta device, fake tensors take autocast and the fused attention.
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return _saved_per_token(mix, length, config.n_embd, is_mixed)
+
+
+def _traced_mlp(config: LilmConfig, is_mixed: bool) -> float | None:
+    """The bytes that a user's feed-forward network saves of a token, or None if it needs a GPU.
+
+    It is run on real values, by which a router chooses its experts.
+    """
+    mlp = built_on_cpu(config, 0, seed=0)[0].mlp
+    with seeded(0):
+        return _saved_per_token(mlp, _MLP_TOKENS, config.n_embd, is_mixed)
+
+
+def _saved_per_token(
+    run: Callable[[Tensor], object], length: int, width: int, is_mixed: bool
+) -> float | None:
+    def saved_bytes(rows: int) -> int:
+        saved: list[Tensor] = []
         with (
-            FakeTensorMode(allow_non_fake_inputs=True),
             torch.autocast("cpu", enabled=is_mixed, cache_enabled=False),
             torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x),
         ):
             dtype = torch.bfloat16 if is_mixed else torch.float32
-            x = torch.empty(rows, length, config.n_embd, dtype=dtype, requires_grad=True)
-            layer.mix(x, rotation_at(torch.arange(length), config.head_dim, config.rope_theta))
+            run(torch.randn(1, length, width, dtype=dtype).repeat(rows, 1, 1).requires_grad_())
         return sum(storage.nbytes() for storage in {t.untyped_storage() for t in saved})
 
     try:
-        return kept(2) - kept(1)  # That leaves out weights and masks.
-    except Exception:  # Any real fault is named when `fit` checks the mixer.
+        return (saved_bytes(2) - saved_bytes(1)) / length  # That leaves out weights and masks.
+    except Exception:  # Any real fault is named when `fit` checks the layer.
         return None
 
 
@@ -105,15 +131,16 @@ def pass_bytes(
     casts_weights: bool,
     isolates: bool = False,
 ) -> Pass:
-    """For a micro-batch of (rows, length)."""
+    """The memory of a pass over a micro-batch of (rows, length)."""
     wide, narrow = value_bytes(precision)
     tokens, width = shape[0] * shape[1], config.n_embd
-    firsts = config.first_alike
+    firsts = first_alike(config)
     mixers = {
         index: mixer_bytes(config, index, shape[1], precision, compiles=compiles, isolates=isolates)
         for index in set(firsts)
     }
-    kept = [layer_bytes(config, mixers[index], precision, compiles=compiles) for index in firsts]
+    beside_mixer = layer_bytes(config, 0, precision, compiles=compiles)
+    kept = [mixers[index] + beside_mixer for index in firsts]
     head = config.vocab_size * width
     logits = min(
         tokens * config.vocab_size, loss.CPU_CHUNK_LOGITS if is_cpu else loss.GPU_CHUNK_LOGITS

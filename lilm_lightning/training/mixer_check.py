@@ -1,4 +1,9 @@
-"""Trying a user's mixer before it trains. One that peeks ahead would win every study."""
+"""Trying a user's mixer or feed-forward network before it trains.
+
+A layer that peeks ahead would win every study. So a copy of each is run on random tokens, some of
+them are changed, and no output may move that should not see them. Its packed and cached paths must
+agree with the plain one.
+"""
 
 import os
 import traceback
@@ -14,9 +19,17 @@ from torch import Tensor
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import Cache, LilmConfig
 from lilm_lightning.model.documents import Documents
-from lilm_lightning.model.layers import Block
+from lilm_lightning.model.layers import Block, split_terms
 from lilm_lightning.model.rope import rotation_at
-from lilm_lightning.model.user_mixers import built_on_cpu, seeded
+from lilm_lightning.model.user_mixers import (
+    built_on_cpu,
+    describe_layer,
+    first_alike,
+    has_user_mixer,
+    seeded,
+    trial_tokens,
+    users_prefix,
+)
 from lilm_lightning.training import hardware
 
 # Of what the layer adds to a token. An FFT or a shared maximum leaks rounding errors far below it.
@@ -31,10 +44,10 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent
 
 
 def check(config: LilmConfig, length: int, device: torch.device, *, packs: bool) -> None:
-    """Of each distinct mixer that is not ours, on rows of `length` tokens. It changes no state."""
+    """Try each distinct layer of the user's on rows of `length` tokens. This changes no state."""
     device = torch.device("cpu") if device.type == "meta" else device
-    for index in sorted(set(config.first_alike)):
-        if (kind := config.layer_kinds[index]) in ("conv", "attention"):
+    for index in sorted(set(first_alike(config))):
+        if users_prefix(config, index) is None:
             continue
         with _exact_and_isolated(device), torch.no_grad():
             try:
@@ -44,8 +57,13 @@ def check(config: LilmConfig, length: int, device: torch.device, *, packs: bool)
                 outside = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
                 where = "".join(traceback.format_list(outside[-2:]))
                 raise UserError(
-                    f"The mixer {kind} fails when it is tried: {error}\n{where.rstrip()}"
+                    f"{_subject(config, index)} fails when it is tried: {error}\n{where.rstrip()}"
                 ) from error
+
+
+def _subject(config: LilmConfig, index: int) -> str:
+    part = "mixer" if has_user_mixer(config, index) else "feed-forward network"
+    return f"The {part} {describe_layer(config, index)}"
 
 
 @contextmanager
@@ -64,6 +82,7 @@ class _Trial:
 
     def __init__(self, config: LilmConfig, index: int, length: int, device: torch.device) -> None:
         self.config, self.kind, self.device = config, config.layer_kinds[index], device
+        self.subject = _subject(config, index)
         self.generator = torch.Generator().manual_seed(0)
         self.x = self._noise(2, length, config.n_embd)
         # With a common part, which no mean over time averages away.
@@ -80,7 +99,7 @@ class _Trial:
             self.buffers = {name: value.clone() for name, value in self.layer.named_buffers()}
             if self._is_finite():
                 return
-        raise UserError(f"The mixer {self.kind} gives inf or NaN on {length:,} random tokens.")
+        raise UserError(f"{self.subject} gives inf or NaN on {length:,} random tokens.")
 
     def _is_finite(self) -> bool:
         return bool(self.added(self.x).square().isfinite().all())
@@ -97,8 +116,14 @@ class _Trial:
         hardware.seed_device(self.device, 0)
         positions = torch.arange(x.size(1), device=x.device) if positions is None else positions
         rotation = rotation_at(positions, self.config.head_dim, self.config.rope_theta)
+        tokens = self.layer.tokens_for("forward", trial_tokens(x, self.config))
         with seeded(0):
-            out: Tensor = self.layer(x.clone(), rotation, *(rest or [None]))
+            out, terms = split_terms(self.layer(x.clone(), rotation, *(rest or [None]), **tokens))
+        if not isinstance(terms, dict) or any(map(_is_no_mean, terms.values())):
+            raise UserError(
+                f"{self.subject} gives loss terms of the wrong form.\nReturn the output and a "
+                "dict, in which each term is a mean: a tensor with no dimension."
+            )
         return out - x
 
     def check(self, packs: bool) -> None:
@@ -131,7 +156,7 @@ class _Trial:
             changed[1 - row] = self.other[1 - row]
             if _moved(self.added(changed, positions, *rest), before, _LEAK)[row].any():
                 raise UserError(
-                    f"The mixer {self.kind} is not causal: {when}, one row of a batch depends on "
+                    f"{self.subject} is not causal: {when}, one row of a batch depends on "
                     "another, or on an earlier call.\nTake no statistics over the batch, as "
                     "BatchNorm does, and keep no state outside the cache."
                 )
@@ -142,7 +167,7 @@ class _Trial:
             after = self.added(self.other.where(is_later[..., None], x), positions, *rest)
             for row, token in (_moved(after, before, _LEAK) & ~is_later).nonzero()[:1].tolist():
                 raise UserError(
-                    f"The mixer {self.kind} is not causal: {when}, its output at token {token} "
+                    f"{self.subject} is not causal: {when}, its output at token {token} "
                     f"changes with the tokens from {int(cuts[row])} on.\nIt would read the answer. "
                     "Look for padding on the right, a missing mask, or a mean or norm over time."
                 )
@@ -175,8 +200,10 @@ class _Trial:
             self.layer.eval()
         if leaks:
             cause = "mix_documents gives" if self.layer.knows_documents else "length of a row gives"
+            if self.config.has_user_feed_forward:
+                cause = f"feed-forward network, which must treat each token alone, or the {cause}"
             raise UserError(
-                f"The mixer {self.kind} does not keep documents apart: the {cause} a packed "
+                f"{self.subject} does not keep documents apart: the {cause} a packed "
                 "document other outputs than it has alone.\nMend that, or write no mix_documents "
                 "and use no length."
             )
@@ -188,7 +215,7 @@ class _Trial:
         except (RuntimeError, AssertionError) as error:  # Such as a length that it cannot take.
             problem = f"it fails on a short text ({error})"
         if problem:
-            message = f"The mixer {self.kind} cannot generate text: {problem}."
+            message = f"{self.subject} cannot generate text: {problem}."
             # Those named by `kind` could always train regardless.
             if has_own and "." in self.kind:
                 raise UserError(f"{message}\nMend its mix_after, or remove that.")
@@ -213,8 +240,12 @@ class _Trial:
         return None
 
 
+def _is_no_mean(term: Any) -> bool:
+    return not isinstance(term, Tensor) or term.ndim > 0
+
+
 def _moved(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
-    """For each token. NaN counts as a change."""
+    """Whether each token's output has changed. NaN counts as a change."""
     sizes = expected.norm(dim=-1)
     stayed: Tensor = (found - expected).norm(dim=-1) <= tolerance * sizes.maximum(sizes.median())
     return ~stayed

@@ -119,7 +119,7 @@ def test_roles_go_by_shape_unless_the_mixer_states_them():
 @pytest.mark.parametrize(("kind", "flops"), [("Own", 7), ("OtherAttention", 12 * 32)])
 def test_a_mixer_adds_its_own_flops(kind, flops):
     model = build(kind)
-    assert model.flops_per_token(1) - model.flops_per_token(0) == flops
+    assert model.flops_per_token(2) - model.flops_per_token(1) == flops
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,6 @@ def test_a_mixer_adds_its_own_flops(kind, flops):
         ("scores", 8, 12 * 32 * 8),
         ("scores", 100_000, 12 * 32 * 100_000),
         ("filter", 8, 0),
-        ("no CPU", 8, 0),
     ],
 )
 def test_products_that_a_mixer_does_not_state_are_counted(how, length, flops):
@@ -139,6 +138,13 @@ def test_products_that_a_mixer_does_not_state_are_counted(how, length, flops):
     before = torch.get_rng_state()
     assert model.flops_per_token(length) == 6 * weights + flops
     assert torch.equal(before, torch.get_rng_state()) and torch.backends.mkldnn.enabled
+
+
+def test_a_mixer_that_cannot_be_counted_is_billed_by_its_weights_with_a_warning():
+    model = build("Uncounted", how="no CPU")
+    weights = sum(w.numel() for w in (*model.parameter_roles()["hidden"], model.head.weight))
+    with pytest.warns(UserWarning, match="Uncounted are taken from its weights"):
+        assert model.flops_per_token(8) == 6 * weights
 
 
 def test_a_stage_renews_what_came_from_the_config_and_leaves_modules_alone():
