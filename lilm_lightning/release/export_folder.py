@@ -17,13 +17,13 @@ from lilm_lightning.checkpoints.own_export import DESCENT
 from lilm_lightning.release import card_usage
 from lilm_lightning.release.destination_folder import SAFETENSORS, staged_export
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
-from lilm_lightning.release.mixer_code import MixerCode
 from lilm_lightning.release.model_card import model_card
 from lilm_lightning.release.self_check import check_transformers
 from lilm_lightning.release.stock.blueprint import Blueprint, Filler
 from lilm_lightning.release.stock.transformers_form import stock_config, stock_weights
 from lilm_lightning.release.tokenizer_files import tokenizer_files
 from lilm_lightning.release.trained import TrainedModel
+from lilm_lightning.release.user_files import UserFiles, user_files
 
 TRANSFORMERS = "transformers>=5.27,<6"
 
@@ -39,7 +39,7 @@ def export(
     stock: bool = False,
     check: bool = False,
 ) -> list[str]:
-    """Gives lines that say what was written and checked.
+    """Write the folder, and return lines that say what was written and checked.
 
     Args:
         trained: The model.
@@ -58,7 +58,9 @@ def export(
         usage = card_usage.for_stock_class(trained, TRANSFORMERS, filler, weights)
     else:
         weights = {f"model.{k}": _stored(w, dtype) for k, w in trained.model.state_dict().items()}
-        config, code, lines = _config(trained), _code(trained), []
+        users = user_files(trained.model.config)
+        config, code = _config(trained), _code(users)
+        lines = [f"It has a copy of all the code in {file}" for file in users.originals]
         usage = card_usage.for_own_code(trained, TRANSFORMERS)
     stop_ids = list(trained.tokenizer.stop_ids)
     special_ids = {
@@ -106,18 +108,16 @@ def _stored(weight: Tensor, dtype: str) -> Tensor:
     return (weight.to(_DTYPES[dtype]) if is_rounded else weight).contiguous()
 
 
-def _code(trained: TrainedModel) -> dict[str, str]:
-    """The files of model/ as they are, users' mixers, and the wrapper that finds them beside it."""
-    model = trained.model
-    mixers = MixerCode(dict(zip(model.config.layer_kinds, map(type, model.layers), strict=True)))
+def _code(users: UserFiles) -> dict[str, str]:
+    """The files of model/ as they are, the user's files, and the wrapper that finds them."""
     sources = sorted(Path(lilm_lightning.model.__file__).parent.glob("[!_]*.py"))
     wrapper = Path(__file__).with_name("modeling_lilm.py")
     files = {path.name: path.read_text(encoding="utf-8") for path in (*sources, wrapper)}
     files[wrapper.name] = files[wrapper.name].replace(f"from {_PACKAGE}.", "from .")
-    files[wrapper.name] += mixers.registration()
-    if requirements := mixers.requirements():
-        files["requirements.txt"] = "".join(f"{name}\n" for name in requirements)
-    return files | mixers.files
+    files[wrapper.name] += users.registration
+    if users.requirements:
+        files["requirements.txt"] = "".join(f"{name}\n" for name in users.requirements)
+    return files | users.texts
 
 
 def _config(trained: TrainedModel) -> dict[str, Any]:

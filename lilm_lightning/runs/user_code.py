@@ -7,7 +7,7 @@ indirectly. Installed libraries are not followed. Comments and layout do not cou
 import ast
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -36,8 +36,11 @@ def source_hash(classes: Iterable[type | str]) -> str | None:
     return digest(code) if code else None
 
 
-def source_files(classes: Iterable[type | str]) -> dict[str, Path]:
-    """The files that make up the source of these classes or class paths, by module name."""
+def source_files(classes: Iterable[type | str], packages: Collection[str] = ()) -> dict[str, Path]:
+    """The files that make up the source of these classes or class paths, by module name.
+
+    Imports are followed into `packages` even if those are installed.
+    """
     modules = []
     for entry in classes:
         if isinstance(entry, str):
@@ -52,7 +55,8 @@ def source_files(classes: Iterable[type | str]) -> dict[str, Path]:
         package = module.rpartition(".")[0]  # Its __init__.py runs first.
         tree = ast.parse(files[module].read_bytes())
         for other in (package, *imported_modules(tree, module, files[module])):
-            if other not in files and (file := source_file(other)) and not is_installed(file):
+            file = None if other in files else source_file(other)
+            if file and (other.partition(".")[0] in packages or not is_installed(file)):
                 files[other] = file
                 unread.append(other)
     return files

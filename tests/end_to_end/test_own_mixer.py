@@ -20,12 +20,12 @@ from __future__ import annotations
 
 import torch
 import yaml
-from lightning.pytorch import Callback
 
 import lilm_lightning.model.layers as layers
-import tools.sums
-from lilm_lightning import LilmConfig, LilmModule
-from tools import halved
+from lilm_lightning import LilmConfig
+from lilm_lightning.model import sampling
+from lilm_lightning.optim import Cosine
+from tools import halved, sums
 from tools.sums import SHAPES, shape
 
 try:
@@ -33,9 +33,7 @@ try:
 except ImportError:
     quick = None
 
-PASSWORD = "not for the export"
-config = {"key": PASSWORD}
-LETTERS = [x for x in PASSWORD]
+# A comment that is not for the export.
 SHAPES["weight"] = 1.5
 RATES = {}
 RATES["first"] = torch.tensor(yaml.safe_load("0.5"))
@@ -57,7 +55,7 @@ class Decay(layers.Block):
         self.register_buffer("turn", torch.randn(1, dtype=torch.cfloat), persistent=False)
 
     def mix(self, x, rotation):
-        mixed = halved((quick or tools.sums.recent)(x, self.reach))
+        mixed = halved((quick or sums.recent)(x, self.reach))
         mixed = SHAPES["soft"](mixed) * SHAPES["weight"] * (self.turn * self.turn).real
         return self.out(mixed * self.rate * self.signs + self.floor)
 
@@ -67,12 +65,18 @@ class Peek(Decay):
         return super().mix(x.flip(1), rotation)
 
 
-class Spy(Callback):
-    watches = LilmModule
+class Mlp(layers.SwiGLU):
+    def __init__(self, config, weight=0.01):
+        super().__init__(config)
+        self.weight, self.stack = weight, torch.nn.Parameter(torch.randn(3, 4, config.n_embd))
+
+    def forward(self, x):
+        size = torch.einsum("bti,eoi->bteo", x, self.stack).float().square().mean()
+        return halved(super().forward(x)), {"size": self.weight * size}
 
 
-if __name__ == "__main__":
-    print(Decay, PASSWORD)
+class Rate(Cosine):
+    pass
 """
 SUMS = """
 SHAPES = {}
@@ -103,6 +107,7 @@ model.save_pretrained("again")
 """
 TYPES = "--model.config.layer_types"
 NAMED = [f"{TYPES}=[mine.Decay, attention]", f"{TYPES}.reach=3", "--trainer.max_steps=2"]
+NAMED += ["--model.config.feed_forward=mine.Mlp"]
 
 
 def forget():
@@ -156,12 +161,12 @@ def test_someone_elses_mixer_is_imported_only_when_it_is_named(command, run):
     uses += [["export", "--out=out", "--ckpt_path=theirs.ckpt"]]
     uses += [["plan", *QUICK, "--model.init_from=theirs.ckpt"]]
     for words in uses:
-        assert "add --mixer mine.Decay" in command(*words, code=1).err
+        assert "add --mixer mine.Decay --mixer mine.Mlp" in command(*words, code=1).err
     with pytest.raises(UserError, match="import its module first"):
         LilmModule.load_from_checkpoint("theirs.ckpt")
     assert "mine" not in sys.modules
     for words in (uses[0], uses[-1]):
-        command(*words, "--mixer", "mine.Decay")
+        command(*words, "--mixer", "mine.Decay", "--mixer", "mine.Mlp")
         forget()
     command("plan", *QUICK, *NAMED, "--ckpt_path=theirs.ckpt")
     assert LilmModule.load_from_checkpoint("theirs.ckpt").model.layers[0].reach == 3
@@ -218,15 +223,22 @@ def test_a_mixer_that_peeks_leaves_no_run(command):
 
 @pytest.mark.slow
 def test_the_export_needs_neither_the_file_nor_this_package(command, run):
-    command("export", f"--ckpt_path={run}", "--out=out", "--skip_check")
+    said = command("export", f"--ckpt_path={run}", "--out=out", "--skip_check")
     expected = TrainedModel.load(run).model(torch.arange(12)[None])
     published = "".join(path.read_text() for path in Path("out").glob("*.py"))
-    assert "not for the export" not in published and "Spy" not in published
+    assert "not for the export" not in published
+    assert all(name in said.out + said.err for name in ("mine.py", "sums.py"))
     assert Path("out/requirements.txt").read_text() == "PyYAML\n"
     Path("mine.py").unlink()
     shutil.rmtree("tools")
     subprocess.run([sys.executable, "-c", RECEIVER], check=True)
     torch.testing.assert_close(torch.load("logits.pt"), expected)
+
+
+def test_an_import_that_an_export_cannot_follow_is_refused(command, run):
+    Path("mine.py").write_text(MINE + "import tools.sums")
+    refusal = command("export", f"--ckpt_path={run}", "--out=out", code=1).err
+    assert "from tools.sums import" in refusal and not Path("out").exists()
 
 
 @pytest.mark.slow
@@ -261,6 +273,8 @@ def test_it_trains_alike_on_packed_documents_under_fsdp():
     fit(*same)
     fit_on("fsdp", 2, *same, "--name=sharded")
     assert curve(only_run(), "val/loss")
+    sizes = [curve(run, "train/size") for run in (only_run("sharded"), only_run())]
+    assert sizes[0] and sizes[0] == pytest.approx(sizes[1], rel=1e-4)
     assert_agree(only_run("sharded"), only_run(), 1e-4)
 
 
