@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lilm_lightning import hardware
 from lilm_lightning.model.cpu_attention import attend_in_blocks, is_faster_in_blocks
-from lilm_lightning.training import hardware
 
 # Rows, length, query heads, key heads and their width: the full-size model and the quickstart.
 SHAPES = [(1, 2048, 16, 4, 64), (8, 256, 4, 2, 32)]

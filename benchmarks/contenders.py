@@ -18,12 +18,11 @@ import torch.nn.functional as F
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 
-from lilm_lightning import LilmConfig, LilmModule
+from lilm_lightning import LilmConfig, LilmModule, hardware
 from lilm_lightning.cli.main import main
 from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.objectives.chunked_loss import summed_loss
 from lilm_lightning.optim import Muon, parameter_groups
-from lilm_lightning.training import hardware
-from lilm_lightning.training.loss import summed_loss
 
 LossOf = Callable[[Tensor, Tensor], Tensor]
 _ticks: list[float] = []

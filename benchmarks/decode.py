@@ -14,9 +14,9 @@ from collections.abc import Iterator
 import torch
 from transformers import Lfm2Config, Lfm2ForCausalLM
 
+from lilm_lightning.hardware import device_name
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.sampling import Sampling, next_tokens
-from lilm_lightning.training.hardware import device_name
 
 TARGET = 1.2
 

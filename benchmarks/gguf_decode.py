@@ -30,11 +30,11 @@ import torch
 from lilm_lightning.checkpoints.averaging import Average
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from lilm_lightning.hardware import device_name
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.export_gguf import export_gguf
-from lilm_lightning.training.hardware import device_name
 
 TARGET = 3
 

@@ -16,7 +16,7 @@ import lilm_lightning  # noqa: F401 - sets OpenMP's waiting for every contender,
 import torch
 from contenders import measure
 
-from lilm_lightning.training import hardware
+from lilm_lightning import hardware
 
 CONTENDERS = [
     "fit",

@@ -1,18 +1,25 @@
 """The errors that the command line shows without a traceback."""
 
+import signal
+
 
 class UserError(Exception):
     """A fault in the user's settings, files or machine. The message names the cause and the fix."""
 
 
-class SharedFailure(UserError):
-    """A fault that every rank of a run raises at the same point, and that rank 0 reports."""
+class Diverged(UserError):
+    """The loss, the gradients or the weights are no longer finite."""
 
-
-class Diverged(SharedFailure):
     def __init__(self, evidence: str) -> None:
         super().__init__(
             f"Training diverged: {evidence}.\n"
             "Lower model.optimizer.lr, lengthen the warm-up, or set trainer.gradient_clip_val. "
             "The checkpoints saved so far are sound."
         )
+
+
+class Stopped(BaseException):
+    """The run was told to stop. Not an Exception, so that no library swallows it."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)

@@ -41,7 +41,7 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
-    from lilm_lightning.runs.mlflow_store import create_schema_once
+    from lilm_lightning.runs.mlflow.client import create_schema_once
 
     path = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
     create_schema_once(path)

@@ -4,16 +4,13 @@ import ctypes
 import json
 import os
 import signal
-import socket
 import time
 from pathlib import Path
 
-import psutil
 import torch
 from lightning.pytorch import Callback
 
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
-from lilm_lightning.training.watchdog import Watchdog
 
 
 class Misbehave(Callback):
@@ -56,16 +53,22 @@ class DeafAfter(Callback):
 
 
 class AskToStop(Callback):
-    """After the first micro-batch of a step, or after the last. On one rank or on all."""
+    """In the middle of a step, or after it. On one rank or on all."""
 
     def __init__(self, step: int, rank: int | None = None, late: bool = False):
-        self.step, self.rank = step if late else step - 1, rank
-        self.late = late
+        self.step, self.rank, self.late = step, rank, late
 
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        is_now = self.late or batch_idx % trainer.accumulate_grad_batches == 0
-        if is_now and trainer.global_step == self.step and self.rank in (None, trainer.global_rank):
-            trainer.should_stop, self.step = True, None
+    def on_after_backward(self, trainer, module):
+        if not self.late:
+            self.ask(trainer, trainer.global_step + 1)
+
+    def on_train_batch_end(self, trainer, *_):
+        if self.late:
+            self.ask(trainer, trainer.global_step)
+
+    def ask(self, trainer, step):
+        if step == self.step and self.rank in (None, trainer.global_rank):
+            trainer.should_stop = True
 
 
 class KillAfterSignal(Callback):
@@ -115,18 +118,3 @@ def probe(kind, key="callbacks", **arguments):
     """The flag that adds one of this file's classes."""
     spec = {"class_path": f"tests.fault_probes.{kind}", "init_args": arguments}
     return f"--trainer.{key}+={json.dumps(spec)}"
-
-
-class DieSlowly(Callback):
-    """Rank 1 loses its other connections a second before it dies, and its lifeline only then."""
-
-    def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step != 3 or trainer.global_rank != 1:
-            return
-        (watchdog,) = (each for each in trainer.callbacks if isinstance(each, Watchdog))
-        lifeline = {line.fileno() for line in watchdog._lines._lines}
-        for connection in psutil.Process().net_connections("tcp"):
-            if connection.raddr and connection.fd not in lifeline:
-                socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_WR)
-        ctypes.PyDLL(None).sleep(1)
-        os.kill(os.getpid(), signal.SIGKILL)

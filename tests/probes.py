@@ -109,7 +109,7 @@ class Poison(Callback):
     def on_before_backward(self, trainer, module, loss):
         if trainer.global_step + 1 in self.steps and trainer.global_rank == self.rank:
             if self.loss:
-                module.step_loss = module.step_loss * torch.inf
+                module.totals.terms["loss"] = module.totals.terms["loss"] * torch.inf
             else:
                 loss.register_hook(lambda grad: grad * torch.nan)
 
@@ -128,13 +128,13 @@ class Watch(Callback):
         if dropout.training:
             self.seen["masks"].append((output[0, 0] == 0).tolist())
 
-    def on_train_batch_start(self, trainer, *_):
+    def on_before_backward(self, trainer, *_):
         # From the second step, since DDP arranges its buckets in the first.
         self.profile = torch.profiler.profile() if trainer.global_step == 2 else None
         if self.profile:
             self.profile.start()
 
-    def on_train_batch_end(self, trainer, *_):
+    def on_after_backward(self, trainer, *_):
         if self.profile:
             self.profile.stop()
             names = [event.name for event in self.profile.events()]

@@ -18,7 +18,7 @@ class HostCopy:
         self._used = 0
 
     def restart(self) -> None:
-        """Only once the previous checkpoint has been written."""
+        """Start to reuse the buffers, once the previous checkpoint has been written."""
         self._used = 0
 
     def of_tensor(self, tensor: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class HostCopy:
         return buffer.copy_(tensor.detach())
 
     def of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Shares nothing with the training, a callback's lists and dicts included."""
+        """Return a copy that shares nothing with the training, not even a callback's lists."""
         copies = {id(buffer): buffer for buffer in self._buffers[: self._used]}
         tied: dict[tuple[object, ...], Tensor] = {}
 
@@ -76,5 +76,8 @@ class BackgroundWriter:
 
     def finish(self, seconds: float | None = None) -> None:
         self.wait(seconds)
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
         if self.failure:
             raise self.failure

@@ -43,7 +43,7 @@ def command(
     from lilm_lightning.studies.sweep.local import LocalRunner
     from lilm_lightning.studies.sweep.pool import Interrupted, Runner, log_progress
     from lilm_lightning.studies.sweep.sweeper import Sweep
-    from lilm_lightning.training.interruption import outliving_readers
+    from lilm_lightning.training.signals import outliving_readers
 
     runner: Runner
     if slurm is None:

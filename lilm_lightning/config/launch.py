@@ -1,7 +1,7 @@
 """From a command's arguments to something that can be trained or scored."""
 
 import json
-from functools import partial
+import sys
 
 from lightning.pytorch import Trainer
 
@@ -12,20 +12,29 @@ from lilm_lightning.config import capacity, run_choice, stage_edits
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
 from lilm_lightning.training import summary
-from lilm_lightning.training.callbacks.recorder import Recorder
-from lilm_lightning.training.procedure import Fit, Launch, score
+from lilm_lightning.training.callbacks.recorder import Recorder, RecordLogger
+from lilm_lightning.training.session import Session
 
 
 def fit(arguments: list[str]) -> int:
-    with Fit() as procedure:
-        experiment = Experiment("fit", arguments)
+    with Session() as session:
+        experiment, recorder = Experiment("fit", arguments), Recorder()
         experiment.settle_length()
-        callbacks = procedure.callbacks(experiment.config)
-        trainer = experiment.build_trainer(callbacks, [procedure.logger])
-        return procedure.run(trainer, partial(_prepare_fit, experiment, trainer))
+        trainer = experiment.build_trainer([], [RecordLogger(recorder)])
+        try:
+            _prepare_fit(experiment, trainer, recorder)
+        except (run_choice.AlreadyComplete, run_choice.AlreadyTrained) as done:
+            print(done)
+            return 0
+        session.resume_command, config = experiment.command_line.resuming, experiment.config
+        path = experiment.checkpoint.path if experiment.checkpoint else None
+        saves = config.trainer.enable_checkpointing is not False
+        module, data = experiment.module, experiment.datamodule
+        session.fit(trainer, module, data, path, recorder, config, saves=saves)
+    return session.exit_code
 
 
-def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
+def _prepare_fit(experiment: Experiment, trainer: Trainer, recorder: Recorder) -> None:
     data, checkpoint, weights = experiment.datamodule, experiment.checkpoint, experiment.weights
     capacity.require_room(experiment.settings(), data, trainer, trains=True)
     data.accumulation(trainer.world_size)
@@ -57,14 +66,10 @@ def _prepare_fit(experiment: Experiment, trainer: Trainer) -> Launch:
     course = experiment.course()
     notes += [*reasons, *experiment.resumption.notes, *data.notes(), *course.warnings()]
     notes += _on_scaled_rates(experiment)
-    return Launch(
-        module,
-        data,
-        None if experiment.config.trainer.fast_dev_run else plan,
-        checkpoint.path if checkpoint else None,
-        notes + summary.opening(trainer, module, data, course.steps, plan.first_step),
-        experiment.command_line.resuming,
-    )
+    recorder.plan = None if experiment.config.trainer.fast_dev_run else plan
+    notes += summary.opening(trainer, module, data, course.steps, plan.first_step)
+    if trainer.is_global_zero:
+        print("\n".join(notes), file=sys.stderr)
 
 
 def _on_scaled_rates(experiment: Experiment) -> list[str]:
@@ -95,7 +100,7 @@ def evaluate(command: str, arguments: list[str]) -> int:
     split = "val" if command == "validate" else "test"
     if not data.has_split(split):
         raise UserError(f"There is no text to score.\nGive it with --data.{split} FILE.")
-    trainer = experiment.build_trainer([recorder], [])
+    trainer = experiment.build_trainer([], [])
     capacity.require_room(experiment.settings(), data, trainer, trains=False)
     data.tokenizers.ask_servers()
     module = experiment.build_module()
@@ -113,8 +118,11 @@ def evaluate(command: str, arguments: list[str]) -> int:
         plan.tags["average.steps"] = json.dumps(average.steps)
         notes.append(f"Scoring {average}.")
     path = checkpoint.path if checkpoint else None
-    score(command, trainer, recorder, Launch(module, data, plan, path, notes, str))
-    return 0
+    recorder.plan = plan
+    print("\n".join(notes), file=sys.stderr)
+    with Session(requeues=False) as session:
+        session.score(command, trainer, module, data, path, recorder)
+    return session.exit_code
 
 
 def _training_cost(experiment: Experiment) -> dict[str, str]:

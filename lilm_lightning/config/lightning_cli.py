@@ -2,21 +2,16 @@
 
 import json
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from lilm_lightning.checkpoints import lineage
+from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.checkpoints.imported import IMPORTED_TAG
-from lilm_lightning.checkpoints.vocabulary import Growth, match_tokenizer
 from lilm_lightning.checkpoints.weights import (
     Weights,
-    require_same_architecture,
-    require_same_tokenizer,
 )
 from lilm_lightning.config import sizing, trainer_settings
 from lilm_lightning.config.course import Course
@@ -29,7 +24,7 @@ from lilm_lightning.model import LilmConfig
 from lilm_lightning.model.user_mixers import layer_class
 from lilm_lightning.optim import parameter_groups
 from lilm_lightning.training import LilmModule
-from lilm_lightning.training.step_counting import planned_steps
+from lilm_lightning.training.starting_point import StartingPoint
 
 
 class Experiment(ParsedSettings):
@@ -50,44 +45,17 @@ class Experiment(ParsedSettings):
         self.checkpoint, self.weights = checkpoint, None
         self._pin_first_weights()
         data = self.datamodule = LilmDataModule(**self.settings()["data"])
-        data.seed, data.has_fixed_start = self.config.seed_everything, True
+        data.seed = self.config.seed_everything
         data.only_for(self.command)
         if self.stages:
             data.use_stages(timeline_stages(self.stages, self._stage_settings))
         scores_only = self.command == "test" or (self.command == "validate" and not data.holds_out)
-        if source := checkpoint or (self.weights and self.weights.checkpoint):
-            self._take_tokenizer_of(source)
-        if checkpoint:
-            lineage.go_on_from(data, checkpoint, scores_only=scores_only)
-        elif self.weights:
-            match_tokenizer(data, self.weights)
-            lineage.start_from(data, self.weights, scores_only=scores_only)
-        else:
-            data.go_on_from(None)
+        source = checkpoint or (self.weights.saved if self.weights else None)
+        self._start = StartingPoint(source, resumes=checkpoint is not None)
+        self._start.set_up_data(data, scores_only=scores_only)
         if hasattr(self, "module"):
             data.tokenizers.ask_servers()
             self.build_module()
-
-    def _take_tokenizer_of(self, source: Checkpoint) -> None:
-        """The saved one spares a download or a training. A file may have been edited, though."""
-        data, saved, settings = self.datamodule, source.tokenizer, source.settings["data"]
-        named = settings.get("tokenizer", "bytes")
-        is_named = named == self.config.data.tokenizer
-        # One that came with the first weights outlives their folder.
-        came_along = IMPORTED_TAG in source.tags or named == source.settings["model"].get(
-            "init_from"
-        )
-        if not (is_named and (came_along or not Path(named).exists())):
-            given = data.tokenizers.first
-            if not (own := source.tokenizer_for(given)):
-                where = f"{source.imported or source.path}, which has {named}"
-                require_same_tokenizer(saved.fingerprint, given.fingerprint, where)
-            saved = own or saved
-        data.use_tokenizer(saved)
-        template = data.tokenizers.template
-        is_saved = saved.chat and template == settings.get("chat_template")
-        if template and is_saved and not Path(template).expanduser().exists():
-            data.tokenizers.template = None
 
     def _pin_first_weights(self) -> None:
         model, checkpoint, first = self.config.model, self.checkpoint, self.first_weights
@@ -138,7 +106,7 @@ class Experiment(ParsedSettings):
         self.config.trainer.max_steps = sum(lengths)
 
     def _build_module(self) -> None:
-        config, checkpoint = self.config.model.config, self.checkpoint
+        config = self.config.model.config
         # The setting leaves out a template's control tokens, so that a chat stage changes nothing
         # before it.
         tokenizer = self.datamodule.tokenizer
@@ -149,20 +117,9 @@ class Experiment(ParsedSettings):
         arguments = self._arguments("model")
         with blame("model.config"), torch.device("meta"):
             arguments["config"] = LilmConfig(**vars(config) | {"vocab_size": size})
-            module = self.module = LilmModule(**arguments)
+            module = self.module = LilmModule(**arguments | {"init_from": None})
         config.n_conv_layers = module.config.n_conv_layers  # layer_types may have decided it.
-        module.base_rows = checkpoint.config["vocab_size"] if checkpoint else config.vocab_size
-        if checkpoint:
-            before = Growth.of(module.config, self.datamodule, module.base_rows).config_before
-            require_same_architecture(checkpoint.config, before, str(checkpoint.path))
-            module.init_from = None
-        elif self.weights and self._needs_no_weights():
-            before = Growth.of(module.config, self.datamodule, self.weights.rows()).config_before
-            require_same_architecture(self.weights.config(), before, str(self.weights))
-            module.init_from = None
-        elif self.weights:
-            module.first_weights = self.weights
-        module.check_fits(self.datamodule)
+        module.start_from(self._start, self.datamodule, reads_weights=not self._needs_no_weights())
         with blame("model.optimizer"):
             self.peak_rate()
 

@@ -21,10 +21,20 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.training.callbacks.recorder import RunPlan
-from lilm_lightning.training.procedure import AlreadyComplete, AlreadyTrained
 
 # A rate that changes by less than this does not jump.
 _SAME_RATE = 0.01
+
+
+class AlreadyComplete(Exception):
+    def __init__(
+        self, run: RunFolder, last_stage: str | None, *, ended_early: bool, use_mlflow: bool
+    ) -> None:
+        super().__init__(f"{run.path} is already complete.")
+
+
+class AlreadyTrained(Exception):
+    """A longer run has passed through the result, and stays as it is."""
 
 
 def new_run(experiment: Experiment, precision: str, *, is_same_course: bool = False) -> RunPlan:

@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.data import History, LilmDataModule, Source, Tokenizer
 from lilm_lightning.data.batches.conversation_rows import training_rows
@@ -14,7 +15,6 @@ from lilm_lightning.data.tokens.earlier_runs import prepare_as_before
 from lilm_lightning.data.tokens.preparation import writing_cache
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
-from lilm_lightning.training.step_counting import planned_steps
 
 
 def describe_batch(experiment: Experiment, step: int) -> Iterator[str]:

@@ -12,12 +12,12 @@ from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lilm_lightning.callbacks.progress_bar import StepProgress
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
 from lilm_lightning.config import lightning_parts, limits
 from lilm_lightning.errors import UserError
+from lilm_lightning.hardware import default_precision
 from lilm_lightning.training import slurm_job
-from lilm_lightning.training.callbacks.progress_bar import StepProgress
-from lilm_lightning.training.hardware import default_precision
 from lilm_lightning.training.strategies import FSDP2Strategy
 
 DEFAULTS = {

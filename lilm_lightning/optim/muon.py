@@ -60,8 +60,12 @@ class Muon(AdamW):
         rate = group["lr"] * taken
         for alike in by_shape(params):
             directions = [self._direction(param, group["momentum"], taken) for param in alike]
-            updates = _orthogonalise_over_ranks(torch.stack(directions), alike[0])
-            step_size = rate * -self._update_size(alike[0].shape)
+            stacked = torch.stack(directions)
+            if alike[0].ndim == 3:  # Stacked experts, of which FSDP gives each rank whole ones.
+                updates = orthogonalise(stacked.flatten(0, 1)).view_as(stacked)
+            else:
+                updates = _orthogonalise_over_ranks(stacked, alike[0])
+            step_size = rate * -self._update_size(alike[0].shape[-2:])
             for param, update in zip(alike, updates, strict=True):
                 local(param).mul_(1 - rate * group["weight_decay"]).addcmul_(update, step_size)
 

@@ -11,7 +11,7 @@ from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.ngrams import GUESSES
 from lilm_lightning.model.rope import rotation_at
 from lilm_lightning.model.user_mixers import built_on_cpu, first_alike, seeded, trial_tokens
-from lilm_lightning.training import loss
+from lilm_lightning.objectives import chunked_loss as loss
 
 # How many tokens a user's feed-forward network is tried on.
 _MLP_TOKENS = 32

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.config import sizing
 from lilm_lightning.config.checking import check_trainer_for_elsewhere
 from lilm_lightning.config.lightning_cli import Experiment
@@ -20,7 +21,6 @@ from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, s
 from lilm_lightning.plan.memory import Memory
 from lilm_lightning.plan.traffic import Communication, communication, step_traffic
 from lilm_lightning.release.stock.outlook import export_outlook
-from lilm_lightning.training.step_counting import planned_steps
 
 #: The share of a device's memory that leaves room for the error of the estimate.
 COMFORTABLE = 0.8

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lilm_lightning import hardware
 from lilm_lightning.config.checking import stated_devices
 from lilm_lightning.config.trainer_settings import device_type
 from lilm_lightning.errors import UserError
-from lilm_lightning.training import hardware
 
 _USUAL_GPU = "H100"
 _PCIE_4, _PCIE_3 = 256, 128

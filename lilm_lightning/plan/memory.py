@@ -12,11 +12,11 @@ from torch import nn
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.optim import AdamW, Muon, parameter_groups
 from lilm_lightning.optim.adamw import by_shape
+from lilm_lightning.optim.averaged_weights import AveragedWeights
 from lilm_lightning.plan.activations import pass_bytes, value_bytes
 from lilm_lightning.plan.devices import Layout
 from lilm_lightning.training import LilmModule
-from lilm_lightning.training.averaged_weights import AveragedWeights
-from lilm_lightning.training.rehearsal import rehearse
+from lilm_lightning.training.optimizer_check import check_optimizer
 from lilm_lightning.training.strategies import frees_weights
 
 # Python, the libraries and their buffers, as measured on Linux; and a guess at CUDA's context.
@@ -43,7 +43,9 @@ class Memory:
         self._weights = _count(module.parameters())
         optimizer = module.make_optimizer(parameter_groups(module.model))
         if not isinstance(optimizer, AdamW | Muon):
-            rehearse(module.make_optimizer, parameter_groups(module.model), torch.device("cpu"))
+            check_optimizer(
+                module.make_optimizer, parameter_groups(module.model), torch.device("cpu")
+            )
         #: A step that logs copies the weights to measure their update. Ours take a shape at a time.
         self._copied = self._weights
         if isinstance(optimizer, AdamW):

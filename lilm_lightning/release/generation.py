@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from lilm_lightning.data.tokens.continuation import Continuation
+from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.trained import TrainedModel
-from lilm_lightning.training.callbacks.samples import document_start
 
 DEFAULT_NEW_TOKENS = 256
 _DEFAULT_SAMPLING = Sampling()

@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.continuation import Continuation
+from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.data.tokens.round_trip import gives_back
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.likelihood import log_likelihoods
 from lilm_lightning.release.trained import TrainedModel
-from lilm_lightning.training.callbacks.samples import document_start
 
 _BLIND_GUESS_OF_A_BYTE = math.log(1 / 256)
 # Starts a context that holds messages. No task has a text that starts so.

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
+from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.release.stock import llama_cpp
 from lilm_lightning.release.trained import TrainedModel
-from lilm_lightning.training.callbacks.samples import document_start
 
 TEXT = (
     "The café's menu isn't long: 12345 teas, at €3.50 or ½ off.\n\n"

@@ -16,6 +16,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lilm_lightning import hardware
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import Cache, LilmConfig
 from lilm_lightning.model.documents import Documents
@@ -30,7 +31,6 @@ from lilm_lightning.model.user_mixers import (
     trial_tokens,
     users_prefix,
 )
-from lilm_lightning.training import hardware
 
 # Of what the layer adds to a token. An FFT or a shared maximum leaks rounding errors far below it.
 _LEAK = 1e-4

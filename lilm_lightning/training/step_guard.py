@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from lilm_lightning.errors import Diverged
 from lilm_lightning.optim import AdamW
-from lilm_lightning.optim.shards import local
+from lilm_lightning.optim.shards import local_gradients
 
 _WINDOW = 100
 _MOST_SKIPS_IN_WINDOW = 10
@@ -14,20 +14,8 @@ _MOST_SKIPS_IN_WINDOW = 10
 _MOST_OVERFLOWS_IN_WINDOW = 40
 
 
-def _gradients(optimizer: Optimizer) -> dict[Tensor, Tensor]:
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    return {param: local(param.grad) for param in params if param.grad is not None}
-
-
-@torch.no_grad()
-def local_grad_norms(optimizer: Optimizer) -> dict[Tensor, Tensor]:
-    """For each parameter, the norm of this rank's part of its gradient."""
-    gradients = _gradients(optimizer)
-    return dict(zip(gradients, torch._foreach_norm(list(gradients.values())), strict=True))
-
-
 class StepGuard:
-    """Its tallies stay on the device, and are read only at steps that log."""
+    """Clips or skips each step. Its tallies stay on the device until a step logs."""
 
     def __init__(self, device: torch.device, skipped: int = 0, scales_loss: bool = False) -> None:
         self.grad_norm = torch.zeros((), device=device)
@@ -37,11 +25,14 @@ class StepGuard:
         self._recent_skips = torch.zeros(_WINDOW, 2, dtype=torch.float32, device=device)
 
     @torch.no_grad()
-    def before_update(
+    def clip_or_skip(
         self, optimizer: Optimizer, step: int, loss: Tensor, limit: float | None, by_value: bool
     ) -> None:
-        """`loss` and `grad_norm` are the same on all ranks, so all decide alike."""
-        shards = list(_gradients(optimizer).values())
+        """Clip the gradients, and skip the update if they or the loss are not finite.
+
+        `loss` and `grad_norm` are the same on all ranks, so all decide alike.
+        """
+        shards = list(local_gradients(optimizer).values())
         limit = max(limit or 0, 0)  # As in Lightning, a negative limit means none.
         if limit and by_value:
             for shard in shards:
@@ -59,6 +50,7 @@ class StepGuard:
             optimizer.zero_grad(set_to_none=True)
 
     def check(self, step: int, last_step: int) -> None:
+        """Raise Diverged if too many recent steps were skipped. It waits for the device."""
         skips, bad_losses = map(int, self._recent_skips.sum(0).tolist())
         count = bad_losses if self._scales_loss else skips
         # A short run can end before it reaches the limit.

@@ -1,21 +1,62 @@
-"""Spreading the model over devices. It is done from outside, so the model knows nothing of it."""
+"""Compiling the model and spreading it over devices, from outside: it knows nothing of either."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lilm_lightning import lightning_private
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.optim.shards import shard_like, whole
-from lilm_lightning.training import lightning_private
+
+# All kinds of layer share one function, and each has a graph for training, one for a smaller
+# micro-batch, and one for validation.
+_GRAPHS_IN_A_STAGE = 16
+
+
+def compile_blocks(model: LilmModel, stages: int) -> None:
+    """Compile each layer in place, so that the keys of the state_dict stay as they are."""
+    for module in (*model.blocks, model.final_norm):
+        module.compile(dynamic=False)
+    model.is_compiled = True
+    settings = torch._dynamo.config
+    # It would cut each layer at DDP's buckets, but gradients already arrive layer by layer.
+    settings.optimize_ddp = False
+    # Past these limits, torch would go on without compiling, at a fraction of the speed.
+    settings.recompile_limit += _GRAPHS_IN_A_STAGE * stages
+    settings.accumulated_recompile_limit += _GRAPHS_IN_A_STAGE * stages
+
+
+def sync_gradients(
+    strategy: Strategy, model: Any, is_last: bool, micro_batches: int
+) -> AbstractContextManager[Any]:
+    """Surround a micro-batch, so that the ranks exchange gradients only in a step's last one."""
+    if isinstance(strategy, FSDP2Strategy):
+        frees = frees_weights(strategy.reshard_after_forward, micro_batches)
+        model.set_requires_gradient_sync(is_last)
+        model.set_reshard_after_backward(is_last or frees)
+        for block in model.blocks:
+            block.set_reshard_after_forward(frees)
+    elif isinstance(strategy.model, DistributedDataParallel) and not is_last:
+        return strategy.model.no_sync()
+    return nullcontext()
+
+
+def release_weights(model: LilmModel) -> None:
+    """Free the weights that FSDP leaves gathered after forward passes with no backward pass."""
+    for unit in model.modules():
+        if reshard := getattr(unit, "reshard", None):
+            reshard()
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -28,7 +69,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         reshard_after_forward: Free a layer's gathered weights after each pass through it, which
             takes less memory and more communication. By default they are freed, unless a step
             has several micro-batches: those share one gathering.
-        timeout: How long a collective waits for the other ranks.
+        timeout: How long the ranks wait for one another to connect.
     """
 
     def __init__(
@@ -39,6 +80,8 @@ class FSDP2Strategy(ModelParallelStrategy):
     ) -> None:
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False, timeout=timeout)
         self.hybrid = hybrid
+        #: The groups that carry weights and gradients, once the model is sharded.
+        self.process_groups: list[dist.ProcessGroup] = []
         self.to_host: Callable[[Tensor], Tensor] = Tensor.cpu
         self.reshard_after_forward = reshard_after_forward
 
@@ -49,7 +92,7 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     @property
     def shards(self) -> int:
-        """The first so many ranks hold one whole copy of the model between them."""
+        """The number of ranks that hold one whole copy of the model between them."""
         return self.num_processes if self.hybrid else self.world_size
 
     def shard(self, model: LilmModel) -> None:
@@ -65,6 +108,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         if self.hybrid and self.num_nodes > 1:
             shape, names = (self.num_nodes, self.num_processes), ("replicate", "shard")
             mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
+        self.process_groups = mesh.get_all_groups()
         policy, exact = MixedPrecisionPolicy(), set()
         if self.precision_plugin.precision == "bf16-mixed":
             # Inputs are left alone, so the residual stream and RoPE's tables stay in float32.
@@ -85,22 +129,6 @@ class FSDP2Strategy(ModelParallelStrategy):
             model.forward = autocast(model.forward)  # type: ignore[method-assign]
         for unit in (*model.blocks, model):
             fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=exact)
-
-    def before_micro_batch(self, model: Any, micro_step: int, accumulation: int) -> None:
-        is_last = micro_step == accumulation - 1
-        frees = frees_weights(self.reshard_after_forward, accumulation)
-        model.set_requires_gradient_sync(is_last)
-        model.set_reshard_after_backward(is_last or frees)
-        for block in model.blocks:
-            block.set_reshard_after_forward(frees)
-
-    def release_weights(self, model: LilmModel) -> None:
-        """After forward passes with no backward pass, which leave some units gathered."""
-        from torch.distributed.fsdp import FSDPModule
-
-        for unit in model.modules():
-            if isinstance(unit, FSDPModule):
-                unit.reshard()
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -139,12 +167,19 @@ def frees_weights(reshard_after_forward: bool | None, accumulation: int) -> bool
 
 
 def rounded_by_autocast(model: LilmModel) -> list[Any]:
-    """The weights that only ever enter a matrix product, and so lose nothing in bf16."""
+    """Return the weights that only ever enter a matrix product, and so lose nothing in bf16."""
     is_tied = model.head is model.embedding
     return [*model.parameter_roles()["hidden"], *([] if is_tied else [model.head.weight])]
 
 
-def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
+def make_ddp_repeatable(strategy: Strategy) -> None:
+    """Have gloo round a resumed run's gradients as it would have rounded them without a stop."""
+    is_ring = dist.is_initialized() and dist.get_world_size() > 2 and dist.get_backend() == "gloo"
+    if is_ring and isinstance(strategy.model, DistributedDataParallel):
+        strategy.model.register_comm_hook(None, _average_in_rank_order)
+
+
+def _average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
     """A DDP hook whose rounding does not depend on where a gradient lies in its bucket.
 
     DDP rearranges its buckets after a process's first step. With gloo's ring on three or more

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from lightning.pytorch import Trainer
 
+from lilm_lightning.callbacks.spikes import Spike, checkpoint_before, spikes_of
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.training import LilmModule
-from lilm_lightning.training.spikes import Spike, checkpoint_before, spikes_of
 
 _MOST_SPIKES_LISTED = 10
 

@@ -17,14 +17,14 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import DDPStrategy
 
+from lilm_lightning.callbacks.progress_bar import StepProgress
 from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
 from lilm_lightning.config.layers import as_list
 from lilm_lightning.config.parser import blame, instantiate
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.errors import UserError
+from lilm_lightning.hardware import default_precision
 from lilm_lightning.training import slurm_job
-from lilm_lightning.training.callbacks.progress_bar import StepProgress
-from lilm_lightning.training.hardware import default_precision
 from lilm_lightning.training.strategies import FSDP2Strategy
 
 

@@ -14,9 +14,9 @@ from torch._dynamo.utils import counters
 from lilm_lightning import LilmConfig, LilmDataModule, LilmModel, LilmModule
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.vocabulary import Growth
+from lilm_lightning.objectives import chunked_loss as loss
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.export_folder import export
-from lilm_lightning.training import loss
 from tests.dialogues import answer_tokens, random_dialogues, segments, write_dialogues
 from tests.processes import callback, lightning, start_ranks
 from tests.records import (

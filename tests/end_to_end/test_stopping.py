@@ -142,7 +142,7 @@ def test_a_signal_in_a_validation_saves_before_the_kill_that_follows():
         ("auto", 1, {}, 3),
         ("ddp", 2, {"rank": 1}, 3),
         ("ddp", 2, {"late": True}, 3),
-        ("fsdp", 2, {"rank": 1, "late": True}, 4),
+        ("fsdp", 2, {"rank": 1, "late": True}, 3),
     ],
 )
 def test_a_callback_ends_the_run_after_a_whole_step(strategy, ranks, asking, end):

@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lilm_lightning.data import IGNORE_INDEX
 from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.objectives.chunked_loss import LossDetails, summed_loss, token_losses
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.generation import generate
 from lilm_lightning.release.likelihood import log_likelihoods
-from lilm_lightning.training.loss import LossDetails, summed_loss, token_losses
 from tests import documents, golden
 from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import EXACT, REPOSITORY, callback, fit, fit_on, lightning, start_ranks
@@ -101,7 +101,7 @@ def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(compiled):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_heads_gradient_adds_up_over_chunks_in_float32(dtype, monkeypatch):
-    monkeypatch.setattr("lilm_lightning.training.loss.GPU_CHUNK_LOGITS", 64 * 1000)
+    monkeypatch.setattr("lilm_lightning.objectives.chunked_loss.GPU_CHUNK_LOGITS", 64 * 1000)
     torch.manual_seed(0)
     hidden, head = torch.randn(16_400, 64).to("cuda", dtype), torch.randn(1000, 64).cuda() / 8
     targets = torch.randint(1000, (16_400,)).cuda()
@@ -113,7 +113,7 @@ def test_the_heads_gradient_adds_up_over_chunks_in_float32(dtype, monkeypatch):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_the_loss_kernel_passes_on_what_is_not_finite(bad):
-    from lilm_lightning.training.loss_kernel import loss_and_gradient
+    from lilm_lightning.objectives.loss_kernel import loss_and_gradient
 
     logits = torch.randn(2, 20_000, device="cuda", dtype=torch.float16)
     logits[0, 17_000] = bad

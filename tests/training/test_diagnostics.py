@@ -11,9 +11,9 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
 from lilm_lightning import LilmModule
+from lilm_lightning.callbacks.step_counting import ValidateEvery
 from lilm_lightning.data import Source
 from lilm_lightning.optim import AdamW, Cosine, Muon
-from lilm_lightning.training.step_counting import ValidateEvery
 from tests.processes import EXACT, callback, fit, fit_on
 from tests.records import assert_agree, assert_identical, curve, only_run
 from tests.training.test_module import CONFIG, TEXT, data, trainer
@@ -94,9 +94,7 @@ class Reader(Callback):
         self.note("lr before step", trainer.global_step + 1, optimizer.param_groups[0]["lr"])
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if (batch_idx + 1) % trainer.accumulate_grad_batches:
-            self.note("so far", batch_idx, outputs["loss"])
-            return
+        assert batch_idx + 1 == trainer.global_step
         self.note("outputs", trainer.global_step, outputs["loss"])
         for key, value in trainer.callback_metrics.items():
             self.note(key, trainer.global_step, value)
@@ -118,7 +116,6 @@ def test_a_callback_reads_the_true_values_of_its_own_step():
     read = reader.read
     assert read["lr at start"] == read["lr before step"] == true["train/lr"]
     assert read["outputs"] == true["train/loss"] and read["validated"] == true["val/loss"]
-    assert read["so far"][0] == pytest.approx(true["train/loss"][1], rel=0.02)
     for key in ("loss", "lr", "grad_norm", "tokens", "flops", "skipped_steps"):
         assert read[f"train/{key}"] == true[f"train/{key}"], key
     assert read["grad_norm/head"] == {step: true["grad_norm/head"][step] for step in (1, 3, 6)}

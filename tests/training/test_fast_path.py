@@ -11,9 +11,9 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lilm_lightning import LilmModule
+from lilm_lightning.callbacks.step_counting import ValidateEvery
+from lilm_lightning.objectives import chunked_loss as loss
 from lilm_lightning.optim import AdamW, Muon
-from lilm_lightning.training import loss
-from lilm_lightning.training.step_counting import ValidateEvery
 from tests.training.test_module import CONFIG, data, trainer
 
 

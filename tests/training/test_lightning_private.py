@@ -3,20 +3,17 @@
 import ast
 import inspect
 import signal
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import LambdaCallback, Timer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
 
-from lilm_lightning.training import lightning_private as private
-from lilm_lightning.training.strategies import FSDP2Strategy
+from lilm_lightning import lightning_private as private
 
 
 class Toy(LightningModule):
@@ -24,11 +21,13 @@ class Toy(LightningModule):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
         self.events = []
+        self.automatic_optimization = False
 
-    def training_step(self, batch):
-        self.events.append(self.global_step + 1)
+    def training_step(self, batch, batch_idx):
+        self.events.append(batch_idx + 1)
         self.log("own", float(self.global_step + 1))
-        return self.weight.sum()
+        self.manual_backward(self.weight.sum())
+        self.optimizers().step()
 
     def validation_step(self, batch):
         self.events.append("validation")
@@ -64,27 +63,26 @@ def events_of(fitting, toy=None):
     return toy.events
 
 
+def resumed_at(step, steps, **settings):
+    def begin(fitting, _):
+        private.set_step(fitting, step)
+        private.run_as_one_epoch(fitting, steps)
+
+    ending = {"on_train_end": lambda _, module: module.events.append("end")}
+    return trainer(callbacks=LambdaCallback(on_fit_start=begin, **ending), **settings)
+
+
 def test_set_step():
-    fitting = trainer(logger=(logger := Points()), log_every_n_steps=4)
-    private.set_step(fitting, 2)
-    assert events_of(fitting) == [3, 4]
-    assert list(logger.points.values()) == [4]
+    fitting = trainer(limit_val_batches=0)
+    private.set_step(fitting, 3)
+    assert len(events_of(fitting)) == 1 and fitting.global_step == 4
 
 
-def test_set_length():
-    fitting = trainer()
-    private.set_length(fitting, 2)
-    assert events_of(fitting) == [1, 2] and fitting.max_steps == 2
-
-
-def test_set_accumulation():
-    def change(fitting, module, *_):
-        if module.events == [1, 1]:
-            private.set_accumulation(fitting, 3)
-
-    callback = LambdaCallback(on_train_batch_end=change)
-    fitting = trainer(max_steps=3, accumulate_grad_batches=2, callbacks=callback)
-    assert events_of(fitting) == [1, 1, 2, 2, 2, 3, 3, 3]
+def test_run_as_one_epoch():
+    fitting = resumed_at(2, 6, logger=(logger := Points()), log_every_n_steps=2)
+    assert events_of(fitting) == [3, 4, 5, 6, "validation", "end"]
+    assert fitting.max_steps == fitting.num_training_batches == 6
+    assert logger.points == {4: 4, 6: 6}
 
 
 def test_leave_signals_alone():
@@ -100,81 +98,16 @@ def test_leave_signals_alone():
     assert note.handler is signal.getsignal(signal.SIGTERM)
 
 
-def test_act_between_batches():
-    def act(validate_if_due):
-        toy.events.append("before")
-        validate_if_due()
-        toy.events.append("after")
-
-    toy, fitting = Toy(), trainer(max_steps=2, val_check_interval=2)
-    private.act_between_batches(fitting, act)
-    assert events_of(fitting, toy) == [1, "before", "after", 2, "before", "validation", "after"]
-
-
-@pytest.mark.parametrize(("step", "left"), [(3, [4]), (4, [])])
-def test_act_before_first_batch(step, left):
-    ending = LambdaCallback(on_train_end=lambda _, module: module.events.append("end"))
-    fitting = trainer(callbacks=ending)
-    private.set_step(fitting, step)
-    private.act_before_first_batch(fitting, lambda validate: validate())
+@pytest.mark.parametrize(("step", "left"), [(3, [4, "validation"]), (4, [])])
+def test_validate_first(step, left):
+    private.validate_first(fitting := resumed_at(step, 4))
     assert events_of(fitting) == ["validation", *left, "end"]
-
-
-def test_log_at_step_in_progress():
-    fitting = trainer(logger=(logger := Points()), log_every_n_steps=2, accumulate_grad_batches=2)
-    private.act_before_first_batch(fitting, lambda _: None)
-    events_of(fitting)
-    assert logger.points == {2: 2, 4: 4}
 
 
 def test_dump_checkpoint():
     events_of(fitting := trainer())
     fitting.save_checkpoint("saved.ckpt", weights_only=False)
     assert repr(private.dump_checkpoint(fitting)) == repr(torch.load("saved.ckpt"))
-
-
-def test_check_time_alone():
-    fitting = trainer(callbacks=(timer := Timer(timedelta(microseconds=1))))
-    private.check_time_alone(timer)
-    sent = []
-    fitting.strategy.broadcast = lambda value, src=0: sent.append(value) or value
-    assert events_of(fitting)[:2] == [1, "validation"]
-    assert not any(isinstance(value, bool) for value in sent)
-
-
-@pytest.mark.parametrize("kind", [DDPStrategy, FSDP2Strategy])
-@pytest.mark.parametrize(("given", "used"), [({}, 7), ({"timeout": timedelta(seconds=9)}, 9)])
-def test_let_collectives_wait(kind, given, used, monkeypatch):
-    def connect(*_, timeout, **__):
-        raise ConnectionError(timeout)
-
-    monkeypatch.setattr(torch.distributed, "init_process_group", connect)
-    fitting = trainer(strategy=kind(**given), devices=1)
-    private.let_collectives_wait(fitting, 7)
-    with pytest.raises(ConnectionError) as raised:
-        fitting.strategy.setup_environment()
-    assert raised.value.args == (timedelta(seconds=used),)
-
-
-def test_unscale_before_clipping():
-    class Unscaled(Toy):
-        def configure_optimizers(self):
-            optimizer = super().configure_optimizers()
-            private.unscale_before_clipping(optimizer)
-            return optimizer
-
-        def on_before_optimizer_step(self, optimizer):
-            self.events.append(self.weight.grad.item())
-
-    scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
-    assert events_of(trainer(max_steps=1, plugins=scaling), Unscaled()) == [1, 1.0]
-
-
-def test_trainer_of():
-    toy = Toy()
-    assert private.trainer_of(toy) is None
-    events_of(fitting := trainer(), toy)
-    assert private.trainer_of(toy) is fitting
 
 
 def test_shard_over():
@@ -239,7 +172,7 @@ def test_no_other_file_touches_a_private_name():
     assert {"fit_loop", "_signal_connector"} <= set(private_names_in(ours.read_text(), names))
     found = {
         f"{path.name}: {name}"
-        for path in ours.parents[1].rglob("*.py")
+        for path in ours.parent.rglob("*.py")
         if path != ours and "lightning." in (text := path.read_text()).replace("lilm_lightning", "")
         for name in private_names_in(text, names)
     }

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lilm_lightning.training import loss
-from lilm_lightning.training.metrics import BitsPerByte, Perplexity, Scores
+from lilm_lightning.evaluation.metrics import BitsPerByte, Perplexity, Scores
+from lilm_lightning.objectives import chunked_loss as loss
 from tests import golden
 
 

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from lilm_lightning import LilmModule
+from lilm_lightning.callbacks.step_counting import ValidateEvery
 from lilm_lightning.optim import AdamW, Muon
-from lilm_lightning.training.step_counting import ValidateEvery
 from tests import mixers  # noqa: F401 - registers their kinds
 from tests.training.test_module import CONFIG, TEXT, data
 
@@ -87,7 +87,7 @@ def test_nothing_is_made_on_the_host_or_read_between_logging_steps(optimizer):
 
 class Careless(Callback):
     def on_after_backward(self, trainer, module):
-        (module.step_loss + torch.tensor(1.0, device=module.device)).item()
+        (module.totals.terms["loss"] + torch.tensor(1.0, device=module.device)).item()
 
 
 def test_the_check_notices_both_faults():

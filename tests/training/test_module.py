@@ -13,11 +13,10 @@ from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins import MixedPrecision
 
-from lilm_lightning import LilmDataModule, LilmModel, LilmModule
+from lilm_lightning import LilmDataModule, LilmModel, LilmModule, hardware
+from lilm_lightning.callbacks.step_counting import ValidateEvery
 from lilm_lightning.errors import UserError
 from lilm_lightning.optim import Cosine
-from lilm_lightning.training import hardware
-from lilm_lightning.training.step_counting import ValidateEvery
 from tests import golden
 from tests.probes import NoteRows
 from tests.texts import random_documents, write_documents

@@ -10,9 +10,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lilm_lightning import LilmModule
+from lilm_lightning.callbacks.step_counting import ValidateEvery
 from lilm_lightning.errors import UserError
 from lilm_lightning.optim import Cosine
-from lilm_lightning.training.step_counting import ValidateEvery
 from tests.processes import EXACT, callback, fit, fit_on
 from tests.records import assert_agree, assert_identical, only_run
 from tests.training.test_module import CONFIG, VAL_TEXT, data, exact_nats, trainer

@@ -1,10 +1,12 @@
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from lilm_lightning.callbacks.stop_vote import StopVote
 from lilm_lightning.checkpoints.background_writer import BackgroundWriter, HostCopy
-from lilm_lightning.training.stop_vote import StopVote
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
@@ -44,9 +46,15 @@ def test_the_writer_keeps_its_order_and_does_nothing_after_a_failure():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_vote_is_read_at_once_on_the_cpu_and_a_step_late_on_cuda(device):
-    vote, carried = StopVote(), []
-    for wish in (False, True, True):
-        vote.wants_to_stop = lambda wish=wish: wish
-        vote.count(vote.cast(torch.device(device))[0])
-        carried.append(vote.carried())
-    assert carried == [False, device == "cpu", True]
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, rank=0, world_size=1, store=dist.HashStore())
+    strategy = SimpleNamespace(root_device=torch.device(device))
+    trainer = SimpleNamespace(should_stop=False, world_size=2, strategy=strategy)
+    vote, agreed = StopVote(iter([0, 15, 15]).__next__), []
+    try:
+        for _ in range(3):
+            vote.on_train_batch_end(trainer, None)
+            agreed.append(vote.signal)
+    finally:
+        dist.destroy_process_group()
+    assert agreed == [0, 15 if device == "cpu" else 0, 15]

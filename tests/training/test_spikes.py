@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from lilm_lightning.callbacks import spikes
+from lilm_lightning.callbacks.spikes import SpikeDetector
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
-from lilm_lightning.training import spikes, summary
-from lilm_lightning.training.spikes import SpikeDetector
+from lilm_lightning.training import summary
 from tests.processes import EXACT, callback, fit, lightning
 from tests.records import curve, only_run, runs, saved_steps
 

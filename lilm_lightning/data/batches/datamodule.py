@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
 
 from lightning.pytorch import LightningDataModule
 
@@ -19,6 +20,8 @@ from lilm_lightning.data.batches.tokenizer_choice import TokenizerChoice
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
+
+Sources = str | Source | list[str | Source] | None
 
 _SPLITS_OF_COMMAND = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 
@@ -46,19 +49,19 @@ class LilmDataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: str | Source | list[str | Source] | None = None,
-        val: str | Source | list[str | Source] | None = None,
-        test: str | Source | list[str | Source] | None = None,
+        train: Annotated[Sources, "content", "piecewise", "stage"] = None,
+        val: Annotated[Sources, "content", "piecewise", "validate"] = None,
+        test: Annotated[Sources, "content", "piecewise", "test"] = None,
         val_fraction: float = 0.01,
         val_max_bytes: int | None = 4_000_000,
-        tokenizer: str = "bytes",
-        seq_len: int = 2048,
-        batch_size: int = 8,
-        micro_batch_size: int | None = None,
-        test_stride: int | None = None,
-        skip_batches: int = 0,
-        isolate_documents: bool | None = None,
-        chat_template: str | None = None,
+        tokenizer: Annotated[str, "content"] = "bytes",
+        seq_len: Annotated[int, "stage", "scoring", ("limit", 2**24)] = 2048,
+        batch_size: Annotated[int, "stage", "scoring", ("limit", 2**20)] = 8,
+        micro_batch_size: Annotated[int | None, "speed", "stage", "scoring"] = None,
+        test_stride: Annotated[int | None, "test"] = None,
+        skip_batches: Annotated[int, "content"] = 0,
+        isolate_documents: Annotated[bool | None, "piecewise"] = None,
+        chat_template: Annotated[str | None, "content"] = None,
     ) -> None:
         super().__init__()
         counts = {"seq_len": seq_len, "batch_size": batch_size}
@@ -72,6 +75,7 @@ class LilmDataModule(LightningDataModule):
             raise UserError(f"data.test_stride must be from 1 to {seq_len}, not {test_stride}.")
         if skip_batches < 0:
             raise UserError(f"data.skip_batches must be at least 0, not {skip_batches}.")
+        self.tokenizer_setting = os.fspath(tokenizer)
         self.seq_len = seq_len
         self.test_stride = test_stride
         self.batch_size = batch_size
@@ -94,8 +98,6 @@ class LilmDataModule(LightningDataModule):
         )
         #: What the weights had read before this run. None for new ones.
         self.inherited: History | None = None
-        #: Whether that is settled, where under a plain Trainer each `fit` decides it anew.
-        self.has_fixed_start = False
         self._prepared: PreparedData | None = None
         self._plan: History | None = None
         self.seed: int | None = None
@@ -219,8 +221,6 @@ class LilmDataModule(LightningDataModule):
         return {name: text for name, text in self.prepared.later_hold_out.items() if name in begun}
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and self.inherited and not (self.has_fixed_start or self._global_step()):
-            self.go_on_from(None)
         if self.seed != _global_seed():
             self.seed, self._plan = _global_seed(), None
         self.prepare(stage)
@@ -270,10 +270,8 @@ class LilmDataModule(LightningDataModule):
 
     def train_batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """A rank's whole share of the batch of a step, counted from 0."""
-        share = sum(self.timeline.after(step).micro_batches(world_size))
-        arguments = self.plan, self.timeline, self.prepared.train
-        loader = TrainLoader(*arguments, rank, isolate_documents=self.isolate_documents)
-        return next(loader.batches(step, [share]))
+        arguments = self.plan, self.timeline, self.prepared.train, rank, world_size
+        return TrainLoader(*arguments, isolate_documents=self.isolate_documents).batch(step)
 
     def train_dataloader(self) -> TrainLoader:
         arguments = self.plan, self.timeline, self.prepared.train

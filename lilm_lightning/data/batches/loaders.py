@@ -16,6 +16,16 @@ from lilm_lightning.data.batches.selection import EvalText, Selection
 from lilm_lightning.data.batches.timeline import Timeline
 
 
+@dataclass
+class LossStats:
+    """What a loss finds beside its value, for the diagnostics. None of it has a gradient."""
+
+    wants_max_logit: bool = False
+    #: In the shape of the targets, and 0 where they are not scored.
+    token_losses: torch.Tensor | None = None
+    max_logit: torch.Tensor | None = None
+
+
 class Batch(TypedDict):
     inputs: torch.Tensor  # [rows, seq_len]
     targets: torch.Tensor  # [rows, seq_len], IGNORE_INDEX where nothing is scored
@@ -23,10 +33,16 @@ class Batch(TypedDict):
     documents: NotRequired[torch.Tensor]
     #: With conversations: the places of the scored tokens in `targets.flatten()`.
     scored: NotRequired[torch.Tensor]
+    #: With `scored`: how many of those places each row has.
+    scored_counts: NotRequired[list[int]]
     #: In training: [rows], each row's place in `LilmDataModule.source_names("train")`.
     sources: NotRequired[torch.Tensor]
     #: In training: the scored tokens of the whole step, over all ranks and micro-batches.
     step_targets: NotRequired[int]
+    #: In training: the rows of the whole step, over all ranks.
+    step_rows: NotRequired[int]
+    #: In a micro-batch: where the loss leaves what it finds.
+    stats: NotRequired[LossStats]
     #: In evaluation: the number of the batch's source.
     source: NotRequired[int]
     #: In evaluation: the UTF-8 length of the text of the targets, or -1 if it is unknown.
@@ -47,20 +63,22 @@ def _isolates(text: EvalText, setting: bool | None) -> bool:
 
 
 def _row(batch: Batch, row: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
-    """Its inputs, targets and documents, to be written to."""
+    """Return a row's inputs, targets and documents, as arrays to write to."""
     documents = batch["documents"].numpy()[row] if "documents" in batch else None
     return batch["inputs"].numpy()[row], batch["targets"].numpy()[row], documents
 
 
 def _find_scored(batch: Batch, pin: bool) -> None:
-    """Here on the host, so that the loss can pass over the rest without waiting for the device."""
-    places = torch.from_numpy(np.flatnonzero(batch["targets"].numpy() != IGNORE_INDEX))
+    """List the scored places on the host, so that the loss need not wait for the device."""
+    loss_mask = batch["targets"].numpy() != IGNORE_INDEX
+    places = torch.from_numpy(np.flatnonzero(loss_mask))
     batch["scored"] = places.pin_memory() if pin else places
+    batch["scored_counts"] = loss_mask.sum(axis=1).tolist()
 
 
 @dataclass
 class TrainLoader:
-    """One rank's micro-batches, from the step that `current_step` gives at the first of them."""
+    """Yields one rank's share of each step, from the step that `current_step` gives at first."""
 
     #: With the segments of the steps to come.
     history: History
@@ -74,40 +92,38 @@ class TrainLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         for step in count(self.current_step()):
-            yield from self.batches(step, self.timeline.after(step).micro_batches(self.world_size))
+            yield self.batch(step)
 
-    def batches(self, step: int, sizes: Sequence[int]) -> Iterator[Batch]:
-        """This rank's share of a step, counted from 0, in batches of so many rows."""
+    def batch(self, step: int) -> Batch:
+        """Return this rank's share of a step, counted from 0."""
         segment, names = self.history.segment(step), list(self.sources)
-        length = segment.seq_len
+        length, rows = (
+            segment.seq_len,
+            sum(self.timeline.after(step).micro_batches(self.world_size)),
+        )
 
         def windows(first: int, rows: int) -> Iterator[tuple[str, int]]:
             places = (segment.place(step, row) for row in range(first, first + rows))
             return ((segment.names[source], window) for source, window in places)
 
-        texts, step_targets = [self.sources[n] for n in segment.names], segment.batch_size * length
+        texts = [self.sources[name] for name in segment.names]
+        # For all batches of a stage alike, so that a compiled model sees one kind.
+        isolates = any(_isolates(text, self.isolate_documents) for text in texts)
+        batch = _empty_batch(rows, length, self.pin, isolates)
+        batch["sources"] = torch.empty(rows, dtype=torch.int64, device="cpu", pin_memory=self.pin)
+        numbers = batch["sources"].numpy()
+        for row, (name, window) in enumerate(windows(self.rank * rows, rows)):
+            numbers[row] = names.index(name)
+            self._write(self.sources[name], window, *_row(batch, row))
+        if any(text.is_packed for text in texts):
+            _find_scored(batch, self.pin)
+        batch["step_rows"], batch["step_targets"] = segment.batch_size, segment.batch_size * length
         if any(text.corpus.has_labels for text in texts):
-            step_targets = sum(
+            batch["step_targets"] = sum(
                 _count_targets(self.sources[name], window, length)
                 for name, window in windows(0, segment.batch_size)
             )
-        # For all batches of a stage alike, so that a compiled model sees one kind.
-        isolates = any(_isolates(text, self.isolate_documents) for text in texts)
-        first = self.rank * sum(sizes)
-        for rows in sizes:
-            batch = _empty_batch(rows, length, self.pin, isolates)
-            batch["sources"] = torch.empty(
-                rows, dtype=torch.int64, device="cpu", pin_memory=self.pin
-            )
-            batch["step_targets"] = step_targets
-            numbers = batch["sources"].numpy()
-            for row, (name, window) in enumerate(windows(first, rows)):
-                numbers[row] = names.index(name)
-                self._write(self.sources[name], window, *_row(batch, row))
-            if any(text.is_packed for text in texts):
-                _find_scored(batch, self.pin)
-            yield batch
-            first += rows
+        return batch
 
     def _write(
         self,

@@ -39,6 +39,8 @@ class Stage:
     schedule: Schedule | None = None
     #: Among the sources of `train`.
     pools: tuple[Pool, ...] = ()
+    #: The Objective that this stage or an earlier one names. None leaves the module's own.
+    objective: Any = None
 
     def weights(self, sizes: Sequence[int]) -> list[float]:
         """Of its sources, given their sizes. It is 0 where a size of 0 leaves it unknown."""
@@ -64,12 +66,16 @@ class Stage:
                 f"{self.key('data.batch_size')} {self.batch_size} cannot be divided among "
                 f"{world_size} devices. Use {' or '.join(nearest)}."
             )
-        count = -(-share // (self.micro_batch_size or share))
-        return [share // count + (number < share % count) for number in range(count)]
+        return self.split_rows(share)
+
+    def split_rows(self, rows: int) -> list[int]:
+        """Divide rows among the fewest micro-batches that hold them, as evenly as they go."""
+        count = -(-rows // (self.micro_batch_size or rows))
+        return [rows // count + (number < rows % count) for number in range(count)]
 
     def rows_to_score(self, world_size: int) -> int:
         """As many as one device trains on at once."""
-        return replace(self, batch_size=max(1, self.batch_size // world_size)).micro_batches(1)[0]
+        return self.split_rows(max(1, self.batch_size // world_size))[0]
 
     def key(self, setting: str) -> str:
         """How a message names one of its settings."""

@@ -5,14 +5,15 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
 from lilm_lightning.checkpoints.retention import Retention
-from lilm_lightning.errors import SharedFailure, UserError
+from lilm_lightning.errors import UserError
+from lilm_lightning.hardware import hardware_tags
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.flat_settings import flatten
@@ -20,9 +21,6 @@ from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.runs.provenance import software_tags
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
 from lilm_lightning.runs.trust import mark_as_own
-from lilm_lightning.training.hardware import hardware_tags
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -80,22 +78,6 @@ class Recorder(Callback):
                 callback.dirpath = str(folder.resolve() / "model-checkpoints")
                 if plan.continues:
                     warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
-
-    def on_rank_zero(self, action: Callable[[], Result]) -> Result:
-        """Act on rank 0, and give every rank the result or the failure."""
-        assert self._trainer is not None
-        outcome: tuple[Any, type[SharedFailure] | None] = None, None
-        if self._trainer.is_global_zero:
-            try:
-                outcome = action(), None
-            except UserError as error:
-                kind = type(error) if isinstance(error, SharedFailure) else SharedFailure
-                outcome = str(error), kind
-        value, failure = self._trainer.strategy.broadcast(outcome)
-        if failure:
-            # Not by calling it: the message is whole, and Diverged would add its advice again.
-            raise failure.__new__(failure, value)
-        return cast(Result, value)
 
     def open(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trainer = trainer

@@ -34,14 +34,14 @@ class TokenLoss(_LossPerUnit):
 
 
 class Perplexity(_LossPerUnit):
-    """Update it with a summed loss and its number of tokens."""
+    """The exponential of the loss. Update it with a summed loss and its number of tokens."""
 
     def compute(self) -> Tensor:
         return super().compute().exp()
 
 
 class BitsPerByte(_LossPerUnit):
-    """Update it with a summed loss and the UTF-8 length of its text."""
+    """Bits per byte of text. Update it with a summed loss and the UTF-8 length of its text."""
 
     def compute(self) -> Tensor:
         return super().compute() / math.log(2)
@@ -66,7 +66,7 @@ class Scores:
         self._bits_per_byte.update(nats if text_bytes >= 0 else nats * math.nan, text_bytes)
 
     def compute(self) -> dict[str, float]:
-        """Over all ranks, each of which must call this."""
+        """Return the metrics over all ranks, each of which must call this."""
         if not self._loss.update_called:
             return {}
         results = {"loss": self._loss.compute().item()}

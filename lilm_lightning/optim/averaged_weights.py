@@ -14,7 +14,7 @@ def has_two_modes(optimizer: Optimizer) -> bool:
 
 
 class AveragedWeights:
-    """Switches between the two. With any other optimizer it does nothing.
+    """Switches between the trained and the averaged weights, if the optimizer has both.
 
     The optimizer's own way back rounds, so a run would depend on when it validated and saved.
     """

@@ -1,4 +1,8 @@
-"""Cross-entropy over a large vocabulary, a chunk of tokens at a time."""
+"""Losses over a large vocabulary, a chunk of tokens at a time, so that no full logits are held.
+
+`summed_loss` finds its gradients in the forward pass, and takes three products with the head.
+`log_probs` serves any loss, so it makes the logits again in the backward pass, and takes four.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,32 +25,41 @@ _VOCABULARY_MULTIPLE = {"cuda": 64}
 
 @dataclass
 class LossDetails:
-    """What `summed_loss` fills in beside its result, without a gradient."""
+    """How a loss is to run, and what it finds beside its result, without a gradient."""
 
-    wants_max_logit: bool = False
+    compiled: bool = False
     #: Whether other batches have other numbers of tokens, for which one graph must serve.
     length_varies: bool = False
+    wants_max_logit: bool = False
     #: In the shape of the targets, and 0 where they are not scored.
     token_losses: Tensor | None = None
     max_logit: Tensor | None = None
 
 
 def summed_loss(
-    hidden: Tensor,
-    head: Tensor,
-    targets: Tensor,
-    *,
-    compiled: bool = False,
-    details: LossDetails | None = None,
+    hidden: Tensor, head: Tensor, targets: Tensor, details: LossDetails | None = None
 ) -> Tensor:
-    """The summed cross-entropy of `hidden @ head.T`, for training."""
+    """Return the summed cross-entropy of `hidden @ head.T`, for training."""
     apply: Callable[..., Tensor] = _SummedLoss.apply
-    return apply(hidden.flatten(0, -2), head, targets, compiled, details or LossDetails())
+    return apply(hidden.flatten(0, -2), head, targets, details or LossDetails())
+
+
+def log_probs(
+    hidden: Tensor, head: Tensor, targets: Tensor, details: LossDetails | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return each target's log-probability and log-sum-exp, and 0 where it is not scored."""
+    apply: Callable[..., tuple[Tensor, Tensor]] = _LogProbs.apply
+    chosen, log_sums = apply(
+        hidden.flatten(0, -2), head, targets.flatten(), details or LossDetails()
+    )
+    scored = targets != IGNORE_INDEX
+    chosen, log_sums = chosen.view_as(targets), log_sums.view_as(targets)
+    return (chosen - log_sums).where(scored, 0), log_sums.where(scored, 0)
 
 
 @torch.no_grad()
 def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-    """Each token's cross-entropy, and 0 where it is not scored. For evaluation."""
+    """Return each token's cross-entropy, and 0 where it is not scored, for evaluation."""
     flat, flat_targets = hidden.flatten(0, -2), targets.flatten()
     weight = _padded(head.to(hidden.dtype))
     losses = [
@@ -80,19 +93,22 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _add_at(table: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+    """Add one value to each row of `table`, at that row's column."""
+    if torch.compiler.is_compiling():
+        # A comparison fuses into the same kernel, where a scatter would split it.
+        is_column = torch.arange(table.size(1), device=table.device) == columns
+        return table + values.where(is_column, 0)
+    return table.scatter_add_(1, columns, values)
+
+
 def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its gradient by the logits: the softmax, less 1 at the target."""
     scored = (targets != IGNORE_INDEX)[:, None]
     column = targets.clamp(min=0)[:, None]
     log_probabilities = _widened(logits).log_softmax(dim=1)
     losses = -log_probabilities.gather(1, column).where(scored, 0)
-    gradient = log_probabilities.exp_()
-    if torch.compiler.is_compiling():
-        # A comparison fuses into the same kernel, where a scatter would split it.
-        is_target = torch.arange(logits.size(1), device=logits.device) == column
-        gradient = gradient - is_target.to(gradient.dtype)
-    else:
-        gradient.scatter_add_(1, column, gradient.new_full(column.shape, -1))
+    gradient = _add_at(log_probabilities.exp_(), column, losses.new_full(column.shape, -1))
     return losses, gradient.mul_(scored).to(logits.dtype)
 
 
@@ -104,7 +120,7 @@ def _compiled_loss_and_gradient() -> Any:
 def _fused_scoring(hidden: Tensor) -> Any:
     if hidden.is_cuda and hidden.dtype != torch.float64:
         # Only CUDA builds of torch bring Triton.
-        from lilm_lightning.training.loss_kernel import loss_and_gradient
+        from lilm_lightning.objectives.loss_kernel import loss_and_gradient
 
         return loss_and_gradient
     return _compiled_loss_and_gradient()
@@ -127,14 +143,9 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Tensor,
-        targets: Tensor,
-        compiled: bool,
-        details: LossDetails,
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, details: LossDetails
     ) -> Tensor:
-        score = _fused_scoring(hidden) if compiled else _loss_and_gradient
+        score = _fused_scoring(hidden) if details.compiled else _loss_and_gradient
         weight, flat_targets = _padded(head.to(hidden.dtype)), targets.flatten()
         hidden_grad = torch.empty_like(hidden)
         head_grad = torch.zeros_like(weight, dtype=torch.promote_types(head.dtype, torch.float32))
@@ -144,7 +155,7 @@ class _SummedLoss(torch.autograd.Function):
             if details.wants_max_logit:
                 largest.append(logits.amax())
             wanted = flat_targets[rows]
-            if compiled and details.length_varies:
+            if details.compiled and details.length_varies:
                 torch._dynamo.mark_dynamic(logits, 0)
                 torch._dynamo.mark_dynamic(wanted, 0)
             chunk_losses, logits_grad = score(logits, wanted)
@@ -162,4 +173,64 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, head_grad = ctx.saved_tensors
-        return _widened(hidden_grad) * loss_grad, head_grad.mul_(loss_grad), None, None, None
+        return _widened(hidden_grad) * loss_grad, head_grad.mul_(loss_grad), None, None
+
+
+def _target_logits_and_log_sums(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logits = _widened(logits)
+    return logits.gather(1, targets.clamp(min=0)[:, None])[:, 0], logits.logsumexp(1)
+
+
+def _logits_gradient(
+    logits: Tensor, targets: Tensor, log_sums: Tensor, target_grad: Tensor, log_sum_grad: Tensor
+) -> Tensor:
+    """A log-sum-exp's gradient is the softmax, and a target logit's is 1 at the target."""
+    gradient = (_widened(logits) - log_sums[:, None]).exp_().mul_(log_sum_grad[:, None])
+    return _add_at(gradient, targets.clamp(min=0)[:, None], target_grad[:, None]).to(logits.dtype)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    return torch.compile(function, fullgraph=True)
+
+
+class _LogProbs(torch.autograd.Function):
+    """Gives each target's logit and the log-sum-exp, and keeps no logits for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, details: LossDetails
+    ) -> tuple[Tensor, Tensor]:
+        reduce = _target_logits_and_log_sums
+        reduce = _compiled(reduce) if details.compiled else reduce
+        weight, results, largest = _padded(head.to(hidden.dtype)), [], []
+        for rows in _chunks(hidden, head):
+            logits = _logits(hidden[rows], weight, len(head))
+            if details.wants_max_logit:
+                largest.append(logits.amax())
+            results.append(reduce(logits, targets[rows]))
+            del logits  # Or the next chunk's would be made beside them.
+        details.max_logit = torch.stack(largest).amax().float() if largest else None
+        target_logits, log_sums = (torch.cat(parts) for parts in zip(*results, strict=True))
+        ctx.save_for_backward(hidden, head, targets, log_sums)
+        ctx.compiled = details.compiled
+        return target_logits, log_sums
+
+    @staticmethod
+    def backward(ctx: Any, target_grad: Tensor, log_sum_grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, targets, log_sums = ctx.saved_tensors
+        gradient_of = _compiled(_logits_gradient) if ctx.compiled else _logits_gradient
+        weight, hidden_grad = _padded(head.to(hidden.dtype)), torch.empty_like(hidden)
+        head_grad = torch.zeros_like(weight, dtype=torch.promote_types(head.dtype, torch.float32))
+        for rows in _chunks(hidden, head):
+            logits_grad = gradient_of(
+                _logits(hidden[rows], weight, len(head)),
+                targets[rows],
+                log_sums[rows],
+                target_grad[rows],
+                log_sum_grad[rows],
+            )
+            torch.mm(logits_grad, weight, out=hidden_grad[rows])
+            _add_product(head_grad, logits_grad.T, hidden[rows])
+            del logits_grad
+        return hidden_grad, head_grad[: len(head)], None, None

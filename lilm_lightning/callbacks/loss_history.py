@@ -1,12 +1,13 @@
 """What the steps between two logging steps leave to be logged."""
 
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lilm_lightning.training.spikes import SPIKE_LOSS, USUAL_LOSS, SpikeDetector
+from lilm_lightning.callbacks.spikes import SPIKE_LOSS, USUAL_LOSS, SpikeDetector
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class StepLosses:
 
 
 class LossHistory:
-    """What it gives does not depend on when it is read, so a resume changes nothing."""
+    """Finds spikes and each source's loss. They do not depend on when it is read."""
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class LossHistory:
         self._unlogged_sources = unlogged_sources or []
 
     def state(self) -> dict[str, Any]:
-        """The arguments that build it again."""
+        """Return the arguments that build it again."""
         return {
             "conditions": self._conditions,
             "detector": asdict(self._detector),
@@ -44,10 +45,10 @@ class LossHistory:
         }
 
     def read(self) -> dict[int, dict[str, float]]:
-        """Metrics by step. It waits for the device, once."""
+        """Return the metrics of the unread steps, by step. It waits for the device, once."""
         steps, self.unread = self.unread, []
-        rows = torch.stack([losses.totals for losses in steps]).tolist() if steps else []
-        metrics = {s.step: self._metrics(s, row) for s, row in zip(steps, rows, strict=True)}
+        values = iter(torch.cat([losses.totals for losses in steps]).tolist() if steps else ())
+        metrics = {s.step: self._metrics(s, list(islice(values, len(s.totals)))) for s in steps}
         return {step: found for step, found in metrics.items() if found}
 
     def _metrics(self, losses: StepLosses, totals: list[float]) -> dict[str, float]:

@@ -1,20 +1,24 @@
 """Text that the model writes at each validation, to show what its loss means."""
 
 from itertools import islice, takewhile
+from typing import TYPE_CHECKING, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lilm_lightning.atomic import write_text
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.continuation import Continuation
+from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.training.callbacks.recorder import Recorder
-from lilm_lightning.training.module import LilmModule
-from lilm_lightning.training.strategies import FSDP2Strategy
+
+if TYPE_CHECKING:
+    from lilm_lightning.training.module import LilmModule
 
 # The same draws at every step, so that what changes in the samples is the model.
 _SAMPLING = Sampling(temperature=0.8, seed=0)
@@ -32,13 +36,12 @@ class Samples(Callback):
         self._max_new_tokens = max_new_tokens
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        assert isinstance(pl_module, LilmModule)
-        if self._prompts:
-            for tokenizer in {pl_module.data.tokenizers.at(1), pl_module.data.tokenizer}:
-                self._plan(pl_module, tokenizer)
+        module = cast("LilmModule", pl_module)
+        for tokenizer in {module.data.tokenizers.at(1), module.data.tokenizer}:
+            self._plan(module, tokenizer)
 
-    def _plan(self, module: LilmModule, tokenizer: Tokenizer) -> tuple[list[list[int]], int]:
-        """The prompts' tokens, and how many tokens to add to them."""
+    def _plan(self, module: "LilmModule", tokenizer: Tokenizer) -> tuple[list[list[int]], int]:
+        """Return the prompts' tokens, and how many tokens to add to them."""
         if self._max_new_tokens < 1:
             raise UserError(f"sample_tokens is {self._max_new_tokens}, but must be at least 1.")
         prompts = [_prompt(tokenizer, text) for text in self._prompts]
@@ -52,15 +55,14 @@ class Samples(Callback):
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Before the scoring, whose end frees the weights that FSDP has gathered.
-        assert isinstance(pl_module, LilmModule)
-        run = self._recorder.run
+        module, run = cast("LilmModule", pl_module), self._recorder.run
         is_training = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
-        takes_part = trainer.is_global_zero or isinstance(trainer.strategy, FSDP2Strategy)
-        if not (self._prompts and run and is_training and takes_part):
+        takes_part = trainer.is_global_zero or isinstance(trainer.strategy, ModelParallelStrategy)
+        if not (run and is_training and takes_part):
             return
-        tokenizer = pl_module.data.tokenizers.at(trainer.global_step)
-        prompts, count = self._plan(pl_module, tokenizer)
-        steps = next_tokens(pl_module.model, prompts, _SAMPLING, tokenizer.vocab_size)
+        tokenizer = module.data.tokenizers.at(trainer.global_step)
+        prompts, count = self._plan(module, tokenizer)
+        steps = next_tokens(module.model, prompts, _SAMPLING, tokenizer.vocab_size)
         # Every new length would be compiled anew. No rank stops early, or FSDP would wait for it.
         with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.val_step_context():
             rows = zip(*islice(steps, count), strict=True)
@@ -81,8 +83,3 @@ def _prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     if tokenizer.chat:
         return encoder_of(tokenizer).prompt([{"role": "user", "content": text}])
     return document_start(tokenizer, text)
-
-
-def document_start(tokenizer: Tokenizer, text: str) -> list[int]:
-    """In training, a document follows an end-of-text token."""
-    return [tokenizer.eot_id, *tokenizer.encode(text)]

@@ -12,6 +12,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from types import FrameType
 from typing import Any, TextIO, cast
 
+from lilm_lightning.errors import Stopped
+
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 # Launchers pass Ctrl-C on, so one press can arrive twice.
 _SECONDS_FOR_ONE_PRESS = 2
@@ -20,25 +22,16 @@ _SECONDS_BETWEEN_RECLAIMS = 0.05
 _SIGACTION_BYTES = 512
 
 
-class Stopped(BaseException):
-    """The run was told to stop. Not an Exception, so that no library swallows it."""
-
-    def __init__(self, number: int) -> None:
-        self.signal = signal.Signals(number)
-
-
 class StopSignals:
-    """Until `deferring` is set a signal stops at once, as nothing can be lost. Then it is noted."""
+    """Handles the signals that stop a run.
+
+    Until `deferring` is set, a signal stops at once, as nothing can be lost. Then it is only noted.
+    """
 
     def __init__(self) -> None:
         self.deferring = False
         self.received = 0
         self._first_at = float("inf")
-        for name in _STOP_SIGNALS:
-            number = getattr(signal, name, None)
-            is_nohup = name == "SIGHUP" and number and signal.getsignal(number) == signal.SIG_IGN
-            if number and not is_nohup:
-                signal.signal(number, self._handle)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if not self.received:
@@ -47,8 +40,23 @@ class StopSignals:
                 raise Stopped(number)
 
     @contextmanager
-    def reclaiming(self) -> Iterator[None]:
-        """Keeps the handlers as they are now. Enter it before anything touches a GPU.
+    def handled(self) -> Iterator[None]:
+        """Install the handlers, and keep them. Enter it before anything touches a GPU."""
+        before = {}
+        for name in _STOP_SIGNALS:
+            number = getattr(signal, name, None)
+            is_nohup = name == "SIGHUP" and number and signal.getsignal(number) == signal.SIG_IGN
+            if number and not is_nohup:
+                before[number] = signal.signal(number, self._handle)
+        with self._reclaiming():
+            yield
+        # After a stop they stay, so that a second signal cannot change the exit code.
+        for number, handler in before.items() if not self.received else ():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    @contextmanager
+    def _reclaiming(self) -> Iterator[None]:
+        """Put the handlers back whenever a library replaces them.
 
         LLVM, inside CUDA and Triton, installs its own, which swallow SIGUSR1 and SIGXCPU. A thread
         undoes that, as the main one, which alone may call `signal.signal`, can compile for minutes.
@@ -79,7 +87,7 @@ class StopSignals:
 
     @contextmanager
     def on_second_ctrl_c(self, action: Callable[[], object]) -> Iterator[None]:
-        """Acts in a thread, since no handler runs while the main one waits for another rank."""
+        """Call `action` from a thread, since no handler runs while a collective waits."""
         reader, writer = socket.socketpair()
         writer.setblocking(False)
 
@@ -121,7 +129,7 @@ class _DispensableStream:
 
 @contextmanager
 def outliving_readers() -> Iterator[None]:
-    """Printing cannot fail, be it to a closed pipe, a dead terminal or a full disk."""
+    """Keep printing from failing, be it to a closed pipe, a dead terminal or a full disk."""
     streams = sys.stdout, sys.stderr
     out, err = (cast(TextIO, stream and _DispensableStream(stream)) for stream in streams)
     try:

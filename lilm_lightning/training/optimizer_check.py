@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from lilm_lightning.checkpoints import optimizer_state
 from lilm_lightning.errors import UserError
+from lilm_lightning.hardware import seed_device
 from lilm_lightning.optim import ParameterGroups
+from lilm_lightning.optim.averaged_weights import AveragedWeights
 from lilm_lightning.optim.shards import is_sharded, shard_like, whole
-from lilm_lightning.training.averaged_weights import AveragedWeights
-from lilm_lightning.training.hardware import seed_device
 
 MakeOptimizer = Callable[[ParameterGroups], Optimizer]
 _STEPS = 4
@@ -27,7 +27,7 @@ _WANTS_CLOSURE = (
 )
 
 
-def rehearse(
+def check_optimizer(
     make: MakeOptimizer, groups: list[dict[str, Any]], device: torch.device, shards: int = 1
 ) -> None:
     """Raise unless it trains, resumes exactly and, if `groups` are sharded, works on shards.

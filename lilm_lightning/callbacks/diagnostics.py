@@ -1,32 +1,49 @@
-"""The norms of each layer and the largest logit, for one step that logs."""
+"""The norms of each layer and the largest logit, at the steps that log."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lilm_lightning.model import LilmModel
 from lilm_lightning.optim import AdamW
-from lilm_lightning.optim.shards import local
+from lilm_lightning.optim.shards import local, local_grad_norms
+
+if TYPE_CHECKING:
+    from lilm_lightning.training.module import LilmModule
 
 _KINDS = ("grad_norm", "weight_norm", "update_norm")
 
 
-class Diagnostics:
-    """Nothing here waits for the device, or changes a weight or a gradient."""
+class Diagnostics(Callback):
+    """Measures a step. It never waits for the device, or changes a weight or a gradient."""
 
     def __init__(self) -> None:
-        #: Of this rank's part of each parameter.
-        self._norms: dict[str, dict[Tensor, Tensor]] = {kind: {} for kind in _KINDS}
+        #: Of the last step, on the device. Empty if that step does not log.
+        self.metrics: dict[str, Tensor] = {}
+        #: By kind, the norm of this rank's part of each parameter.
+        self._norms: dict[str, dict[Tensor, Tensor]] = {}
         self._before: dict[Tensor, Tensor] = {}
-        self.max_logits: list[Tensor] = []
 
-    def before_update(self, optimizer: Optimizer, grad_norms: dict[Tensor, Tensor]) -> None:
-        """The activations are gone by now, which leaves room for a copy of the weights."""
-        self._norms["grad_norm"] = grad_norms
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        module, shards = cast("LilmModule", pl_module), getattr(trainer.strategy, "shards", 1)
+        self.metrics = {}
+        if module.totals.logs:
+            self.metrics = self._gather(module.model, module.totals.max_logits, shards)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        if not cast("LilmModule", pl_module).totals.logs:
+            return
+        grad_norms = local_grad_norms(optimizer)
+        self._norms = {"grad_norm": grad_norms, "update_norm": {}}
+        # The activations are gone by now, which leaves room for a copy of the weights.
         # Ours can update a few weights at a time, so only those need a copy.
         if isinstance(optimizer, AdamW):
             optimizer.around_update = self._measuring
@@ -51,15 +68,15 @@ class Diagnostics:
             self._norms["update_norm"].update(zip(before, _norms(changes), strict=True))
 
     @torch.no_grad()
-    def metrics(self, model: LilmModel, shards: int) -> dict[str, Tensor]:
-        """After the update, on every rank. The first `shards` ranks hold the model between them."""
+    def _gather(self, model: LilmModel, max_logits: list[Tensor], shards: int) -> dict[str, Tensor]:
+        """Join the norms of all ranks, of which the first `shards` hold the model between them."""
         self._compare()
         parts = {name: list(part.parameters()) for name, part in model.parts().items()}
         params = [param for held in parts.values() for param in held]
         weights = _norms([local(param) for param in params])
         self._norms["weight_norm"] = dict(zip(params, weights, strict=True))
-        max_logit = torch.stack(self.max_logits).amax()
-        zero, most = torch.zeros_like(max_logit), max(map(len, parts.values()))
+        zero, most = weights[0].new_zeros((), dtype=torch.float32), max(map(len, parts.values()))
+        max_logit = torch.stack(max_logits).amax() if max_logits else zero
         table = [
             self._norms[kind].get(param, zero) if param is not None else zero
             for kind in _KINDS
@@ -74,7 +91,8 @@ class Diagnostics:
             dist.all_gather(list(by_rank), mine)
         names = [f"{kind}/{name}" for kind in _KINDS for name in parts]
         norms = by_rank[:shards, :-1].sum(0).sqrt().unbind()
-        return {"train/max_logit": by_rank[:, -1].amax(), **dict(zip(names, norms, strict=True))}
+        largest = {"train/max_logit": by_rank[:, -1].amax()} if max_logits else {}
+        return largest | dict(zip(names, norms, strict=True))
 
 
 def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:

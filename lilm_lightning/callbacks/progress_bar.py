@@ -8,8 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from lilm_lightning.data import LilmDataModule
-from lilm_lightning.training.step_counting import ends_step
+from lilm_lightning.callbacks.step_counting import data_of
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -42,7 +41,7 @@ class StepProgress(ProgressBar):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not (self._enabled and ends_step(trainer, batch_idx)):
+        if not self._enabled:
             return
         now = time.monotonic()
         if self._bar is not None:
@@ -62,8 +61,7 @@ class StepProgress(ProgressBar):
     def _describe(self, trainer: Trainer) -> str:
         metrics, step = trainer.callback_metrics, trainer.global_step
         parts = [f"step {step}/{trainer.max_steps}"]
-        data = getattr(trainer, "datamodule", None)
-        if isinstance(data, LilmDataModule) and (stage := data.timeline.after(step - 1).name):
+        if stage := data_of(trainer).timeline.after(step - 1).name:
             parts.append(f"stage {stage}")
         for key, form in (
             ("train/loss", "loss {:.3f}"),

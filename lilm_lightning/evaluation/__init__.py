@@ -1,0 +1,1 @@
+"""Scoring a model on validation and test text, with every token counted once."""
