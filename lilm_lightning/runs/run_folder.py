@@ -59,10 +59,6 @@ class RunInfo:
     def facts(self) -> RunFacts:
         return RunFacts.from_tags(self.tags)
 
-    @property
-    def uploads_checkpoints(self) -> bool:
-        return self.facts.upload_checkpoints is True
-
 
 class RunFolder:
     def __init__(self, path: Path) -> None:

@@ -1,1 +1,0 @@
-from lilm_lightning.runs.mlflow.destination import *  # noqa: F403

@@ -1,1 +1,0 @@
-from lilm_lightning.runs.mlflow.fetch import *  # noqa: F403

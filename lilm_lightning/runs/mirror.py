@@ -1,3 +1,0 @@
-from lilm_lightning.runs.mlflow.background import BackgroundSync
-
-Mirror = BackgroundSync

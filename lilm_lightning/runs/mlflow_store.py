@@ -1,1 +1,0 @@
-from lilm_lightning.runs.mlflow.client import *  # noqa: F403
