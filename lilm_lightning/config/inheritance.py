@@ -1,73 +1,60 @@
-"""The settings that a checkpoint passes on. Someone else's names no code that gets imported."""
+"""The settings that a checkpoint passes on to a command.
+
+The parser imports the classes that settings name, and a checkpoint may be anyone's. So unless the
+run is the user's own, only plain settings are taken, and only those classes that are lilm's or
+torch's or that the user has named. `runs/trust.py` says whose a run is, and guards the layers.
+"""
 
 import copy
 import getpass
 import hmac
-import inspect
 import json
 import os
 import re
 import secrets
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 import yaml
 
-from lilm_lightning.config.stages import STAGE_KEYS
-from lilm_lightning.data import LilmDataModule
+from lilm_lightning.config.layers import class_paths
+from lilm_lightning.config.roles import DEFAULT_CLASSES, FIELDS, has_role, keys_with
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
-from lilm_lightning.model import LilmConfig
 from lilm_lightning.redaction import redact, without_redacted
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.runs.user_code import class_paths
 
-# A checkpoint moves between machines, so it does not pass these on.
-_PLACEMENT = ("accelerator", "strategy", "devices", "num_nodes")
-# Settings whose type is no class, so that no value makes the parser import anything.
-_PLAIN = {
-    "": (
-        *("name", "seed_everything", "validate_every", "checkpoint_every", "keep_checkpoints"),
-        *("keep_every", "sample_prompts", "sample_tokens"),
-    ),
-    "data": tuple(inspect.signature(LilmDataModule).parameters),
-    "trainer": (
-        *("max_steps", "min_steps", "max_epochs", "max_time", "precision", "limit_val_batches"),
-        *("gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps", "deterministic"),
-        *("enable_checkpointing", "enable_progress_bar", "num_sanity_val_steps"),
-    ),
-    "model": ("compile", "init_from"),
-    "config": tuple(field.name for field in fields(LilmConfig)),
-}
+# The keys that are taken from anyone. Their types are no classes, so the parser imports nothing.
+_PLAIN_KEYS = {key for key in FIELDS if not has_role(key, "local")} - {"stages", *DEFAULT_CLASSES}
+# These name classes, but only building the model imports them.
+_LAYER_KEYS = ("layer_types", "feed_forward")
 _TRAINER_CLASSES = ("callbacks", "logger", "plugins", "profiler")
-_MODEL_CLASSES = ("model.optimizer", "model.schedule", "model.objective")
 _SHIPPED_CLASS = re.compile(
     r"(torch\.optim|lilm_lightning\.optim|lilm_lightning\.objectives(\.[a-z]\w*)?)\.[A-Z]\w*"
 )
 
 
 def to_score(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """For the commands that only use weights. It names no class, whoever saved it."""
+    """The settings that `validate` and `test` take, given those saved and the weights' config."""
     plain = _plain(saved)
     return {
         "name": plain.get("name"),
         "seed_everything": plain.get("seed_everything", 0),
-        "model.config": _section(config, "config"),
+        "model.config": _plain_section(config, "model.config."),
         "data": plain["data"] | {"skip_batches": 0},
         "trainer.precision": plain["trainer"].get("precision"),
     }
 
 
 def to_inspect(saved: dict[str, Any]) -> dict[str, Any]:
-    """What decides the batches."""
+    """The settings that `inspect` takes, which are those that decide the batches."""
     plain = _plain(saved)
     stages = {
-        name: _checked(
+        name: _require_no_class(
             {key: v for key, v in stage.items() if key == "steps" or key.startswith("data.")}
         )
         for name, stage in (saved.get("stages") or {}).items()
@@ -87,30 +74,47 @@ def to_train(
         named: The class paths that `--mixer` allows.
     """
     saved = without_redacted(copy.deepcopy(saved))
-    trainer, model = saved.get("trainer", {}), saved["model"]
-    for key in _PLACEMENT:
-        trainer.pop(key, None)
+    trainer = saved.get("trainer", {})
+    for key in keys_with("placement"):  # A checkpoint moves between machines.
+        trainer.pop(key.removeprefix("trainer."), None)
     if is_own:
-        _checked({"trainer.precision": trainer.get("precision")})
+        _require_no_class({"trainer.precision": trainer.get("precision")})
         return saved, []
-    plain = _plain(saved) | {"stages": saved.get("stages") or {}}
-    if trainer.get("logger") is False:
-        plain["trainer"]["logger"] = False
-    classes = {key: model.get(key.removeprefix("model.")) for key in _MODEL_CLASSES}
-    for name, stage in plain["stages"].items():
-        classes |= {f"stages.{name}.{key}": stage.pop(key, None) for key in _MODEL_CLASSES}
-        if extra := stage.keys() - {"steps", *STAGE_KEYS}:
+    settings = _plain(saved) | _stages_and_model_classes(saved, given, named)
+    kept, notes = _trainer_classes(trainer, given, named)
+    settings["trainer"] |= kept
+    return settings, notes
+
+
+def _stages_and_model_classes(
+    saved: dict[str, Any], given: dict[str, Any], named: Collection[str]
+) -> dict[str, Any]:
+    """Someone else's stages, optimizer, schedule and objective. An unnamed class is refused."""
+    stages = saved.get("stages") or {}
+    classes = {key: saved["model"].get(key.removeprefix("model.")) for key in DEFAULT_CLASSES}
+    for name, stage in stages.items():
+        if extra := stage.keys() - {"steps", *keys_with("stage")}:
             raise UserError(f"The checkpoint's stage {name} sets {min(extra)}, so it was altered.")
-        _checked(stage)
+        classes |= {f"stages.{name}.{key}": stage.pop(key, None) for key in DEFAULT_CLASSES}
+        _require_no_class(stage)
+    settings: dict[str, Any] = {"stages": stages}
     for key, spec in classes.items():
         if _is_allowed(spec, [*named, given.get(key)]):
-            plain[key] = _without_inner_classes(spec)
+            settings[key] = _without_inner_classes(spec)
         elif spec is not None and key not in given:
             path = printable(str(spec.get("class_path") if isinstance(spec, dict) else spec))
             raise UserError(
                 f"The checkpoint's {key} is {path}. It is not from a run of yours, so that is not "
                 f"imported unasked.\nIf you trust it, add --{key} {path}, or else name another."
             )
+    return settings
+
+
+def _trainer_classes(
+    trainer: dict[str, Any], given: dict[str, Any], named: Collection[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Someone else's callbacks, loggers and the like that are named, and notes on the others."""
+    kept: dict[str, Any] = {"logger": False} if trainer.get("logger") is False else {}
     notes = []
     for key in _TRAINER_CLASSES:
         value = trainer.get(key)
@@ -118,15 +122,15 @@ def to_train(
             continue
         specs = value if isinstance(value, list) else [value]
         if all(_is_allowed(spec, named) for spec in specs):
-            kept = [_without_inner_classes(spec) for spec in specs]
-            plain["trainer"][key] = kept if isinstance(value, list) else kept[0]
+            specs = [_without_inner_classes(spec) for spec in specs]
+            kept[key] = specs if isinstance(value, list) else specs[0]
         else:
             paths = printable(", ".join(map(str, class_paths(value))))
             notes.append(
                 f"The checkpoint is not from a run of yours, so its trainer.{key} is left out: "
                 f"{paths or 'a class'}. Give it again, or name each class with --mixer, to use it."
             )
-    return plain, notes
+    return kept, notes
 
 
 def _is_allowed(spec: Any, named: Collection[Any]) -> bool:
@@ -135,26 +139,32 @@ def _is_allowed(spec: Any, named: Collection[Any]) -> bool:
 
 
 def _without_inner_classes(spec: dict[str, Any]) -> dict[str, Any]:
-    return {"class_path": spec["class_path"], "init_args": _checked(spec.get("init_args") or {})}
+    arguments = _require_no_class(spec.get("init_args") or {})
+    return {"class_path": spec["class_path"], "init_args": arguments}
 
 
 def _plain(saved: dict[str, Any]) -> dict[str, Any]:
-    plain = _section(saved, "")
-    plain |= {name: _section(saved.get(name, {}), name) for name in ("model", "data", "trainer")}
-    plain["model"]["config"] = _section(saved["model"].get("config", {}), "config")
+    """The saved settings that are taken from anyone."""
+    plain = _plain_section(saved, "")
+    for name in ("model", "data", "trainer"):
+        plain[name] = _plain_section(saved.get(name, {}), f"{name}.")
+    plain["model"]["config"] = _plain_section(saved["model"].get("config", {}), "model.config.")
     return plain
 
 
-def _section(values: Any, name: str) -> dict[str, Any]:
+def _plain_section(values: Any, prefix: str) -> dict[str, Any]:
     if not isinstance(values, dict):
-        raise UserError(f"The checkpoint's settings are damaged: {name} is {values!r}.")
-    plain = {key: value for key, value in values.items() if key in _PLAIN[name]}
-    # The parser imports nothing for these two, and `require_trusted` guards the building.
-    _checked({key: v for key, v in plain.items() if key not in ("layer_types", "feed_forward")})
+        raise UserError(f"The checkpoint's settings are damaged: {prefix[:-1]} is {values!r}.")
+    plain = {
+        key: value
+        for key, value in values.items()
+        if f"{prefix}{key}" in _PLAIN_KEYS and "." not in key
+    }
+    _require_no_class({key: value for key, value in plain.items() if key not in _LAYER_KEYS})
     return plain
 
 
-def _checked(values: dict[str, Any]) -> dict[str, Any]:
+def _require_no_class(values: dict[str, Any]) -> dict[str, Any]:
     if key := next((key for key, value in values.items() if _names_class({key: value})), None):
         raise UserError(f"The checkpoint's setting {key} names a class, so it has been altered.")
     return values

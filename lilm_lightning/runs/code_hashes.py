@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from lilm_lightning.config.layers import class_paths
 from lilm_lightning.model.user_mixers import layer_class
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.user_code import class_paths, source_hash
+from lilm_lightning.runs.user_code import source_hash
 
 
 def code_hashes(settings: Mapping[str, Any], stored: Iterable[RunFacts] = ()) -> dict[str, str]:

@@ -11,22 +11,12 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from typing import Any
 
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.model import import_class
 
 _FRAMEWORKS = ("lilm_lightning", "torch", "lightning")
 _LIBRARY_FOLDERS = [sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
-
-
-def class_paths(settings: Any) -> Iterator[str]:
-    """Every `class_path` in a nest of settings."""
-    if isinstance(settings, dict) and "class_path" in settings:
-        yield settings["class_path"]
-    if isinstance(settings, dict | list):
-        for item in settings.values() if isinstance(settings, dict) else settings:
-            yield from class_paths(item)
 
 
 def source_hash(classes: Iterable[type | str]) -> str | None:
