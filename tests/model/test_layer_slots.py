@@ -16,7 +16,8 @@ from lilm_lightning.model.attention import AttentionBlock
 from lilm_lightning.model.layers import Block, BranchOutput, SwiGLU
 from lilm_lightning.training import mixer_check
 from tests import documents
-from tests.processes import REPOSITORY
+from tests.processes import EXACT, REPOSITORY, fit, fit_on
+from tests.records import assert_agree, curve, only_run
 
 
 class Experts(nn.Module):
@@ -266,3 +267,17 @@ def test_head_rows_narrow_the_logits_and_their_flops():
     model.head_rows = model.config.vocab_size - 3
     torch.testing.assert_close(model(ids), logits[..., :-3])
     assert model.flops_per_token(5) == flops - 6 * 3 * model.config.n_embd
+
+
+@pytest.mark.slow
+def test_the_examples_and_experts_train_alike_under_fsdp_in_bf16():
+    same = [*EXACT, "--trainer.precision=bf16-mixed", "--trainer.max_steps=3"]
+    same += ["--model.config.layer_types=[skips.SkipConv, skips.ValueEmbedding]"]
+    same += [f"--model.config.feed_forward={__name__}.Experts", "--model.optimizer=Muon"]
+    same += ["--model.config.activation_checkpointing=true", "--trainer.log_every_n_steps=1"]
+    fit(*same)
+    fit_on("fsdp", 2, *same, "--name=sharded")
+    sharded, alone = only_run("sharded"), only_run()
+    assert_agree(sharded, alone, 3e-3)
+    for key in ("train/router", "train/grad_norm"):
+        assert curve(alone, key) and curve(sharded, key) == pytest.approx(curve(alone, key), 0.02)

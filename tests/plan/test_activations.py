@@ -42,6 +42,14 @@ class Fused(Quadratic):
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
+class Wide(torch.nn.Sequential):
+    def __init__(self, config):
+        width = config.n_embd
+        super().__init__(
+            torch.nn.Linear(width, 9 * width), torch.nn.GELU(), BranchOutput(9 * width, width)
+        )
+
+
 def really_kept(config, precision, rows):
     layer, saved = LilmModel(config).layers[0], []
     x = torch.randn(rows, LENGTH, config.n_embd, requires_grad=True)
@@ -65,6 +73,8 @@ def really_kept(config, precision, rows):
         ("attention", {}, "32-true"),
         ("attention", {"qk_norm": True}, "bf16-mixed"),
         ("attention", {"attn_dropout_p": 0, "use_native_gqa": False}, "32-true"),
+        ("conv", {"feed_forward": f"{__name__}.Wide"}, "32-true"),
+        ("attention", {"feed_forward": f"{__name__}.Wide"}, "bf16-mixed"),
         ("quadratic", {}, "32-true"),
         ("quadratic", {}, "bf16-mixed"),
         (f"{__name__}.InFloat32", {}, "bf16-mixed"),
