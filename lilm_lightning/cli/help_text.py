@@ -12,6 +12,7 @@ import docstring_parser
 import yaml
 
 from lilm_lightning.config import roles
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.layers import CLASS_KEYS, class_path_of
 from lilm_lightning.config.parser import argument_parser, blame, parse
 from lilm_lightning.errors import UserError
@@ -83,7 +84,7 @@ def _help(command: str, description: str, *, of_lightning: bool) -> str:
         "files win over earlier ones, and flags over files. Keys are shown with their defaults."
     )
     sections: dict[str, list[str]] = {}
-    defaults, texts = roles.flatten(parse([]).as_dict()), _docstring_texts() | _TEXTS
+    defaults, texts = flatten(parse([]).as_dict()), _docstring_texts() | _TEXTS
     del defaults["name"]  # It follows the first file.
     for key in _keys(command, of_lightning=of_lightning):
         section = key.partition(".")[0] if "." in key else ""

@@ -109,6 +109,8 @@ def flag_value(key: str, text: str) -> Any:
     setting = outside_stage(key)
     if not text or _takes_only_text(setting) or (_takes_text(setting) and not is_bracketed):
         return text
+    if text.isdecimal():  # To YAML, 010 would be eight.
+        return int(text)
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError as error:

@@ -20,7 +20,8 @@ from typing import Any
 import torch
 
 from lilm_lightning.config import sizing
-from lilm_lightning.config.roles import DEFAULT_CLASSES, SECTIONS, flatten, is_under, outside_stage
+from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.roles import DEFAULT_CLASSES, SECTIONS, is_under, outside_stage
 from lilm_lightning.config.settings import ClassSpec
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
@@ -222,8 +223,10 @@ def _merge_checked_class(key: str, below: ClassSpec | None, above: Any) -> Class
     try:
         parameters = inspect.signature(import_class(path)).parameters
     except (ValueError, TypeError) as error:
+        name = spec.get("class_path")
+        cause = error if name == path else f"there is no class {name}."
         raise UserError(
-            f"{key}: {error}\nUse {_CHOICES[key]}, or the full path of a class of your own."
+            f"{key}: {cause}\nUse {_CHOICES[key]}, or the full path of a class of your own."
         ) from error
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     given = spec.get("init_args", {}) | spec.get("dict_kwargs", {})

@@ -8,6 +8,7 @@ from lilm_lightning.errors import UserError
 
 
 def explain(message: str, known_keys: Iterable[str]) -> UserError:
+    """Turn a complaint about the settings into an error that names the key."""
     where = re.search(r'Parser key "([^"]+)"', message)
     if key := _unknown_key(message):
         key = f"{where[1]}.{key}" if where else key
@@ -15,11 +16,15 @@ def explain(message: str, known_keys: Iterable[str]) -> UserError:
         return UserError(f"There is no setting {key}.\n{hint}")
     if not where:
         return UserError("\n".join(message.splitlines()[:4]))
-    detail = reasons(message.partition(":")[2])
-    return UserError(f"{where[1]} has a value that does not fit.\n{detail}")
+    key, detail = where[1], message.partition(":")[2]
+    # Under an optimizer, it goes on to name the argument.
+    if argument := re.search(r'callable class: Parser key "([^"]+)":', detail):
+        key, detail = f"{key}.{argument[1]}", detail[argument.end() :]
+    return UserError(f"{key} has a value that does not fit.\n{reasons(detail)}")
 
 
 def explain_flag(message: str, command: str) -> UserError:
+    """Turn a complaint about one of a command's own flags into an error that names the flag."""
     if where := re.search(r'Parser key "([^"]+)"', message):
         detail = reasons(message.partition(":")[2])
         return UserError(f"--{where[1]} has a value that does not fit.\n{detail}")
@@ -27,7 +32,7 @@ def explain_flag(message: str, command: str) -> UserError:
 
 
 def reasons(message: str) -> str:
-    """A union type complains once for each of its members, among much else."""
+    """Pick the few lines that tell. A union type complains once for each of its members."""
     lines = re.findall(r"^\s*- (.+)", message, re.MULTILINE) or message.strip().splitlines()
     telling = dict.fromkeys(line.strip()[:300] for line in lines if "NoneType" not in line)
     return re.sub(r"<class '(\w+)'>", r"\1", "\n".join(list(telling)[:3]))

@@ -5,6 +5,7 @@ that the layers name, apart from those of `model.config`. So a layer from someon
 must be cleared of them first.
 """
 
+import copy
 import json
 import os
 import re
@@ -14,7 +15,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields, make_dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace, get_loader, set_loader
@@ -25,6 +27,7 @@ from torch.optim import Optimizer
 from yaml.representer import SafeRepresenter
 
 from lilm_lightning.config import parse_errors, roles, sizing, stage_settings
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.layers import (
     CLASS_KEYS,
     SOURCE_KEYS,
@@ -107,6 +110,7 @@ def parse(
         values |= {"model": first["model"], "data": first["data"], "stages": recorded}
         values["trainer"] |= {"max_steps": steps, "max_epochs": None}
     values["name"] = values["name"] or default_name or "lilm"
+    values["tags"] = values["tags"] or {}
     settings = Settings(**values | {"model": ModelSettings(**values["model"])})
     _check(settings)
     return settings
@@ -129,7 +133,7 @@ def instantiate(settings: Settings, key: str) -> Any:
     section, _, name = key.partition(".")
     values = {name: getattr(settings.model, name)} if name else settings.trainer
     with blame(key):
-        parsed = argument_parser().parse_object({section: values})
+        parsed = argument_parser().parse_object({section: copy.deepcopy(values)})
         objects = argument_parser().instantiate(Namespace({key: parsed[key]}), False)[key]
     return objects if name else dict(vars(objects))
 
@@ -203,20 +207,29 @@ def _known_keys() -> Iterator[str]:
 
 def _check(settings: Settings) -> None:
     """Refuse, before any work, what has the right type but no machine can meet."""
+    for key, value in flatten(settings.as_dict()).items():
+        _require_at_most(key, value, roles.limit(key))
+        if value is None and not _takes_null(key):
+            raise UserError(f"{key} is empty.\nGive a value, or leave the key out.")
     name, seed = settings.name, settings.seed_everything
     if name in (".", "..") or any(character in name for character in "/\\\0"):
         raise UserError(f"name is {name!r}, but it names a folder. Leave out slashes.")
-    if seed is None or not 0 <= seed < 2**32:
+    if not 0 <= seed < 2**32:
         raise UserError(f"seed_everything is {seed}. Give a number from 0 to {2**32 - 1}.")
     if settings.tokens_per_parameter is not None:
         sizing.check_tokens(settings.tokens_per_parameter)
-    for key, value in roles.flatten(settings.as_dict()).items():
-        _require_at_most(key, value, roles.limit(key))
     if bpe := re.fullmatch(r"bpe: ?(\d+)", str(settings.data["tokenizer"])):
         most = roles.limit("model.config.vocab_size")
         _require_at_most("The size in data.tokenizer", bpe[1], most)
     root_folder(settings.trainer["default_root_dir"])
     local_path("LILM_CACHE", os.environ.get("LILM_CACHE", ""))
+
+
+def _takes_null(key: str) -> bool:
+    """Say whether a key's type has None. jsonargparse lets None pass for any type."""
+    if key not in roles.FIELDS or key == "model.config.vocab_size":
+        return True
+    return NoneType in get_args(roles.FIELDS[key].type)
 
 
 def _require_at_most(key: str, value: Any, most: int | None) -> None:

@@ -33,6 +33,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 from lightning.pytorch import Trainer
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.settings import TRAINER_DEFAULTS, ModelSettings, Settings
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.model import LilmConfig
@@ -126,18 +127,6 @@ FIELDS = dict(_declared_fields())
 _WITH_ROLES = FIELDS | {
     "model.optimizer.lr": replace(FIELDS["model.optimizer"], roles=frozenset({"stage"}))
 }
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Give nested settings the keys that are typed as flags, such as `model.optimizer.lr`."""
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        key = re.sub(r"\.(class_path|init_args)(?=\.|$)", "", f"{prefix}{name}")
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{key}.")
-        else:
-            flat[key] = value
-    return flat
 
 
 def is_under(key: str, sections: Collection[str]) -> bool:
