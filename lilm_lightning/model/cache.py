@@ -37,7 +37,7 @@ class LayerCache:
 
 
 class Cache:
-    """Pass one to successive calls of the model, and each call goes on from the one before.
+    """The state of decoding. Each call of the model that is given it continues the one before.
 
     Args:
         keeps: False for a single call that has only padding to deal with.

@@ -41,7 +41,7 @@ class CausalConv(nn.Module):
         return out.type_as(x)
 
     def after(self, x: Tensor, cache: LayerCache) -> Tensor:
-        """Go on from the last `kernel_size - 1` inputs, which are all that the filter needs."""
+        """Filter new tokens after the cached `kernel_size - 1` inputs, which are all it needs."""
         reach, length = self.conv.kernel_size[0] - 1, x.size(1)
         earlier = cache.recall("inputs")
         inputs = F.pad(x, (0, 0, reach, 0)) if earlier is None else torch.cat((earlier, x), dim=1)

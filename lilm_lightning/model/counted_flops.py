@@ -81,7 +81,7 @@ def _count(config: LilmConfig, index: int, seq_len: int, *, only_mlp: bool) -> i
 
 
 def _convolution_flops(_: Any, weight: Sequence[int], *__: Any, out_shape: Sequence[int]) -> int:
-    """A depthwise filter is no matrix product, and the built-in one does not count either."""
+    """The FLOPs of a convolution. A depthwise one is no matrix product, so it counts as 0."""
     return 0 if weight[1] == 1 else 2 * math.prod(out_shape) * math.prod(weight[1:])
 
 

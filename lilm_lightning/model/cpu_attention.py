@@ -29,7 +29,7 @@ def is_faster_in_blocks(q: Tensor, p: float) -> bool:
 def attend_in_blocks(
     q: Tensor, k: Tensor, v: Tensor, p: float, starts: Tensor | None = None
 ) -> Tensor:
-    """`q` is (B, T, n_head, head_dim); `k` and `v` may have fewer heads. Gives the shape of `q`.
+    """Attend causally. `q` is (B, T, n_head, head_dim); `k` and `v` may have fewer heads.
 
     `starts` is (B, T): the first key that each query sees.
     """
@@ -44,7 +44,7 @@ def attend_in_blocks(
 def _blocks(
     q: Tensor, k: Tensor, starts: Tensor | None, seed: Tensor, dropped: int
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor | None]]:
-    """For each block: its rows, its keys, their weights, and a 0 for each that is dropped."""
+    """Yield each block's rows, its keys, their weights, and a 0 for each that is dropped."""
     generator = torch.Generator().manual_seed(int(seed))
     length, group, head_dim = q.shape[2:]
     future = q.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1)

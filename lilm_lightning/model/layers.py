@@ -98,7 +98,7 @@ class Block(nn.Module):
     _methods_with_tokens: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
-        """`kind` is the name by which `layer_types` asks for the subclass. FSDP's have none."""
+        """Note what the subclass defines. `kind` is a short name for it in `layer_types`."""
         if kind:
             Block.kinds[kind] = cls
 

@@ -41,13 +41,13 @@ class Lookups(nn.Module):
             self.gates = nn.Parameter(torch.empty(GUESSES, width))
 
     def first_gains(self) -> Tensor:
-        """The only weights here that do not start at 0."""
+        """The first values of `gains`, which are the only weights here that do not start at 0."""
         return torch.tensor(_FIRST_GAINS, device="cpu").repeat_interleave(self.match_length)[
             :, None
         ]
 
     def find(self, ids: Tensor, is_first: Tensor | None, cache: LayerCache | None) -> Found:
-        """`is_first` marks where documents begin, in rows that pack several."""
+        """Find each token's bigram and guesses. `is_first` marks where packed documents begin."""
         if cache is None:
             found = self._search(ids[..., None], is_first)
         else:

@@ -30,7 +30,7 @@ _SETTINGS = (bool, int, float, str, type(None), Tensor, LilmConfig)
 
 
 class LilmModel(nn.Module):
-    """Causal convolution layers, then grouped-query attention layers, or as `layer_types` says.
+    """The language model: convolution layers, then attention layers, or as `layer_types` says.
 
     Attributes:
         head_rows: If set, only so many rows of the head are used, so the logits have that many
@@ -155,7 +155,7 @@ class LilmModel(nn.Module):
             state[name].copy_(weight)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
-        """Buffers keep their values, since a state_dict does not bring them all back."""
+        """Allocate the parameters. Buffers keep their values, since a state_dict may lack some."""
         buffers = dict(self.named_buffers())
         super().to_empty(device=device, recurse=recurse)
         for name, buffer in buffers.items():

@@ -17,7 +17,7 @@ _SPREAD = (0x7FEB352D, 0x2C1B3C6D)
 
 
 def has_kernel(x: Tensor, head_dim: int) -> bool:
-    """flex_attention needs Triton and heads of 16 channels or more, and is tuned from Ampere."""
+    """Whether flex_attention suits. It needs Triton, heads of 16 channels, and Ampere or later."""
     return x.is_cuda and x.dtype != torch.float64 and head_dim >= 16 and _suits(x.device)
 
 
@@ -27,7 +27,7 @@ def _suits(device: torch.device) -> bool:
 
 
 def block_mask(starts: Tensor) -> BlockMask:
-    """From each token's first visible column, with no (T, T) matrix and no wait for the device."""
+    """Make the mask from each token's first visible column, with no (T, T) matrix and no sync."""
     length = starts.size(1)
     # A last block that is cut short counts as partly masked.
     starts = F.pad(starts, (0, -length % _BLOCK), value=length).int()
@@ -54,14 +54,14 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def attend_sparsely(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, p: float) -> Tensor:
-    """`q` is (B, T, n_head, head_dim); `k` and `v` may have fewer heads. Gives the shape of `q`."""
+    """Attend under `mask`. `q` is (B, T, n_head, head_dim); `k` and `v` may have fewer heads."""
     attend = _attend if torch.compiler.is_compiling() else _compiled_attend()
     return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, p).transpose(1, 2)
 
 
 @cache
 def _compiled_attend() -> Callable[..., Tensor]:
-    """Uncompiled, flex_attention would work out every score."""
+    """Compile `_attend` once. Uncompiled, flex_attention would work out every score."""
     return torch.compile(_attend)
 
 

@@ -252,7 +252,7 @@ def _moved(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
 
 
 def _cuts(length: int) -> Tensor:
-    """Where the changes begin: at both ends, at the edges of chunks, and between those."""
+    """The positions from which tokens are changed: both ends, edges of chunks, and between."""
     if length <= _SHORT:
         return torch.arange(1, max(length, 2))
     edges = {base << shift for base in (1, 3) for shift in range(length.bit_length())}
