@@ -10,7 +10,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import chdir, redirect_stdout
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from torch import Tensor, nn
 from lilm_lightning import LilmConfig, LilmModule, hardware
 from lilm_lightning.cli.main import main
 from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.objectives.chunked_loss import summed_loss
+from lilm_lightning.objectives import cross_entropy
 from lilm_lightning.optim import Muon, parameter_groups
 
 LossOf = Callable[[Tensor, Tensor], Tensor]
@@ -75,8 +74,7 @@ def _ours(module: LilmModule) -> tuple[nn.Module, LossOf]:
     module.configure_model()
 
     def loss_of(inputs: Tensor, targets: Tensor) -> Tensor:
-        read_out = partial(summed_loss, targets=targets, compiled=module.compiles)
-        return module.model(inputs, read_out) / targets.numel()
+        return cross_entropy(module.model, {"inputs": inputs, "targets": targets}) / targets.numel()
 
     return module.model, loss_of
 

@@ -13,10 +13,11 @@ from torch._dynamo.utils import counters
 
 from lilm_lightning import LilmConfig, LilmDataModule, LilmModel, LilmModule
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.checkpoints.vocabulary import Growth
+from lilm_lightning.checkpoints.vocabulary import VocabularyGrowth
 from lilm_lightning.objectives import chunked_loss as loss
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.export_folder import export
+from lilm_lightning.training.starting_point import StartingPoint
 from tests.dialogues import answer_tokens, random_dialogues, segments, write_dialogues
 from tests.processes import callback, lightning, start_ranks
 from tests.records import (
@@ -90,7 +91,7 @@ def test_packed_loss_and_gradients_are_those_of_separate_conversations(micro_bat
     module.on_before_optimizer_step = note
     plain_trainer(max_steps=1).fit(module, data)
     expected = unpacked_loss(module.model, [data.train_batch(0)])
-    assert float(module.step_loss) == pytest.approx(expected.item(), abs=1e-5)
+    assert float(module.totals.terms["loss"]) == pytest.approx(expected.item(), abs=1e-5)
     wanted = torch.autograd.grad(expected, list(module.parameters()))
     torch.testing.assert_close(gradients, list(wanted), atol=1e-5, rtol=1e-4)
 
@@ -114,14 +115,14 @@ def test_labelled_ids_that_a_run_read_in_windows_stay_so_and_an_empty_step_has_n
     data = LilmDataModule("a.jsonl", val_fraction=0, seq_len=20, batch_size=1)
     earlier = data.prepared.history
     del next(iter(earlier.divisions.values())).train["is_packed"]
-    data.go_on_from(earlier)
-    data.has_fixed_start, reported = True, []
+    module, reported = LilmModule(CONFIG), []
+    module.start = StartingPoint(history=earlier)
 
     class NoteLoss(Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, _):
             reported.append((batch["step_targets"] > 0, "train/loss" in trainer.callback_metrics))
 
-    plain_trainer(max_steps=6, callbacks=[NoteLoss()]).fit(LilmModule(CONFIG), data)
+    plain_trainer(max_steps=6, callbacks=[NoteLoss()]).fit(module, data)
     assert set(reported) == {(True, True), (False, False)}
 
 
@@ -151,7 +152,7 @@ def test_growth_keeps_the_other_logits_and_leaves_new_tokens_a_small_share(tied,
     base = LilmModel(replace(CONFIG, vocab_size=rows, tie_embeddings=tied))
     with torch.no_grad():  # Trained heads lean one way, so that a row of zeros would win.
         base.head.weight.mul_(20).sub_(1)
-    growth = Growth(replace(base.config, vocab_size=max(rows, 259)), range(257, 259))
+    growth = VocabularyGrowth(replace(base.config, vocab_size=max(rows, 259)), range(257, 259))
     grown = LilmModel(growth.config)
     grown.load_state_dict(dict(growth.grown(base.state_dict().items())))
     ids = torch.arange(200)[None]

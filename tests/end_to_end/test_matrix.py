@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lilm_lightning import LilmDataModule
 from tests.dialogues import random_dialogues, write_dialogues
+from tests.ideas import EXPERTS, Z_LOSS, save_ideas
 from tests.processes import callback, lightning
 from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
@@ -107,7 +108,7 @@ def source_flags(kind, tokenizer, request):
         write_dialogues("chats.jsonl", [["a", text[:9]] for _, text in random_dialogues(200, 0, 1)])
         Path("terse.jinja").write_text("{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
         both = "[{path: a.jsonl, weight: 1}, {path: chats.jsonl, weight: 1}]"
-        return [f"--data.train={both}", "--data.chat_template=terse.jinja"]
+        return [f"--data.train={both}", "--data.chat_template=terse.jinja", Z_LOSS]
     mixture = "[{path: a.jsonl, weight: 2}, {path: b.jsonl, weight: 1}]"
     return {
         "file": [],
@@ -115,8 +116,12 @@ def source_flags(kind, tokenizer, request):
         # With a user's mixer, which so meets every command and --ckpt_path without more cases.
         "folder": ["--data.train=texts", "--model.config.layer_types=[tests.mixers.Decayed]"],
         "tokens": ["--data.train=a.bin", *RACE_OPTIONS],
-        "mixture": [f"--data.train={mixture}"],
-        "stages": [f"--stages={{one: {{steps: 2}}, two: {{steps: 4, data.train: {mixture}}}}}"],
+        # Likewise with a user's objective and feed-forward networks.
+        "mixture": [f"--data.train={mixture}", Z_LOSS, EXPERTS],
+        "stages": [
+            f"--stages={{one: {{steps: 2}}, two: {{steps: 4, data.train: {mixture}}}}}",
+            "--stages.two.model.objective=zloss.ZLoss",
+        ],
     }[kind]
 
 
@@ -124,6 +129,7 @@ def source_flags(kind, tokenizer, request):
 @pytest.mark.parametrize(("action", "source", "family", "path_kind"), list(pairwise_cases()))
 def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, store, request):
     config = tiny_experiment("validate_every: 3\n")
+    save_ideas()
     tokenizer = (imported_model if source == "imported" else tokenizer_setting)(family)
     but_tokenizer = [config, *source_flags(source, tokenizer, request)]
     flags = [*but_tokenizer, f"--data.tokenizer={tokenizer}"]
@@ -179,7 +185,12 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
     elif action == "export":
         stock = ["export", given, "--out=stock", "--format=transformers"]
         gguf = ["export", given, "--out=gguf", "--format=gguf"]
-        if obstacle := {"folder": "tests.mixers.Decayed", "tokens": "bigram_rows"}.get(source):
+        obstacles = {
+            "folder": "tests.mixers.Decayed",
+            "tokens": "bigram_rows",
+            "mixture": "Experts",
+        }
+        if obstacle := obstacles.get(source):
             assert obstacle in command(*stock, code=1).err
         else:
             assert "Checked in" in command(*stock).out

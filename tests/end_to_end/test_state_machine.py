@@ -22,6 +22,7 @@ from hypothesis.stateful import (
 
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from tests.dialogues import write_dialogues
+from tests.ideas import EXPERTS, save_ideas
 from tests.processes import callback, lightning
 from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, runs, saved_steps
@@ -39,6 +40,7 @@ changes = st.fixed_dictionaries(
         "data.val_fraction": st.sampled_from([0.1, 0.3]),
         "seed_everything": st.integers(0, 2),
         "keep_every": st.sampled_from([2, 3]),
+        "model.objective": st.sampled_from(["NextToken", "zloss.ZLoss"]),
     },
 )
 mixtures = st.lists(st.tuples(picks, st.integers(1, 5)), min_size=1, max_size=3)
@@ -92,6 +94,7 @@ class Research(RuleBasedStateMachine):
         self.texts = {"q": random_chats(30, 0), **self.texts}
         write_source("q", self.texts["q"])
         Path("terse.jinja").write_text(TEMPLATE)
+        save_ideas()
         #: For each run, the run and step that it began at, and whether it counts on from there.
         self.parents = {}
         self.kept = set()
@@ -134,7 +137,7 @@ class Research(RuleBasedStateMachine):
 
     @initialize(entries=mixtures, stop=stops, is_imported=st.booleans())
     def begin(self, entries, stop, is_imported):
-        start = RACE_OPTIONS * (len(entries) == 2)
+        start = {1: [EXPERTS], 2: RACE_OPTIONS, 3: []}[len(entries)]
         start = [f"--ckpt_path={imported_model()}"] if is_imported else start
         self.fit("--config=tiny.yaml", f"--data.train={self.mixture(entries)}", *start, stop=stop)
 
@@ -170,6 +173,7 @@ class Research(RuleBasedStateMachine):
             "export", f"--ckpt_path={path}", f"--out={out}", f"--format={form}", "--skip_check"
         )
         flags = ["--config=tiny.yaml", f"--model.init_from={out}", "--mixer=tests.mixers.Decayed"]
+        flags.append("--mixer=experts.Experts")
         flags.append(f"--data.train={self.mixture(entries)}")
         self.fit(*flags, change=change, stop=stop, parent=(run, step, False), is_export=True)
 
@@ -183,6 +187,7 @@ class Research(RuleBasedStateMachine):
     def train_in_stages(self, first, second, batch, stop, is_imported):
         flags = ["--config=tiny.yaml", f"--data.train={self.mixture(first)}"]
         flags += ["--stages.one.steps=3", "--stages.two.steps=3"]
+        flags += ["--stages.two.model.objective=zloss.ZLoss"] * (batch == 5)
         mixer = "--model.config.layer_types=[tests.mixers.Decayed, attention]"
         flags.append(f"--model.init_from={imported_model()}" if is_imported else mixer)
         replay = [{"stage": "one", "weight": 1}] * (len(second) == 1)

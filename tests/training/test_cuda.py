@@ -50,7 +50,7 @@ def test_float32_gradients_match_the_reference(compiled):
     model = golden.model().cuda()
     for layer in model.layers if compiled else []:
         layer.compile(fullgraph=True)
-    read_out = partial(summed_loss, targets=golden.TARGETS.cuda(), compiled=compiled)
+    read_out = partial(summed_loss, targets=golden.TARGETS.cuda(), details=LossDetails(compiled))
     (model(golden.INPUTS.cuda(), read_out) / golden.TARGETS.numel()).backward()
     golden.assert_gradients_match(model.cpu())
 
@@ -91,8 +91,11 @@ def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(compiled):
     exact = [tensor.double().requires_grad_() for tensor in (hidden, head)]
     expected = F.cross_entropy(exact[0] @ exact[1].T, targets, reduction="none")
     expected.sum().backward()
-    inputs, details = (hidden.requires_grad_(), head.requires_grad_(), targets), LossDetails()
-    summed_loss(*inputs, compiled=compiled, details=details).backward()
+    inputs, details = (
+        (hidden.requires_grad_(), head.requires_grad_(), targets),
+        LossDetails(compiled),
+    )
+    summed_loss(*inputs, details=details).backward()
     assert golden.error(details.token_losses, expected) < 1e-5
     assert golden.error(token_losses(hidden, head, targets), expected) < 1e-5
     assert golden.error(hidden.grad, exact[0].grad) < 1e-5

@@ -23,7 +23,8 @@ def test_the_training_path_matches_the_reference(small_chunks, compiled):
     if compiled:
         for layer in model.layers:
             layer.compile(fullgraph=True)
-    read_out = partial(loss.summed_loss, targets=golden.TARGETS, compiled=compiled)
+    details = loss.LossDetails(compiled)
+    read_out = partial(loss.summed_loss, targets=golden.TARGETS, details=details)
     mean = model(golden.INPUTS, read_out) / golden.TARGETS.numel()
     mean.backward()
     assert golden.error(mean, golden.TENSORS["loss"]) < 1e-6
@@ -59,6 +60,30 @@ def test_masked_targets_a_ragged_last_chunk_and_a_padded_vocabulary(
         (head.grad, exact[1].grad),
     ]:
         assert golden.error(ours, theirs) < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("multiple", [1, 64])
+def test_log_probs_and_their_gradients_under_any_loss(
+    small_chunks, monkeypatch, dtype, tolerance, multiple
+):
+    monkeypatch.setitem(loss._VOCABULARY_MULTIPLE, "cpu", multiple)
+    torch.manual_seed(0)
+    hidden, head = torch.randn(3, 7, 16).to(dtype), torch.randn(61, 16) / 4
+    targets = torch.randint(61, (3, 7)).masked_fill(torch.rand(3, 7) < 0.3, loss.IGNORE_INDEX)
+    exact = [tensor.double().requires_grad_() for tensor in (hidden, head)]
+    logits = exact[0] @ exact[1].T
+    log_probs = -F.cross_entropy(logits.mT, targets, reduction="none")
+    expected = log_probs, logits.logsumexp(-1) * (targets >= 0)
+    with LargestTensor() as largest:
+        found = loss.log_probs(hidden.requires_grad_(), head.requires_grad_(), targets)
+        (found[0].exp() + found[1].square()).sum().backward()
+    (expected[0].exp() + expected[1].square()).sum().backward()
+    assert largest.size < logits.numel()
+    pairs = zip(
+        (*found, hidden.grad, head.grad), (*expected, *(t.grad for t in exact)), strict=True
+    )
+    assert max(golden.error(*pair) for pair in pairs) < tolerance
 
 
 class LargestTensor(TorchDispatchMode):

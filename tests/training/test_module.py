@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.plugins import MixedPrecision
 
 from lilm_lightning import LilmDataModule, LilmModel, LilmModule, hardware
@@ -204,3 +205,30 @@ def test_weights_keep_their_history_under_plain_trainers():
         LilmModule(CONFIG, init_from="saved.ckpt"), texts(val_fraction=0.5)
     )
     assert scores["val/tokens"] == held
+
+
+def test_lightnings_bar_and_interval_count_steps_through_a_resume():
+    shown, validated = [], []
+
+    class Bar(TQDMProgressBar):
+        def on_train_batch_end(self, *arguments):
+            super().on_train_batch_end(*arguments)
+            shown.append((self.train_progress_bar.n, self.train_progress_bar.total))
+
+        def on_validation_end(self, fitting, module):
+            validated.append(fitting.global_step)
+
+    stopped = trainer(max_steps=2)
+    stopped.fit(LilmModule(CONFIG), data(micro_batch_size=2))
+    stopped.save_checkpoint("saved.ckpt")
+    settings = {"enable_progress_bar": True, "val_check_interval": 3, "num_sanity_val_steps": 0}
+    resumed = trainer(max_steps=7, callbacks=Bar(), **settings)
+    resumed.fit(LilmModule(CONFIG), data(micro_batch_size=2), ckpt_path="saved.ckpt")
+    assert shown == [(step, 7) for step in range(3, 8)] and validated == [3, 6, 7]
+
+
+def test_model_checkpoint_saves_by_time():
+    saver = ModelCheckpoint("saved", "{step}", train_time_interval=timedelta(0), save_top_k=-1)
+    fitted = trainer(max_steps=3, callbacks=saver, enable_checkpointing=True)
+    fitted.fit(LilmModule(CONFIG), data())
+    assert sorted(path.stem for path in Path("saved").iterdir()) == ["step=1", "step=2", "step=3"]
