@@ -10,35 +10,24 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from lilm_lightning.checkpoints import retention
-from lilm_lightning.data import History, LilmDataModule, Tokenizer
+from lilm_lightning.data import History, LilmDataModule
 from lilm_lightning.data.batches.prepared import CorpusChanged
 from lilm_lightning.data.read.source import Source, named_sources
+from lilm_lightning.data.tokens.migrate import MISREAD_HINT, read_as_format_1
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from lilm_lightning.checkpoints.checkpoint import Checkpoint
 
 CHECKPOINT_FORMAT = 2
 EXPORT_FORMAT = 2
 
 Sources = dict[str, list[Source]]
-
-
-class OldCheckpoint(Protocol):
-    """The part of a `Checkpoint` that its history is worked out from."""
-
-    path: Path
-    step: int
-    run_id: str | None
-    settings: dict[str, Any]
-
-    @property
-    def facts(self) -> RunFacts: ...
-
-    @property
-    def tokenizer(self) -> Tokenizer: ...
 
 
 def upgrade_checkpoint(content: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
@@ -90,7 +79,7 @@ def pin_parents_of_format_1(run: RunFolder, root: Path) -> None:
             retention.pin(run.path / "checkpoints" / Path(child.parent_checkpoint).name)
 
 
-def history_of_format_1(checkpoint: OldCheckpoint, data: LilmDataModule) -> History:
+def history_of_format_1(checkpoint: "Checkpoint", data: LilmDataModule) -> History:
     """Work out what a checkpoint has read, for a run that goes on with `data`.
 
     Format 1 read `step * batch_size` windows of the corpus that its settings name.
@@ -110,12 +99,12 @@ def history_of_format_1(checkpoint: OldCheckpoint, data: LilmDataModule) -> Hist
     # Source's own equality would take a starred password for a difference.
     if list(map(repr, saved["train"])) == list(map(repr, current["train"])):
         data.prepared.corpus("train", data.source_names("train")[0])  # Its own error is better.
-        raise CorpusChanged("train", current["train"][0], is_format_1=True)
+        raise CorpusChanged("train", current["train"][0], hint=MISREAD_HINT)
     warn_of_unknown_history(checkpoint.path, data)
     return unknown
 
 
-def local_history_of_format_1(checkpoint: OldCheckpoint) -> History | None:
+def local_history_of_format_1(checkpoint: "Checkpoint") -> History | None:
     """Work out what a checkpoint has read, if its corpus is still on this machine."""
     if not checkpoint.run_id:
         return None
@@ -131,7 +120,7 @@ def warn_of_unknown_history(weights: object, data: LilmDataModule) -> None:
         )
 
 
-def _saved_sources(checkpoint: OldCheckpoint) -> Sources:
+def _saved_sources(checkpoint: "Checkpoint") -> Sources:
     saved = checkpoint.settings["data"]
     return {s: list(named_sources(saved.get(s), s).values()) for s in ("train", "val")}
 
@@ -150,7 +139,7 @@ def _at_current_paths(saved: list[Source], current: list[Source]) -> list[Source
 
 
 def _replay_without_download(
-    checkpoint: OldCheckpoint, sources: Sources, needed: Collection[str]
+    checkpoint: "Checkpoint", sources: Sources, needed: Collection[str]
 ) -> History | None:
     """Replay only corpora that are local, or that the command needs anyway."""
     paths = (source.path for split in sources.values() for source in split)
@@ -166,13 +155,13 @@ def _is_local(path: str) -> bool:
     return "://" not in path and not may_be_hub_name
 
 
-def _replay(checkpoint: OldCheckpoint, changes: Mapping[str, Any]) -> History | None:
+def _replay(checkpoint: "Checkpoint", changes: Mapping[str, Any]) -> History | None:
     """Compute the history from the saved settings, or None if they now give other tokens."""
     settings = {**checkpoint.settings["data"], **changes}
     old = LilmDataModule(**{key: value for key, value in settings.items() if key != "test"})
     old.use_tokenizer(checkpoint.tokenizer)
     old.seed = checkpoint.settings.get("seed_everything")
-    old.prepared.is_format_1 = True
+    read_as_format_1(old.prepared)
     old.prepare("fit")
     saved = checkpoint.facts.fingerprints.get("train")
     if saved and list(saved.values()) != list(old.fingerprints()["train"].values()):

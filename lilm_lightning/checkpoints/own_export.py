@@ -8,7 +8,6 @@ from typing import Any
 from lilm_lightning.checkpoints.checkpoint_file import read_torch_file
 from lilm_lightning.checkpoints.hub.folder import ModelFolder, read_safetensors
 from lilm_lightning.checkpoints.hub.tokenizer import has_tokens_of
-from lilm_lightning.checkpoints.migrate import EXPORT_FORMAT as EXPORT_FORMAT
 from lilm_lightning.checkpoints.migrate import require_readable_export
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.published import load_pretrained

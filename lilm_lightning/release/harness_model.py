@@ -14,7 +14,6 @@ from tqdm import tqdm
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.data.tokens.prompts import document_start
-from lilm_lightning.data.tokens.round_trip import gives_back
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.likelihood import log_likelihoods
 from lilm_lightning.release.trained import TrainedModel
@@ -83,7 +82,7 @@ class HarnessModel(LM):  # type: ignore[misc]
                     # White space, which some tokenizers drop.
                     unknown[index] = len(choice.encode())
                 self.unknown_bytes[task] += unknown[index]
-                if not gives_back(self._trained.tokenizer, choice):
+                if not self._trained.tokenizer.round_trips(choice):
                     self.altered_tasks.add(task)
                 if start > 1 and len(tokens) > self._trained.seq_len + 1:
                     self.cut_documents[task].add(document)

@@ -74,6 +74,8 @@ def _layers(config: LilmConfig) -> str:
     parts += [f"{count} {_class_name(kind)}" for kind, count in counts.items()]
     *others, last = (part for part in parts if not part.startswith("0 "))
     layers = f"{', '.join(others)} and {last} layers" if others else f"{last} layers"
+    if config.has_user_feed_forward:
+        layers += f", each with {_class_name(config.feed_forward_kind)} as its feed-forward network"
     return layers
 
 

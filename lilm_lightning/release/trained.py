@@ -11,7 +11,7 @@ import torch
 
 from lilm_lightning.checkpoints.averaging import Average, average_up_to
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
-from lilm_lightning.config.limits import LIMITS
+from lilm_lightning.config.roles import limit
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
@@ -90,7 +90,7 @@ def _empty_model(checkpoint: Checkpoint) -> LilmModel:
     """Build the model on the meta device. The file may be anyone's, so its sizes are checked."""
     try:
         for key, size in checkpoint.config.items():
-            if (most := LIMITS.get(f"model.config.{key}")) and (size or 0) > most:
+            if (most := limit(f"model.config.{key}")) and (size or 0) > most:
                 raise ValueError(f"{key} is {size:,}, and the limit is {most:,}.")
         config = LilmConfig(**checkpoint.config)
         if type(checkpoint.seq_len) is not int or not 0 < checkpoint.seq_len <= config.max_seq_len:

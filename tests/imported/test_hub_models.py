@@ -13,7 +13,7 @@ import yaml
 from huggingface_hub import constants
 
 from lilm_lightning.checkpoints.hub.download import is_hub_model
-from lilm_lightning.data.read.outages import UnreachableError
+from lilm_lightning.data.read.remote import UnreachableError
 from lilm_lightning.release import TrainedModel
 from tests.published_models import save_model, their_model
 from tests.records import only_run, runs

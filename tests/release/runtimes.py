@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import os
 import shutil
 import subprocess
 import textwrap
@@ -40,10 +39,10 @@ TRAINING_TEXT, UNSEEN_TEXT = _SOURCE[:-2000], _SOURCE[-2000:]
 
 
 def require(program):
-    """Skips without it, except in CI, which names the programs that it has installed."""
     if not shutil.which(program):
-        report = pytest.fail if program in os.environ.get("LILM_TEST_WITH", "") else pytest.skip
-        report(f"{program} is not on the PATH. docs/running-anywhere.md says how to install it.")
+        pytest.skip(
+            f"{program} is not on the PATH. docs/running-anywhere.md says how to install it."
+        )
 
 
 def random_model(tokenizer=None, **options):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lilm_lightning.data.read.outages import UnreachableError
+from lilm_lightning.data.read.remote import UnreachableError
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.export_folder import export
 from lilm_lightning.release.export_gguf import export_gguf

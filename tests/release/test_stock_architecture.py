@@ -34,6 +34,7 @@ GATED = {"conv_gating": True, "qk_norm": True}
         ({"match_length": 2}, "config.match_length", "config.match_length"),
         ({"norm_eps": 1e-14}, "as Granite", "config.norm_eps"),
         ({"layer_types": ["conv", "mine"]}, "mixer 'mine'", "mixer 'mine'"),
+        ({"feed_forward": "mine.Experts"}, "feed-forward 'mine.Experts'", "config.feed_forward"),
     ],
 )
 def test_the_architecture_or_the_obstacle(options, in_transformers, in_gguf):

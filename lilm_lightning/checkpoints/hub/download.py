@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
-from lilm_lightning.data.read.hub import ask_hub, is_hub_name, warn_if_moved
-from lilm_lightning.data.read.hub_files import download_if_there, http_status
+from lilm_lightning.data.read.hub import ask_hub, download_if_there, is_hub_name, warn_if_moved
+from lilm_lightning.data.read.remote import http_status
 from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
 from lilm_lightning.errors import UserError
 

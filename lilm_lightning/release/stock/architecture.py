@@ -66,6 +66,9 @@ def choose_architecture(config: LilmConfig, format: Format) -> Architecture:
     def refusal(option: str, why: str) -> Inexact:
         return Inexact(format, f"model.config.{option}", why)
 
+    if config.has_user_feed_forward:
+        kind = config.feed_forward_kind
+        raise refusal("feed_forward", f"no stock architecture has the feed-forward {kind!r}")
     defaults = asdict(LilmConfig())
     for name, value in asdict(config).items():
         if name not in HARMLESS | CARRIED and value != defaults.get(name):
