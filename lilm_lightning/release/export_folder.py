@@ -14,10 +14,9 @@ from torch import Tensor
 import lilm_lightning.model
 from lilm_lightning.checkpoints.migrate import EXPORT_FORMAT
 from lilm_lightning.checkpoints.own_export import DESCENT
-from lilm_lightning.release import card_usage
 from lilm_lightning.release.destination_folder import SAFETENSORS, staged_export
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
-from lilm_lightning.release.model_card import model_card
+from lilm_lightning.release.model_card import model_card, usage_for_own_code, usage_for_stock_class
 from lilm_lightning.release.self_check import check_transformers
 from lilm_lightning.release.stock.blueprint import Blueprint, Filler
 from lilm_lightning.release.stock.transformers_form import stock_config, stock_weights
@@ -43,8 +42,8 @@ def export(
 
     Args:
         trained: The model.
-        out: New, empty, or an untouched export of the same weights.
-        dtype: Of the weights.
+        out: A folder that is new, empty, or an untouched export of the same weights.
+        dtype: The type in which the weights are stored.
         stock: Write it for one of transformers' own classes, and without code.
         check: Compare it with the model, if transformers is installed, before it is put in place.
     """
@@ -55,13 +54,13 @@ def export(
         weights = {name: _stored(weight, dtype) for name, weight in stock_weights(blueprint)}
         filler = Filler(blueprint, sum(weight.numel() for weight in weights.values()))
         config, code, lines = stock_config(blueprint), {}, [str(filler)]
-        usage = card_usage.for_stock_class(trained, TRANSFORMERS, filler, weights)
+        usage = usage_for_stock_class(trained, TRANSFORMERS, filler, weights)
     else:
         weights = {f"model.{k}": _stored(w, dtype) for k, w in trained.model.state_dict().items()}
         users = user_files(trained.model.config)
         config, code = _config(trained), _code(users)
         lines = [f"It has a copy of all the code in {file}" for file in users.originals]
-        usage = card_usage.for_own_code(trained, TRANSFORMERS)
+        usage = usage_for_own_code(trained, TRANSFORMERS)
     stop_ids = list(trained.tokenizer.stop_ids)
     special_ids = {
         "bos_token_id": trained.tokenizer.eot_id,
@@ -109,7 +108,7 @@ def _stored(weight: Tensor, dtype: str) -> Tensor:
 
 
 def _code(users: UserFiles) -> dict[str, str]:
-    """The files of model/ as they are, the user's files, and the wrapper that finds them."""
+    """Give the files of model/ as they are, the user's files, and the wrapper that finds them."""
     sources = sorted(Path(lilm_lightning.model.__file__).parent.glob("[!_]*.py"))
     wrapper = Path(__file__).with_name("modeling_lilm.py")
     files = {path.name: path.read_text(encoding="utf-8") for path in (*sources, wrapper)}
@@ -133,7 +132,7 @@ def _config(trained: TrainedModel) -> dict[str, Any]:
 
 
 def _generation_config(trained: TrainedModel, rows: int) -> dict[str, Any]:
-    """The defaults of `lightning generate`. transformers' own would keep the top 50 tokens."""
+    """Give the defaults of `lightning generate`. Those of transformers keep the top 50 tokens."""
     config = trained.model.config
     unused = list(range(trained.tokenizer.vocab_size, rows))
     return {

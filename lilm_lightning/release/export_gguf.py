@@ -4,9 +4,8 @@ from pathlib import Path
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
-from lilm_lightning.release import card_usage
 from lilm_lightning.release.destination_folder import GGUF, staged_export, staged_files
-from lilm_lightning.release.model_card import model_card
+from lilm_lightning.release.model_card import describe_filler, model_card, usage_for_gguf
 from lilm_lightning.release.self_check import check_llama_cpp
 from lilm_lightning.release.stock.blueprint import Blueprint, Filler
 from lilm_lightning.release.stock.gguf_file import Dtype, GgufFile
@@ -43,7 +42,7 @@ def export_gguf(
     file = GgufFile(layout_of(blueprint), dtype)
     filler = Filler(blueprint, file.parameters)
     metadata["general.name"] = redact(str(trained.checkpoint.settings.get("name", "lilm")))
-    metadata["general.description"] = " ".join(card_usage.describe(filler).split())
+    metadata["general.description"] = " ".join(describe_filler(filler).split())
 
     texts, notes = {}, []
     if ollama := required_version(blueprint.architecture, tokens):
@@ -54,7 +53,7 @@ def export_gguf(
         notes = ["There is no Modelfile, as the chat template has no plain form for Ollama."]
     lines = [str(filler), *notes]
     if not is_file:
-        texts["README.md"] = model_card(trained, card_usage.for_gguf(filler, dtype, notes))
+        texts["README.md"] = model_card(trained, usage_for_gguf(filler, dtype, notes))
     with staged_files(out.parent) if is_file else staged_export(out, GGUF) as folder:
         for text_name, text in texts.items():
             (folder / text_name).write_bytes(text.encode())
