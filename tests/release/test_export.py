@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
@@ -79,6 +80,29 @@ def test_the_card_keeps_settings_as_text_and_secrets_out():
     assert not re.search(r"hunter2|host|\bme\b", card)
     assert all(part in card for part in (r"# \[x\](y)", "````yaml", "b.txt", "val.txt", "</d>"))
     assert "  anneal:\n    data.train:\n    - path: late.txt\n      weight: 3" in card
+
+
+def test_a_runs_objective_is_named_in_the_card_and_never_needed(run, command):
+    content = torch.load(checkpoints(run)[-1])
+    late = {"steps": 9, "model.objective": {"class_path": "gone.ZLoss"}}
+    content["experiment"]["settings"]["stages"] = {"main": {"steps": 51}, "late": late}
+    content["experiment"]["tags"]["code.stages.late.model.objective"] = "0" * 32
+    torch.save(content, checkpoints(run)[-1])
+    assert not command("generate", "--ckpt_path", run, "--max_new_tokens=1").err
+    command("export", "--ckpt_path", run, "--out", OUT, "--skip_check")
+    assert "on next-token prediction and the objective ZLoss" in (OUT / "README.md").read_text()
+
+
+def test_the_card_names_a_users_feed_forward(monkeypatch):
+    Path("squared.py").write_text(
+        "from torch import nn\n"
+        "class Squared(nn.Module):\n"
+        "    def __init__(self, config): super().__init__()\n"
+        "    def forward(self, x): return x.relu().square()\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    export(untrained(feed_forward="squared.Squared"), OUT)
+    assert "each with Squared as its feed-forward" in (OUT / "README.md").read_text()
 
 
 def test_an_export_has_its_history_and_none_of_the_text(command):
