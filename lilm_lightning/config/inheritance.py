@@ -97,10 +97,11 @@ def _stages_and_model_classes(
             raise UserError(f"The checkpoint's stage {name} sets {min(extra)}, so it was altered.")
         classes |= {f"stages.{name}.{key}": stage.pop(key, None) for key in DEFAULT_CLASSES}
         _require_no_class(stage)
+        _require_no_path(f"stages.{name}.model.optimizer.lr", stage.get("model.optimizer.lr"))
     settings: dict[str, Any] = {"stages": stages}
     for key, spec in classes.items():
         if _is_allowed(spec, [*named, given.get(key)]):
-            settings[key] = _without_inner_classes(spec)
+            settings[key] = _with_plain_arguments(key, spec, given)
         elif spec is not None and key not in given:
             path = printable(str(spec.get("class_path") if isinstance(spec, dict) else spec))
             raise UserError(
@@ -122,7 +123,7 @@ def _trainer_classes(
             continue
         specs = value if isinstance(value, list) else [value]
         if all(_is_allowed(spec, named) for spec in specs):
-            specs = [_without_inner_classes(spec) for spec in specs]
+            specs = [_with_plain_arguments(f"trainer.{key}", spec, given) for spec in specs]
             kept[key] = specs if isinstance(value, list) else specs[0]
         else:
             paths = printable(", ".join(map(str, class_paths(value))))
@@ -138,9 +139,25 @@ def _is_allowed(spec: Any, named: Collection[Any]) -> bool:
     return isinstance(path, str) and (path in named or bool(_SHIPPED_CLASS.fullmatch(path)))
 
 
-def _without_inner_classes(spec: dict[str, Any]) -> dict[str, Any]:
-    arguments = _require_no_class(spec.get("init_args") or {})
+def _with_plain_arguments(key: str, spec: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Someone else's class with the arguments that the user has not given, which must be plain."""
+    arguments = spec.get("init_args") or {}
+    arguments = {name: value for name, value in arguments.items() if f"{key}.{name}" not in given}
+    for name, value in arguments.items():
+        _require_no_path(f"{key}.{name}", value)
     return {"class_path": spec["class_path"], "init_args": arguments}
+
+
+def _require_no_path(key: str, value: Any) -> None:
+    """Refuse all but numbers and single words. For some types, the parser imports any `a.B`."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            _require_no_path(key, item)
+    elif isinstance(value, dict) or (isinstance(value, str) and not re.fullmatch(r"\w*", value)):
+        raise UserError(
+            f"The checkpoint's {printable(key)} could name a class, and it is not from a run of "
+            "yours.\nGive that setting yourself."
+        )
 
 
 def _plain(saved: dict[str, Any]) -> dict[str, Any]:

@@ -190,8 +190,10 @@ class Block(nn.Module):
         # A network that a subclass has put in place of the configured one may mix tokens too.
         is_replaced = type(self.mlp) is not self._mlp_class
         if documents is not None and is_replaced and not self.knows_documents:
-            return x + self.dropout(_apart(documents, self._mlp_without_terms, self.norm2(x)))
-        out, terms = split_terms(self.mlp(self.norm2(x)))
+            output = _apart(documents, self._mlp_without_terms, self.norm2(x))
+        else:
+            output = self.mlp(self.norm2(x))
+        out, terms = split_terms(output)
         x = x + self.dropout(out)
         return (x, terms) if terms else x
 

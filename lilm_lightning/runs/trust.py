@@ -56,7 +56,7 @@ def own_layer_classes(run: RunFolder | None, settings: dict[str, Any], facts: Ru
 
 def layer_classes(config: Mapping[str, Any]) -> set[str]:
     """The class paths that building a model of this config would import. It may be damaged."""
-    entries = []
+    entries: list[Any] = []
     for value in (config.get("layer_types"), config.get("feed_forward")):
         entries += value if isinstance(value, list | tuple) else [value]
     names = (entry.get("class_path") if isinstance(entry, dict) else entry for entry in entries)

@@ -129,3 +129,14 @@ def test_someone_elses_callbacks_are_kept_only_when_they_are_named():
     assert "callbacks" not in settings["trainer"] and "mine.Mine" in notes[0]
     settings, notes = to_train(saved, {}, is_own=False, named=["mine.Mine"])
     assert settings["trainer"]["callbacks"][0]["class_path"] == "mine.Mine" and not notes
+
+
+@pytest.mark.parametrize("lr", ["mine.Other", '"mine\\x2eOther"', [MINE]], ids=str)
+def test_an_argument_that_the_parser_could_import_is_not_taken_from_someone_else(lr):
+    optimizer = {"class_path": "torch.optim.SGD", "init_args": {"lr": lr}}
+    in_stage = {"model": {}, "stages": {"late": {"steps": 1, "model.optimizer.lr": lr}}}
+    for saved in ({"model": {"optimizer": optimizer}}, in_stage):
+        with pytest.raises(UserError, match=r"model\.optimizer\.lr .*a class"):
+            to_train(saved, {}, is_own=False)
+    given = {"model.optimizer.lr": 0.1}
+    assert "mine" not in str(to_train({"model": {"optimizer": optimizer}}, given, is_own=False))
