@@ -29,7 +29,7 @@ EXACT = [
 PATIENCE = 300
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["lilm_lightning.config.launch", "datasets", "torch._dynamo"])
+_context.set_forkserver_preload(["lilm_lightning.training.fit", "datasets", "torch._dynamo"])
 _started = []
 
 

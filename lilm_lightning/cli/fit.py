@@ -1,5 +1,5 @@
-from lilm_lightning.config.help_text import shows_help
-from lilm_lightning.config.launch import fit
+from lilm_lightning.cli.help_text import shows_help
+from lilm_lightning.training.fit import fit
 
 
 def command(*settings: str) -> int:

@@ -1,14 +1,12 @@
 """What a checkpoint passes on to the runs that go on from it."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
-from lilm_lightning.config.user_code import source_hash
 from tests.processes import callback, lightning
 from tests.records import (
     assert_identical,
@@ -144,47 +142,6 @@ def test_batches_are_skipped_once(fit):
 
 def test_a_warm_up_that_outlasts_the_run_is_pointed_out(fit):
     assert "warm-up of 50 steps" in fit("--model.schedule.warmup_steps=50").stderr
-
-
-SCHEDULE = """\
-from lilm_lightning.optim import Cosine
-from helper import floor
-from math import floor as rounded
-self = 'of the file'
-SCALE = 1.0
-class Other: pass
-class Mine(Cosine):
-    def height(self, *_):
-        return SCALE * floor() * rounded(1.5) * bool(self)
-if __name__ == "__main__":
-    print(1)
-"""
-
-
-@pytest.mark.parametrize(
-    ("file", "old", "new", "counts"),
-    [
-        ("mine.py", "SCALE = 1.0", "SCALE = 0.5", True),
-        ("helper.py", "0.5", "0.4", True),
-        ("mine.py", "SCALE *", "SCALE +", True),
-        ("mine.py", "floor as rounded", "ceil as rounded", True),
-        ("mine.py", "class Other", "@floor.register\ndef entry(): pass\nclass Other", True),
-        ("mine.py", "floor as rounded", "floor as rounded, pi as unused", False),
-        ("mine.py", "of the file", "of no method", False),
-        ("mine.py", "print(1)", "print(2)", False),
-        ("mine.py", "class Other: pass", "# A comment.\nclass Other: x = 1", False),
-    ],
-)
-def test_the_hash_of_a_class_follows_what_it_uses(monkeypatch, file, old, new, counts):
-    monkeypatch.syspath_prepend(Path.cwd())
-    for name in ("mine", "helper"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
-    Path("mine.py").write_text(SCHEDULE)
-    Path("helper.py").write_text("def floor(): return 0.5")
-    before = source_hash(["mine.Mine"])
-    Path(file).write_text(Path(file).read_text().replace(old, new))
-    assert (source_hash(["mine.Mine"]) != before) is counts
-    assert source_hash(["lilm_lightning.optim.Cosine", "torch.optim.SGD"]) is None
 
 
 MARKER = """\

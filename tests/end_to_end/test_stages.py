@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
 from lilm_lightning.plan import epochs
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.training.build import build_data, build_module, describe_experiment
+from lilm_lightning.training.request import read_request
 from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import callback, lightning, start_ranks
 from tests.records import (
@@ -51,6 +52,18 @@ def fit():
 
 def stop(step, name="SIGTERM", **options):
     return callback("Signal", step=step, name=name, **options)
+
+
+def data_of(*flags):
+    return build_data(read_request("fit", list(flags)))
+
+
+def experiment_of(*flags):
+    request = read_request("fit", list(flags))
+    data = build_data(request)
+    module = build_module(request, data)
+    data.prepare("fit")
+    return describe_experiment(request, data, module)
 
 
 def test_one_run_with_true_counts_and_a_validation_and_checkpoint_for_each_stage(fit):
@@ -117,6 +130,32 @@ def test_an_edit_goes_on_from_the_last_step_that_it_leaves_alone(fit, stopped, e
     assert_identical(edited, alone)
     assert info(edited)["tags"].get("parent.checkpoint", "0.ckpt").endswith(f"{first}.ckpt")
     assert info(edited)["tags"]["experiment.id"] == info(alone)["tags"]["experiment.id"]
+
+
+OBJECTIVE = """\
+from lilm_lightning.objectives import NextToken
+class Scaled(NextToken):
+    def __init__(self, weight: float = 2.0):
+        super().__init__()
+        self.weight = weight
+    def loss(self, model, batch):
+        return {"loss": self.weight * super().loss(model, batch)["loss"]}
+"""
+
+
+def test_a_stages_objective_and_its_source_count_from_that_stage_on(fit):
+    Path("scaled.py").write_text(OBJECTIVE)
+    fit()
+    own = [LAST, "--stages.anneal.model.objective=scaled.Scaled"]
+    assert "Branching from step 7" in fit(*own).stderr
+    assert "already complete" in fit(*own).stdout
+    said = fit(*own, "--stages.anneal.model.objective.weight=3").stderr
+    assert "Branching from step 7" in said and "model.objective.weight" in said
+    Path("scaled.py").write_text(OBJECTIVE.replace("self.weight *", "0.5 * self.weight *"))
+    said = fit(*own, "--stages.anneal.model.objective.weight=3").stderr
+    assert "Branching from step 7" in said and "model.objective: its source code" in said
+    assert "Branching from step 0" in fit(LAST, "--model.objective=scaled.Scaled").stderr
+    assert len({info(run)["tags"]["experiment.id"] for run in runs("tiny")}) == 5
 
 
 def test_a_branch_from_step_0_keeps_nothing_of_the_old_run(fit):
@@ -236,7 +275,7 @@ def test_stages_that_are_cut_back_to_a_saved_step_are_complete(fit):
 
 def test_no_stage_trains_on_the_hold_out(fit):
     write_documents("b.jsonl", random_documents(40, 0, words=10)[::-1] + random_documents(5, 9))
-    data = Experiment("fit", ["--config=tiny.yaml"]).datamodule
+    data = data_of("--config=tiny.yaml")
     (held,) = data._split("val").values()
     texts = data.tokenizer.decode(held.read(0, len(held))).splitlines()
     for source in data._split("train").values():
@@ -246,10 +285,8 @@ def test_no_stage_trains_on_the_hold_out(fit):
 
 def rates(stages, schedule="Cosine"):
     tiny_experiment(f"model.schedule: {schedule}\nstages: {stages}")
-    experiment = Experiment("fit", ["--config=tiny.yaml"])
-    experiment.build_module()
-    course = experiment.course()
-    return [course.rate(step) for step in range(1, course.steps + 1)]
+    training = experiment_of("--config=tiny.yaml").training
+    return [training.lr_factor(step) for step in range(1, training.steps + 1)]
 
 
 def test_the_rate_jumps_only_where_the_yaml_says_so():
@@ -295,7 +332,7 @@ def test_a_mistake_in_any_stage_is_refused_before_step_1(fit, flag, shown):
 
 def test_a_batch_that_a_later_stage_cannot_divide_is_found_at_once(fit):
     with pytest.raises(UserError, match=r"stages\.long\.data\.batch_size 6"):
-        Experiment("fit", ["--config=tiny.yaml"]).datamodule.accumulation(4)
+        data_of("--config=tiny.yaml").accumulation(4)
 
 
 def test_inspect_shows_each_steps_rows_through_stages_and_branches(fit, command):
@@ -344,7 +381,7 @@ def test_an_edit_does_not_start_again_while_the_checkpoint_for_it_is_only_in_mlf
 
 def shares_of(*flags):
     """Of the last stage's rows, by source."""
-    data = Experiment("fit", [tiny_experiment(STAGES), *flags]).datamodule
+    data = data_of(tiny_experiment(STAGES), *flags)
     segment = data.plan.segments[-1]
     shares = [weight / sum(segment.weights) for weight in segment.weights]
     planned = epochs.shares(data.timeline.stages[-1], data)
@@ -400,4 +437,4 @@ def test_naming_a_stage_is_naming_its_sources_and_follows_them_when_they_move(fi
 )
 def test_a_mistake_in_naming_a_stage(sources, shown):
     with pytest.raises(UserError, match=f"In stages.anneal: .*{shown}"):
-        Experiment("fit", [tiny_experiment(STAGES), f"--stages.anneal.data.train={sources}"])
+        data_of(tiny_experiment(STAGES), f"--stages.anneal.data.train={sources}")

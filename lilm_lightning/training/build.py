@@ -1,0 +1,304 @@
+"""From a request to the data module, the LightningModule and the experiment that they make.
+
+Every command builds them here. Nothing is allocated: the model is on the meta device, and the data
+is prepared only when the caller asks for that.
+"""
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer, seed_everything
+
+from lilm_lightning.callbacks.step_counting import planned_steps
+from lilm_lightning.config import sizing
+from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.parser import blame, instantiate
+from lilm_lightning.config.settings import Settings
+from lilm_lightning.config.stage_settings import timeline_stages
+from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.tokens.tokenizer import requested_size
+from lilm_lightning.errors import UserError
+from lilm_lightning.model import LilmConfig, LilmModel
+from lilm_lightning.optim import parameter_groups
+from lilm_lightning.runs.code_hashes import code_hashes
+from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.identity import Experiment, Training
+from lilm_lightning.training.callbacks.recorder import RunPlan
+from lilm_lightning.training.module import LilmModule
+from lilm_lightning.training.request import Request
+from lilm_lightning.training.strategies import FSDP2Strategy
+from lilm_lightning.training.trainer import build_trainer
+
+_MODULE_CLASSES = ("optimizer", "schedule", "objective")
+_BYTES_OF_A_PROCESS = 2e8
+# The values that an optimizer keeps for each weight. One that is not listed may keep none.
+_OPTIMIZER_STATES = {"AdamW": 2, "Adam": 2, "Muon": 1, "ScaledMuon": 1}
+
+
+def build_data(request: Request) -> LilmDataModule:
+    """Build the data module, with the tokenizer and the history of what the request starts from."""
+    settings, command = request.settings, request.command
+    seed_everything(settings.seed_everything, workers=True)  # The data comes first of all.
+    data = LilmDataModule(**settings.data)
+    data.seed = settings.seed_everything
+    data.only_for(command)
+    if settings.stages:
+        data.use_stages(timeline_stages(settings))
+    scores_only = command == "test" or (command == "validate" and not data.holds_out)
+    request.starting_point.set_up_data(data, scores_only=scores_only)
+    return data
+
+
+def build_module(request: Request, data: LilmDataModule) -> LilmModule:
+    """Build the module on the meta device, checked against the data and the saved weights."""
+    settings = request.settings
+    settle_length(request, data)
+    config = _model_config(settings, data)
+    parts = {key: instantiate(settings, f"model.{key}") for key in _MODULE_CLASSES}
+    with blame("model.config"), torch.device("meta"):
+        module = LilmModule(config, compile=settings.model.compile, **parts)
+    # A plan is not worth the download of a model.
+    is_remote = request.weights is not None and request.weights.kind == "imported"
+    reads_weights = not (is_remote and request.command == "plan")
+    module.start_from(request.starting_point, data, reads_weights=reads_weights)
+    peak_lr(module)  # Refuses the optimizer's settings now, and not after the data is prepared.
+    return module
+
+
+def peak_lr(module: LilmModule) -> float | None:
+    """The optimizer's `lr`, or None if it sets its own rate."""
+    with blame("model.optimizer"):
+        optimizer = module.make_optimizer(parameter_groups(module.model))
+    lr: float | None = optimizer.param_groups[0].get("lr")
+    return lr
+
+
+def settle_length(request: Request, data: LilmDataModule) -> None:
+    """Turn `tokens_per_parameter` into steps in the settings, once."""
+    settings, checkpoint = request.settings, request.checkpoint
+    if not settings.tokens_per_parameter or request.command in ("validate", "test"):
+        return
+    config = _model_config(settings, data)
+    with blame("model.config"), torch.device("meta"):
+        tokens = Fraction(settings.tokens_per_parameter) * _count_parameters(LilmModel(config))
+    stages = data.timeline.stages
+    shares = [(s.name, s.end - s.start if s.end else 1, s.tokens_per_step) for s in stages]
+    lengths = sizing.steps_for(tokens, shares)
+    if settings.stages:
+        for stage, steps in zip(settings.stages.values(), lengths, strict=True):
+            stage["steps"] = steps
+        data.use_stages(timeline_stages(settings))
+    elif checkpoint:  # Its steps may have been of another size.
+        left = sizing.nearest_steps(tokens - checkpoint.tokens_seen, stages[0].tokens_per_step)
+        lengths = [max(checkpoint.step + left, 1)]
+    settings.trainer["max_steps"], settings.tokens_per_parameter = sum(lengths), None
+
+
+def _model_config(settings: Settings, data: LilmDataModule) -> LilmConfig:
+    """Build the model's config, and write the values that it works out back into the settings."""
+    given, tokenizer = settings.model.config, data.tokenizer
+    # The setting leaves out a template's control tokens, so that a chat stage changes nothing
+    # before it.
+    plain_size = tokenizer.vocab_size - len(tokenizer.added)
+    if given["vocab_size"] is None:
+        given["vocab_size"] = plain_size
+    rows = given["vocab_size"]
+    if rows >= plain_size:  # Fewer rows are refused by their own number.
+        rows = max(rows, tokenizer.vocab_size)
+    with blame("model.config"):
+        config = LilmConfig(**given | {"vocab_size": rows})
+    given["n_conv_layers"] = config.n_conv_layers  # layer_types may have decided it.
+    return config
+
+
+def _count_parameters(model: LilmModel) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def check_trainer_anywhere(settings: Settings) -> None:
+    """Check every trainer setting but those that need the devices to be on this machine."""
+    trainer = settings.trainer | {"accelerator": "cpu", "devices": 1, "num_nodes": 1}
+    # Lightning warns that a CPU has no float16.
+    if trainer["precision"] == "16-mixed" and "fsdp" not in str(trainer["strategy"]).lower():
+        trainer["precision"] = None
+    build_trainer(replace(settings, trainer=trainer))
+
+
+def describe_experiment(
+    request: Request, data: LilmDataModule, module: LilmModule, stored: Iterable[RunFacts] = ()
+) -> Experiment:
+    """Describe the settings with the content that they refer to. Prepare the data first.
+
+    `stored` are the facts of other runs that it may be the same as, such as a study's.
+    """
+    settings, values = request.settings, request.settings.as_dict()
+    # A study hands its runs the hashes of their code among their tags.
+    known = [request.saved.facts, RunFacts.from_tags(settings.tags), *stored]
+    facts = replace(
+        _facts_of_first_weights(request),
+        parameters=_count_parameters(module.model),
+        flops_per_token=module.model.flops_per_token(data.seq_len),
+        size=settings.size,
+        tokens_per_parameter=request.tokens_per_parameter,
+        code=code_hashes(values, known),
+        tokenizer_fingerprint=data.tokenizer.fingerprint,
+        fingerprints=data.fingerprints(),
+        text_fingerprints=data.text_fingerprints(),
+    )
+    if settings.stages and "train" in facts.fingerprints:
+        facts.stage_mixtures = {s.name: data.prepared.mixture(s) for s in data.timeline.stages}
+    if request.command in ("validate", "test"):
+        return Experiment(values, facts)
+    trainer = settings.trainer
+    steps = int(trainer["fast_dev_run"]) or planned_steps(
+        trainer["max_steps"], trainer["max_epochs"], data
+    )
+    return Experiment(values, facts, training=Training(data, module.schedule, steps))
+
+
+def _facts_of_first_weights(request: Request) -> RunFacts:
+    saved, weights = request.saved, request.weights
+    if request.checkpoint:
+        return RunFacts(
+            init_from=saved.facts.init_from,
+            init_from_fingerprint=saved.facts.init_from_fingerprint,
+            imported_model_type=saved.facts.imported_model_type,
+        )
+    if weights is None:
+        return RunFacts()
+    facts = RunFacts(
+        init_from=request.init_from,
+        init_from_fingerprint=weights.fingerprint(),
+        imported_model_type=weights.imported_type,
+    )
+    starts_again = weights.pinned == saved.settings.get("model", {}).get("init_from")
+    if starts_again and saved.facts.init_from_fingerprint:
+        if facts.init_from_fingerprint != saved.facts.init_from_fingerprint:
+            raise UserError(
+                f"model.init_from ({weights}) has changed since the run began.\n"
+                "Restore it, or start a new run without --ckpt_path."
+            )
+        facts.init_from = saved.facts.init_from
+    return facts
+
+
+def plan_new_run(request: Request, facts: RunFacts, trainer: Trainer) -> RunPlan:
+    """Plan the record of a new run that has these facts."""
+    settings, checkpoint = request.settings, request.checkpoint
+    # The record has the precision that was used. A checkpoint leaves it to the next machine.
+    recorded = settings.as_dict()
+    recorded["trainer"]["precision"] = str(trainer.precision)
+    if checkpoint:
+        recorded["ckpt_path"] = facts.parent_checkpoint
+    own_tags = replace(facts, command=request.command).to_tags()
+    return RunPlan(
+        root=settings.root,
+        name=settings.name,
+        settings=recorded,
+        facts=RunFacts.from_tags(settings.tags | own_tags),
+        checkpoint_settings=settings.as_dict(),
+        checkpoint_facts=facts,
+        first_step=checkpoint.step if checkpoint else 0,
+        use_mlflow=settings.trainer["logger"] is not False,
+    )
+
+
+def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> None:
+    """Refuse a run that this machine cannot hold, before its model is built or its text tokenized.
+
+    The count is the least that any such run needs, so nothing that could fit is refused.
+    `lightning plan` estimates what it will really take.
+    """
+    flat, trains = flatten(request.settings.as_dict()), request.command not in ("validate", "test")
+    device, ranks_here = trainer.strategy.root_device, trainer.num_devices
+    if ranks_here * _BYTES_OF_A_PROCESS > (host := _host_bytes()):
+        raise UserError(
+            f"trainer.devices is {ranks_here}, and so many processes cannot fit this machine's "
+            f"{host / 1e9:,.1f} GB of memory.\nGive fewer."
+        )
+    if device.type == "cuda":
+        room = float(torch.cuda.get_device_properties(device).total_memory)
+    else:
+        room = min(host / ranks_here, _process_limit())
+    where = f"but a device here has {room / 1e9:,.1f} GB"
+
+    parameters = _least_parameters(flat)
+    state = _OPTIMIZER_STATES.get(str(flat["model.optimizer"]).rpartition(".")[2], 0)
+    width = 2 if "16-true" in str(trainer.precision) else 4
+    shards = trainer.world_size if isinstance(trainer.strategy, FSDP2Strategy) else 1
+    weights = parameters * width / shards
+    if (needed := weights * (2 + state if trains else 1)) > room:
+        raise UserError(
+            f"A model of over {parameters:,} parameters needs at least {needed / 1e9:,.1f} GB, "
+            f"{where}.\nMake model.config smaller, or shard it with trainer.strategy fsdp. "
+            "`lightning plan` gives its cost on other machines."
+        )
+
+    for stage in data.timeline.stages if trains else data.timeline.stages[:1]:
+        rows = stage.micro_batches(trainer.world_size)[0] if trains else 1
+        tokens = rows * stage.seq_len
+        needed = weights + tokens * _bytes_per_token(flat, str(trainer.precision), trains)
+        if needed > room:
+            fix = f"Lower {stage.key('data.micro_batch_size')}, which changes no result"
+            raise UserError(
+                f"A micro-batch of {rows:,} x {stage.seq_len:,} tokens needs at least "
+                f"{needed / 1e9:,.1f} GB, {where}.\n"
+                f"{fix if rows > 1 else 'Lower ' + stage.key('data.seq_len')}. "
+                "`lightning plan` estimates the memory."
+            )
+
+
+def _least_parameters(flat: dict[str, Any]) -> int:
+    """Count the parameters that every such model has, whatever mixes its tokens."""
+    width, layers = flat["model.config.n_embd"], flat["model.config.n_layer"]
+    vocabulary = flat["model.config.vocab_size"] or requested_size(flat["data.tokenizer"]) or 1
+    tables = 1 if flat["model.config.tie_embeddings"] else 2
+    kinds = flat["model.config.layer_types"] or ["conv"]
+    mixer = width if all(kind in ("conv", "attention") for kind in kinds) else 0
+    per_layer = 3 * flat["model.config.intermediate_size"] + mixer
+    rows = tables * vocabulary + flat["model.config.bigram_rows"]
+    # Heads of a stated width can outweigh all the rest.
+    heads = flat["model.config.n_head"] * (flat["model.config.head_width"] or 0)
+    if listed := flat["model.config.layer_types"]:
+        attends = layers * listed.count("attention") // len(listed)
+    else:
+        attends = max(layers - flat["model.config.n_conv_layers"], 0)
+    return int(width * (rows + layers * per_layer + attends * heads))
+
+
+def _bytes_per_token(flat: dict[str, Any], precision: str, trains: bool) -> int:
+    """Count what even a compiled layer keeps for the backward pass."""
+    width, layers = flat["model.config.n_embd"], flat["model.config.n_layer"]
+    layer = 2 * flat["model.config.intermediate_size"] + 3 * width
+    if not trains:
+        values = layer
+    elif flat["model.config.activation_checkpointing"]:
+        values = layers * width + layer
+    else:
+        values = layers * layer
+    return int(values * (2 if "16" in precision else 4))
+
+
+def _host_bytes() -> float:
+    if sys.platform == "win32":
+        return float("inf")
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with suppress(OSError, ValueError):  # A container's limit, or the word `max`.
+        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(sizes)
+
+
+def _process_limit() -> float:
+    if sys.platform == "win32":
+        return float("inf")
+    import resource
+
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min((n for n in limits if n != resource.RLIM_INFINITY), default=float("inf"))

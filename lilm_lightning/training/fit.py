@@ -1,0 +1,220 @@
+"""`lightning fit`, from its flags to the last step.
+
+Whatever can be refused is refused before a run folder exists, and the cheap checks come before the
+text is tokenized. Every rank runs all of this, and only rank 0 writes and prints.
+"""
+
+import sys
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lilm_lightning.checkpoints import migrate, retention
+from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.batches.timeline import warmup_of
+from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
+from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.identity import Experiment, Training
+from lilm_lightning.runs.mlflow.background import BackgroundSync
+from lilm_lightning.training import slurm_job, summary
+from lilm_lightning.training.build import (
+    build_data,
+    build_module,
+    describe_experiment,
+    peak_lr,
+    plan_new_run,
+    require_memory,
+    settle_length,
+)
+from lilm_lightning.training.callbacks.recorder import Recorder, RecordLogger, RunPlan
+from lilm_lightning.training.module import LilmModule
+from lilm_lightning.training.request import Request, read_request, retention_record
+from lilm_lightning.training.session import Session
+from lilm_lightning.training.start import (
+    Branch,
+    Done,
+    New,
+    Resume,
+    checkpoint_hashes,
+    find_rewind,
+    resolve_start,
+)
+from lilm_lightning.training.trainer import build_trainer
+
+
+def fit(arguments: list[str] | dict[str, Any]) -> int:
+    """Train as a command's flags or whole settings say, and give the exit code."""
+    with Session() as session:
+        # The settings, and the checkpoint or the weights to start from.
+        request = read_request("fit", arguments)
+        settings, recorder = request.settings, Recorder()
+        _pin_while_preparing(request)
+
+        # The data, and whether this machine can take the run.
+        data = build_data(request)
+        settle_length(request, data)
+        trainer = build_trainer(settings, loggers=[RecordLogger(recorder)])
+        slurm_job.check_layout(trainer)
+        require_memory(request, data, trainer)
+        data.accumulation(trainer.world_size)
+
+        # The model, which has no weights yet, and the tokenized text.
+        module, experiment = _prepare(request, data)
+        notes = []
+        if rewind := find_rewind(request, experiment):  # An edit has changed steps already taken.
+            request.rewind(rewind.checkpoint, skip_batches=rewind.skips.get(rewind.step, 0))
+            data = build_data(request)
+            module, experiment = _prepare(request, data)
+            notes = rewind.reasons(data.plan)
+        module.check_mixers(data, trainer.strategy.root_device)
+
+        # The run to write to. Text counts by its content, so this is known only now.
+        start = resolve_start(request, experiment, peak_lr(module))
+        if isinstance(start, Done):
+            if trainer.is_global_zero:
+                _report_done(start, use_mlflow=settings.trainer["logger"] is not False)
+            return 0
+        if isinstance(start, Resume):
+            if trainer.is_global_zero:
+                _claim(start, request)
+        elif source := request.checkpoint or request.weights:
+            retention.pin(source.path)
+        if not settings.trainer["fast_dev_run"]:  # That leaves no trace.
+            recorder.plan = _plan_run(request, start, experiment, data, trainer)
+
+        # Train.
+        notes += [*start.reasons, *request.notes, *data.notes()]
+        notes += _warnings(request, module, experiment.require_training())
+        notes += _overview(request, experiment, module, data, trainer)
+        if trainer.is_global_zero:
+            print(redact("\n".join(notes)), file=sys.stderr, flush=True)
+        session.resume_command = request.line.resuming
+        ckpt_path = request.checkpoint.path if request.checkpoint else None
+        saves = settings.trainer["enable_checkpointing"] is not False
+        session.fit(trainer, module, data, ckpt_path, recorder, settings, saves=saves)
+    return session.exit_code
+
+
+def _prepare(request: Request, data: LilmDataModule) -> tuple[LilmModule, Experiment]:
+    data.tokenizers.ask_servers()
+    module = build_module(request, data)
+    data.prepare("fit")
+    return module, describe_experiment(request, data, module)
+
+
+def _pin_while_preparing(request: Request) -> None:
+    """Keep the file to start from. Tokenizing takes long enough for a live run to delete it."""
+    checkpoint = request.checkpoint
+    if checkpoint and checkpoint.run and checkpoint.run.status() == "RUNNING":
+        retention.pin(checkpoint.path)
+    if request.weights:
+        retention.pin(request.weights.path)
+
+
+def _claim(resume: Resume, request: Request) -> None:
+    """Become the only writer of the run that continues."""
+    resume.run.claim()
+    if not resume.checkpoint.is_newest():
+        raise UserError(f"Another process has just written to {resume.run.path}. Try again.")
+    for step, path in resume.run.checkpoints().items():
+        if step > resume.checkpoint.step:  # Retention would count it among the newest.
+            path.replace(path.with_suffix(".damaged"))
+    migrate.pin_parents_of_format_1(resume.run, request.settings.root)
+
+
+def _plan_run(
+    request: Request,
+    start: New | Resume | Branch,
+    experiment: Experiment,
+    data: LilmDataModule,
+    trainer: Trainer,
+) -> RunPlan:
+    """Plan what the run records, and which checkpoints it keeps."""
+    settings, training = request.settings, experiment.require_training()
+    plan = plan_new_run(request, start.facts, trainer)
+    plan.hashes_at = partial(checkpoint_hashes, experiment)
+    plan.retention = retention.Retention(
+        settings.keep_checkpoints, settings.keep_every, training.milestones()
+    )
+    if isinstance(start, Resume):  # It keeps its facts, and gains only those of this start.
+        plan.continues, plan.facts = start.run, RunFacts.from_tags(settings.tags)
+        del plan.settings["ckpt_path"]
+    else:
+        plan.facts.epochs = data.epochs_per_source(training.steps)
+        plan.facts.stage_steps |= _stage_steps(training, start.facts)
+    plan.facts.retention = retention_record(request)
+    plan.facts.upload_checkpoints = settings.upload_checkpoints
+    # A staged run is one curve, whichever run took its first steps.
+    if isinstance(start, Branch) and (settings.stages or start.checkpoint.settings.get("stages")):
+        plan.curves_from = start.checkpoint.run
+    return plan
+
+
+def _stage_steps(training: Training, facts: RunFacts) -> dict[str, str]:
+    taken, shown = facts.steps_under_earlier_settings or 0, {}
+    for stage in training.timeline.stages:
+        if stage.end is not None:
+            shown[stage.name] = f"steps {stage.start + 1} to {stage.end}"
+            if stage.start < taken:
+                shown[stage.name] += f", up to {min(taken, stage.end)} under earlier settings"
+    return shown
+
+
+def _warnings(request: Request, module: LilmModule, training: Training) -> Iterable[str]:
+    for schedule, _, length in training.timeline.schedules(training.schedule, training.steps):
+        if warmup_of(schedule, length) >= max(length, 2):
+            yield (
+                f"warning: a warm-up of {schedule.warmup_steps:,} steps takes all {length:,} of "
+                "its schedule, so the rate never decays. Lower model.schedule.warmup_steps."
+            )
+    # Weights that exist have the scale that they began with, whatever the settings now say.
+    source = request.checkpoint or request.weights
+    saved = source.config if source else {}
+    init = saved.get("init", "fixed") if saved else module.config.init
+    if request.settings.model.optimizer["class_path"].endswith(".ScaledMuon") and init != "scaled":
+        fix = "Use AdamW or Muon" if saved else "Set that"
+        yield (
+            "warning: ScaledMuon's rates are for weights that began with "
+            f"`model.config.init: scaled`, and are far too high for these. {fix}."
+        )
+
+
+def _overview(
+    request: Request,
+    experiment: Experiment,
+    module: LilmModule,
+    data: LilmDataModule,
+    trainer: Trainer,
+) -> list[str]:
+    """Two lines on the model and the machine, and on the steps and the text."""
+    steps, lengths = experiment.require_training().steps, []
+    for stage in data.timeline.stages:
+        batch = f"{stage.batch_size:,} x {stage.seq_len:,} tokens"
+        if stage.end is not None:
+            lengths.append(f"{stage.end - stage.start:,} steps of {batch} ({stage.name})")
+        elif request.checkpoint:  # The earlier steps may have had another size.
+            lengths.append(f"{steps - request.checkpoint.step:,} more steps of {batch}")
+        else:
+            lengths.append(f"{steps:,} steps of {batch}")
+    epochs = ", ".join(f"{n:.3g} of {name}" for name, n in data.epochs_per_source(steps).items())
+    return [
+        f"{experiment.facts.parameters:,} parameters, vocabulary {module.config.vocab_size:,}, "
+        f"on {trainer.world_size} x {trainer.strategy.root_device.type} in {trainer.precision}",
+        f"{', '.join(lengths)}; epochs: {epochs}",
+    ]
+
+
+def _report_done(done: Done, *, use_mlflow: bool) -> None:
+    print(*done.reasons, sep="\n")
+    if not (run := done.run):
+        return
+    link, was_cut_short = None, run.info().status != "FINISHED"
+    if was_cut_short:  # It died between its last checkpoint and saying that it had finished.
+        run.claim()
+        run.update("FINISHED")
+        link = BackgroundSync(run).finish(hurry=False) if use_mlflow else None
+    outputs = summary.whereabouts(run, link, use_mlflow and was_cut_short)
+    print(*summary.results(run.metrics.latest()), *outputs, sep="\n")

@@ -1,0 +1,314 @@
+"""What a command asks for: its settings, and the checkpoint or the weights that it starts from.
+
+Settings lie in layers, and a later one wins: the defaults that suit the first weights, the saved
+run's settings, the config files, the flags. Reading a request builds no data, model or Trainer.
+"""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from lilm_lightning.checkpoints.checkpoint import Checkpoint, NoCheckpoint, parent_checkpoint
+from lilm_lightning.checkpoints.compatibility import config_defaults
+from lilm_lightning.config import inheritance
+from lilm_lightning.config.arguments import CommandLine
+from lilm_lightning.config.layers import given_keys
+from lilm_lightning.config.parser import Lookup, parse, peek, print_config
+from lilm_lightning.config.roles import is_under, keys_with
+from lilm_lightning.config.settings import Settings
+from lilm_lightning.errors import UserError
+from lilm_lightning.model.network import RECONFIGURABLE
+from lilm_lightning.runs import trust
+from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.migrate_identity import upgrade_retention
+from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.training.starting_point import StartingPoint
+from lilm_lightning.training.trainer import silence_announcements
+from lilm_lightning.training.trainer_checks import check_trainer
+
+_SCORING = ("validate", "test")
+_USUAL_SEQ_LEN = 2048
+# AdamW's own default is for new weights, and would undo much of a model's training.
+_FINE_TUNING_LR = 5e-5
+
+
+@dataclass
+class SavedRun:
+    """The record that --ckpt_path leads to. It is empty if there is none."""
+
+    #: None for a checkpoint outside a run folder.
+    folder: RunFolder | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    facts: RunFacts = field(default_factory=RunFacts)
+    #: Whether the user named one checkpoint, where naming a run leaves the choice to us.
+    is_named_file: bool = False
+    #: Whether the run ended before its first save, and so starts again from where it began.
+    restarts: bool = False
+
+
+@dataclass
+class Request:
+    command: str
+    line: CommandLine
+    settings: Settings
+    saved: SavedRun
+    starting_point: StartingPoint
+    #: The name of the first weights, as the user typed it.
+    init_from: str | None = None
+    #: As it was given. `settings` loses it once it has been turned into steps.
+    tokens_per_parameter: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """What it resumes from, with the optimizer and the step."""
+        return self.starting_point.source if self.starting_point.resumes else None
+
+    @property
+    def weights(self) -> Checkpoint | None:
+        """What it takes its first weights from, if it does not resume."""
+        return None if self.starting_point.resumes else self.starting_point.source
+
+    def rewind(self, checkpoint: Checkpoint | None, skip_batches: int) -> None:
+        """Resume from an earlier checkpoint instead, or from step 0 if it is None."""
+        source = checkpoint or _find_weights(self.init_from, self.saved, self.settings.root)
+        self.starting_point = StartingPoint(source, resumes=checkpoint is not None)
+        self.settings.data["skip_batches"] = skip_batches
+        _pin_init_from(self)
+
+
+def read_request(command: str, arguments: list[str] | dict[str, Any]) -> Request:
+    """Read a command's flags, or whole settings, and find what it starts from."""
+    silence_announcements()
+    if isinstance(arguments, dict):
+        line = CommandLine([])
+        line.file_layers.append(arguments)
+    else:
+        line = CommandLine(arguments)
+    asked = peek(line.layers)
+    saved, found = _follow_ckpt_path(command, asked, line)
+    inherited, notes = _inherited_settings(command, line, saved, found)
+    layers = [inherited, *line.layers]
+
+    lookup = peek(layers)
+    checkpoint, weights, init_from = found, None, lookup.init_from
+    if found and found.kind == "imported":  # It has no run to resume, so it counts as init_from.
+        if init_from not in (None, asked.ckpt_path, found.pinned):
+            raise _two_sources_of_weights()
+        checkpoint, weights, init_from = None, found, asked.ckpt_path
+    elif not init_from and saved.facts.imported_model_type:
+        init_from = saved.facts.init_from  # --ckpt_path named the model, and now names the run.
+    if not (checkpoint or weights):
+        weights = _find_weights(init_from, saved, lookup.root)
+
+    name = line.default_name
+    if command in _SCORING and weights and weights.kind == "imported":
+        name = weights.settings["name"]
+    defaults = _defaults_for_weights(command, saved, checkpoint, weights, lookup.optimizer)
+    settings = parse([defaults, *layers], flags=line.flags, default_name=name)
+    start = StartingPoint(checkpoint or weights, resumes=checkpoint is not None)
+    request = Request(command, line, settings, saved, start, init_from, notes=notes)
+    request.tokens_per_parameter = settings.tokens_per_parameter
+
+    _skip_batches_once(request)
+    if command == "fit":
+        _keep_retention(request)
+    if command in _SCORING and checkpoint and settings.stages:
+        # Stages change the config on the way, and the checkpoint has the one that counts.
+        for key in RECONFIGURABLE:
+            if f"model.config.{key}" not in line.flags:
+                settings.model.config[key] = checkpoint.config[key]
+    if command not in _SCORING and settings.average > 1:
+        raise UserError(f"--average is for validate and test, not for {command}.")
+    check_trainer(settings, command, saved.settings or None)
+    _require_trusted_layers(request)
+    if line.print_config:
+        print_config(settings)
+        raise SystemExit(0)
+    _pin_init_from(request)
+    return request
+
+
+def _follow_ckpt_path(
+    command: str, asked: Lookup, line: CommandLine
+) -> tuple[SavedRun, Checkpoint | None]:
+    if not asked.ckpt_path:
+        return SavedRun(), None
+    name = asked.name or line.default_name
+    fetches = asked.upload_checkpoints or not line.file_layers
+    try:
+        found = Checkpoint.find(asked.ckpt_path, asked.root, name, fetches, command == "fit")
+    except NoCheckpoint as missing:
+        if command in _SCORING:
+            raise
+        if missing.run:
+            return _restart_of(missing.run)
+        if command == "inspect" or not name:
+            raise
+        return SavedRun(), None  # `last` starts the first run of a name.
+    if found.kind != "imported":
+        is_file = Path(asked.ckpt_path).expanduser().is_file()
+        return SavedRun(found.run, found.settings, found.facts, is_named_file=is_file), found
+    if command == "inspect":
+        raise UserError(f"{found} was not trained here, so it has no steps to inspect.")
+    return SavedRun(), found
+
+
+def _restart_of(run: RunFolder) -> tuple[SavedRun, Checkpoint | None]:
+    """The record of a run that never saved, and the checkpoint that it branched from, if any."""
+    saved = SavedRun(run, run.settings(), run.facts(), restarts=True)
+    if not (parent := saved.settings.pop("ckpt_path", None)):
+        return saved, None
+    return saved, Checkpoint.read(parent_checkpoint(run) or Path(parent))
+
+
+def _inherited_settings(
+    command: str, line: CommandLine, saved: SavedRun, checkpoint: Checkpoint | None
+) -> tuple[dict[str, Any], list[str]]:
+    """The layer that the saved run puts under the user's, and notes on what it leaves out."""
+    if not saved.settings:
+        return {}, []
+    if command in _SCORING and checkpoint:
+        return inheritance.to_score(saved.settings, checkpoint.config), []
+    if command == "inspect":
+        return inheritance.to_inspect(saved.settings), []
+    if _is_whole_experiment(line.file_layers):  # So that a deleted line means the default.
+        return {}, []
+    is_own = trust.is_own(saved.folder, saved.settings, saved.facts)
+    given = given_keys(line.layers)
+    layer, notes = inheritance.to_train(saved.settings, given, is_own=is_own, named=line.mixers)
+    if saved.folder and saved.folder.facts().study:  # Only the study writes in its folder.
+        layer["trainer"].pop("default_root_dir", None)
+    return layer, notes
+
+
+def _is_whole_experiment(files: list[dict[str, Any]]) -> bool:
+    """Whether config files give both a model and text to train it on."""
+    keys = given_keys(files)
+    has_model = any(key == "size" or key.startswith("model.config.") for key in keys)
+    has_data = any(key.startswith("data.") for key in keys)
+    outside_stages = (key.split(".", 2)[-1] if key.startswith("stages.") else key for key in keys)
+    return has_model and has_data and any(is_under(key, ["data.train"]) for key in outside_stages)
+
+
+def _find_weights(init_from: str | None, saved: SavedRun, root: Path) -> Checkpoint | None:
+    if not init_from:
+        return None
+    if init_from == saved.facts.init_from:
+        # A run that starts again takes the file that it took, and not its parent's newest.
+        init_from = saved.settings["model"]["init_from"]
+    return Checkpoint.find(init_from, root, for_init=True)
+
+
+def _pin_init_from(request: Request) -> None:
+    """Set `model.init_from` to the one file or revision that the run begins or began with."""
+    model, checkpoint = request.settings.model, request.checkpoint
+    if checkpoint is None:
+        model.init_from = request.weights.pinned if request.weights else None
+        return
+    began_with = checkpoint.settings["model"].get("init_from")
+    its_names = (began_with, checkpoint.facts.init_from, request.saved.facts.init_from)
+    if request.init_from and request.init_from not in its_names:
+        raise _two_sources_of_weights()
+    model.init_from = began_with if request.command == "fit" else None
+
+
+def _two_sources_of_weights() -> UserError:
+    return UserError("model.init_from and --ckpt_path both give weights. Drop one.")
+
+
+def _defaults_for_weights(
+    command: str,
+    saved: SavedRun,
+    checkpoint: Checkpoint | None,
+    weights: Checkpoint | None,
+    optimizer: str,
+) -> dict[str, Any]:
+    """The lowest layer: what a run takes over from its first weights, unless it says otherwise."""
+    if checkpoint and saved.settings["model"].get("init_from"):
+        # The run may have outlived its first weights, so its own record stands in for them.
+        source, config = checkpoint, saved.settings["model"]["config"]
+    elif weights and weights.config:
+        source, config = weights, weights.config
+    else:
+        return {}
+    layer: dict[str, Any] = {"model.config": config_defaults(config)}
+    if source.tokenizer_setting:
+        layer["data.tokenizer"] = source.tokenizer_setting
+    if source.imported_type:
+        # Such models are trained without dropout, and for a length that their config states.
+        longest = config["max_seq_len"]
+        layer["model.config"].update(attn_dropout_p=0.0, resid_dropout_p=0.0, max_seq_len=longest)
+        usual = min(longest, _USUAL_SEQ_LEN)
+        layer["data.seq_len"] = checkpoint.settings["data"]["seq_len"] if checkpoint else usual
+        if command == "test" and source.kind == "imported":
+            layer["data.micro_batch_size"] = 1  # Nobody has chosen one that fits this model.
+        if optimizer.endswith(".AdamW"):
+            layer["model.optimizer.lr"] = _FINE_TUNING_LR
+    return layer
+
+
+def _skip_batches_once(request: Request) -> None:
+    """Obey `data.skip_batches` once, although the flag or the YAML stays for later resumes."""
+    data, saved = request.settings.data, request.saved
+    is_given = "data.skip_batches" in given_keys(request.line.layers)
+    if saved.restarts and not is_given:
+        data["skip_batches"] = saved.settings["data"].get("skip_batches", 0)
+    if not (skip := data["skip_batches"]):
+        return
+    if not request.checkpoint:
+        raise UserError("data.skip_batches needs a checkpoint.\nGive --ckpt_path.")
+    is_new = saved.is_named_file or skip != saved.facts.skipped_batches
+    if saved.restarts or (is_given and is_new):
+        saved.facts = replace(saved.facts, skipped_batches=skip)
+    else:
+        data["skip_batches"] = 0
+
+
+def _keep_retention(request: Request) -> None:
+    """Keep and upload as many checkpoints as the run did, unless the user now says otherwise.
+
+    They say so with a flag, or with a value in a file that none of the run's files has had. Any
+    other value may be a default or an old file's, and obeying it would delete checkpoints.
+    """
+    settings, run = request.settings, request.saved.folder
+    if run is None:
+        return
+    record = upgrade_retention(run.facts().retention)
+    in_files = given_keys(request.line.file_layers)
+    for key in keys_with("retention"):
+        before, seen = record.get(key, (request.saved.settings.get(key), []))
+        now, old_values = getattr(settings, key), [None, *seen, run.settings().get(key)]
+        is_edited = key in record and in_files.get(key) not in old_values
+        if not before or is_edited or key in request.line.flags:
+            continue
+        keeps_fewer = now != before if key == "keep_every" else now < before
+        if keeps_fewer:
+            setattr(settings, key, before)
+            request.notes.append(f"{key} stays {before}, as the run had it. --{key} changes it.")
+
+
+def retention_record(request: Request) -> dict[str, Any]:
+    """For each retention setting, its value and all the values that the run's files have had."""
+    run, record = request.saved.folder, {}
+    earlier = upgrade_retention(run.facts().retention) if run else {}
+    for key in keys_with("retention"):
+        _, seen = earlier.get(key, (None, []))
+        in_files = [layer[key] for layer in request.line.file_layers if layer.get(key) is not None]
+        record[key] = [getattr(request.settings, key), list(dict.fromkeys([*seen, *in_files]))]
+    return record
+
+
+def _require_trusted_layers(request: Request) -> None:
+    """Refuse a layer's class that only someone else's checkpoint names, before it is imported."""
+    config, saved, weights = request.settings.model.config, request.saved, request.weights
+    if not trust.layer_classes(config):
+        return
+    trusted = set(request.line.mixers)
+    for layer in request.line.layers:
+        given = given_keys([layer]).items()
+        trusted |= trust.layer_classes({k.removeprefix("model.config."): v for k, v in given})
+    trusted |= trust.own_layer_classes(saved.folder, saved.settings, saved.facts)
+    if weights:
+        trusted |= trust.own_layer_classes(weights.run, weights.settings, weights.facts)
+    trust.require_trusted(config, trusted)
