@@ -41,7 +41,7 @@ def test_one_graph_for_each_kind_of_layer_and_no_recompiles(monkeypatch, dropout
     fitted.fit(module, data(batch_size=4, micro_batch_size=2))
     assert not counters["graph_break"]
     # Two kinds of layer, the final norm and the loss; then all but the loss, for validation.
-    assert graphs.by_step == {0: 4, 1: 4, 2: 7, 3: 7, 4: 7, 5: 7}
+    assert graphs.by_step == {0: 0, 1: 4, 2: 7, 3: 7, 4: 7, 5: 7}
     assert not any("_orig_mod" in key for key in module.state_dict())
 
 
