@@ -156,10 +156,10 @@ class Session:
         if status == "FINISHED":
             last = {key: float(value) for key, value in trainer.callback_metrics.items()}
             metrics = run.metrics.latest() if run else last
-            _print([f"Finished at step {trainer.global_step}.", *summary.results(metrics)])
+            _print([f"Finished at step {trainer.global_step}.", *summary.describe_results(metrics)])
         if run and plan:
             link = recorder.close(status, failure)
-            _print(summary.whereabouts(run, link, plan.use_mlflow))
+            _print(summary.describe_outputs(run, link, plan.use_mlflow))
 
     def _report_stop(self, stop: signal.Signals) -> None:
         trainer, run = self._trainer, self._recorder and self._recorder.run

@@ -35,7 +35,7 @@ def opening(
     ]
 
 
-def results(metrics: Mapping[str, float]) -> list[str]:
+def describe_results(metrics: Mapping[str, float]) -> list[str]:
     shown = {
         key: f"{value:,.0f}" if key.endswith(("tokens", "steps")) else f"{value:.4f}"
         for key, value in metrics.items()
@@ -74,7 +74,7 @@ def _skipping(spike: Spike, run: RunFolder) -> str:
     return shlex.join(["lightning", "fit", *start, "--data.skip_batches", str(count)])
 
 
-def whereabouts(run: RunFolder, link: str | None, use_mlflow: bool) -> list[str]:
+def describe_outputs(run: RunFolder, link: str | None, use_mlflow: bool) -> list[str]:
     saved = run.checkpoints()
     lines = [
         *loss_spikes(run),

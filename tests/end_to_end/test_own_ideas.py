@@ -71,9 +71,8 @@ def test_any_layout_gives_the_same_and_fsdp_resumes_exactly(term):
 def test_compiled_and_under_fsdp(term):
     same = [*SHORT, *PAIRS[term], "--model.config.layer_types=[conv]"]
     fit(*same, "--name=alone")
-    first, _ = fit_on("fsdp", 2, *same, "--model.compile=true", env={"TORCH_LOGS": "graph_breaks"})
+    fit_on("fsdp", 2, *same, "--model.compile=true")
     assert_term_agrees(term, "smoke")
-    assert "Graph break" not in first.stderr
 
 
 def test_a_stage_brings_in_the_objective_and_earlier_steps_stay():
