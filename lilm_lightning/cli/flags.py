@@ -21,15 +21,14 @@ import docstring_parser
 from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
 from lilm_lightning.config import parse_errors
-from lilm_lightning.config.limits import local_path
-from lilm_lightning.config.yaml_file import suggestion
+from lilm_lightning.config.yaml_file import local_path, suggestion
 from lilm_lightning.errors import UserError
 
 Command = Callable[..., int | None]
 
 
 def call(name: str, command: Command, words: list[str]) -> int:
-    """Run `command` with what `words` say, and give its exit status."""
+    """Run `command` with what `words` say, and return its exit status."""
     parameters = dict(inspect.signature(command).parameters)
     extra = {"command_line": words} if parameters.pop("command_line", None) else {}
     takes_settings = parameters.pop("settings", None) is not None
@@ -78,6 +77,7 @@ def _parser(
 
 
 def _options(flag: str, parameter: inspect.Parameter) -> dict[str, Any]:
+    """Turn a parameter into the options of `add_argument`."""
     kind, is_required = parameter.annotation, parameter.default is parameter.empty
     options: dict[str, Any] = {} if is_required else {"default": parameter.default}
     if get_origin(kind) in (Union, UnionType):
@@ -99,7 +99,7 @@ def _options(flag: str, parameter: inspect.Parameter) -> dict[str, Any]:
 
 
 def _sort(words: list[str], flags: dict[str, dict[str, Any]]) -> tuple[list[str], list[str]]:
-    """The command's own flags with their values, and the other words."""
+    """Sort the words into the command's own flags with their values, and the others."""
     own: list[str] = []
     others: list[str] = []
     rest = list(words)
@@ -123,6 +123,7 @@ def _sort(words: list[str], flags: dict[str, dict[str, Any]]) -> tuple[list[str]
 
 
 def _positional(name: str, words: list[str], flags: dict[str, Any]) -> list[str]:
+    """Give the words that are left, unless one is a flag that the command does not have."""
     for word in words[: words.index("--")] if "--" in words else words:
         if word.startswith("--"):
             flag = word.partition("=")[0]

@@ -1,3 +1,5 @@
+"""`lightning init`."""
+
 import shutil
 from pathlib import Path
 
@@ -5,7 +7,7 @@ from lilm_lightning.atomic import explain_write_errors
 
 
 def shipped_experiments() -> Path:
-    """Inside the package once it is built, and beside it in a checkout."""
+    """Find the shipped experiments: inside a built package, or beside it in a checkout."""
     package = Path(__file__).parents[1]
     built = package / "experiments"
     return built if built.is_dir() else package.parent / "experiments"

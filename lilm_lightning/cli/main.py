@@ -1,4 +1,7 @@
-"""Finds the command. Only then is anything heavy imported."""
+"""The `lightning` command: it finds the subcommand, and reports errors without their secrets.
+
+Nothing heavy is imported before the subcommand is known.
+"""
 
 import atexit
 import gc
@@ -74,6 +77,7 @@ def _run(name: str = "--help", *words: str) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
     try:
         return _run(*(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:

@@ -19,7 +19,8 @@ def explain(message: str, known_keys: Iterable[str]) -> UserError:
     key, detail = where[1], message.partition(":")[2]
     # Under an optimizer, it goes on to name the argument.
     if argument := re.search(r'callable class: Parser key "([^"]+)":', detail):
-        key, detail = f"{key}.{argument[1]}", detail[argument.end() :]
+        key = f"{key}.{argument[1]}"
+        detail = detail[argument.end() :].partition("- Expected a <class 'NoneType'>")[0]
     return UserError(f"{key} has a value that does not fit.\n{reasons(detail)}")
 
 
