@@ -16,13 +16,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lilm_lightning import lightning_private
 from lilm_lightning.callbacks.hang_timeout import HangTimeout
+from lilm_lightning.callbacks.recorder import Recorder
 from lilm_lightning.callbacks.spikes import pin_checkpoints_before_spikes
 from lilm_lightning.callbacks.step_counting import callbacks_of, is_due
 from lilm_lightning.callbacks.stop_vote import StopVote
 from lilm_lightning.checkpoints.background_writer import BackgroundWriter, HostCopy
 from lilm_lightning.checkpoints.checkpoint_file import owes_validation
 from lilm_lightning.errors import Diverged, Stopped
-from lilm_lightning.training.callbacks.recorder import Recorder
 
 if TYPE_CHECKING:
     from lilm_lightning.training.module import LilmModule

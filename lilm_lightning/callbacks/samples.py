@@ -9,13 +9,13 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lilm_lightning.atomic import write_text
+from lilm_lightning.callbacks.recorder import Recorder
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import Sampling, next_tokens
-from lilm_lightning.training.callbacks.recorder import Recorder
 
 if TYPE_CHECKING:
     from lilm_lightning.training.module import LilmModule

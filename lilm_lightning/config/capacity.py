@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.tokens.bpe import requested_size
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.training.strategies import FSDP2Strategy
 
 _BYTES_OF_A_PROCESS = 2e8

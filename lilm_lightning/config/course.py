@@ -5,13 +5,13 @@ from typing import Any
 
 from xxhash import xxh3_128
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.identity import CONDITIONS, Identity, decides_result, is_under
 from lilm_lightning.data import LilmDataModule, Tokenizer
 from lilm_lightning.data.batches.timeline import Stage, warmup_of
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.optim import Schedule
 from lilm_lightning.redaction import redact
-from lilm_lightning.runs.flat_settings import flatten
 
 # These count stage by stage, or through the rates, or not before the end.
 _NOT_THROUGHOUT = (

@@ -11,9 +11,9 @@ import yaml
 from jsonargparse import ArgumentParser
 
 from lilm_lightning.config import trainer_settings
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.merging import CLASS_KEYS, merge
-from lilm_lightning.runs.flat_settings import flatten
 
 # Lightning's keys that an experiment commonly sets, with what they mean here.
 _TRAINER_KEYS = {

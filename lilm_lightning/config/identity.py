@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.redaction import redact
-from lilm_lightning.runs.flat_settings import flatten
 
 SEED = ("seed_everything",)
 #: A run may go on under others, but results under different ones are not pooled.

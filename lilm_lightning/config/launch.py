@@ -5,6 +5,7 @@ import sys
 
 from lightning.pytorch import Trainer
 
+from lilm_lightning.callbacks.recorder import Recorder, RecordLogger
 from lilm_lightning.checkpoints import retention
 from lilm_lightning.checkpoints.averaging import average_up_to
 from lilm_lightning.checkpoints.weights import ReplacingWeights
@@ -12,7 +13,6 @@ from lilm_lightning.config import capacity, run_choice, stage_edits
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.errors import UserError
 from lilm_lightning.training import summary
-from lilm_lightning.training.callbacks.recorder import Recorder, RecordLogger
 from lilm_lightning.training.session import Session
 
 

@@ -4,9 +4,9 @@ import os
 import re
 from typing import Any
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.yaml_file import local_path
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.flat_settings import flatten
 
 LIMITS = {
     "model.config.n_layer": 2**10,

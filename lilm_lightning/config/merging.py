@@ -9,9 +9,9 @@ import torch
 
 from lilm_lightning import optim
 from lilm_lightning.config import sizing
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.flat_settings import flatten
 
 # Each key that is chosen by class, and the classes that need no module path. Ours hide torch's.
 _SHORT_NAMES = {

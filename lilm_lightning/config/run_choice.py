@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lilm_lightning.callbacks.recorder import RunPlan
 from lilm_lightning.checkpoints import retention
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.config import inheritance
@@ -20,7 +21,6 @@ from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.training.callbacks.recorder import RunPlan
 
 # A rate that changes by less than this does not jump.
 _SAME_RATE = 0.01

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
+from lilm_lightning.callbacks.recorder import RunPlan
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.config.course import Course
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.identity import Identity, is_under
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.stages import STAGE_KEYS
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
-from lilm_lightning.runs.flat_settings import flatten
-from lilm_lightning.training.callbacks.recorder import RunPlan
 
 # The steps that were taken under other settings than those of the run's stages.
 _TAKEN_OTHERWISE = "stages.taken_otherwise"

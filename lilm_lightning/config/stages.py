@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.identity import is_under
 from lilm_lightning.config.merging import given_keys, merge
 from lilm_lightning.config.stage_sources import mixed, without_stages
@@ -15,7 +16,6 @@ from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.model.network import RECONFIGURABLE
-from lilm_lightning.runs.flat_settings import flatten
 
 Settings = dict[str, Any]
 

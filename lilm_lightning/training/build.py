@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer, seed_everything
 
+from lilm_lightning.callbacks.recorder import RunPlan
 from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.config import sizing
 from lilm_lightning.config.flat_settings import flatten
@@ -30,7 +31,6 @@ from lilm_lightning.optim import parameter_groups
 from lilm_lightning.runs.code_hashes import code_hashes
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, Training
-from lilm_lightning.training.callbacks.recorder import RunPlan
 from lilm_lightning.training.module import LilmModule
 from lilm_lightning.training.request import Request
 from lilm_lightning.training.strategies import FSDP2Strategy

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lilm_lightning.callbacks.recorder import Recorder, RecordLogger, RunPlan
 from lilm_lightning.checkpoints import migrate, retention
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.timeline import warmup_of
@@ -29,7 +30,6 @@ from lilm_lightning.training.build import (
     require_memory,
     settle_length,
 )
-from lilm_lightning.training.callbacks.recorder import Recorder, RecordLogger, RunPlan
 from lilm_lightning.training.module import LilmModule
 from lilm_lightning.training.request import Request, read_request, retention_record
 from lilm_lightning.training.session import Session

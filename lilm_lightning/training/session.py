@@ -24,6 +24,7 @@ from lightning.pytorch import Callback, Trainer
 from lilm_lightning import hardware, lightning_private
 from lilm_lightning.callbacks.checkpointing import Checkpointing
 from lilm_lightning.callbacks.hang_timeout import HangTimeout
+from lilm_lightning.callbacks.recorder import Recorder
 from lilm_lightning.callbacks.samples import Samples
 from lilm_lightning.callbacks.step_counting import callbacks_of
 from lilm_lightning.callbacks.stop_vote import StopVote
@@ -32,7 +33,6 @@ from lilm_lightning.errors import Diverged, Stopped, UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.run_folder import Status
 from lilm_lightning.training import slurm_job, summary
-from lilm_lightning.training.callbacks.recorder import Recorder
 from lilm_lightning.training.module import LilmModule, step_callbacks
 from lilm_lightning.training.signals import StopSignals, outliving_readers
 

@@ -5,6 +5,7 @@ The scores get a run of their own, whose settings name the text.
 
 import sys
 
+from lilm_lightning.callbacks.recorder import Recorder
 from lilm_lightning.checkpoints.averaging import average_up_to
 from lilm_lightning.checkpoints.checkpoint_file import ReplacingWeights
 from lilm_lightning.errors import UserError
@@ -17,7 +18,6 @@ from lilm_lightning.training.build import (
     plan_new_run,
     require_memory,
 )
-from lilm_lightning.training.callbacks.recorder import Recorder
 from lilm_lightning.training.request import read_request
 from lilm_lightning.training.session import Session
 from lilm_lightning.training.start import new_run_facts

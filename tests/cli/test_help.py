@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from lilm_lightning.cli.main import COMMANDS, main
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.trainer_settings import REPLACED
-from lilm_lightning.runs.flat_settings import flatten
 
 
 def keys_and_defaults(shown):

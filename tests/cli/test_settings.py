@@ -8,9 +8,9 @@ import pytest
 
 from lilm_lightning import LilmConfig
 from lilm_lightning.cli.main import main
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.identity import Identity
 from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.runs.flat_settings import flatten
 from tests.processes import EXPERIMENTS, SMOKE, fit, lightning
 from tests.records import curve, only_run
 

@@ -15,9 +15,9 @@ import yaml
 from filelock import Timeout
 from mlflow.entities import Param, Run, RunTag
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
-from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.mlflow.checkpoints import CheckpointUpload
 from lilm_lightning.runs.mlflow.client import artifact_store
 from lilm_lightning.runs.mlflow.curves import CurveUpload

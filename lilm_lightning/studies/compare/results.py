@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.identity import SEED, Identity
 from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.labels import numbered

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.identity import SEED, Identity
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.sweep.trial_dir import TrialDir
 from lilm_lightning.studies.sweep.variants import CheckedVariant, speed_settings

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from lilm_lightning.checkpoints import retention
 from lilm_lightning.config.checking import open_experiment
 from lilm_lightning.config.course import Course
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.identity import SEED, Identity, decides_result, is_under
 from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.config.merging import merge
@@ -15,7 +16,6 @@ from lilm_lightning.config.sizing import SIZE, TOKENS
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
-from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.studies.eval_set import EvalSet
 from lilm_lightning.studies.sweep.labels import label
 from lilm_lightning.studies.sweep.study import Settings, Study, Variant, dotted_keys

@@ -12,11 +12,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
 from lilm_lightning.checkpoints.retention import Retention
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.errors import UserError
 from lilm_lightning.hardware import hardware_tags
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.flat_settings import flatten
 from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.runs.provenance import software_tags
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status

@@ -1,1 +1,0 @@
-"""One callback for each concern of a run."""
