@@ -5,8 +5,8 @@ import yaml
 
 from lilm_lightning.cli.main import COMMANDS, main
 from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.config.trainer_settings import REPLACED
+from lilm_lightning.config.parser import parse
+from lilm_lightning.training.trainer_checks import REPLACED
 
 
 def keys_and_defaults(shown):
@@ -18,7 +18,7 @@ def test_fit_shows_every_key_with_the_default_that_a_parse_gives(command):
     ours, lightnings = command("fit", "--help").out, command("fit", "--trainer.help").out
     assert len(ours.splitlines()) < 100
     shown = keys_and_defaults(ours) | keys_and_defaults(lightnings)
-    parsed = flatten(Experiment("fit", []).settings())
+    parsed = flatten(parse([]).as_dict())
     del parsed["name"]  # It follows the file.
     for key, value in parsed.items():
         section, _, name = key.rpartition(".")
@@ -27,7 +27,7 @@ def test_fit_shows_every_key_with_the_default_that_a_parse_gives(command):
         elif section in ("model.optimizer", "model.schedule"):
             text = re.search(rf" \.{name}=(\S+?),?\s", ours)[1]
             assert (float(text) if isinstance(value, float) else yaml.safe_load(text)) == value
-        elif key in ("model.optimizer", "model.schedule"):
+        elif key in ("model.optimizer", "model.schedule", "model.objective"):
             assert value.endswith(f".{shown[key]}")
         else:
             assert yaml.safe_load(shown[key]) == (None if value == [] else value), key

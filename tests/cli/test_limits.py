@@ -3,10 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from lilm_lightning.config import capacity
-from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.plan import cost
 from lilm_lightning.plan.devices import Assumptions
+from lilm_lightning.training import build, fit
+from lilm_lightning.training.request import read_request
+from lilm_lightning.training.trainer import build_trainer
 from tests.processes import EXPERIMENTS, QUICK
 
 WIDE = ["--model.config.n_embd=16384", "--model.config.intermediate_size=65536"]
@@ -60,7 +61,7 @@ def test_a_size_past_its_limit_is_refused_before_any_work(command, name, flag):
 def test_what_this_machine_cannot_hold_is_refused_before_any_work(
     command, monkeypatch, flags, advice
 ):
-    monkeypatch.setattr(capacity, "_host_bytes", lambda: 16e9)
+    monkeypatch.setattr(build, "_host_bytes", lambda: 16e9)
     assert advice in command("fit", *QUICK, *flags, code=1).err
     assert not written()
 
@@ -83,11 +84,11 @@ def test_plan_still_plans_what_only_a_cluster_can_hold(command):
 )
 def test_a_run_that_fits_by_the_plan_is_never_refused(monkeypatch, flag):
     settings = ["--config", str(EXPERIMENTS / "lilm1-200m.yaml"), "--trainer.accelerator=cpu", flag]
-    experiment = Experiment("plan", settings)
-    memory = cost.estimate(experiment, Assumptions()).memory_bytes
-    monkeypatch.setattr(capacity, "_host_bytes", lambda: memory["total"] - memory["runtime"])
-    trainer = experiment.build_trainer([], [])
-    capacity.require_room(experiment.settings(), experiment.datamodule, trainer, trains=True)
+    request = read_request("plan", settings)
+    memory = cost.estimate(request, Assumptions()).memory_bytes
+    monkeypatch.setattr(build, "_host_bytes", lambda: memory["total"] - memory["runtime"])
+    request = read_request("fit", settings)
+    build.require_memory(request, build.build_data(request), build_trainer(request.settings))
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/runs", "memory://x", "simplecache::gs://b/runs"])
@@ -104,5 +105,5 @@ def test_a_url_is_no_folder(command, monkeypatch, url):
 def test_running_out_of_memory_gets_a_short_message(command, monkeypatch):
     import torch
 
-    monkeypatch.setattr(Experiment, "build_module", lambda _: torch.empty(2**50))
+    monkeypatch.setattr(fit, "build_module", lambda *_: torch.empty(2**50))
     assert "micro_batch_size" in command("fit", *QUICK, code=1).err

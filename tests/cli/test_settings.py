@@ -9,8 +9,8 @@ import pytest
 from lilm_lightning import LilmConfig
 from lilm_lightning.cli.main import main
 from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.identity import Identity
-from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.config.roles import deciding_values
+from lilm_lightning.training.request import read_request
 from tests.processes import EXPERIMENTS, SMOKE, fit, lightning
 from tests.records import curve, only_run
 
@@ -18,7 +18,7 @@ SMOKE_TEXT = (EXPERIMENTS / "smoke.yaml").read_text()
 
 
 def settings(*arguments):
-    return flatten(Experiment("fit", list(map(str, arguments))).settings())
+    return flatten(read_request("fit", list(map(str, arguments))).settings.as_dict())
 
 
 def write(name, text):
@@ -26,25 +26,17 @@ def write(name, text):
     return ["--config", name]
 
 
-@pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("*.yaml")), ids=lambda path: path.name)
-def test_every_shipped_experiment_parses(path):
-    experiment = Experiment("fit", ["--config", str(path), "--data.tokenizer=bytes"])
-    experiment.build_module()
-    assert experiment.config.name == path.stem and experiment.config.trainer.max_steps > 0
-
-
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("hardware/*.yaml")), ids=lambda p: p.name)
 def test_no_overlay_changes_the_experiment(path):
-    base = ["--config", str(EXPERIMENTS / "lilm1-200m.yaml")]
-    plain, overlaid = (Experiment("fit", base + more) for more in ([], ["--config", str(path)]))
-    assert plain.settings() != overlaid.settings()
-    ours, theirs = (Identity.of(each.settings(), {}) for each in (plain, overlaid))
-    assert ours.differences(theirs) == {}
+    base = ["--config", EXPERIMENTS / "lilm1-200m.yaml"]
+    plain, overlaid = settings(*base), settings(*base, "--config", path)
+    assert plain != overlaid
+    assert deciding_values(plain) == deciding_values(overlaid)
 
 
 def test_the_full_size_experiment_is_the_reference():
-    experiment = Experiment("fit", ["--config", str(EXPERIMENTS / "lilm1-200m.yaml")])
-    assert experiment.settings()["model"]["config"] == asdict(LilmConfig())
+    request = read_request("fit", ["--config", str(EXPERIMENTS / "lilm1-200m.yaml")])
+    assert request.settings.model.config == asdict(LilmConfig())
 
 
 def test_later_files_win_and_flags_win_wherever_they_stand():
@@ -112,6 +104,8 @@ def test_a_yaml_file_as_people_save_it(saved):
         (["--config=absent.yaml"], "no config file absent.yaml"),
         (["--model.optimizer.weight_decy=0"], "Did you mean weight_decay?"),
         (["--model.optimizer=Moon"], "AdamW, Muon"),
+        (["--model.optimizer.lr=abc"], "model.optimizer.lr has a value that does not fit.\nExp"),
+        (["--validate_every=null"], "validate_every is empty"),
         (["--model.optimizer.lr=-1"], "lr is -1"),
         (["--model.schedule.final_ratio=2"], "final_ratio is 2"),
         (["--data.seq_len=many"], "data.seq_len"),

@@ -8,10 +8,11 @@ import yaml
 
 from lilm_lightning import LilmConfig
 from lilm_lightning.config import sizing
-from lilm_lightning.config.checking import open_experiment
-from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.config.merging import merge
+from lilm_lightning.config.layers import merge
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs.identity import differences
+from lilm_lightning.training.build import build_data, build_module, describe_experiment
+from lilm_lightning.training.request import read_request
 from tests.processes import EXPERIMENTS, QUICK
 from tests.records import curve, info, only_run
 
@@ -33,10 +34,20 @@ def files(*layers):
     return [f"--config=f{number}.yaml" for number in range(len(layers))]
 
 
+def opened(arguments):
+    request = read_request("fit", arguments)
+    data = build_data(request)
+    return request, data, build_module(request, data)
+
+
 def built(*layers, flags=""):
-    experiment = Experiment("fit", [*files(*layers), *flags.split()])
-    experiment.build_module()
-    return experiment
+    return opened([*files(*layers), *flags.split()])
+
+
+def described(*layers, flags=""):
+    request, data, module = built(*layers, flags=flags)
+    data.prepare("fit")
+    return describe_experiment(request, data, module)
 
 
 def config(**keys):
@@ -67,10 +78,10 @@ SPELT = config(n_layer=3, n_conv_layers=3, n_embd=32, n_head=4, intermediate_siz
     ],
 )
 def test_what_comes_later_wins_and_the_rest_follows(layers, flags, expected):
-    experiment = built(*layers, flags=flags)
-    assert tuple(getattr(experiment.module.config, key) for key in sizing.SHAPE) == expected
+    *_, module = built(*layers, flags=flags)
+    assert tuple(getattr(module.config, key) for key in sizing.SHAPE) == expected
     if not flags:  # As a study hands its layers to a job.
-        assert open_experiment(merge(layers)).build_module().config == experiment.module.config
+        assert opened(merge(layers))[-1].config == module.config
 
 
 @pytest.mark.parametrize(
@@ -97,25 +108,25 @@ def test_a_contradiction_or_an_impossible_value_is_refused(layer, flags, message
 
 def test_the_later_length_wins_and_stages_keep_their_shares():
     def steps(*layers, flags=""):
-        return built(*layers, flags=flags).settings()["trainer"]["max_steps"]
+        return described(*layers, flags=flags).settings["trainer"]["max_steps"]
 
     assert steps(TINY) == round(0.1 * TINY_PARAMETERS / 64) == 8
     assert steps(TINY, flags="--trainer.max_steps 5") == steps(TINY, {"trainer.max_steps": 5}) == 5
     assert steps(TINY, {"trainer.max_epochs": 1}, flags="--tokens_per_parameter 1") == 81
     stages = {"main": {"steps": 6}, "long": {"steps": 1, "data.seq_len": 32}}
-    staged = built(TINY, {"stages": stages}, flags="--tokens_per_parameter 1")
-    assert [stage["steps"] for stage in staged.settings()["stages"].values()] == [60, 10]
-    assert staged.datamodule.timeline.ends == [60, 70] and staged.course().steps == 70
+    staged = described(TINY, {"stages": stages}, flags="--tokens_per_parameter 1")
+    assert [stage["steps"] for stage in staged.settings["stages"].values()] == [60, 10]
+    assert staged.training.timeline.ends == [60, 70] and staged.training.steps == 70
 
 
 @pytest.mark.parametrize("more", [{}, {"stages": {"a": {"steps": 3}, "b": {"steps": 1}}}])
 def test_printed_settings_and_the_record_give_the_same_experiment(capsys, more):
-    sized = built(TINY | more)
+    sized = described(TINY | more)
     with pytest.raises(SystemExit):
         built(TINY | more, flags="--print_config")
     printed = yaml.safe_load(capsys.readouterr().out)
-    for other in (built(printed), built(sized.settings())):
-        assert not sized.identity().differences(other.identity())
+    for other in (described(printed), described(sized.settings)):
+        assert not differences(sized, other)
 
 
 def test_plan_shows_what_follows(command):
