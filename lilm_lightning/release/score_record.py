@@ -7,10 +7,11 @@ from itertools import count
 
 from lilm_lightning.atomic import explain_write_errors
 from lilm_lightning.checkpoints.checkpoint import RUNS
-from lilm_lightning.config.identity import Identity
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.evaluation import Score, Scores
 from lilm_lightning.release.trained import TrainedModel
+from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.identity import Experiment, identity
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 
 
@@ -19,18 +20,18 @@ def run_of_imported(trained: TrainedModel) -> RunFolder:
     checkpoint = trained.checkpoint
     name = f"{checkpoint.settings['name']}-evaluate"
     settings = checkpoint.settings | {"seed_everything": 0, "trainer": {"logger": None}}
-    tags = checkpoint.tags | {
-        "command": "evaluate",
-        "experiment.id": "",
-        "init_from.fingerprint": checkpoint.fingerprint(),
-        "model.parameters": str(sum(weight.numel() for weight in trained.model.parameters())),
-        "data.tokenizer.fingerprint": trained.tokenizer.fingerprint,
-    }
-    tags["experiment.id"] = Identity.of(settings, tags).id
+    facts = RunFacts(
+        command="evaluate",
+        parameters=sum(weight.numel() for weight in trained.model.parameters()),
+        tokenizer_fingerprint=trained.tokenizer.fingerprint,
+        init_from_fingerprint=checkpoint.fingerprint(),
+        imported_model_type=checkpoint.facts.imported_model_type,
+    )
+    facts.experiment_id = identity(Experiment(settings, facts))
     for run in RunFolder.named(RUNS, name):
-        if run.info().tags.get("experiment.id") == tags["experiment.id"]:
+        if run.facts().experiment_id == facts.experiment_id:
             return run
-    run = RunFolder.create(RUNS, RunInfo(name, status="FINISHED", tags=tags), settings)
+    run = RunFolder.create(RUNS, RunInfo(name, status="FINISHED", tags=facts.to_tags()), settings)
     run.release()
     return run
 
