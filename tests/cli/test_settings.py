@@ -31,7 +31,8 @@ def test_no_overlay_changes_the_experiment(path):
     base = ["--config", EXPERIMENTS / "lilm1-200m.yaml"]
     plain, overlaid = settings(*base), settings(*base, "--config", path)
     assert plain != overlaid
-    assert deciding_values(plain) == deciding_values(overlaid)
+    # The experiment leaves the precision to the machine.
+    assert deciding_values(plain) == deciding_values(overlaid | {"trainer.precision": None})
 
 
 def test_the_full_size_experiment_is_the_reference():
