@@ -28,11 +28,11 @@ _TRAINER_KEYS = {
     "devices": "How many on each machine, or a list of their numbers.",
     "num_nodes": "How many machines.",
     "strategy": f"One of {', '.join(STRATEGIES)}.",
-    "precision": "By default bf16-mixed where the device has bfloat16, or else 32-true.",
+    "precision": "By default bf16-mixed if it can be, or else 32-true.",
     "gradient_clip_val": "The gradient norm's limit, or 0 for none.",
     "log_every_n_steps": "Optimizer steps between logged points.",
     "default_root_dir": "Where run folders go.",
-    "logger": "false keeps the run out of MLflow. A class path adds a logger.",
+    "logger": "false turns MLflow off. A class path adds a logger.",
     "callbacks": "Class paths, of Lightning's callbacks or your own.",
 }
 _TEXTS = {
@@ -41,13 +41,14 @@ _TEXTS = {
     "trainer.enable_checkpointing": "false saves no checkpoints.",
     "trainer.enable_progress_bar": "false shows no progress.",
     "trainer.gradient_clip_algorithm": "`value` clips each element, and not the norm.",
+    "model.config.feed_forward": "Each layer's network, or a class path.",
     "model.config.vocab_size": "Embedding rows. By default, the tokenizer's.",
 }
 _OTHER_FLAGS = {
     "-c, --config FILE": "A YAML file of settings. It may be repeated.",
     "--print_config": "Print every setting as it would be used.",
-    "--mixer CLASS": "Let someone else's checkpoint import this class, of whatever kind.",
-    "--model.optimizer.help CLASS": "A class's arguments; also for schedules and objectives.",
+    "--mixer CLASS": "Let a foreign checkpoint import this class (any kind).",
+    "--model.optimizer.help CLASS": "A class's arguments, as for any such key.",
     "--trainer.help": "The other trainer keys, which are Lightning's own.",
 }
 

@@ -34,9 +34,9 @@ class ModelSettings:
     Args:
         optimizer: AdamW, Muon, ScaledMuon, or the class path of any torch optimizer.
         schedule: Cosine, WarmupStableDecay, or the class path of a Schedule.
-        objective: What a step minimises: NextToken, or the class path of an Objective.
-        init_from: Weights to start from: a checkpoint, a run folder, an export, a state_dict, or
-            a Hugging Face model's name or folder.
+        objective: What a step minimises. It takes a class path.
+        init_from: First weights: a checkpoint, a run, an export, a state_dict, or a Hugging Face
+            model's name or folder.
         compile: Compile each layer and the loss with torch.compile.
     """
 
@@ -65,7 +65,7 @@ class Settings:
         keep_checkpoints: The newest so many are kept, and the best.
         keep_every: Keep a checkpoint at each multiple of this.
         upload_checkpoints: Send checkpoints to the MLflow run's artifacts.
-        hang_timeout: Seconds that a rank waits for the others in a training step.
+        hang_timeout: Seconds that a rank waits for the others in a step.
         sample_prompts: Prompts to continue at each validation.
         sample_tokens: The most tokens to add to each prompt.
         average: Score the mean of the last so many checkpoints.
