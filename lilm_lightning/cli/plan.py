@@ -47,14 +47,14 @@ def command(
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot is {plot}.\nGive a .png, .svg or .pdf file.")
 
-    from lilm_lightning.config.lightning_cli import Experiment
     from lilm_lightning.plan.charts import image
     from lilm_lightning.plan.cost import estimate
     from lilm_lightning.plan.cost_sheet import cost_sheet
     from lilm_lightning.plan.devices import Assumptions
+    from lilm_lightning.training.request import read_request
 
     assumed = Assumptions(gpu, tflops, mfu, memory_gb, network_gbps, link_gbps)
-    cost = estimate(Experiment("plan", list(settings)), assumed, prepare=prepare)
+    cost = estimate(read_request("plan", list(settings)), assumed, prepare=prepare)
     if format == "json":
         print(json.dumps({k: v for k, v in asdict(cost).items() if k != "rates"}, indent=2))
     else:

@@ -1,19 +1,14 @@
 import shlex
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from lilm_lightning.cli import compare
-from lilm_lightning.config import sizing
-from lilm_lightning.config.command_line import flag_value
 from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.run_folder import Status
-from lilm_lightning.studies.sweep.study_file import read_study, without_secrets
 
 
 def command(
@@ -35,15 +30,20 @@ def command(
     """
     if jobs is not None and jobs < 1:
         raise UserError(f"--jobs is {jobs}. Give at least 1.")
-    path, *overlays = config
-    study = read_study(path)
-    study.layers += [*map(read_yaml, overlays), *_flag_layers(settings)]
-    description = without_secrets(read_yaml(path))
 
+    from lilm_lightning.config.arguments import CommandLine
     from lilm_lightning.studies.sweep.local import LocalRunner
     from lilm_lightning.studies.sweep.pool import Interrupted, Runner, log_progress
+    from lilm_lightning.studies.sweep.study_file import read_study, without_secrets
     from lilm_lightning.studies.sweep.sweeper import Sweep
     from lilm_lightning.training.signals import outliving_readers
+
+    path, *overlays = config
+    study, description = read_study(path), without_secrets(read_yaml(path))
+    line = CommandLine(settings)
+    for key in line.flags.keys() & {"name", "seed_everything"}:
+        raise UserError(f"--{key} does not apply to a sweep.\nEdit the study's name or seeds.")
+    study.layers += [*map(read_yaml, overlays), *line.layers]
 
     runner: Runner
     if slurm is None:
@@ -77,22 +77,3 @@ def command(
             "Some runs failed; see the notes.\nThe same command tries crashed ones again."
         )
     return 0
-
-
-def _flag_layers(flags: Iterable[str]) -> list[dict[str, Any]]:
-    # In one layer, as for `fit`, so that their order decides nothing.
-    together = (sizing.SIZE, sizing.TOKENS, *(f"trainer.{key}" for key in sizing.LENGTHS))
-    together += tuple(f"model.config.{key}" for key in sizing.SHAPE)
-    layers, words, sizes = [], iter(flags), {}
-    for word in words:
-        key, has_value, text = word.partition("=")
-        if not key.startswith("--") or not (has_value or (text := next(words, ""))):
-            raise UserError(f"Cannot make sense of {word}.\nGive a setting as --KEY VALUE.")
-        if key in ("--name", "--seed_everything"):
-            raise UserError(f"{key} does not apply to a sweep.\nEdit the study's name or seeds.")
-        key = key.removeprefix("--")
-        if key in together:
-            sizes[key] = flag_value(key, text)
-        else:
-            layers.append({key: flag_value(key, text)})
-    return [sizes, *layers]

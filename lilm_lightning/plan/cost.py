@@ -4,16 +4,14 @@ import json
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.config import sizing
-from lilm_lightning.config.checking import check_trainer_for_elsewhere
-from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.config.settings import Settings
+from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.conversation_rows import Packing
 from lilm_lightning.data.batches.timeline import Stage
-from lilm_lightning.data.tokens.bpe import requested_size
-from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, requested_size
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.plan import epochs
@@ -21,6 +19,8 @@ from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, s
 from lilm_lightning.plan.memory import Memory
 from lilm_lightning.plan.traffic import Communication, communication, step_traffic
 from lilm_lightning.release.stock.outlook import export_outlook
+from lilm_lightning.training.build import build_data, build_module, check_trainer_anywhere, peak_lr
+from lilm_lightning.training.request import Request
 
 #: The share of a device's memory that leaves room for the error of the estimate.
 COMFORTABLE = 0.8
@@ -94,23 +94,24 @@ class Cost:
     exports: dict[str, str]
 
 
-def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = False) -> Cost:
-    config, data = experiment.config, experiment.datamodule
-    check_trainer_for_elsewhere(experiment)
-    layout = layout_of(config.trainer, assumed)
+def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -> Cost:
+    """Cost a request. With `prepare`, its data is tokenized however large or far away it is."""
+    settings, trainer, data = request.settings, request.settings.trainer, build_data(request)
+    check_trainer_anywhere(settings)
+    layout = layout_of(trainer, assumed)
     speed = speed_of(layout, assumed)
     data.accumulation(layout.world_size)
     opens_data = prepare or epochs.is_quick_to_prepare(data)
-    if (config.trainer.max_epochs or 0) > 0 and not opens_data:
+    if (trainer["max_epochs"] or 0) > 0 and not opens_data:
         raise UserError("trainer.max_epochs needs the size of the data.\nAdd --prepare.")
     knows_tokenizer = True
-    if not opens_data and not experiment.checkpoint:
-        knows_tokenizer = _spare_the_tokenizer(experiment)
-    module = experiment.build_module()
+    if not opens_data and not request.checkpoint:
+        knows_tokenizer = _spare_the_tokenizer(settings, data)
+    module = build_module(request, data)
     if opens_data:
         data.prepare("fit")
-    steps = planned_steps(config.trainer.max_steps, config.trainer.max_epochs, data)
-    saves = config.trainer.enable_checkpointing is not False
+    steps = planned_steps(trainer["max_steps"], trainer["max_epochs"], data)
+    saves = trainer["enable_checkpointing"] is not False
     isolates = data.isolate_documents
     isolating = [
         stage.name
@@ -119,21 +120,23 @@ def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = Fa
     ]
     memory = Memory(module, layout, saves=saves, isolating=isolating)
     stages = [
-        _stage_cost(experiment, stage, stage.end or steps, memory, layout, speed, opens_data)
+        _stage_cost(
+            data, module.model, stage, stage.end or steps, memory, layout, speed, opens_data
+        )
         for stage in data.timeline.stages
     ]
     first, parameters = stages[0], parameters_by_part(module.model)
     tokens, flops = sum(s.tokens for s in stages), sum(s.flops for s in stages)
     records = data.tokenizer.state(), data.history_at(steps).state() if opens_data else None
     milestones = data.timeline.milestones(module.schedule, steps)
-    kept, for_good = _checkpoints_kept(config, steps, milestones) if saves else (0, 0)
+    kept, for_good = _checkpoints_kept(settings, steps, milestones) if saves else (0, 0)
     drawn = {*range(1, steps, -(-steps // _RATE_POINTS)), steps, *milestones}
     drawn |= {stage.first_step for stage in stages}
-    peak = experiment.peak_rate() or 1.0
+    peak = peak_lr(module) or 1.0
     return Cost(
-        name=config.name,
+        name=settings.name,
         layout=layout,
-        size=int(experiment.sizing.get(sizing.SIZE, 0)) or None,
+        size=settings.size,
         shape={key: getattr(module.config, key) for key in sizing.SHAPE},
         layers=dict(Counter(module.config.layer_kinds)),
         head_width=module.config.head_dim,
@@ -165,7 +168,8 @@ def estimate(experiment: Experiment, assumed: Assumptions, *, prepare: bool = Fa
 
 
 def _stage_cost(
-    experiment: Experiment,
+    data: LilmDataModule,
+    model: LilmModel,
     stage: Stage,
     end: int,
     memory: Memory,
@@ -173,7 +177,6 @@ def _stage_cost(
     speed: Speed,
     opens_data: bool,
 ) -> StageCost:
-    data, model = experiment.datamodule, experiment.module.model
     rows, steps = stage.micro_batches(layout.world_size), end - stage.start
     tokens = steps * stage.tokens_per_step
     flops = tokens * model.flops_per_token(stage.seq_len)
@@ -226,16 +229,16 @@ def _summed_epochs(stages: list[StageCost]) -> dict[str, float | None]:
     return total
 
 
-def _checkpoints_kept(config: Any, steps: int, milestones: list[int]) -> tuple[int, int]:
+def _checkpoints_kept(settings: Settings, steps: int, milestones: list[int]) -> tuple[int, int]:
     """The most checkpoints on the disk between saves, and how many of them stay for good."""
-    every, keep_every = config.checkpoint_every, config.keep_every or steps + 1
+    every, keep_every = settings.checkpoint_every, settings.keep_every or steps + 1
     for_good = steps // keep_every + sum(step % keep_every > 0 for step in milestones)
     others = steps // every - steps // math.lcm(every, keep_every)
     others -= sum(step % every == 0 and step % keep_every > 0 for step in milestones)
     ends_for_good = steps in milestones or steps % keep_every == 0
     others += not ends_for_good and steps % every > 0
     # The newest, and the best.
-    return for_good + min(others, config.keep_checkpoints + 1 - ends_for_good), for_good
+    return for_good + min(others, settings.keep_checkpoints + 1 - ends_for_good), for_good
 
 
 def parameters_by_part(model: LilmModel) -> dict[str, int]:
@@ -249,14 +252,14 @@ def parameters_by_part(model: LilmModel) -> dict[str, int]:
     return dict(parts.most_common()) | {"total": parts.total()}
 
 
-def _spare_the_tokenizer(experiment: Experiment) -> bool:
+def _spare_the_tokenizer(settings: Settings, data: LilmDataModule) -> bool:
     """Use bytes in place of a tokenizer of known size, so that it is neither fetched nor trained.
 
     Returns whether the tokenizer in use exports as the real one does.
     """
-    model, name = experiment.config.model, experiment.config.data.tokenizer
-    model.config.vocab_size = model.config.vocab_size or requested_size(name)
-    if model.config.vocab_size and not model.init_from:
-        experiment.datamodule.use_tokenizer(ByteTokenizer())
+    config, name = settings.model.config, settings.data["tokenizer"]
+    config["vocab_size"] = config["vocab_size"] or requested_size(name)
+    if config["vocab_size"] and not settings.model.init_from:
+        data.use_tokenizer(ByteTokenizer())
         return name == "bytes" or requested_size(name) is not None
     return True

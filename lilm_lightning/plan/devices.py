@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lilm_lightning import hardware
-from lilm_lightning.config.checking import stated_devices
-from lilm_lightning.config.trainer_settings import device_type
 from lilm_lightning.errors import UserError
+from lilm_lightning.training.trainer import device_type
 
 _USUAL_GPU = "H100"
 _PCIE_4, _PCIE_3 = 256, 128
@@ -84,33 +83,48 @@ class Speed:
     link_gbps: float
 
 
-def layout_of(trainer: Any, assumed: Assumptions) -> Layout:
+def stated_devices(devices: Any) -> int | None:
+    """The count that `trainer.devices` gives, or None if it takes whatever is there."""
+    if isinstance(devices, list):
+        return len(devices)
+    if "," in str(devices):
+        return len([index for index in devices.split(",") if index.strip()])
+    return int(devices) if str(devices).isdigit() else None
+
+
+def layout_of(trainer: dict[str, Any], assumed: Assumptions) -> Layout:
     """The layout that `trainer`, a section of the settings, comes to on the assumed machines."""
     wants_gpu = assumed.gpu is not None
-    if wants_gpu and trainer.accelerator == "cpu":
+    if wants_gpu and trainer["accelerator"] == "cpu":
         raise UserError("--gpu contradicts trainer.accelerator: cpu.\nDrop one.")
-    kind = "cuda" if wants_gpu or trainer.accelerator == "gpu" else device_type(trainer.accelerator)
+    kind = (
+        "cuda"
+        if wants_gpu or trainer["accelerator"] == "gpu"
+        else device_type(trainer["accelerator"])
+    )
     is_here = kind != "cuda" or (torch.cuda.is_available() and not wants_gpu)
-    devices = stated_devices(trainer.devices)
+    devices = stated_devices(trainer["devices"])
     if devices is None and kind == "cuda" and is_here:
         devices = torch.cuda.device_count()
-    if devices is None and (trainer.num_nodes > 1 or trainer.strategy != "auto"):
+    if devices is None and (trainer["num_nodes"] > 1 or trainer["strategy"] != "auto"):
         raise UserError(
-            f"trainer.devices is {trainer.devices}, which depends on the machine.\n"
+            f"trainer.devices is {trainer['devices']}, which depends on the machine.\n"
             "Give the devices of one node, as in --trainer.devices 8."
         )
-    strategy, reshards = trainer.strategy, None
+    strategy, reshards = trainer["strategy"], None
     if not isinstance(strategy, str):
-        is_hybrid = strategy.get("init_args.hybrid")
-        reshards = strategy.get("init_args.reshard_after_forward")
-        is_sharded = "FSDP" in strategy.class_path
+        arguments = strategy.get("init_args", {})
+        is_hybrid, reshards = arguments.get("hybrid"), arguments.get("reshard_after_forward")
+        is_sharded = "FSDP" in strategy["class_path"]
         strategy = ("fsdp_hybrid" if is_hybrid else "fsdp") if is_sharded else "ddp"
     if strategy == "auto":
-        strategy = "ddp" if (devices or 1) * trainer.num_nodes > 1 else "single"
-    precision = trainer.precision or (hardware.default_precision(kind) if is_here else "bf16-mixed")
+        strategy = "ddp" if (devices or 1) * trainer["num_nodes"] > 1 else "single"
+    precision = trainer["precision"] or (
+        hardware.default_precision(kind) if is_here else "bf16-mixed"
+    )
     aliases = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
     precision = aliases.get(str(precision), str(precision))
-    return Layout(kind, strategy, devices or 1, trainer.num_nodes, precision, reshards)
+    return Layout(kind, strategy, devices or 1, trainer["num_nodes"], precision, reshards)
 
 
 def speed_of(layout: Layout, assumed: Assumptions) -> Speed:

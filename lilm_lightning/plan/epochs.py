@@ -4,7 +4,6 @@ import sys
 
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
-from lilm_lightning.data.batches.tokenizer_choice import is_here
 from lilm_lightning.data.read.listing import list_files
 from lilm_lightning.errors import UserError
 
@@ -14,7 +13,7 @@ _QUICK_BYTES = 100e6
 def is_quick_to_prepare(data: LilmDataModule) -> bool:
     train = {name: s for stage in data.timeline.stages for name, s in stage.train.items()}
     sources = [*train.values(), *data.sources("val").values()]
-    if not sources or not all(map(is_here, sources)):
+    if not sources or not all(source.is_local for source in sources):
         return False
     try:
         files = [file for source in sources for file in list_files(source, "train")]

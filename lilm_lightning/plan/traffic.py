@@ -73,7 +73,9 @@ def step_traffic(
         sizes["reduce_scatter"] = padded(trained) * width
     else:
         sizes["all_reduce"] = sum(weight.numel() for weight in trained) * width
-    for alike in by_shape([w for w in model.parameter_roles()["hidden"] if w.requires_grad]):
+    # Muon exchanges nothing for a stack of experts.
+    matrices = [w for w in model.parameter_roles()["hidden"] if w.requires_grad and w.ndim == 2]
+    for alike in by_shape(matrices):
         share = math.ceil(len(alike) / ranks) * padded(alike[:1]) * muon_bytes
         sizes["all_to_all"] += share * (2 if is_fsdp else 1)
         sizes["all_gather"] += 0 if is_fsdp else padded(alike) * muon_bytes

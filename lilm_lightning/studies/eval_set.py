@@ -1,6 +1,9 @@
 """Whether two runs are scored on the same text."""
 
 from dataclasses import dataclass
+from typing import Self
+
+from lilm_lightning.runs.facts import RunFacts
 
 
 @dataclass
@@ -12,6 +15,20 @@ class EvalSet:
     tokens: list[str]
     texts: list[str]
     limit_batches: float | None
+
+    @classmethod
+    def of(cls, facts: RunFacts, split: str, limit: float | None, source: str = "") -> Self:
+        """The set of a split, or of one source in it. "answers" is "val" with every stage's."""
+        splits = [split]
+        if split == "answers" or (split == "val" and source):
+            splits = ["val", "answers"]  # Later stages hold conversations out too.
+
+        def pick(by_split: dict[str, dict[str, str]]) -> list[str]:
+            found = {name: h for each in splits for name, h in by_split.get(each, {}).items()}
+            return sorted(h for name, h in found.items() if source in ("", name))
+
+        tokenizer = facts.tokenizer_fingerprint
+        return cls(tokenizer, pick(facts.fingerprints), pick(facts.text_fingerprints), limit)
 
     def matches(self, other: "EvalSet") -> bool:
         # Only a float of 1 means all batches.

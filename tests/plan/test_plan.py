@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.plan.cost import COMFORTABLE, estimate
 from lilm_lightning.plan.devices import Assumptions, Layout, speed_of
+from lilm_lightning.training.request import read_request
 from tests.processes import EXPERIMENTS, QUICK, lightning
 from tests.records import checkpoints, curve, info, only_run
 
@@ -130,7 +130,7 @@ def test_each_stage_is_planned_as_it_then_runs(plan):
     for name in ("web", "books"):
         epochs = sum(stage["epochs"].get(name, 0) for stage in stages)
         assert epochs == pytest.approx(float(info(run)["tags"][f"data.epochs.{name}"]), rel=1e-3)
-    rates = estimate(Experiment("plan", list(map(str, settings))), Assumptions()).rates
+    rates = estimate(read_request("plan", list(map(str, settings))), Assumptions()).rates
     assert rates == pytest.approx(curve(run, "train/lr"))
     # The loss falls throughout, so the best checkpoint is the last, which ends a stage.
     assert planned["checkpoints_kept_for_good"] == len(checkpoints(run)) == 7

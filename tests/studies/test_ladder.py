@@ -43,8 +43,12 @@ def test_each_rung_has_its_own_shape_length_and_budget():
     for size in (1, 2):
         plain, tied = found[f"plain at size {size}"], found[f"tied at size {size}"]
         assert (plain.resolved[WIDTH], plain.resolved["model.config.n_layer"]) == (64 * size, 2)
-        assert tied.steps == plain.steps == round(plain.parameters / (12 * 64))
-        assert tied.parameters < plain.parameters
+        assert (
+            tied.training.steps
+            == plain.training.steps
+            == round(plain.experiment.facts.parameters / (12 * 64))
+        )
+        assert tied.experiment.facts.parameters < plain.experiment.facts.parameters
 
 
 @pytest.mark.parametrize(

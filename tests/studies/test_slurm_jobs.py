@@ -4,7 +4,6 @@ import json
 import os
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -36,7 +35,7 @@ def cluster(isolated, monkeypatch):
 
 def trainer(**given):
     defaults = {"accelerator": "auto", "strategy": "auto", "devices": "auto", "num_nodes": 1}
-    return SimpleNamespace(**defaults | given)
+    return defaults | given
 
 
 @pytest.mark.parametrize(
@@ -58,7 +57,7 @@ def trainer(**given):
 def test_the_gpus_that_a_job_asks_for(settings, options, devices, gpus):
     request, given = GpuRequest({"slurm_partition": "gpu"} | options), trainer(**settings)
     assert request.devices(given) == devices
-    assert request.options(given.accelerator, devices).get("gpus_per_node") == gpus
+    assert request.options(given["accelerator"], devices).get("gpus_per_node") == gpus
 
 
 def test_more_devices_than_gpus_are_refused():

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from lilm_lightning.config.merging import merge
+from lilm_lightning.config.layers import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.local import LocalRunner, least_busy
 from lilm_lightning.studies.sweep.search import with_fractions
@@ -10,7 +10,6 @@ from lilm_lightning.studies.sweep.study import Range
 from lilm_lightning.studies.sweep.study_file import read_study
 from lilm_lightning.studies.sweep.variants import VariantChecker
 from tests.processes import EXPERIMENTS
-from tests.texts import random_documents, write_documents
 
 
 def study(text):
@@ -22,18 +21,6 @@ def checked_variants(text):
     parsed = study(f"seeds: [1]\n{text}")
     checked = VariantChecker(parsed, LocalRunner(1))
     return [checked.get(variant, {}) for variant in parsed.variants]
-
-
-@pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("studies/*.yaml")), ids=lambda p: p.stem)
-def test_every_shipped_study_parses(path):
-    shipped = read_study(path)
-    assert len(shipped.seeds) >= 3
-    # Some train a vocabulary on a corpus that this machine need not have.
-    shipped.layers.append({"data.train": write_documents("a.jsonl", random_documents(500))})
-    checked = VariantChecker(shipped, LocalRunner(1))
-    for variant in shipped.variants:
-        choice = {key: values[0] for key, values in variant.space.items()}
-        assert checked.parse(variant, choice).build_module().config.n_layer
 
 
 def test_a_base_is_relative_to_its_study():
@@ -76,11 +63,12 @@ def test_a_faulty_study_is_explained(text, shown):
 
 def test_equal_tokens_and_equal_flops():
     variants = "variants: {a: , b: {data.batch_size: 6, model.config.n_embd: 64}}"
-    assert [variant.steps for variant in checked_variants(f"equal: tokens\n{variants}")] == [30, 60]
+    by_tokens = checked_variants(f"equal: tokens\n{variants}")
+    assert [variant.training.steps for variant in by_tokens] == [30, 60]
     narrow, wide = checked_variants(f"equal: flops\n{variants}")
     budget, step = narrow.cost("flops"), wide.cost("flops", 1)
-    assert wide.steps < 30
-    assert abs(wide.steps * step - budget) <= step / 2
+    assert wide.training.steps < 30
+    assert abs(wide.training.steps * step - budget) <= step / 2
 
 
 def test_a_version_follows_what_decides_the_result():

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from lilm_lightning.config.identity import decides_result
-from lilm_lightning.config.merging import CLASS_KEYS
+from lilm_lightning.config.layers import CLASS_KEYS
+from lilm_lightning.config.roles import decides_result, default, outside_stage
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.compare import fairness, statistics
@@ -20,6 +20,7 @@ from lilm_lightning.studies.sweep.study import Settings
 Verdict = Literal["baseline", "better", "worse", "unclear"]
 
 _BOOKKEEPING = ("name", "seed_everything", "ckpt_path", "trainer.default_root_dir")
+_ARGUMENTS = ("model.optimizer.", "model.schedule.")
 _STAGE_STEPS = re.compile(r"stages\.[^.]+\.steps")
 # Budgets within this share of each other count as equal, as steps are whole.
 _EQUAL_BUDGET = 0.01
@@ -173,31 +174,33 @@ def differing_settings(rows: Sequence[Row]) -> list[tuple[Row, Settings]]:
         if any(run.settings.get(key) != value for run in row.variant.runs)
     }
     settings = [_without_repeats(_in_use(row.variant.runs[0])) for row in rows]
-    differing = []
-    for key in dict.fromkeys(key for own in settings for key in own if key not in hidden):
-        values = [own[key] for own in settings if key in own]
-        # That only one class has an argument follows from the class, which is shown. And an
-        # option that is newer than a run, but off or without effect, is no difference.
-        is_argument = any(f"{owner}." in key for owner in CLASS_KEYS) and not key.endswith(".lr")
-        if len(values) < len(rows) and any(values) and decides_result(key) and not is_argument:
-            values.append(None)
-        if len(set(map(json.dumps, values))) > 1:
-            differing.append(key)
+    keys = dict.fromkeys(key for own in settings for key in own if key not in hidden)
+    differing = [key for key in keys if _differs(key, settings)]
     return [
         (row, {key: own[key] for key in differing if key in own})
         for row, own in zip(rows, settings, strict=True)
     ]
 
 
+def _differs(key: str, settings: Sequence[Settings]) -> bool:
+    values = [own[key] for own in settings if key in own]
+    # That only one optimizer or schedule has an argument follows from its class, which is shown.
+    is_argument = outside_stage(key).startswith(_ARGUMENTS) and not key.endswith(".lr")
+    is_missing = len(values) < len(settings) and decides_result(key) and not is_argument
+    if is_missing and (default(key) or any(values)):
+        values.append(default(key))  # The option may be newer than a run.
+    return len(set(map(json.dumps, values))) > 1
+
+
 def _in_use(run: Run) -> Settings:
-    """A run that only scores records a default optimizer and schedule, which trained nothing."""
+    """A run's settings, without the default optimizer and so on of a run that only scored."""
     if run.facts.command not in ("test", "validate"):
         return run.settings
     return {key: value for key, value in run.settings.items() if not key.startswith(CLASS_KEYS)}
 
 
 def _without_repeats(settings: Settings) -> Settings:
-    """A record repeats the first stage's settings as the run's own, and the sum of the steps."""
+    """Drop what a record has twice: the first stage's settings, and the sum of the steps."""
     stages = [key.removesuffix("steps") for key in settings if _STAGE_STEPS.fullmatch(key)]
     if not stages:
         return settings

@@ -87,19 +87,12 @@ def _tokenizers(runs: Sequence[Run]) -> set[str | None]:
 
 
 def _is_same_text(one: Run, other: Run, split: str, source: list[str], answers: bool) -> bool:
-    def texts(by_split: dict[str, dict[str, str]]) -> list[str]:
-        by_source = by_split.get(split, {})
-        if split == "val" and (source or answers):  # Later stages hold conversations out too.
-            by_source = by_source | by_split.get("answers", {})
-        return sorted(text for name, text in by_source.items() if source in ([], [name]))
-
+    part, limit = (
+        "answers" if answers and split == "val" else split,
+        f"trainer.limit_{split}_batches",
+    )
     ours, theirs = (
-        EvalSet(
-            run.facts.tokenizer_fingerprint,
-            texts(run.facts.fingerprints),
-            texts(run.facts.text_fingerprints),
-            run.settings.get(f"trainer.limit_{split}_batches"),
-        )
+        EvalSet.of(run.facts, part, run.settings.get(limit), "/".join(source))
         for run in (one, other)
     )
     # Under one limit, batches of another size still reach another length of the text.

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.identity import SEED, Identity
 from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs.identity import SEED, Experiment, differences
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.labels import numbered
@@ -156,13 +156,13 @@ def _study_variant(study: StudyFolder, entries: VariantEntries) -> VariantRuns:
 def variants_of_runs(targets: Sequence[str]) -> list[VariantRuns]:
     """Group runs that differ only in their seed. The first target's variant is the baseline."""
     folders = {run.path.resolve(): run for target in targets for run in _runs_at(target)}.values()
-    identities = {run: Identity.of(run.settings(), run.info().tags) for run in folders}
-    # Those of a study may differ in nothing but a speed setting.
-    versions = {run: run.facts().study_version for run in folders}
+    experiments = {run: Experiment.of_run(run) for run in folders}
 
     def is_alike(run: RunFolder, other: RunFolder) -> bool:
-        differences = identities[run].differences(identities[other], ignoring=SEED)
-        return versions[run] == versions[other] and not differences
+        ours, theirs = experiments[run], experiments[other]
+        # Two variants of a study may differ in nothing but a speed setting.
+        is_same_version = ours.facts.study_version == theirs.facts.study_version
+        return is_same_version and not differences(ours, theirs, ignoring=SEED)
 
     groups: list[list[RunFolder]] = []
     for run in folders:

@@ -4,23 +4,24 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock
 
-from lilm_lightning.config.checking import config_file
-from lilm_lightning.config.identity import Identity
-from lilm_lightning.config.launch import fit
-from lilm_lightning.config.merging import merge
+from lilm_lightning.config.layers import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
+from lilm_lightning.runs.identity import Experiment
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES, TrialDir
 from lilm_lightning.studies.sweep.trunks import Trunks
 from lilm_lightning.studies.sweep.variants import require_unchanged
+from lilm_lightning.training.fit import fit
 
 
 @dataclass
@@ -30,8 +31,8 @@ class Job:
     title: str
     #: Complete, so that editing a base file does not change a sweep that is under way.
     settings: dict[str, Any]
-    #: As it was when the sweep began.
-    identity: Identity
+    #: What the settings led to when the sweep began.
+    experiment: Experiment
     trial_dir: TrialDir
     steps: int
     trunks: Trunks
@@ -63,13 +64,12 @@ class Job:
 
     def train(self, *, starts_ranks: bool = False) -> int:
         try:
-            require_unchanged(self.settings, self.identity)
+            require_unchanged(self.settings, self.experiment)
             _, ckpt_path = self.resume_from()
             # A checkpoint knows where its weights came from, though they may have moved since.
             start = {"ckpt_path": str(ckpt_path), "model.init_from": None} if ckpt_path else {}
-            with config_file(merge([self.settings, start])) as path:
-                arguments = ["--config", str(path)]
-                return _fit_in_a_new_process(arguments) if starts_ranks else fit(arguments)
+            settings = merge([self.settings, start])
+            return _fit_in_a_new_process(settings) if starts_ranks else fit(settings)
         except Exception as error:
             text = f"error: {error}" if isinstance(error, UserError) else traceback.format_exc()
             print(redact(text), file=sys.stderr, flush=True)
@@ -77,8 +77,13 @@ class Job:
             return 1
 
 
-def _fit_in_a_new_process(arguments: list[str]) -> int:
+def _fit_in_a_new_process(settings: dict[str, Any]) -> int:
     """Run `fit` as a command, since Lightning starts the other ranks by repeating that."""
     # Signals reach them all as members of this process group.
     signal.signal(signal.SIGINT, lambda *_: None)
-    return subprocess.call([sys.executable, "-P", "-m", "lilm_lightning", "fit", *arguments])
+    # Private and short-lived, since the URL of a source may hold a password.
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
+        yaml.safe_dump(settings, file, sort_keys=False)
+        file.flush()
+        command = [sys.executable, "-P", "-m", "lilm_lightning", "fit", "--config", file.name]
+        return subprocess.call(command)

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.redaction import redact
 
 
@@ -24,9 +25,13 @@ def shown(key: str, value: Any) -> str:
 
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
-        return value.removeprefix("lilm_lightning.optim.")
+        return re.sub(r"^lilm_lightning\.\w+\.", "", value)
     if isinstance(value, list):
         return f"[{', '.join(map(_as_text, value))}]"
+    if isinstance(value, dict) and "class_path" in value:
+        (_, name), *arguments = sorted(flatten({"class": value}).items())
+        listed = (f"{key.removeprefix('class.')}={_as_text(item)}" for key, item in arguments)
+        return f"{_as_text(name)}({', '.join(listed)})".removesuffix("()")
     if isinstance(value, dict):
         given = (f"{key}: {_as_text(item)}" for key, item in value.items() if item is not None)
         return f"{{{', '.join(given)}}}"

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import torch
 
-from lilm_lightning.config.checking import stated_devices
-from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.config.trainer_settings import device_type
+from lilm_lightning.config.settings import Settings
 from lilm_lightning.errors import UserError
+from lilm_lightning.plan.devices import stated_devices
 from lilm_lightning.studies.sweep.job import Job
+from lilm_lightning.training.trainer import build_trainer, device_type
 
 # Inside an allocation, a run would take itself for a task of srun, and requeue the whole sweep.
 _HIDDEN_VARIABLES = ("SLURM_NTASKS", "SLURM_JOB_ID")
@@ -59,16 +59,16 @@ class LocalRunner:
         self._gpus = visible_gpus()
         self._runs: list[LocalRun] = []
 
-    def devices_for(self, experiment: Experiment) -> int:
-        trainer = experiment.config.trainer
-        if trainer.num_nodes > 1:
-            raise UserError(f"it needs {trainer.num_nodes} nodes.\nRun the sweep with --slurm.")
-        available = experiment.build_trainer([], []).num_devices
-        if self.jobs == 1 or device_type(trainer.accelerator) != "cuda":
+    def devices_for(self, settings: Settings) -> int:
+        trainer = settings.trainer
+        if trainer["num_nodes"] > 1:
+            raise UserError(f"it needs {trainer['num_nodes']} nodes.\nRun the sweep with --slurm.")
+        available = build_trainer(settings).num_devices
+        if self.jobs == 1 or device_type(trainer["accelerator"]) != "cuda":
             return available
-        if isinstance(trainer.devices, list) or "," in str(trainer.devices):
+        if isinstance(trainer["devices"], list) or "," in str(trainer["devices"]):
             raise UserError("--jobs shares out the GPUs.\nGive trainer.devices as a count.")
-        return stated_devices(trainer.devices) or max(1, available // self.jobs)
+        return stated_devices(trainer["devices"]) or max(1, available // self.jobs)
 
     def start(self, job: Job) -> LocalRun:
         environment = {k: v for k, v in os.environ.items() if k not in _HIDDEN_VARIABLES}

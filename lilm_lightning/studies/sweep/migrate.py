@@ -15,10 +15,9 @@ import numpy as np
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.identity import SEED, Identity
 from lilm_lightning.errors import UserError
-from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.identity import SEED, Experiment, differences
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.sweep.trial_dir import TrialDir
 from lilm_lightning.studies.sweep.variants import CheckedVariant, speed_settings
@@ -89,22 +88,26 @@ def version_folder(
 
 
 def _is_run_of(run: RunFolder, checked: CheckedVariant, keys: Collection[str]) -> bool:
-    settings, info = run.settings(), run.info()
-    then = speed_settings(flatten(redact(settings)), keys)
+    stored = Experiment.of_run(run)
+    then = speed_settings(flatten(stored.stored_settings), keys)
     if then != speed_settings({k: v for k, v in checked.resolved.items() if k in then}, keys):
         return False
-    if Identity.of(settings, info.tags).differences(checked.identity, ignoring=SEED):
+    checked_below = ("init_from.fingerprint", "trainer.precision")
+    if differences(stored, checked.experiment, ignoring=(*SEED, *checked_below)):
         return False
     # The record knows the first weights only by their path.
-    if start := checked.resolved["model.init_from"]:
-        files = [*Path(start).glob("*.safetensors")] or [Path(start)]
-        if any(file.stat().st_mtime > info.created for file in files):
+    old, new = stored.settings["model"].get("init_from"), checked.resolved["model.init_from"]
+    if old or new:
+        if not (old and new and Path(new).is_relative_to(old)):
+            return False
+        files = [*Path(new).glob("*.safetensors")] or [Path(new)]
+        if any(file.stat().st_mtime > run.info().created for file in files):
             return False
     # It has the precision that was used, and only a checkpoint the one that was asked for.
+    wanted = checked.resolved["trainer.precision"]
     with suppress(UserError):
-        asked_for = Checkpoint.find(run.path).settings["trainer"]["precision"]
-        return str(asked_for) == str(checked.resolved["trainer.precision"])
-    return True
+        return str(Checkpoint.find(run.path).settings["trainer"]["precision"]) == str(wanted)
+    return wanted in (None, stored.settings["trainer"]["precision"])
 
 
 def flops_curve(

@@ -16,8 +16,9 @@ def overview(study: Study, checked: dict[str, list[CheckedVariant]]) -> list[str
     width = max(map(len, checked))
     for variant in study.variants:
         first, *_ = choices = checked[variant.name]
+        parameters, steps = first.experiment.facts.parameters, first.training.steps
         line = (
-            f"  {variant.name:<{width}}  {first.parameters:,} parameters, {first.steps:,} steps, "
+            f"  {variant.name:<{width}}  {parameters:,} parameters, {steps:,} steps, "
             f"{first.cost('tokens'):,} tokens, {first.cost('flops'):.3g} FLOPs"
         )
         if (devices := first.devices * first.nodes) > 1:
@@ -48,7 +49,7 @@ def _counted(count: int, thing: str) -> str:
 
 def _saving(runs: Sequence[CheckedVariant]) -> str | None:
     """What shared trunks save, counting each run by the share of FLOPs that it trains itself."""
-    ends = {end for run in runs for end in run.course.timeline.ends}
+    ends = {end for run in runs for end in run.training.timeline.ends}
     cost, kept = 0.0, set[tuple[int, str]]()
     pairs = [(run, run.trunks(0, ends)) for run in runs]
     for run, trunks in sorted(pairs, key=lambda pair: pair[1].priority):

@@ -8,7 +8,7 @@ from typing import Any
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.pool import Task, log_progress
-from lilm_lightning.studies.sweep.study import Range, Search, Settings, Space, dotted_keys
+from lilm_lightning.studies.sweep.study import Range, Search, Settings, Space, flat_key
 from lilm_lightning.studies.sweep.tuning import tuning_metric
 from lilm_lightning.studies.sweep.variants import ChangedDuringSweep
 
@@ -132,9 +132,10 @@ def with_fractions(space: Space, resolved: Settings) -> Space:
     """Make a range such as 0 to 1 one of fractions, if its setting is a float in `resolved`."""
     typed = dict(space)
     for key, values in space.items():
-        (flat_key,) = dotted_keys({key: None})
         # Lightning takes an int or a float for the clipping.
-        is_float = isinstance(resolved.get(flat_key), float) or key == "trainer.gradient_clip_val"
+        is_float = (
+            isinstance(resolved.get(flat_key(key)), float) or key == "trainer.gradient_clip_val"
+        )
         if isinstance(values, Range) and is_float:
             typed[key] = Range(float(values.low), float(values.high), values.log)
     return typed

@@ -17,14 +17,15 @@ from typing import Any
 import yaml
 
 from lilm_lightning.atomic import write_text
-from lilm_lightning.config.checking import check_trainer_for_elsewhere, stated_devices
-from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.config.settings import Settings
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
+from lilm_lightning.plan.devices import stated_devices
 from lilm_lightning.redaction import redact
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.local import visible_gpus
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
+from lilm_lightning.training.build import check_trainer_anywhere
 
 try:
     import submitit
@@ -89,17 +90,17 @@ class GpuRequest:
             for key, value in flags.items()
         }
 
-    def devices(self, trainer: Any) -> int:
+    def devices(self, trainer: dict[str, Any]) -> int:
         """The devices that a run takes on each node. `trainer` is that section of its settings."""
-        stated, given = stated_devices(trainer.devices), self._given(trainer.num_nodes)
-        if not self._uses_gpus(trainer.accelerator):
+        stated, given = stated_devices(trainer["devices"]), self._given(trainer["num_nodes"])
+        if not self._uses_gpus(trainer["accelerator"]):
             return stated or 1
         if stated and given and stated > given:
             raise UserError(
                 f"trainer.devices is {stated}, but --slurm asks for {given} on a node.\n"
                 "Make them agree, or leave one out."
             )
-        is_distributed = trainer.strategy != "auto"
+        is_distributed = trainer["strategy"] != "auto"
         return stated or given or (self._on_a_node if is_distributed else 1) or 1
 
     def options(self, accelerator: Any, devices: int) -> dict[str, int]:
@@ -159,9 +160,9 @@ class SlurmRunner:
         if self._cluster == "slurm" and not shutil.which("sbatch"):
             raise UserError("There is no sbatch here.\nRun the sweep on the cluster's login node.")
 
-    def devices_for(self, experiment: Experiment) -> int:
-        check_trainer_for_elsewhere(experiment)
-        return self._gpus.devices(experiment.config.trainer)
+    def devices_for(self, settings: Settings) -> int:
+        check_trainer_anywhere(settings)
+        return self._gpus.devices(settings.trainer)
 
     def start(self, job: Job, *, after: str | None = None) -> SubmittedRun:
         folder = job.trial_dir.path / "submitit"

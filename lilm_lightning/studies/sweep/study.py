@@ -4,6 +4,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lilm_lightning.config.flat_settings import flatten
+
 Settings = dict[str, Any]
 
 # Values are tuned on a seed of their own. On a compared seed, the luckiest would be chosen.
@@ -92,10 +94,7 @@ def combinations(lists: dict[str, Any]) -> list[Settings]:
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
-def dotted_keys(settings: Settings) -> list[str]:
-    """The keys that a layer sets, however it nests them."""
-    keys = []
-    for key, value in settings.items():
-        inner = [f"{key}.{k}" for k in dotted_keys(value)] if isinstance(value, dict) else []
-        keys += inner or [str(key)]
-    return [key.replace(".init_args", "").removesuffix(".class_path") for key in keys]
+def flat_key(key: str) -> str:
+    """A key as it is recorded, without `init_args` or `class_path`."""
+    (flat,) = flatten({key: None})
+    return flat

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.yaml_file import read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -27,7 +28,7 @@ from lilm_lightning.studies.sweep.study import (
     Variant,
     at_rung,
     combinations,
-    dotted_keys,
+    flat_key,
 )
 
 _KEYS = (
@@ -256,7 +257,7 @@ def _ladder(content: Settings, space: Space, *, is_search: bool) -> list[Variant
             found = tuned = [replace(variant, rung=rung) for variant in found]
         else:
             found = [replace(v, rung=rung, tuned_at=v.rung.name if v.space else "") for v in tuned]
-        for variant, key in itertools.product(found, dotted_keys(rung.settings)):
+        for variant, key in itertools.product(found, flatten(rung.settings)):
             if _sets(variant.overrides | dict.fromkeys(variant.space), key):
                 raise UserError(
                     f"the rung {rung.name} sets {key}, which the variant {variant.name} also sets "
@@ -291,4 +292,4 @@ def _variants(content: Settings, space: Space, *, is_search: bool, is_tuned: boo
 
 
 def _sets(overrides: Settings, key: str) -> bool:
-    return dotted_keys({key: None})[0] in dotted_keys(overrides)
+    return flat_key(key) in flatten(overrides)

@@ -9,9 +9,10 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from lilm_lightning.config.merging import merge
+from lilm_lightning.config.layers import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.identity import Experiment, identity
 from lilm_lightning.studies.sweep import migrate, tuning
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import label
@@ -29,7 +30,7 @@ from lilm_lightning.studies.sweep.study import (
 )
 from lilm_lightning.studies.sweep.study_folder import Entry, Index, StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
-from lilm_lightning.studies.sweep.trunks import stored_trunks
+from lilm_lightning.studies.sweep.trunks import stored_runs
 from lilm_lightning.studies.sweep.variants import CheckedVariant, VariantChecker, require_unchanged
 
 if TYPE_CHECKING:  # Optuna is optional.
@@ -56,8 +57,11 @@ class Sweep:
             for v in study.variants
             for choice in self._choices[v.name]
         ]
-        self.folder = StudyFolder(first.root / "studies" / study.name)
-        self.parent = ParentRun(self.folder, use_mlflow=first.config.trainer.logger is not False)
+        self.folder = StudyFolder(first.settings.root / "studies" / study.name)
+        self.parent = ParentRun(
+            self.folder, use_mlflow=first.settings.trainer["logger"] is not False
+        )
+        stored = self._checker.stored = [run.facts() for run in stored_runs(self.folder.path)]
         self._checked = {
             v.name: [self._checker.get(v, choice) for choice in self._choices[v.name]]
             for v in study.variants
@@ -66,14 +70,14 @@ class Sweep:
         search = study.search
         self._searchers = {v.name: self._searcher(v, search) for v in self._tuned if search}
         self._earlier = self.folder.index()
-        self._stage_ends = {step for _, kept in stored_trunks(self.folder.path) for step in kept}
+        self._stage_ends = {step for facts in stored for step in facts.study_trunks or {}}
         for checked in (checked for choices in self._checked.values() for checked in choices):
-            self._stage_ends.update(checked.course.timeline.ends)
+            self._stage_ends.update(checked.training.timeline.ends)
 
     def _refuse_equal_rungs(self) -> None:
         rungs: dict[tuple[str, str], str] = {}
         for variant in self._study.variants:
-            key = variant.plain_name, self._checked[variant.name][0].identity.id
+            key = variant.plain_name, identity(self._checked[variant.name][0].experiment)
             if (other := rungs.setdefault(key, variant.rung.name)) != variant.rung.name:
                 raise UserError(
                     f"The variant {variant.plain_name} is the same experiment at {other} and at "
@@ -165,7 +169,7 @@ class Sweep:
                 # A search has only now drawn it, and would take an edited file for granted.
                 for other, checked in zip(at_start, self._checked[variant.name], strict=True):
                     if all(value in (at_start[0][k], choice[k]) for k, value in other.items()):
-                        require_unchanged(checked.settings, checked.identity)
+                        require_unchanged(checked.settings, checked.experiment)
             entries.trials.append(entry)
             self._save()
         return self._job(variant, entry)
@@ -184,7 +188,9 @@ class Sweep:
         checked = self._checker.get(variant, choice)
         title = f"{variant.name} {label(choice)}" if seed == TUNING_SEED else variant.name
         path = self.folder.trial_path(self._version_folder(variant, checked), title, seed)
-        return Entry(seed, path, RunFacts(experiment_id=checked.identity.id).to_tags(), choice)
+        return Entry(
+            seed, path, RunFacts(experiment_id=identity(checked.experiment)).to_tags(), choice
+        )
 
     def _version_folder(self, variant: Variant, checked: CheckedVariant) -> str:
         # Variants with equal settings still get runs of their own.
@@ -199,7 +205,7 @@ class Sweep:
 
     def _job(self, variant: Variant, entry: Entry) -> Job:
         checked = self._checker.get(variant, entry.choice)
-        self._stage_ends.update(checked.course.timeline.ends)
+        self._stage_ends.update(checked.training.timeline.ends)
         trunks = checked.trunks(entry.seed, self._stage_ends)
         trial_dir, is_tuning = self.folder.trial_dir(entry), entry.seed == TUNING_SEED
         facts = RunFacts(
@@ -210,6 +216,7 @@ class Sweep:
             study_version=Path(entry.path).parent.name,
             study_stage="tuning" if is_tuning else "comparison",
             study_trunks=trunks.kept,
+            code=checked.experiment.facts.code,  # So that `fit` keeps a stored run's hashes too.
         )
         own = {
             "name": trial_dir.path.name,
@@ -225,9 +232,10 @@ class Sweep:
         return Job(
             f"{variant.name}, " + (label(entry.choice) if is_tuning else f"seed {entry.seed}"),
             merge([checked.settings, own]),
-            checked.identity,
+            # Without secrets or users' objects, since a job is pickled.
+            Experiment(checked.experiment.stored_settings, checked.experiment.facts),
             trial_dir,
-            checked.steps,
+            checked.training.steps,
             trunks,
             checked.devices,
             checked.nodes,

@@ -5,7 +5,6 @@ checkpoint there, bit for bit, so one can branch from the other's.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,8 +29,8 @@ class Trunks:
         """The checkpoints in the study's folder that the run can branch from, with their steps."""
         return [
             (step, run.checkpoint_path(step))
-            for run, kept in (stored_trunks(study, seed) if self.usable else ())
-            for step, key in kept.items()
+            for run in (stored_runs(study, seed) if self.usable else ())
+            for step, key in (run.facts().study_trunks or {}).items()
             if self.usable.get(step) == key and is_ready(run, step)
         ]
 
@@ -47,8 +46,6 @@ def is_ready(run: RunFolder, step: int) -> bool:
     )
 
 
-def stored_trunks(study: Path, seed: int | str = "*") -> Iterable[tuple[RunFolder, dict[int, str]]]:
-    """Each run in a study's folder with its `Trunks.kept`, even if its variant is long gone."""
-    for path in sorted(study.glob(f"*/*-seed-{seed}/*/run.json")):
-        run = RunFolder(path.parent)
-        yield run, run.facts().study_trunks or {}
+def stored_runs(study: Path, seed: int | str = "*") -> list[RunFolder]:
+    """The runs in a study's folder, even those whose variant is long gone."""
+    return [RunFolder(path.parent) for path in sorted(study.glob(f"*/*-seed-{seed}/*/run.json"))]

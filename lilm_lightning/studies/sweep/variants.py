@@ -3,23 +3,27 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 from lilm_lightning.checkpoints import retention
-from lilm_lightning.config.checking import open_experiment
-from lilm_lightning.config.course import Course
+from lilm_lightning.config import settings as parsed
 from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.identity import SEED, Identity, decides_result, is_under
-from lilm_lightning.config.lightning_cli import Experiment
-from lilm_lightning.config.merging import merge
+from lilm_lightning.config.layers import merge
+from lilm_lightning.config.roles import decides_result, is_under
 from lilm_lightning.config.sizing import SIZE, TOKENS
+from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
-from lilm_lightning.redaction import redact
+from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.identity import SEED, Experiment, Training, differences, identity
 from lilm_lightning.studies.eval_set import EvalSet
 from lilm_lightning.studies.sweep.labels import label
-from lilm_lightning.studies.sweep.study import Settings, Study, Variant, dotted_keys
+from lilm_lightning.studies.sweep.study import Settings, Study, Variant
 from lilm_lightning.studies.sweep.trunks import Trunks
+from lilm_lightning.training import LilmModule
+from lilm_lightning.training.build import build_data, build_module, describe_experiment
+from lilm_lightning.training.request import Request, read_request
 
 _SET_BY_THE_STUDY = ("seed_everything", "name", "trainer.default_root_dir")
 _LENGTHS = ("trainer.max_steps", "trainer.max_epochs")
@@ -39,70 +43,80 @@ class CheckedVariant:
     """A variant, with one choice of its tuned settings, whose data is prepared."""
 
     name: str
+    #: Its layers, merged.
     settings: Settings
-    identity: Identity
-    #: Every setting, flat and without secrets.
-    resolved: Settings
+    experiment: Experiment
     #: The keys that the variant names.
     own_keys: list[str]
-    course: Course
     eval_set: EvalSet
     #: For each stage, the cost of a step in "tokens" and in "flops".
     step_costs: list[dict[str, int]]
-    parameters: int
     #: On each node.
     devices: int
     nodes: int
 
+    @cached_property
+    def resolved(self) -> Settings:
+        """Every setting, flat and as a run records it."""
+        return flatten(self.experiment.stored_settings)
+
     @property
-    def steps(self) -> int:
-        return self.course.steps
+    def training(self) -> Training:
+        return self.experiment.require_training()
 
     @property
     def version(self) -> str:
-        """The identity, and whatever else the variant is about, such as a speed setting."""
-        return digest(self.identity.id, speed_settings(self.resolved, self.own_keys))[:10]
+        """The name of its folder: a hash of its identity and of any speed setting that it names."""
+        return digest(identity(self.experiment), speed_settings(self.resolved, self.own_keys))[:10]
 
     def cost(self, unit: str, steps: int | None = None) -> int:
-        """Of the run's first `steps`, by default of all."""
-        last = self.steps if steps is None else steps
+        """The "tokens" or "flops" of the run's first `steps`, by default of all."""
+        last = self.training.steps if steps is None else steps
         return sum(
             costs[unit] * max(0, min(stage.end or last, last) - stage.start)
-            for stage, costs in zip(self.course.timeline.stages, self.step_costs, strict=True)
+            for stage, costs in zip(self.training.timeline.stages, self.step_costs, strict=True)
         )
 
     def trunks(self, seed: int, stage_ends: Collection[int]) -> Trunks:
-        """`stage_ends` are those of all the study's runs."""
+        """The run's trunk keys under `seed`. `stage_ends` are those of all the study's runs."""
 
         def keys(steps: Collection[int]) -> dict[int, str]:
-            # The trajectory has the tokenizer, without the control tokens of stages to come.
+            # The identity has the tokenizer, without the control tokens of stages to come.
             scored = astuple(replace(self.eval_set, tokenizer=None))
             shared = seed, self.devices, self.nodes, scored
-            return {step: digest(self.course.trajectory(step), shared)[:16] for step in steps}
+            return {n: digest(identity(self.experiment, n, "bits"), shared)[:16] for n in steps}
 
         saves = self.resolved["trainer.enable_checkpointing"] is not False
-        usable = sorted(step for step in stage_ends if step < self.steps)
-        return Trunks(keys(self.course.timeline.ends if saves else ()), keys(usable))
+        usable = sorted(step for step in stage_ends if step < self.training.steps)
+        return Trunks(keys(self.training.timeline.ends if saves else ()), keys(usable))
 
 
 def speed_settings(flat: Settings, keys: Collection[str]) -> Settings:
-    """Those under `keys` that are no part of an identity."""
+    """The settings under `keys` that are no part of an identity."""
     return {k: v for k, v in sorted(flat.items()) if is_under(k, keys) and not decides_result(k)}
 
 
-def require_unchanged(settings: Settings, identity: Identity) -> None:
-    """The same settings lead to another experiment once data, weights or code are edited."""
-    experiment = open_experiment(settings)
-    experiment.datamodule.tokenizers.ask_servers()
-    experiment.build_module()
-    experiment.datamodule.prepare("fit")
-    if differences := identity.differences(experiment.identity(), ignoring=SEED):
-        keys = (key.removesuffix(".text").removesuffix(".fingerprint") for key in differences)
+def require_unchanged(settings: Settings, before: Experiment) -> None:
+    """Refuse settings that now lead to another experiment, as data, weights or code were edited."""
+    request = read_request("fit", settings)
+    now = describe_experiment(request, *_prepare(request), stored=[before.facts])
+    if changed := differences(before, now, ignoring=SEED):
+        keys = (key.removesuffix(".text").removesuffix(".fingerprint") for key in changed)
         raise ChangedDuringSweep(dict.fromkeys(keys))
 
 
+def _prepare(request: Request, world_size: int = 1) -> tuple[LilmDataModule, LilmModule]:
+    """Build the module on the meta device, and tokenize the data."""
+    data = build_data(request)
+    data.accumulation(world_size)
+    data.tokenizers.ask_servers()
+    module = build_module(request, data)
+    data.prepare("fit")
+    return data, module
+
+
 class Placement(Protocol):
-    def devices_for(self, experiment: Experiment) -> int:
+    def devices_for(self, settings: parsed.Settings) -> int:
         """Check the trainer's settings, and give the devices that a run takes on each node."""
 
 
@@ -111,23 +125,27 @@ class VariantChecker:
 
     def __init__(self, study: Study, placement: Placement) -> None:
         self._study, self._placement = study, placement
-        self._parsed: dict[str, Experiment] = {}
+        self._parsed: dict[str, Request] = {}
         self._checked: dict[str, CheckedVariant] = {}
         #: The file that each `init_from` meant at first, though its run may train on.
         self._weights: dict[Any, str] = {}
-        #: The baseline's, for each rung.
+        #: The facts of the study's stored runs, whose hashes of users' code may still hold.
+        self.stored: list[RunFacts] = []
+        #: The baseline's tokens or FLOPs, for each rung.
         self._budgets: dict[str, int] = {}
         self._first_eval_set: tuple[str, EvalSet] | None = None
 
-    def parse(self, variant: Variant, choice: Settings) -> Experiment:
-        """The quick half of a check, which touches no data."""
+    def parse(self, variant: Variant, choice: Settings) -> Request:
+        """Do the quick half of a check, which touches no data."""
         if (key := repr((variant.name, choice))) not in self._parsed:
             with _naming_the_variant(variant, choice):
                 self._refuse_ignored(variant, choice)
                 settings = self._merged(variant, choice)
-                experiment = self._parsed[key] = open_experiment(settings)
-                _refuse_overruled([*self._study.layers_of(variant), choice], experiment)
-            if weights := experiment.weights:
+                request = self._parsed[key] = read_request("fit", settings)
+                _refuse_overruled(
+                    [*self._study.layers_of(variant), choice], request.settings.stages
+                )
+            if weights := request.weights:
                 self._weights.setdefault(settings["model"]["init_from"], weights.pinned)
                 retention.pin(weights.path)
         return self._parsed[key]
@@ -158,8 +176,8 @@ class VariantChecker:
         return settings
 
     def _refuse_ignored(self, variant: Variant, choice: Settings) -> None:
-        study, own = self._study, dotted_keys(variant.overrides | choice)
-        for key in (*own, *dotted_keys(variant.rung.settings)):
+        study, own = self._study, flatten(variant.overrides | choice)
+        for key in (*own, *flatten(variant.rung.settings)):
             if key in _SET_BY_THE_STUDY:
                 raise UserError(f"the study sets {key} for each run.\nRemove it.")
         is_sized = all(SIZE in other.rung.settings for other in study.variants)
@@ -173,20 +191,16 @@ class VariantChecker:
                 raise UserError(f"`equal` decides its length.\nRemove {key}, or `equal`.")
 
     def _eval_set(self, variant: Variant, experiment: Experiment) -> EvalSet:
-        """`compare` would refuse runs with different ones, but only once they are paid for."""
-        data, limit = experiment.datamodule, experiment.config.trainer.limit_val_batches
-        if not data.has_split("val") or limit == 0:
+        """What a variant is scored on. `compare` would refuse another, but only after training."""
+        limit = experiment.settings["trainer"]["limit_val_batches"]
+        eval_set = EvalSet.of(experiment.facts, "val", limit)
+        if not eval_set.tokens or limit == 0:
             raise UserError(
                 "it has no validation text to be judged on.\n"
                 "Give data.val, or a data.val_fraction above 0."
             )
-        eval_set = EvalSet(
-            data.tokenizer.fingerprint,
-            sorted(data.fingerprints()["val"].values()),
-            sorted(data.text_fingerprints()["val"].values()),
-            limit,
-        )
-        name, first = self._first_eval_set = self._first_eval_set or (variant.name, eval_set)
+        self._first_eval_set = self._first_eval_set or (variant.name, eval_set)
+        name, first = self._first_eval_set
         if not eval_set.matches(first):
             raise UserError(
                 f"it would be validated on other text than {name}.\n"
@@ -195,35 +209,23 @@ class VariantChecker:
         return eval_set
 
     def _check(self, variant: Variant, choice: Settings, lengths: Settings) -> CheckedVariant:
-        experiment = self.parse(variant, choice)
+        request = self.parse(variant, choice)
         with _naming_the_variant(variant, choice):
             settings = self._merged(variant, choice, lengths)
             if lengths:
-                experiment = open_experiment(settings)
-            data, nodes = experiment.datamodule, experiment.config.trainer.num_nodes
-            devices = self._placement.devices_for(experiment)
-            data.accumulation(devices * nodes)
-            data.tokenizers.ask_servers()
-            model = experiment.build_module().model
-            data.prepare("fit")
-            eval_set, course = self._eval_set(variant, experiment), experiment.course()
-        step_costs = [
-            {"tokens": tokens, "flops": tokens * model.flops_per_token(stage.seq_len)}
-            for stage in course.timeline.stages
-            for tokens in [stage.tokens_per_step]
-        ]
+                request = read_request("fit", settings)
+            devices = self._placement.devices_for(request.settings)
+            nodes = request.settings.trainer["num_nodes"]
+            data, module = _prepare(request, devices * nodes)
+            experiment = describe_experiment(request, data, module, self.stored)
+            eval_set = self._eval_set(variant, experiment)
+        step_costs = []
+        for stage in data.timeline.stages:
+            flops = stage.tokens_per_step * module.model.flops_per_token(stage.seq_len)
+            step_costs.append({"tokens": stage.tokens_per_step, "flops": flops})
+        own_keys = list(flatten(variant.overrides | choice))
         return CheckedVariant(
-            variant.name,
-            settings,
-            experiment.identity(),
-            flatten(redact(experiment.settings())),
-            dotted_keys(variant.overrides | choice),
-            course,
-            eval_set,
-            step_costs,
-            sum(parameter.numel() for parameter in model.parameters()),
-            devices,
-            nodes,
+            variant.name, settings, experiment, own_keys, eval_set, step_costs, devices, nodes
         )
 
 
@@ -231,7 +233,7 @@ def _lengths(checked: CheckedVariant, unit: str, budget: int) -> Settings:
     """The settings that spend the budget, to the nearest step. Stages keep their shares of it."""
     lengths: Settings = {"trainer.max_epochs": None, TOKENS: None}
     scale, spent = budget / checked.cost(unit), 0
-    for stage, costs in zip(checked.course.timeline.stages, checked.step_costs, strict=True):
+    for stage, costs in zip(checked.training.timeline.stages, checked.step_costs, strict=True):
         steps = round((scale * checked.cost(unit, stage.end) - spent) / costs[unit])
         if steps < 1:
             part = f"the share of its stage {stage.name}" if stage.name else "the whole budget"
@@ -241,18 +243,16 @@ def _lengths(checked: CheckedVariant, unit: str, budget: int) -> Settings:
     return lengths
 
 
-def _refuse_overruled(layers: list[Settings], experiment: Experiment) -> None:
-    """The first stage goes over the rest of the settings, also over those of a later layer."""
-    if not experiment.stages:
+def _refuse_overruled(layers: list[Settings], stages: Settings) -> None:
+    """Refuse a key that was set last outside the stages, though the first stage goes over it."""
+    if not stages:
         return
-    (name, first), *_ = experiment.stages.items()
-    keys = [key for layer in layers for key in sorted(dotted_keys(layer), key=_is_of_a_stage)]
+    name, first = next(iter(stages.items()))
+    keys = [key for layer in layers for key in sorted(flatten(layer), key=_is_of_a_stage)]
     for own in filter(lambda key: key == "steps" or decides_result(key), first):
         overruled = _LENGTHS if own == "steps" else [own]
-        last = next(
-            (k for k in keys[::-1] if is_under(k, [*overruled, f"stages.{name}.{own}"])), ""
-        )
-        if is_under(last, overruled):
+        setting_it = [key for key in keys if is_under(key, [*overruled, f"stages.{name}.{own}"])]
+        if setting_it and is_under(last := setting_it[-1], overruled):
             raise UserError(
                 f"its stages go over {last}.\n"
                 f"Set stages.{name}.{last if own != 'steps' else own} instead."
