@@ -71,7 +71,7 @@ def _conversation(
     text: Selection, start: int, stop: int, starts: NDArray[np.int64]
 ) -> Iterator[str]:
     yield f"  --- conversation {starts.searchsorted(text.in_corpus(start), 'right'):,} ---"
-    tokens = zip(text.read(start, stop).tolist(), text.scored(start, stop), strict=True)
+    tokens = zip(text.read(start, stop).tolist(), text.loss_mask(start, stop), strict=True)
     for is_scored, run in groupby(tokens, lambda pair: pair[1]):
         shown = printable(_spelt([token for token, _ in run], text.tokenizer), keep_newlines=True)
         mark = ">" if is_scored else "|"

@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer, seed_everything
@@ -19,7 +18,6 @@ from lightning.pytorch import Trainer, seed_everything
 from lilm_lightning.callbacks.recorder import RunPlan
 from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.config import sizing
-from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.parser import blame, instantiate
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.config.stage_settings import timeline_stages
@@ -85,9 +83,8 @@ def settle_length(request: Request, data: LilmDataModule) -> None:
     settings, checkpoint = request.settings, request.checkpoint
     if not settings.tokens_per_parameter or request.command in ("validate", "test"):
         return
-    config = _model_config(settings, data)
-    with blame("model.config"), torch.device("meta"):
-        tokens = Fraction(settings.tokens_per_parameter) * _count_parameters(LilmModel(config))
+    parameters = _count_parameters(_model_config(settings, data))
+    tokens = Fraction(settings.tokens_per_parameter) * parameters
     stages = data.timeline.stages
     shares = [(s.name, s.end - s.start if s.end else 1, s.tokens_per_step) for s in stages]
     lengths = sizing.steps_for(tokens, shares)
@@ -118,8 +115,9 @@ def _model_config(settings: Settings, data: LilmDataModule) -> LilmConfig:
     return config
 
 
-def _count_parameters(model: LilmModel) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+def _count_parameters(config: LilmConfig) -> int:
+    with blame("model.config"), torch.device("meta"):
+        return sum(parameter.numel() for parameter in LilmModel(config).parameters())
 
 
 def check_trainer_anywhere(settings: Settings) -> None:
@@ -143,7 +141,7 @@ def describe_experiment(
     known = [request.saved.facts, RunFacts.from_tags(settings.tags), *stored]
     facts = replace(
         _facts_of_first_weights(request),
-        parameters=_count_parameters(module.model),
+        parameters=sum(parameter.numel() for parameter in module.model.parameters()),
         flops_per_token=module.model.flops_per_token(data.seq_len),
         size=settings.size,
         tokens_per_parameter=request.tokens_per_parameter,
@@ -211,12 +209,12 @@ def plan_new_run(request: Request, facts: RunFacts, trainer: Trainer) -> RunPlan
 
 
 def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> None:
-    """Refuse a run that this machine cannot hold, before its model is built or its text tokenized.
+    """Refuse a run that this machine cannot hold, before any text is tokenized.
 
     The count is the least that any such run needs, so nothing that could fit is refused.
     `lightning plan` estimates what it will really take.
     """
-    flat, trains = flatten(request.settings.as_dict()), request.command not in ("validate", "test")
+    settings, trains = request.settings, request.command not in ("validate", "test")
     device, ranks_here = trainer.strategy.root_device, trainer.num_devices
     if ranks_here * _BYTES_OF_A_PROCESS > (host := _host_bytes()):
         raise UserError(
@@ -229,14 +227,19 @@ def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> 
         room = min(host / ranks_here, _process_limit())
     where = f"but a device here has {room / 1e9:,.1f} GB"
 
-    parameters = _least_parameters(flat)
-    state = _OPTIMIZER_STATES.get(str(flat["model.optimizer"]).rpartition(".")[2], 0)
+    # Without the tokenizer, which may take a download or a training.
+    given = settings.model.config
+    least_rows = given["vocab_size"] or requested_size(settings.data["tokenizer"]) or 1
+    with blame("model.config"):
+        config = LilmConfig(**given | {"vocab_size": least_rows})
+    parameters = _count_parameters(config)
+    state = _OPTIMIZER_STATES.get(settings.model.optimizer["class_path"].rpartition(".")[2], 0)
     width = 2 if "16-true" in str(trainer.precision) else 4
     shards = trainer.world_size if isinstance(trainer.strategy, FSDP2Strategy) else 1
     weights = parameters * width / shards
     if (needed := weights * (2 + state if trains else 1)) > room:
         raise UserError(
-            f"A model of over {parameters:,} parameters needs at least {needed / 1e9:,.1f} GB, "
+            f"A model of at least {parameters:,} parameters needs {needed / 1e9:,.1f} GB or more, "
             f"{where}.\nMake model.config smaller, or shard it with trainer.strategy fsdp. "
             "`lightning plan` gives its cost on other machines."
         )
@@ -244,7 +247,7 @@ def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> 
     for stage in data.timeline.stages if trains else data.timeline.stages[:1]:
         rows = stage.micro_batches(trainer.world_size)[0] if trains else 1
         tokens = rows * stage.seq_len
-        needed = weights + tokens * _bytes_per_token(flat, str(trainer.precision), trains)
+        needed = weights + tokens * _least_bytes_per_token(config, str(trainer.precision), trains)
         if needed > room:
             fix = f"Lower {stage.key('data.micro_batch_size')}, which changes no result"
             raise UserError(
@@ -255,35 +258,18 @@ def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> 
             )
 
 
-def _least_parameters(flat: dict[str, Any]) -> int:
-    """Count the parameters that every such model has, whatever mixes its tokens."""
-    width, layers = flat["model.config.n_embd"], flat["model.config.n_layer"]
-    vocabulary = flat["model.config.vocab_size"] or requested_size(flat["data.tokenizer"]) or 1
-    tables = 1 if flat["model.config.tie_embeddings"] else 2
-    kinds = flat["model.config.layer_types"] or ["conv"]
-    mixer = width if all(kind in ("conv", "attention") for kind in kinds) else 0
-    per_layer = 3 * flat["model.config.intermediate_size"] + mixer
-    rows = tables * vocabulary + flat["model.config.bigram_rows"]
-    # Heads of a stated width can outweigh all the rest.
-    heads = flat["model.config.n_head"] * (flat["model.config.head_width"] or 0)
-    if listed := flat["model.config.layer_types"]:
-        attends = layers * listed.count("attention") // len(listed)
-    else:
-        attends = max(layers - flat["model.config.n_conv_layers"], 0)
-    return int(width * (rows + layers * per_layer + attends * heads))
-
-
-def _bytes_per_token(flat: dict[str, Any], precision: str, trains: bool) -> int:
+def _least_bytes_per_token(config: LilmConfig, precision: str, trains: bool) -> int:
     """Count what even a compiled layer keeps for the backward pass."""
-    width, layers = flat["model.config.n_embd"], flat["model.config.n_layer"]
-    layer = 2 * flat["model.config.intermediate_size"] + 3 * width
+    layer = 3 * config.n_embd
+    if config.feed_forward == "swiglu":
+        layer += 2 * config.intermediate_size
     if not trains:
         values = layer
-    elif flat["model.config.activation_checkpointing"]:
-        values = layers * width + layer
+    elif config.activation_checkpointing:
+        values = config.n_layer * config.n_embd + layer
     else:
-        values = layers * layer
-    return int(values * (2 if "16" in precision else 4))
+        values = config.n_layer * layer
+    return values * (2 if "16" in precision else 4)
 
 
 def _host_bytes() -> float:

@@ -59,7 +59,7 @@ def fit(arguments: list[str] | dict[str, Any]) -> int:
         trainer = build_trainer(settings, loggers=[RecordLogger(recorder)])
         slurm_job.check_layout(trainer)
         require_memory(request, data, trainer)
-        data.accumulation(trainer.world_size)
+        data.accumulation(trainer.world_size)  # Refuses a batch that the devices cannot share.
 
         # The model, which has no weights yet, and the tokenized text.
         module, experiment = _prepare(request, data)

@@ -1,41 +1,18 @@
-"""What a command prints when it starts and when it ends."""
+"""What a command prints when it ends: the results, any loss spikes, and where the run is."""
 
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from lightning.pytorch import Trainer
-
 from lilm_lightning.callbacks.spikes import Spike, checkpoint_before, spikes_of
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.data import LilmDataModule
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.training import LilmModule
 
 _MOST_SPIKES_LISTED = 10
 
 
-def opening(
-    trainer: Trainer, module: LilmModule, data: LilmDataModule, steps: int, taken: int
-) -> list[str]:
-    parameters = sum(parameter.numel() for parameter in module.parameters())
-    epochs = ", ".join(f"{n:.3g} of {name}" for name, n in data.epochs_per_source(steps).items())
-    stages = data.timeline.stages
-    lengths = [
-        f"{(stage.end or steps) - stage.start:,} steps of {stage.batch_size:,} x {stage.seq_len:,} "
-        f"tokens{f' ({stage.name})' if stage.name else ''}"
-        for stage in stages
-    ]
-    if taken and not (only := stages[0]).name:  # The earlier steps may have had another size.
-        lengths = [f"{steps - taken:,} more steps of {only.batch_size:,} x {only.seq_len:,} tokens"]
-    return [
-        f"{parameters:,} parameters, vocabulary {module.config.vocab_size:,}, "
-        f"on {trainer.world_size} x {trainer.strategy.root_device.type} in {trainer.precision}",
-        f"{', '.join(lengths)}; epochs: {epochs}",
-    ]
-
-
 def describe_results(metrics: Mapping[str, float]) -> list[str]:
+    """List the last loss and the scores, in aligned lines."""
     shown = {
         key: f"{value:,.0f}" if key.endswith(("tokens", "steps")) else f"{value:.4f}"
         for key, value in metrics.items()
@@ -47,7 +24,7 @@ def describe_results(metrics: Mapping[str, float]) -> list[str]:
     return [f"  {key:<{width}}  {text}" for key, text in shown.items()]
 
 
-def loss_spikes(run: RunFolder) -> list[str]:
+def _describe_spikes(run: RunFolder) -> list[str]:
     found = spikes_of(run)
     lines = ["Loss spikes, with commands to read each and to go on without it:"] if found else []
     for spike in found[:_MOST_SPIKES_LISTED]:
@@ -56,13 +33,13 @@ def loss_spikes(run: RunFolder) -> list[str]:
         )
         inspect = ["lightning", "inspect", "--ckpt_path", str(run.path), "--step", str(spike.peak)]
         lines.append(f"  step{steps}: {spike.loss:.2f}, up from {spike.usual_loss:.2f}")
-        lines += [f"    {shlex.join(inspect)}", f"    {_skipping(spike, run)}"]
+        lines += [f"    {shlex.join(inspect)}", f"    {_command_to_skip(spike, run)}"]
     if unlisted := found[_MOST_SPIKES_LISTED:]:
         lines.append(f"  and {len(unlisted)} more, which the metric spike/loss shows")
     return lines
 
 
-def _skipping(spike: Spike, run: RunFolder) -> str:
+def _command_to_skip(spike: Spike, run: RunFolder) -> str:
     if before := checkpoint_before(spike, run):
         start, count = ["--ckpt_path", str(before[1])], spike.last - before[0]
     elif (parent := Path((settings := run.settings()).get("ckpt_path") or "")).is_file():
@@ -75,9 +52,10 @@ def _skipping(spike: Spike, run: RunFolder) -> str:
 
 
 def describe_outputs(run: RunFolder, link: str | None, use_mlflow: bool) -> list[str]:
+    """Say where the run's results are. `link` is None unless MLflow has the whole run."""
     saved = run.checkpoints()
     lines = [
-        *loss_spikes(run),
+        *_describe_spikes(run),
         f"Checkpoint: {saved[max(saved)]}" if saved else f"Run folder: {run.path}",
     ]
     if link:

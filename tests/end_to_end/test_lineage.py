@@ -57,6 +57,16 @@ def test_a_resume_keeps_as_many_as_before_until_a_flag_or_an_edit_says_otherwise
     assert saved_steps(only_run("tiny")) == [16]
 
 
+def test_a_value_that_a_file_has_had_before_deletes_no_checkpoint(fit):
+    same = ["--config=keep.yaml", "--checkpoint_every=1", "--trainer.max_steps=8", LAST]
+    for step, count in (1, 1), (2, 2), (4, 50):
+        Path("keep.yaml").write_text(f"keep_checkpoints: {count}")
+        fit(*same, stop(step), code=143)
+    Path("keep.yaml").write_text("keep_checkpoints: 2")
+    assert "keep_checkpoints stays 50" in fit(*same).stderr
+    assert saved_steps(only_run("tiny")) == list(range(1, 9))
+
+
 def test_extending_names_the_jump_and_the_checkpoint_that_avoids_it(fit):
     fit(WSD, "--trainer.max_steps=10", "--keep_checkpoints=1")
     longer = [WSD, "--trainer.max_steps=30"]
