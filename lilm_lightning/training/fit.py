@@ -216,5 +216,5 @@ def _report_done(done: Done, *, use_mlflow: bool) -> None:
         run.claim()
         run.update("FINISHED")
         link = BackgroundSync(run).finish(hurry=False) if use_mlflow else None
-    outputs = summary.whereabouts(run, link, use_mlflow and was_cut_short)
-    print(*summary.results(run.metrics.latest()), *outputs, sep="\n")
+    outputs = summary.describe_outputs(run, link, use_mlflow and was_cut_short)
+    print(*summary.describe_results(run.metrics.latest()), *outputs, sep="\n")

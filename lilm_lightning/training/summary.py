@@ -24,7 +24,7 @@ def describe_results(metrics: Mapping[str, float]) -> list[str]:
     return [f"  {key:<{width}}  {text}" for key, text in shown.items()]
 
 
-def _describe_spikes(run: RunFolder) -> list[str]:
+def loss_spikes(run: RunFolder) -> list[str]:
     found = spikes_of(run)
     lines = ["Loss spikes, with commands to read each and to go on without it:"] if found else []
     for spike in found[:_MOST_SPIKES_LISTED]:
@@ -55,7 +55,7 @@ def describe_outputs(run: RunFolder, link: str | None, use_mlflow: bool) -> list
     """Say where the run's results are. `link` is None unless MLflow has the whole run."""
     saved = run.checkpoints()
     lines = [
-        *_describe_spikes(run),
+        *loss_spikes(run),
         f"Checkpoint: {saved[max(saved)]}" if saved else f"Run folder: {run.path}",
     ]
     if link:
