@@ -66,9 +66,9 @@ def test_the_batch_depends_on_the_seed_and_not_on_the_devices(corpus, monkeypatc
         monkeypatch.setenv("PL_GLOBAL_SEED", str(seed))
         data = LilmDataModule(train=corpus, seq_len=16, batch_size=12, micro_batch_size=micro)
         data.setup("fit")
-        count, loader = data.accumulation(world), data.train_dataloader()
+        loader = data.train_dataloader()
         shares = [replace(loader, rank=rank, world_size=world) for rank in range(world)]
-        batches = [batch for share in shares for batch in islice(share, 5 * count, 6 * count)]
+        batches = [batch for share in shares for batch in islice(share, 5, 6)]
         return [tuple(row) for batch in batches for row in batch["inputs"].tolist()]
 
     whole = rows_under(0)
@@ -78,18 +78,18 @@ def test_the_batch_depends_on_the_seed_and_not_on_the_devices(corpus, monkeypatc
     assert len(set(rows_under(1)) & set(whole)) < 4
 
 
-def test_a_plain_trainer_gets_even_micro_batches_and_resumes_in_place(corpus):
+def test_a_plain_trainer_gets_whole_steps_and_resumes_in_place(corpus):
     data = LilmDataModule(train=corpus, seq_len=16, batch_size=10, micro_batch_size=4)
     model = Recorder()
-    options = {"accumulate_grad_batches": data.accumulation(1), "val_check_interval": 6}
-    options["check_val_every_n_epoch"] = None
+    options = {"val_check_interval": 2, "check_val_every_n_epoch": None}
     with warnings.catch_warnings(record=True) as caught:
         first = trainer(max_steps=2, **options)
         first.fit(model, data)
     assert not [w for w in caught if "dataloader" in str(w.message).lower()]
     first.save_checkpoint("two.ckpt")
     trainer(max_steps=4, **options).fit(model, data, ckpt_path="two.ckpt")
-    assert [len(rows) for rows in model.trained] == [4, 3, 3] * 4
+    assert [len(rows) for rows in model.trained] == [10] * 4
+    assert data.timeline.after(0).micro_batches(1) == [4, 3, 3]
     expected = [data.train_batch(step)["inputs"] for step in range(4)]
     assert torch.equal(torch.cat(model.trained), torch.cat(expected))
     assert len(model.validated) == 2 * len(data.val_dataloader())

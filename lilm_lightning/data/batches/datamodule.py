@@ -2,28 +2,38 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from lightning.pytorch import LightningDataModule
 
-from lilm_lightning.data.batches import data_notes
+from lilm_lightning.data.batches.conversation_rows import evaluation_rows
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader
-from lilm_lightning.data.batches.prepared import PreparedData
+from lilm_lightning.data.batches.prepared import PreparedData, TokenizerChoice
 from lilm_lightning.data.batches.selection import EvalText
-from lilm_lightning.data.batches.source_summary import SourceSummary, prepare_part
 from lilm_lightning.data.batches.timeline import Stage, Timeline
-from lilm_lightning.data.batches.tokenizer_choice import TokenizerChoice
 from lilm_lightning.data.read.source import Source, named_sources
+from lilm_lightning.data.tokens.preparation import prepare_share
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
 
 Sources = str | Source | list[str | Source] | None
 
 _SPLITS_OF_COMMAND = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    """What one source gives to one split. `tokens` counts end-of-text tokens too."""
+
+    split: str
+    name: str
+    documents: int | None
+    tokens: int
+    text_bytes: int | None
 
 
 class LilmDataModule(LightningDataModule):
@@ -104,7 +114,7 @@ class LilmDataModule(LightningDataModule):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """With a chat template and its control tokens, if any source holds conversations."""
+        """The run's tokenizer, with a chat template if any source holds conversations."""
         return self.tokenizers.last
 
     def only_for(self, command: str) -> None:
@@ -114,14 +124,14 @@ class LilmDataModule(LightningDataModule):
         self.tokenizers.look_only_in((*needed, "train") if is_held_out else needed)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """Use this one, from a checkpoint for instance, whatever the `tokenizer` setting says."""
+        """Use this tokenizer, such as a checkpoint's, whatever the `tokenizer` setting says."""
         before = self._prepared and self.tokenizer
         self.tokenizers.use_first(tokenizer)
         if before and before.state() != self.tokenizer.state():
             self._prepared = self._plan = None
 
     def use_stages(self, stages: Sequence[Stage]) -> None:
-        """The first must have this module's own settings. Validation keeps to those."""
+        """Follow these stages. The first has this module's settings, which validation keeps."""
         self.timeline = Timeline.with_unique_names(stages)
         self._sources["train"] = self.timeline.sources
         self.tokenizers.use_timeline(self.timeline)
@@ -156,7 +166,7 @@ class LilmDataModule(LightningDataModule):
         return self._plan
 
     def history_at(self, step: int) -> History:
-        """What a checkpoint of that step has to know."""
+        """Return the history that a checkpoint of this step stores."""
         segments = [segment for segment, _ in self.plan.spans(step)]
         begun = {name for s in self.timeline.stages if s.start < max(step, 1) for name in s.train}
         history = self.prepared.record(begun)
@@ -164,26 +174,51 @@ class LilmDataModule(LightningDataModule):
         return replace(history, step=step, segments=segments, hold_out_settings=settings)
 
     def notes(self) -> list[str]:
-        """What the user should know of the prepared data."""
+        """List what the user should know of the prepared data."""
         notes = [*self.prepared.notes, *self.packing_notes()]
         if self.inherited and self._plan:
-            hold_out = self.hold_out_settings if self.holds_out else None
-            notes += data_notes.on_history(self.prepared, self.inherited, self._plan, hold_out)
+            notes += self._resume_notes(self.inherited)
         return notes
 
     def packing_notes(self) -> list[str]:
-        notes = data_notes.on_packing(self.prepared, self.timeline, self.test_stride)
+        """Say how full the prepared rows of conversations are, and what did not fit."""
+        prepared, notes = self.prepared, []
+        for stage in self.timeline.stages if "train" in prepared.splits else ():
+            for name, packing in prepared.packings(stage).items():
+                notes.append(f"{name}: {packing}.")
+                if losses := packing.losses():
+                    notes.append(f"warning: {name}: {losses}.")
+        for split, stride in (("val", None), ("test", self.test_stride)):
+            for name, text in prepared.splits.get(split, {}).items():
+                rows = evaluation_rows(text, self.seq_len, stride) if text.is_packed else None
+                if rows and (losses := rows.packing.losses()):
+                    notes.append(f"{name} ({split}): {losses}.")
         return list(dict.fromkeys(notes))
+
+    def _resume_notes(self, before: History) -> Iterator[str]:
+        """Say where the model's history overrules this run's settings."""
+        names = ", ".join(filter(self.prepared.was_split_before, self.prepared.train))
+        if names and before.held and not self.holds_out:
+            yield f"What was held out of {names} stays out of training."
+        elif names and self.holds_out and before.hold_out_settings != self.hold_out_settings:
+            yield (
+                f"data.val_fraction and data.val_max_bytes cannot change the hold-out of {names}: "
+                "the model has been trained on the rest."
+            )
+        now = self.plan.segment(before.step)
+        lengths = {s.seq_len for s in before.segments if set(s.contents) & set(now.contents)}
+        if lengths and now.seq_len not in lengths:
+            yield f"data.seq_len {now.seq_len} cuts other windows, so a new pass starts."
 
     def has_split(self, split: str) -> bool:
         return bool(self._sources["train" if split == "val" and self._hold_out else split])
 
     def sources(self, split: str) -> dict[str, Source]:
-        """Those that the settings name. For "train", those of the first stage."""
+        """Return the sources that the settings name: for "train", those of the first stage."""
         return self.timeline.stages[0].train if split == "train" else self._sources[split]
 
     def source_names(self, split: str) -> list[str]:
-        """Unique names that are safe in a metric's key, in the order that batches number them."""
+        """List names that are safe in a metric's key, in the order that batches number them."""
         return list(
             self._split(split) if split == "val" and self._hold_out else self._sources[split]
         )
@@ -226,14 +261,14 @@ class LilmDataModule(LightningDataModule):
         self.prepare(stage)
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
-        """For each prepared split and source, a hash of its tokens."""
+        """Return a hash of the tokens of each prepared split and source."""
         return {
             split: {name: source.fingerprint for name, source in sources.items()}
             for split, sources in self.prepared.splits.items()
         }
 
     def text_fingerprints(self) -> dict[str, dict[str, str]]:
-        """For each prepared evaluation split and source, a hash that no tokenizer changes."""
+        """Return a hash of each prepared evaluation text, which no tokenizer changes."""
         return {
             split: {name: source.text_fingerprint for name, source in sources.items()}
             for split, sources in self.prepared.splits.items()
@@ -245,7 +280,7 @@ class LilmDataModule(LightningDataModule):
         return sum(cursor.windows for cursor in self.plan.segments[-1].cursors)
 
     def steps_for_epochs(self, epochs: int) -> int:
-        """The step by which the run has read its sources so many times."""
+        """Return the step by which the run has read its sources so many times."""
         step, segment = self.plan.step, self.plan.segments[-1]
         done = self.plan.epochs(0, step)
         sizes = zip(segment.contents, segment.cursors, strict=True)
@@ -253,7 +288,7 @@ class LilmDataModule(LightningDataModule):
         return step + math.ceil(left / segment.batch_size)
 
     def epochs_per_source(self, steps: int, since: int = 0) -> dict[str, float]:
-        """How many times the steps after `since`, up to `steps`, go through each source."""
+        """Count the passes over each source in the steps after `since`, up to `steps`."""
         until, before = self.plan.epochs(0, steps), self.plan.epochs(0, since)
         return {
             name: until[content] - before[content]
@@ -262,14 +297,14 @@ class LilmDataModule(LightningDataModule):
         }
 
     def accumulation(self, world_size: int, step: int = 0) -> int:
-        """The micro-batches that each device takes after so many steps. Checks every stage."""
+        """Count each device's micro-batches after so many steps, and check every stage's."""
         counts = {
             stage.name: len(stage.micro_batches(world_size)) for stage in self.timeline.stages
         }
         return counts[self.timeline.after(step).name]
 
     def train_batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
-        """A rank's whole share of the batch of a step, counted from 0."""
+        """Return a rank's whole share of the batch of a step, counted from 0."""
         arguments = self.plan, self.timeline, self.prepared.train, rank, world_size
         return TrainLoader(*arguments, isolate_documents=self.isolate_documents).batch(step)
 
@@ -280,7 +315,7 @@ class LilmDataModule(LightningDataModule):
         )
 
     def val_dataloader(self) -> EvalLoader | list[EvalLoader]:
-        """Without a validation split, no loaders, which Lightning takes as no validation."""
+        """Return the validation loader, or none, which Lightning takes as no validation."""
         return self.eval_loader("val", *self._placement()) if self.has_split("val") else []
 
     def test_dataloader(self) -> EvalLoader:
@@ -289,14 +324,14 @@ class LilmDataModule(LightningDataModule):
     def eval_loader(
         self, split: str, rank: int = 0, world_size: int = 1, pin: bool = False
     ) -> EvalLoader:
-        """A rank's pass over "val" or "test", without a trainer."""
+        """Return a rank's pass over "val" or "test". It needs no trainer."""
         sources, first = list(self._split(split).values()), self.timeline.stages[0]
         placement = first.rows_to_score(world_size), rank, world_size, pin
         stride = self.test_stride if split == "test" else None
         return EvalLoader(sources, self.seq_len, *placement, stride, self.isolate_documents)
 
     def later_loaders(self, step: int, *, is_fitting: bool) -> dict[str, EvalLoader]:
-        """A rank's passes over what later stages have held out by a step, in rows of its length."""
+        """Return a rank's passes over what later stages have held out by a step."""
         loaders, stage = {}, self.timeline.after(step - 1)
         length = stage.seq_len
         if not self.timeline.ends and self.inherited and self.inherited.segments:
@@ -321,17 +356,21 @@ class LilmDataModule(LightningDataModule):
             raise UserError(f"There is no part {part[0]} of {part[1]}: parts count from 0.")
         self.tokenizers.ask_servers()
         read = dict.fromkeys(split if self._sources[split] else "train" for split in splits)
-        return [
-            prepare_part(split, name, source, self.tokenizer, part)
-            for split in read
-            for name, source in self._sources[split].items()
-        ]
+        summaries = []
+        for split in read:
+            for name, source in self._sources[split].items():
+                shards = prepare_share(name, source, split, self.tokenizer, part)
+                documents = sum(shard.documents for shard in shards)
+                tokens = sum(shard.tokens for shard in shards)
+                size = sum(shard.size for shard in shards if shard.kinds == ["text"])
+                summaries.append(SourceSummary(split, name, documents, tokens, size or None))
+        return summaries
 
     def _global_step(self) -> int:
         return self.trainer.global_step if self.trainer else self.plan.step
 
     def _placement(self) -> tuple[int, int, bool]:
-        """The rank, the number of ranks, and whether to pin memory."""
+        """Return the rank, the number of ranks, and whether to pin memory."""
         if (trainer := self.trainer) is None:
             return 0, 1, False
         return trainer.global_rank, trainer.world_size, trainer.strategy.root_device.type == "cuda"

@@ -1,4 +1,4 @@
-"""Batches: an endless stream for training, and one exact pass for evaluation."""
+"""Load batches: an endless stream for training, and one exact pass for evaluation."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -97,10 +97,8 @@ class TrainLoader:
     def batch(self, step: int) -> Batch:
         """Return this rank's share of a step, counted from 0."""
         segment, names = self.history.segment(step), list(self.sources)
-        length, rows = (
-            segment.seq_len,
-            sum(self.timeline.after(step).micro_batches(self.world_size)),
-        )
+        length = segment.seq_len
+        rows = sum(self.timeline.after(step).micro_batches(self.world_size))
 
         def windows(first: int, rows: int) -> Iterator[tuple[str, int]]:
             places = (segment.place(step, row) for row in range(first, first + rows))
@@ -140,7 +138,7 @@ class TrainLoader:
         ids = text.read(start, stop)
         inputs[:], targets[:] = ids[:-1], text.tokenizer.as_targets(ids[1:])
         if text.corpus.has_labels:
-            targets[~text.scored(start + 1, stop)] = IGNORE_INDEX
+            targets[~text.loss_mask(start + 1, stop)] = IGNORE_INDEX
         if self.isolate_documents:
             (inputs == text.tokenizer.eot_id).cumsum(out=documents)
 
@@ -148,7 +146,7 @@ class TrainLoader:
 def _count_targets(text: Selection, window: int, length: int) -> int:
     if text.is_packed:
         return training_rows(text, length).targets(window)
-    return int(text.scored(window * length + 1, (window + 1) * length + 1).sum())
+    return int(text.loss_mask(window * length + 1, (window + 1) * length + 1).sum())
 
 
 class EvalLoader:
@@ -204,7 +202,7 @@ class EvalLoader:
         return batch
 
     def _write_conversations(self, batch: Batch, number: int, first: int) -> int | None:
-        """Gives the bytes of the answers, as far as their ids tell."""
+        """Fill a batch with conversations, and return the bytes of the answers if known."""
         rows, tokenizer = self.packed[number], self.sources[number].tokenizer
         for row in range(first, min(first + self.rows, len(rows))):
             rows.write(row, *_row(batch, row - first))
@@ -213,12 +211,12 @@ class EvalLoader:
         return int(tokenizer.token_bytes[answers].sum()) if tokenizer.byte_level else None
 
     def _write_windows(self, batch: Batch, number: int, first: int) -> int | None:
-        """Gives the bytes of their text."""
+        """Fill a batch with windows of text, and return the bytes of the targets if known."""
         source = self.sources[number]
         inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
 
         def reach(windows: int) -> int:
-            """The tokens that the first so many windows cover."""
+            """Count the tokens that the first so many windows cover."""
             return (
                 min((windows - 1) * self.stride + self.seq_len + 1, len(source)) if windows else 0
             )
@@ -229,8 +227,8 @@ class EvalLoader:
                 ids = source.read(start, reach(window + 1))
                 # What an earlier window has scored is only context here.
                 new, end = self.seq_len - self.stride if window else 0, len(ids) - 1
-                scored = source.scored(start, start + len(ids))
-                wanted = np.where(scored, source.tokenizer.as_targets(ids), IGNORE_INDEX)
+                loss_mask = source.loss_mask(start, start + len(ids))
+                wanted = np.where(loss_mask, source.tokenizer.as_targets(ids), IGNORE_INDEX)
                 inputs[row, :end], targets[row, new:end] = ids[:-1], wanted[new + 1 :]
         if "documents" in batch:
             (inputs == source.tokenizer.eot_id).cumsum(axis=1, out=batch["documents"].numpy())

@@ -1,9 +1,16 @@
-"""The corpora of a run and their splits, each opened when it is first needed."""
+"""Prepare what a run reads: its tokenizer, its corpora and their splits.
 
+Nothing is loaded, trained or tokenized until it is first asked for, so that a command touches only
+the sources that it needs.
+"""
+
+import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from lilm_lightning.data.batches import holdout
 from lilm_lightning.data.batches.conversation_rows import Packing, training_rows
@@ -18,29 +25,130 @@ from lilm_lightning.data.batches.selection import (
     select_all,
 )
 from lilm_lightning.data.batches.sketch import TrainedText
-from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.data.batches.timeline import Stage, Timeline
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.token_cache import digest, writing_cache
-from lilm_lightning.data.tokens import migrate
+from lilm_lightning.data.tokens.bpe import train_bpe
+from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.data.tokens.corpus import Corpus
-from lilm_lightning.data.tokens.preparation import prepare_corpus
-from lilm_lightning.data.tokens.tokenizer import Tokenizer
+from lilm_lightning.data.tokens.preparation import holds_conversations, prepare_corpus
+from lilm_lightning.data.tokens.published import load_pretrained
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, Tokenizer, requested_size
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import is_redacted, redact
 
 
 class CorpusChanged(UserError):
-    """Other data under another setting is a new experiment. Under the same, it is an accident."""
+    """A source gives other tokens than it gave the run that is resumed."""
 
-    def __init__(self, split: str, source: Source, hint: str = "", is_format_1: bool = False):
-        hint = migrate.MISREAD_HINT if is_format_1 else hint
+    def __init__(self, split: str, source: Source, hint: str = "") -> None:
         problem = f"The corpus has changed since the checkpoint was saved: {source.shown}"
         fix = "Restore the files, or put the new text under a new path to start a new run."
         super().__init__(f"{problem} (data.{split}).\n{fix}\n{hint}".rstrip())
 
 
+class _Chat(NamedTuple):
+    tokenizer: Tokenizer
+    start: int | None
+
+
+class TokenizerChoice:
+    """A run's tokenizer, and the chat template that it gains if the run meets conversations."""
+
+    def __init__(
+        self,
+        name: str,
+        template: str | None,
+        timeline: Timeline,
+        scored: dict[str, dict[str, Source]],
+        hold_out: HoldOut | None,
+    ) -> None:
+        self._name = os.fspath(name)
+        self._bpe_size = requested_size(self._name)
+        self.template = template and os.fspath(template)
+        self._timeline, self._scored, self._hold_out = timeline, scored, hold_out
+        self._splits: Collection[str] = ("train", *scored)
+        self._asks_servers = True
+        self._first: Tokenizer | None = None
+        self._chat: _Chat | None = None
+
+    @property
+    def first(self) -> Tokenizer:
+        """The tokenizer before this run adds a chat template."""
+        if self._first is None:
+            with writing_cache():
+                self._first = self._load()
+        return self._first
+
+    @property
+    def last(self) -> Tokenizer:
+        """The tokenizer with a chat template, if any source holds conversations."""
+        return self._for_chat().tokenizer
+
+    @property
+    def chat_start(self) -> int | None:
+        """The number of steps before the first conversation, or None if there is none."""
+        return self._for_chat().start
+
+    def at(self, step: int) -> Tokenizer:
+        """Return the tokenizer of a model that has taken so many steps."""
+        is_before_chat = self.chat_start and step <= self.chat_start
+        return self.first if is_before_chat else self.last
+
+    def use_first(self, tokenizer: Tokenizer) -> None:
+        self._first, self._chat = tokenizer, None
+
+    def use_timeline(self, timeline: Timeline) -> None:
+        self._timeline, self._chat = timeline, None
+
+    def look_only_in(self, splits: Collection[str]) -> None:
+        """Look for conversations only in these splits, and until `ask_servers` only locally."""
+        self._splits, self._asks_servers, self._chat = splits or self._splits, False, None
+
+    def ask_servers(self) -> None:
+        """Look in remote sources too, since their conversations may add to the vocabulary."""
+        if not self._asks_servers:
+            self._asks_servers, self._chat = True, None
+
+    def _load(self) -> Tokenizer:
+        if self._bpe_size:
+            train = list(self._timeline.stages[0].train.values())
+            return train_bpe(self._bpe_size, train, self._hold_out)
+        return ByteTokenizer() if self._name == "bytes" else load_pretrained(self._name)
+
+    def _for_chat(self) -> _Chat:
+        if self._chat is None:
+            tokenizer = first = self.first
+            start = next(self._steps_before_conversations(), None)
+            if start is not None or self.template:
+                tokenizer = for_chat(first, self.template)
+            # Labelled ids take a template too, but can hold no token that it would add.
+            is_too_large = start is None and tokenizer.vocab_size > first.vocab_size
+            self._chat = _Chat(first if is_too_large else tokenizer, start)
+        return self._chat
+
+    def _steps_before_conversations(self) -> Iterator[int]:
+        groups = [(0, split, self._scored[split]) for split in self._splits if split != "train"]
+        if "train" in self._splits:
+            groups += [(stage.start, "train", stage.train) for stage in self._timeline.stages]
+        for step, split, sources in groups:
+            for source in sources.values():
+                if (self._asks_servers or source.is_local) and _is_chat(source, split):
+                    yield step
+
+
+def _is_chat(source: Source, split: str) -> bool:
+    # A source that cannot be read is reported by the command that needs it.
+    with suppress(UserError, OSError):
+        return holds_conversations(source, split)
+    return False
+
+
 class PreparedData:
-    """`first` names the training sources of the first stage, which give the hold-out."""
+    """The corpora of a run and their splits.
+
+    `first` names the training sources of the first stage, which give the hold-out.
+    """
 
     def __init__(
         self,
@@ -63,8 +171,6 @@ class PreparedData:
         self.checks_leaks = True
         self.prepare_corpus = prepare_corpus
 
-    is_format_1 = property(fset=lambda self, _: migrate.read_as_format_1(self))
-
     def corpus(self, split: str, name: str) -> Corpus:
         if (split, name) not in self._corpora:
             source = self._sources[split][name]
@@ -76,7 +182,7 @@ class PreparedData:
         return self._corpora[split, name]
 
     def _expected(self, split: str, name: str) -> str | None:
-        """The fingerprint that this setting gave an earlier run."""
+        """Return the fingerprint that this source's setting gave an earlier run."""
         settings = (self._setting(split, name, is_chat) for is_chat in (False, True))
         return next(filter(None, map(self._inherited.corpora.get, settings)), None)
 
@@ -91,7 +197,7 @@ class PreparedData:
 
     @property
     def history(self) -> History:
-        """The inherited one, with a division for every training source."""
+        """The inherited history, with a `TrainValSplit` for every training source."""
         return self._history_with(self._sources["train"])
 
     def _history_with(self, names: Collection[str]) -> History:
@@ -113,16 +219,16 @@ class PreparedData:
         self.splits["train"] = dict(train)
         return train
 
-    def was_divided_before(self, name: str) -> bool:
+    def was_split_before(self, name: str) -> bool:
         return self.corpus("train", name).fingerprint in self._inherited.divisions
 
     def mixture(self, stage: Stage) -> list[tuple[str, float | None]]:
-        """The fingerprint and the weight of each of a stage's sources, and its pools."""
+        """List the fingerprint and the weight of each of a stage's sources, and its pools."""
         each = [(self.corpus("train", n).fingerprint, s.weight) for n, s in stage.train.items()]
         return [*each, *((f"pool {pool.places}", pool.weight) for pool in stage.pools)]
 
     def windows(self, stage: Stage) -> dict[str, tuple[str, int]]:
-        """For each source of a stage, what it is known by and its number of windows."""
+        """Return the content key and the number of windows of each source of a stage."""
         windows, copies = {}, Counter[str]()
         for name, source in stage.train.items():
             text, content = self.train[name], self.train[name].corpus.fingerprint
@@ -131,7 +237,7 @@ class PreparedData:
         return windows
 
     def packings(self, stage: Stage) -> dict[str, Packing]:
-        """How each of a stage's sources of conversations fills its rows."""
+        """Return how each of a stage's sources of conversations fills its rows."""
         packed = (name for name in stage.train if self.train[name].is_packed)
         return {name: training_rows(self.train[name], stage.seq_len).packing for name in packed}
 
@@ -165,8 +271,8 @@ class PreparedData:
 
     @cached_property
     def carried_later_hold_out(self) -> dict[str, EvalText]:
-        """The same from a checkpoint, which `validate` scores without the run's stages."""
-        if not (self._hold_out and all(map(self.was_divided_before, self._first))):
+        """The later stages' hold-out as a checkpoint stores it, which `validate` scores."""
+        if not (self._hold_out and all(map(self.was_split_before, self._first))):
             return {}
         kept = (text for text in self._inherited.later_hold_out if text.name not in self._first)
         texts: dict[str, EvalText] = {t.name: StoredSelection(t, self._tokenizer) for t in kept}
@@ -196,7 +302,7 @@ class PreparedData:
         return text
 
     def record(self, begun: Collection[str]) -> History:
-        """The history of a model that has been trained on these of the sources."""
+        """Return the history of a model that has been trained on these of the sources."""
         used = {
             (split, name): self.corpus(split, name)
             for split in ("train", "val")

@@ -1,4 +1,4 @@
-"""The settings at a step. A plain run is a timeline of one stage."""
+"""Look up the settings of any step. A run without stages is a timeline of one stage."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ class Stage:
     objective: Any = None
 
     def weights(self, sizes: Sequence[int]) -> list[float]:
-        """Of its sources, given their sizes. It is 0 where a size of 0 leaves it unknown."""
+        """Return its sources' weights, given their sizes. A size of 0 may leave a weight 0."""
         sources = zip(self.train.values(), sizes, strict=True)
         weights = [source.weight or size for source, size in sources]
         for places, weight in self.pools:
@@ -58,7 +58,7 @@ class Stage:
         return self.batch_size * self.seq_len
 
     def micro_batches(self, world_size: int) -> list[int]:
-        """The rows of each micro-batch that one device takes in a step."""
+        """Return the rows of each micro-batch that one device takes in a step."""
         share, rest = divmod(self.batch_size, world_size)
         if rest:
             nearest = [str(rows * world_size) for rows in (share, share + 1) if rows]
@@ -74,21 +74,23 @@ class Stage:
         return [rows // count + (number < rows % count) for number in range(count)]
 
     def rows_to_score(self, world_size: int) -> int:
-        """As many as one device trains on at once."""
+        """Return the rows of an evaluation batch: as many as a device trains on at once."""
         return self.split_rows(max(1, self.batch_size // world_size))[0]
 
     def key(self, setting: str) -> str:
-        """How a message names one of its settings."""
+        """Return how a message names one of this stage's settings."""
         return f"stages.{self.name}.{setting}" if self.name else setting
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The stages of a run, in order."""
+
     stages: Sequence[Stage]
 
     @classmethod
     def with_unique_names(cls, stages: Sequence[Stage]) -> Self:
-        """A name stands for one source in the metrics of the whole run."""
+        """Make a timeline in which a name stands for one source throughout the metrics."""
         known, renamed = dict[str, Source](), []
         for stage in stages:
             train = {}
@@ -102,7 +104,7 @@ class Timeline:
 
     @property
     def sources(self) -> dict[str, Source]:
-        """Those of all stages, without their weights."""
+        """The training sources of all stages, without their weights."""
         named = (entry for stage in self.stages for entry in stage.train.items())
         return {name: replace(source, weight=None) for name, source in named}
 
@@ -111,21 +113,20 @@ class Timeline:
         return [stage.end for stage in self.stages if stage.end is not None]
 
     def after(self, steps: int) -> Stage:
-        """The stage of the step that follows so many. Past the end, the last one goes on."""
+        """Return the stage of the step after so many. Past the end, the last one goes on."""
         return next((s for s in reversed(self.stages) if s.start <= steps), self.stages[0])
 
     def schedules(self, first: Schedule, total: int) -> Iterator[tuple[Schedule, int, int]]:
-        """Each schedule, with the steps before it and its own number of steps."""
+        """Yield each schedule, with the steps before it and its own number of steps."""
         begun = [(first, 0), *((s.schedule, s.start) for s in self.stages[1:] if s.schedule)]
         stops = [*(start for _, start in begun[1:]), total]
         for (schedule, start), stop in zip(begun, stops, strict=True):
             yield schedule, start, stop - start
 
     def rate(self, step: int, first: Schedule, total: int) -> float:
-        """The rate of a step, counted from 1, as a multiple of the optimizer's `lr`."""
-        schedule, start, length = [s for s in self.schedules(first, total) if s[1] < max(step, 1)][
-            -1
-        ]
+        """Return the learning rate of a step, counted from 1, as a multiple of `lr`."""
+        begun = [entry for entry in self.schedules(first, total) if entry[1] < max(step, 1)]
+        schedule, start, length = begun[-1]
         named = [s for s in self.stages if s.start < step and s.lr_ratio is not None]
         peak = (named[-1].lr_ratio or 0.0) if named else 1.0
         if not start:
@@ -141,7 +142,7 @@ class Timeline:
         return peak * schedule.factor(step - start, length)
 
     def milestones(self, first: Schedule, total: int) -> list[int]:
-        """The steps to keep: the last of each stage, and the last before each decay."""
+        """List the steps to keep: the last of each stage, and the last before each decay."""
         steps = set(self.ends)
         for schedule, start, length in self.schedules(first, total):
             if isinstance(schedule, WarmupStableDecay):

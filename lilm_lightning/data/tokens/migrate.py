@@ -101,19 +101,18 @@ def read_as_format_1(prepared: Any) -> None:
 
     Such a run recorded no corpus fingerprints, and checked no source against another.
     """
-    prepare_corpus = prepared.prepare_corpus
+    prepare_corpus: Callable[..., Corpus] = prepared.prepare_corpus
 
     def without_labels(*arguments: Any) -> Corpus:
         try:
-            corpus: Corpus = prepare_corpus(*arguments)
+            corpus = prepare_corpus(*arguments)
             if not _has_labelled_ids(corpus):
                 return corpus
         except FetchError:
             raise
         except UserError:
             pass
-        corpus = prepare_corpus(*arguments, reader_class=_ReaderV1)
-        return corpus
+        return prepare_corpus(*arguments, reader_class=_ReaderV1)
 
     prepared.prepare_corpus = without_labels
     prepared.checks_leaks = False

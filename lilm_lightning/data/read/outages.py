@@ -1,3 +1,0 @@
-"""Moved to `remote`."""
-
-from lilm_lightning.data.read.remote import UnreachableError as UnreachableError
