@@ -26,10 +26,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
-from lilm_lightning.checkpoints.transformers_layout import to_transformers
 
 from lilm_lightning import hardware
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.checkpoints.hub.layout import to_transformers
 from lilm_lightning.data import IGNORE_INDEX
 from lilm_lightning.model import LilmConfig
 

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from lilm_lightning import LilmConfig, LilmModule, hardware
 from lilm_lightning.cli.main import main
-from lilm_lightning.config.lightning_cli import Experiment
 from lilm_lightning.objectives import cross_entropy
 from lilm_lightning.optim import Muon, parameter_groups
+from lilm_lightning.training.build import build_data, build_module
+from lilm_lightning.training.request import read_request
 
 LossOf = Callable[[Tensor, Tensor], Tensor]
 _ticks: list[float] = []
@@ -176,8 +177,9 @@ def measure(name: str, options: Namespace) -> dict[str, float]:
     device = torch.device(options.device)
     if device.type == "cpu":
         hardware.keep_freed_memory()
-    experiment = Experiment("fit", _flags(options))
-    module, length = experiment.build_module(), experiment.datamodule.seq_len
+    request = read_request("fit", _flags(options))
+    data = build_data(request)
+    module, length = build_module(request, data), data.seq_len
     options.seq_len = length
     config, flops = module.config, module.model.flops_per_token(length)
     with redirect_stdout(sys.stderr):

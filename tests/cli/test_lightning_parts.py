@@ -12,9 +12,9 @@ import torch
 from lightning.pytorch import plugins
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
-from lilm_lightning.config import lightning_parts, trainer_settings
-from lilm_lightning.config.lightning_cli import Experiment
+from lilm_lightning.config.parser import parse
 from lilm_lightning.errors import UserError
+from lilm_lightning.training.trainer_checks import check_trainer, refusal
 from tests.processes import EXACT, QUICK, REPOSITORY, callback, fit, lightning
 from tests.records import assert_identical, checkpoints, curve, load, only_run, saved_steps
 
@@ -64,7 +64,7 @@ def test_the_table_has_every_class_that_lightning_ships_with_its_true_outcome():
     assert len(kinds) > 60
     assert {kind.__name__ for kind in kinds} - outcomes.keys() == set()
     for kind in kinds - {plugins.HalfPrecision}:
-        is_refused = bool(lightning_parts.refusal(kind))
+        is_refused = bool(refusal(kind))
         assert (outcomes[kind.__name__] == "Refused") == is_refused, kind
 
 
@@ -122,12 +122,11 @@ def test_what_cannot_work_is_refused_before_any_work(command, settings, shown):
 
 
 def test_a_run_that_began_with_16_bit_weights_may_go_on_with_them():
-    settings = Experiment("fit", list(map(str, QUICK))).settings()
-    begun = settings | {"trainer": settings["trainer"] | {"precision": "bf16-true"}}
+    begun = parse([{"trainer.precision": "bf16-true"}])
     with pytest.warns(UserWarning, match="bf16-mixed"):
-        trainer_settings.check(begun, "fit", saved=begun)
+        check_trainer(begun, "fit", saved=begun.as_dict())
     with pytest.raises(UserError, match="bf16-mixed"):
-        trainer_settings.check(begun, "fit", saved=settings)
+        check_trainer(begun, "fit", saved=parse([{}]).as_dict())
 
 
 def test_parts_that_only_watch_change_nothing_through_a_resume():
