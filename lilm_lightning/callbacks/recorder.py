@@ -31,10 +31,6 @@ class RunPlan:
     name: str
     #: For config.yaml.
     settings: dict[str, Any]
-    experiment: dict[str, Any] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
-    at_step: Callable[[int], dict[str, Any]] = lambda _: {}
-    on_create: Callable[[RunFolder], None] = lambda _: None
     #: For run.json. A run that continues keeps its own, and adds these.
     facts: RunFacts = field(default_factory=RunFacts)
     #: What each checkpoint keeps, for a later command to compare with.
@@ -103,20 +99,13 @@ class Recorder(Callback):
         device = trainer.strategy.root_device
         context = hardware_tags(device, trainer.world_size, trainer.num_nodes) | software_tags()
         if run := plan.continues:
-            run.rewind(plan.first_step)
+            _record_resume(run, plan, context)
             rows = [row for row in run.metrics.rows() if row.step == plan.first_step]
             self._recorded = {(row.step, key) for row in rows for key in row.metrics}
-            # Params and the first tags are fixed, so each resume adds what it changed.
-            before = run.info().tags | flatten(run.settings())
-            now = context | flatten(redact(plan.settings))
-            changed = {key: value for key, value in now.items() if before.get(key) != value}
-            resume = {str(len(run.facts().resumes) + 1): {"step": plan.first_step, **changed}}
-            run.update("RUNNING", plan.tags | replace(plan.facts, resumes=resume).to_tags())
         else:
             assert self._info is not None
-            info = replace(self._info, tags=plan.tags | plan.facts.to_tags() | context)
+            info = replace(self._info, tags=plan.facts.to_tags() | context)
             run = RunFolder.create(plan.root, info, plan.settings)
-            plan.on_create(run)
             if plan.curves_from:
                 _copy_curves(plan.curves_from, run, plan.first_step)
         self.run, self._run_id = run, run.info().id
@@ -135,8 +124,7 @@ class Recorder(Callback):
             return
         plan = self.plan
         saved = {"settings": plan.checkpoint_settings, "tags": plan.checkpoint_facts.to_tags()}
-        checkpoint["experiment"] = {"run": self._run_id, **redact(plan.experiment or saved)}
-        checkpoint["experiment"] |= plan.at_step(trainer.global_step)
+        checkpoint["experiment"] = {"run": self._run_id, **redact(saved)}
         if plan.hashes_at:
             checkpoint["experiment"]["course"] = plan.hashes_at(trainer.global_step)
 
@@ -163,6 +151,17 @@ class Recorder(Callback):
             self.run.release()
             link = self._sync.finish(hurry=status != "FINISHED") if self._sync else None
         return link
+
+
+def _record_resume(run: RunFolder, plan: RunPlan, context: dict[str, str]) -> None:
+    """Rewind the run, and note what the resume changes, since MLflow's params are fixed."""
+    run.rewind(plan.first_step)
+    facts = run.facts()
+    before = facts.labels | flatten(run.settings())
+    now = context | flatten(redact(plan.settings))
+    changed = {key: value for key, value in now.items() if before.get(key) != value}
+    resume = {str(len(facts.resumes) + 1): {"step": plan.first_step, **changed}}
+    run.update("RUNNING", replace(plan.facts, resumes=resume))
 
 
 def _copy_curves(parent: RunFolder, child: RunFolder, last_step: int) -> None:

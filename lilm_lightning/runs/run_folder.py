@@ -133,19 +133,15 @@ class RunFolder:
         return settings
 
     def update(
-        self,
-        status: Status,
-        facts: RunFacts | dict[str, str] | None = None,
-        error: BaseException | None = None,
+        self, status: Status, facts: RunFacts | None = None, error: BaseException | None = None
     ) -> None:
         """Set the status, and those of `facts` that are not None or empty."""
-        tags = facts.to_tags() if isinstance(facts, RunFacts) else facts
         info = self.info()
         info.status, info.copy_of_record = status, None
         info.failure = (
             {"kind": type(error).__name__, "message": redact(str(error))} if error else None
         )
-        info.tags.update(tags or {})
+        info.tags |= facts.to_tags() if facts else {}
         self.write_info(info)
 
     def rewind(self, step: int) -> None:
