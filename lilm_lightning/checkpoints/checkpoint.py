@@ -53,8 +53,6 @@ from lilm_lightning.runs.run_folder import RunFolder
 
 __all__ = ["MLFLOW_RUN_ID", "RUNS", "Checkpoint", "NoCheckpoint", "parent_checkpoint"]
 
-IMPORTED_TAG = "init_from.model_type"
-
 
 @dataclass
 class Checkpoint:
@@ -254,10 +252,6 @@ class Checkpoint:
         if self.config:
             compatibility.require_same_architecture(self.config, config, str(self))
 
-    def config_defaults(self) -> dict[str, Any]:
-        """Give the `model.config` that a run from these weights has, unless it says otherwise."""
-        return compatibility.config_defaults(self.config)
-
     @property
     def vocab_size(self) -> int:
         """The number of rows of the embedding, or 0 if there is none."""
@@ -398,14 +392,6 @@ class Checkpoint:
         saved = self.run.checkpoints() if self.run else {}
         is_saved = self.step in saved and saved[self.step].samefile(self.path)
         return is_saved and all(is_damaged(p) for step, p in saved.items() if step > self.step)
-
-    # OLD NAMES
-    def last_rate(self) -> float | None:
-        return self.lr
-
-    @property
-    def imported(self) -> ImportedModel | None:
-        return self.source if isinstance(self.source, ImportedModel) else None
 
 
 @lru_cache(maxsize=16)
