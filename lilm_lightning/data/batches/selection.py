@@ -110,8 +110,6 @@ class Selection:
             [[False] if p == INSERTED_EOT else stream.loss_mask(*p) for p in parts]
         )
 
-    scored = loss_mask
-
     def bytes_between(self, start: int, stop: int) -> int | None:
         """Return the UTF-8 length of the text of these tokens, if it can be known."""
         corpus = self.corpus
@@ -200,8 +198,6 @@ class StoredSelection:
 
     def loss_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
         return self._loss_mask[start:stop]
-
-    scored = loss_mask
 
     def bytes_between(self, start: int, stop: int) -> int | None:
         before = self._bytes_before

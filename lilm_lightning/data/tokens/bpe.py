@@ -25,7 +25,6 @@ from lilm_lightning.data.tokens.tokenizer import (
     HuggingFaceTokenizer,
     Tokenizer,
 )
-from lilm_lightning.data.tokens.tokenizer import requested_size as requested_size
 from lilm_lightning.errors import UserError
 
 #: Merges hardly change beyond this much text, and the trainer's memory keeps growing.

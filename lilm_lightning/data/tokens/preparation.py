@@ -15,8 +15,7 @@ from lilm_lightning.data.read.files import DataFile, describe_file, suffixes
 from lilm_lightning.data.read.records import TABLE_READERS
 from lilm_lightning.data.read.remote import UnreachableError
 from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.token_cache import cache_root, cached, digest, read_record
-from lilm_lightning.data.token_cache import writing_cache as writing_cache
+from lilm_lightning.data.token_cache import cache_root, cached, digest, read_record, writing_cache
 from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.binary import copy_in_cache, describe_binary
 from lilm_lightning.data.tokens.chunks import Reader
