@@ -228,10 +228,10 @@ def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> 
     where = f"but a device here has {room / 1e9:,.1f} GB"
 
     # Without the tokenizer, which may take a download or a training.
-    given = settings.model.config
-    least_rows = given["vocab_size"] or requested_size(settings.data["tokenizer"]) or 1
+    given = dict(settings.model.config)
+    given["vocab_size"] = given["vocab_size"] or requested_size(settings.data["tokenizer"]) or 1
     with blame("model.config"):
-        config = LilmConfig(**given | {"vocab_size": least_rows})
+        config = LilmConfig(**given)
     parameters = _count_parameters(config)
     state = _OPTIMIZER_STATES.get(settings.model.optimizer["class_path"].rpartition(".")[2], 0)
     width = 2 if "16-true" in str(trainer.precision) else 4
