@@ -41,8 +41,8 @@ def command(
     path, *overlays = config
     study, description = read_study(path), without_secrets(read_yaml(path))
     line = CommandLine(settings)
-    for key in line.flags.keys() & {"name", "seed_everything"}:
-        raise UserError(f"--{key} does not apply to a sweep.\nEdit the study's name or seeds.")
+    if ignored := line.flags.keys() & {"name", "seed_everything"}:
+        raise UserError(f"--{min(ignored)} is not for a sweep.\nEdit the study's name or seeds.")
     study.layers += [*map(read_yaml, overlays), *line.layers]
 
     runner: Runner

@@ -94,19 +94,15 @@ def stated_devices(devices: Any) -> int | None:
 
 def layout_of(trainer: dict[str, Any], assumed: Assumptions) -> Layout:
     """The layout that `trainer`, a section of the settings, comes to on the assumed machines."""
-    wants_gpu = assumed.gpu is not None
-    if wants_gpu and trainer["accelerator"] == "cpu":
+    accelerator, nodes, wants_gpu = trainer["accelerator"], trainer["num_nodes"], bool(assumed.gpu)
+    if wants_gpu and accelerator == "cpu":
         raise UserError("--gpu contradicts trainer.accelerator: cpu.\nDrop one.")
-    kind = (
-        "cuda"
-        if wants_gpu or trainer["accelerator"] == "gpu"
-        else device_type(trainer["accelerator"])
-    )
+    kind = "cuda" if wants_gpu or accelerator == "gpu" else device_type(accelerator)
     is_here = kind != "cuda" or (torch.cuda.is_available() and not wants_gpu)
     devices = stated_devices(trainer["devices"])
     if devices is None and kind == "cuda" and is_here:
         devices = torch.cuda.device_count()
-    if devices is None and (trainer["num_nodes"] > 1 or trainer["strategy"] != "auto"):
+    if devices is None and (nodes > 1 or trainer["strategy"] != "auto"):
         raise UserError(
             f"trainer.devices is {trainer['devices']}, which depends on the machine.\n"
             "Give the devices of one node, as in --trainer.devices 8."
@@ -118,13 +114,13 @@ def layout_of(trainer: dict[str, Any], assumed: Assumptions) -> Layout:
         is_sharded = "FSDP" in strategy["class_path"]
         strategy = ("fsdp_hybrid" if is_hybrid else "fsdp") if is_sharded else "ddp"
     if strategy == "auto":
-        strategy = "ddp" if (devices or 1) * trainer["num_nodes"] > 1 else "single"
-    precision = trainer["precision"] or (
-        hardware.default_precision(kind) if is_here else "bf16-mixed"
-    )
+        strategy = "ddp" if (devices or 1) * nodes > 1 else "single"
+    precision = trainer["precision"]
+    if precision is None:
+        precision = hardware.default_precision(kind) if is_here else "bf16-mixed"
     aliases = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
     precision = aliases.get(str(precision), str(precision))
-    return Layout(kind, strategy, devices or 1, trainer["num_nodes"], precision, reshards)
+    return Layout(kind, strategy, devices or 1, nodes, precision, reshards)
 
 
 def speed_of(layout: Layout, assumed: Assumptions) -> Speed:

@@ -30,7 +30,9 @@ def _as_text(value: Any) -> str:
         return f"[{', '.join(map(_as_text, value))}]"
     if isinstance(value, dict) and "class_path" in value:
         (_, name), *arguments = sorted(flatten({"class": value}).items())
-        listed = (f"{key.removeprefix('class.')}={_as_text(item)}" for key, item in arguments)
+        listed = (
+            f"{k.removeprefix('class.')}={_as_text(v)}" for k, v in arguments if v is not None
+        )
         return f"{_as_text(name)}({', '.join(listed)})".removesuffix("()")
     if isinstance(value, dict):
         given = (f"{key}: {_as_text(item)}" for key, item in value.items() if item is not None)

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import torch
 
-from lilm_lightning.config.settings import Settings
 from lilm_lightning.errors import UserError
 from lilm_lightning.plan.devices import stated_devices
 from lilm_lightning.studies.sweep.job import Job
+from lilm_lightning.training.request import Request
 from lilm_lightning.training.trainer import build_trainer, device_type
 
 # Inside an allocation, a run would take itself for a task of srun, and requeue the whole sweep.
@@ -59,11 +59,11 @@ class LocalRunner:
         self._gpus = visible_gpus()
         self._runs: list[LocalRun] = []
 
-    def devices_for(self, settings: Settings) -> int:
-        trainer = settings.trainer
+    def devices_for(self, request: Request) -> int:
+        trainer = request.settings.trainer
         if trainer["num_nodes"] > 1:
             raise UserError(f"it needs {trainer['num_nodes']} nodes.\nRun the sweep with --slurm.")
-        available = build_trainer(settings).num_devices
+        available = build_trainer(request.settings).num_devices
         if self.jobs == 1 or device_type(trainer["accelerator"]) != "cuda":
             return available
         if isinstance(trainer["devices"], list) or "," in str(trainer["devices"]):

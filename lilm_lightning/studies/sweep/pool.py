@@ -15,7 +15,7 @@ from lilm_lightning.escaping import printable
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.studies.sweep.trunks import is_ready
-from lilm_lightning.studies.sweep.variants import Placement
+from lilm_lightning.training.request import Request
 
 _SECONDS_BETWEEN_REPORTS = 60
 
@@ -28,11 +28,16 @@ class Handle(Protocol):
         """Have the run save and end."""
 
 
-class Runner(Placement, Protocol):
+class Runner(Protocol):
+    """Where jobs run: on this machine, or under SLURM."""
+
     jobs: int
     seconds_between_polls: float
     #: Whether jobs go on when the sweep is stopped.
     is_detached: bool
+
+    def devices_for(self, request: Request) -> int:
+        """Check the trainer's settings, and give the devices that a run takes on each node."""
 
     def start(self, job: Job) -> Handle: ...
 

@@ -17,7 +17,6 @@ from typing import Any
 import yaml
 
 from lilm_lightning.atomic import write_text
-from lilm_lightning.config.settings import Settings
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.plan.devices import stated_devices
@@ -26,6 +25,7 @@ from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.local import visible_gpus
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.training.build import check_trainer_anywhere
+from lilm_lightning.training.request import Request
 
 try:
     import submitit
@@ -160,9 +160,9 @@ class SlurmRunner:
         if self._cluster == "slurm" and not shutil.which("sbatch"):
             raise UserError("There is no sbatch here.\nRun the sweep on the cluster's login node.")
 
-    def devices_for(self, settings: Settings) -> int:
-        check_trainer_anywhere(settings)
-        return self._gpus.devices(settings.trainer)
+    def devices_for(self, request: Request) -> int:
+        check_trainer_anywhere(request.settings)
+        return self._gpus.devices(request.settings.trainer)
 
     def start(self, job: Job, *, after: str | None = None) -> SubmittedRun:
         folder = job.trial_dir.path / "submitit"

@@ -1,4 +1,8 @@
-"""Running a study: check everything, tune each variant, then run it under every seed."""
+"""Running a study: check everything, tune each variant, then run it under every seed.
+
+A run's folder is VERSION/NAME-seed-N, where the version is a hash of the variant's identity. So
+running a study again finds what is done, and an edited variant starts afresh beside its old runs.
+"""
 
 import signal
 from collections.abc import Iterable, Iterator
@@ -42,8 +46,9 @@ class Sweep:
 
     def __init__(self, study: Study, runner: Runner) -> None:
         self._study, self._runner = study, runner
-        self._checker = VariantChecker(study, runner)
+        self._checker = VariantChecker(study, runner.devices_for)
         self._entries = {v.name: VariantEntries(v.name, rung=v.rung.name) for v in study.variants}
+        #: By version, the names of the variants that have it.
         self._owners: dict[str, list[str]] = {}
         #: The variants that have trials of their own.
         self._tuned = [v for v in study.variants if v.space and not v.tuned_at]
@@ -58,9 +63,8 @@ class Sweep:
             for choice in self._choices[v.name]
         ]
         self.folder = StudyFolder(first.settings.root / "studies" / study.name)
-        self.parent = ParentRun(
-            self.folder, use_mlflow=first.settings.trainer["logger"] is not False
-        )
+        use_mlflow = first.settings.trainer["logger"] is not False
+        self.parent = ParentRun(self.folder, use_mlflow=use_mlflow)
         stored = self._checker.stored = [run.facts() for run in stored_runs(self.folder.path)]
         self._checked = {
             v.name: [self._checker.get(v, choice) for choice in self._choices[v.name]]
@@ -130,12 +134,9 @@ class Sweep:
 
     def has_crashes(self) -> bool:
         """Whether a run crashed or a variant could not be tuned. A divergence is a result."""
-        return any(
-            not variant.runs
-            or "crashed"
-            in (self.folder.trial_dir(e).state() for e in variant.runs + variant.trials)
-            for variant in self._entries.values()
-        )
+        variants = self._entries.values()
+        states = [self.folder.trial_dir(e).state() for v in variants for e in v.runs + v.trials]
+        return "crashed" in states or not all(variant.runs for variant in variants)
 
     def _save(self) -> None:
         self.folder.save(Index(list(self._entries.values()), self._earlier.format_1_versions))
@@ -188,9 +189,8 @@ class Sweep:
         checked = self._checker.get(variant, choice)
         title = f"{variant.name} {label(choice)}" if seed == TUNING_SEED else variant.name
         path = self.folder.trial_path(self._version_folder(variant, checked), title, seed)
-        return Entry(
-            seed, path, RunFacts(experiment_id=identity(checked.experiment)).to_tags(), choice
-        )
+        expected = RunFacts(experiment_id=identity(checked.experiment))
+        return Entry(seed, path, expected.to_tags(), choice)
 
     def _version_folder(self, variant: Variant, checked: CheckedVariant) -> str:
         # Variants with equal settings still get runs of their own.

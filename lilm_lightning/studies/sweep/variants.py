@@ -1,13 +1,12 @@
 """A variant as a checked experiment, with the version that keeps its results apart."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 from lilm_lightning.checkpoints import retention
-from lilm_lightning.config import settings as parsed
 from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.layers import merge
 from lilm_lightning.config.roles import decides_result, is_under
@@ -115,16 +114,11 @@ def _prepare(request: Request, world_size: int = 1) -> tuple[LilmDataModule, Lil
     return data, module
 
 
-class Placement(Protocol):
-    def devices_for(self, settings: parsed.Settings) -> int:
-        """Check the trainer's settings, and give the devices that a run takes on each node."""
-
-
 class VariantChecker:
     """Checks variants, and gives them the baseline's budget if the study asks for that."""
 
-    def __init__(self, study: Study, placement: Placement) -> None:
-        self._study, self._placement = study, placement
+    def __init__(self, study: Study, devices_for: Callable[[Request], int]) -> None:
+        self._study, self._devices_for = study, devices_for
         self._parsed: dict[str, Request] = {}
         self._checked: dict[str, CheckedVariant] = {}
         #: The file that each `init_from` meant at first, though its run may train on.
@@ -142,9 +136,8 @@ class VariantChecker:
                 self._refuse_ignored(variant, choice)
                 settings = self._merged(variant, choice)
                 request = self._parsed[key] = read_request("fit", settings)
-                _refuse_overruled(
-                    [*self._study.layers_of(variant), choice], request.settings.stages
-                )
+                layers = [*self._study.layers_of(variant), choice]
+                _refuse_overruled(layers, request.settings.stages)
             if weights := request.weights:
                 self._weights.setdefault(settings["model"]["init_from"], weights.pinned)
                 retention.pin(weights.path)
@@ -214,7 +207,7 @@ class VariantChecker:
             settings = self._merged(variant, choice, lengths)
             if lengths:
                 request = read_request("fit", settings)
-            devices = self._placement.devices_for(request.settings)
+            devices = self._devices_for(request)
             nodes = request.settings.trainer["num_nodes"]
             data, module = _prepare(request, devices * nodes)
             experiment = describe_experiment(request, data, module, self.stored)
