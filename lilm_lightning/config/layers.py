@@ -197,7 +197,9 @@ def _as_spec(key: str, value: Any) -> ClassSpec:
     if not isinstance(value, dict):
         return {"class_path": value} if isinstance(value, str) else {}
     loose = _merge_mapping(f"{key}.init_args", {}, value)
-    spec = {name: loose.pop(name) for name in ("class_path", "dict_kwargs") if name in loose}
+    spec: ClassSpec = {
+        name: loose.pop(name) for name in ("class_path", "dict_kwargs") if name in loose
+    }
     listed = _require_mapping(f"{key}.init_args", loose.pop("init_args", None) or {})
     if arguments := loose | listed:
         spec["init_args"] = arguments

@@ -111,14 +111,16 @@ def parse(
         values["trainer"] |= {"max_steps": steps, "max_epochs": None}
     values["name"] = values["name"] or default_name or "lilm"
     values["tags"] = values["tags"] or {}
-    settings = Settings(**values | {"model": ModelSettings(**values["model"])})
+    values["model"] = ModelSettings(**values["model"])
+    settings = Settings(**values)
     _check(settings)
     return settings
 
 
 def print_config(settings: Settings) -> None:
     """Print the settings as a config file that gives the same experiment."""
-    shown = settings.as_dict() | {"ckpt_path": settings.ckpt_path, "tags": settings.tags}
+    shown = settings.as_dict()
+    shown.update(ckpt_path=settings.ckpt_path, tags=settings.tags)
     if settings.tokens_per_parameter:  # The length has yet to follow from it.
         shown[sizing.TOKENS] = settings.tokens_per_parameter
         shown["trainer"]["max_steps"] = -1

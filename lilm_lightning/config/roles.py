@@ -100,7 +100,7 @@ class Field:
 def _field(annotation: Any, default: Any, marks: Iterable[Any] = ()) -> Field:
     if get_origin(annotation) is Annotated:
         annotation, *marks = get_args(annotation)
-    options = dict(mark for mark in marks if isinstance(mark, tuple))
+    options: dict[str, int] = dict(mark for mark in marks if isinstance(mark, tuple))
     roles = frozenset(mark for mark in marks if isinstance(mark, str))
     return Field(annotation, default, roles, options.get("limit"))
 
