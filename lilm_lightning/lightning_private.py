@@ -23,7 +23,8 @@ def run_as_one_epoch(trainer: Trainer, steps: int) -> None:
     loop, done = trainer.fit_loop.epoch_loop, trainer.global_step
     loop.max_steps = trainer.limit_train_batches = steps
     trainer.fit_loop.max_epochs = trainer.current_epoch + 1
-    for count in (loop.batch_progress.total, loop.batch_progress.current):
+    counts: list[Any] = [loop.batch_progress.total, loop.batch_progress.current]
+    for count in counts:
         count.ready = count.started = count.processed = count.completed = done
     loop.batch_progress.reset_on_run = lambda: None  # type: ignore[method-assign]
     # Lightning logs under the number of the step before, and we under that of the step itself.

@@ -36,10 +36,9 @@ from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule
 from lilm_lightning.optim.shards import local_grad_norms
 from lilm_lightning.runs.trust import require_trusted
 from lilm_lightning.training import mixer_check, strategies
-from lilm_lightning.training.optimizer import RunOptimizer
+from lilm_lightning.training.optimizer import RunOptimizer, StepGuard
 from lilm_lightning.training.starting_point import StartingPoint
 from lilm_lightning.training.step import StepTotals, split
-from lilm_lightning.training.step_guard import StepGuard
 
 
 class LilmModule(LightningModule):

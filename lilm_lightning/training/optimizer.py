@@ -1,19 +1,28 @@
-"""The optimizer over a run: building it, its learning rate, and its part of a checkpoint."""
+"""The update: the optimizer with its learning rate and its saved state, clipping and skipping."""
 
 import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lilm_lightning.checkpoints import optimizer_state
 from lilm_lightning.checkpoints.vocabulary import TRAINED_WEIGHTS
+from lilm_lightning.errors import Diverged
 from lilm_lightning.model import LilmModel
 from lilm_lightning.optim import AdamW, Muon, ParameterGroups, ScaledMuon, parameter_groups
 from lilm_lightning.optim.averaged_weights import AveragedWeights
+from lilm_lightning.optim.shards import local_gradients
 from lilm_lightning.training.optimizer_check import check_optimizer
+
+_WINDOW = 100
+_MOST_SKIPS_IN_WINDOW = 10
+# A loss scaler finds its scale by overflowing. So many halvings would have mended any gradient.
+_MOST_OVERFLOWS_IN_WINDOW = 40
 
 
 class RunOptimizer:
@@ -28,10 +37,10 @@ class RunOptimizer:
         self, make: Callable[[ParameterGroups], Optimizer], model: LilmModel, strategy: Strategy
     ) -> Optimizer:
         """Make the optimizer, with the state that `load` has taken."""
-        if getattr(make, "func", make) not in (AdamW, Muon, ScaledMuon):
+        optimizer = make(parameter_groups(model))
+        if type(optimizer) not in (AdamW, Muon, ScaledMuon):
             shards = getattr(strategy, "shards", 1)
             check_optimizer(make, parameter_groups(model), strategy.root_device, shards)
-        optimizer = make(parameter_groups(model))
         # Or Lightning would leave float16 gradients scaled for a fused kernel, when we clip them.
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self._built_groups = [dict(group) for group in optimizer.param_groups]
@@ -70,3 +79,55 @@ class RunOptimizer:
             states[0] = trained | optimizer_state.by_name(states[0], *arguments)
         if was_averaged:
             self.averaged.enter()
+
+
+class StepGuard:
+    """Clips or skips each step. Its tallies stay on the device until a step logs."""
+
+    def __init__(self, device: torch.device, skipped: int = 0, scales_loss: bool = False) -> None:
+        self.grad_norm = torch.zeros((), device=device)
+        self.skipped = torch.tensor(float(skipped), dtype=torch.float32, device=device)
+        self._scales_loss = scales_loss
+        #: For each step, whether it was skipped, and whether its loss was the reason.
+        self._recent_skips = torch.zeros(_WINDOW, 2, dtype=torch.float32, device=device)
+
+    @torch.no_grad()
+    def clip_or_skip(
+        self, optimizer: Optimizer, step: int, loss: Tensor, limit: float | None, by_value: bool
+    ) -> None:
+        """Clip the gradients, and skip the update if they or the loss are not finite.
+
+        `loss` and `grad_norm` are the same on all ranks, so all decide alike.
+        """
+        shards = list(local_gradients(optimizer).values())
+        limit = max(limit or 0, 0)  # As in Lightning, a negative limit means none.
+        if limit and by_value:
+            for shard in shards:
+                shard.clamp_(-limit, limit)
+        elif limit:
+            torch._foreach_mul_(shards, (limit / (self.grad_norm + 1e-6)).clamp(max=1))
+
+        faults = (~torch.stack((self.grad_norm + loss, loss)).isfinite()).float()
+        self._recent_skips[step % _WINDOW] = faults
+        skip = faults[0]
+        self.skipped = self.skipped + skip
+        if isinstance(optimizer, AdamW):
+            optimizer.skip_if(skip)
+        elif skip:
+            optimizer.zero_grad(set_to_none=True)
+
+    def check(self, step: int, last_step: int) -> None:
+        """Raise Diverged if too many recent steps were skipped. It waits for the device."""
+        skips, bad_losses = map(int, self._recent_skips.sum(0).tolist())
+        count = bad_losses if self._scales_loss else skips
+        # A short run can end before it reaches the limit.
+        is_mostly_skipped = step == last_step and 2 * count > step
+        if (
+            count >= _MOST_SKIPS_IN_WINDOW
+            or skips >= _MOST_OVERFLOWS_IN_WINDOW
+            or is_mostly_skipped
+        ):
+            raise Diverged(
+                f"{skips} of the last {min(step, _WINDOW)} steps, up to step {step}, "
+                "had a non-finite loss or gradient and were skipped"
+            )

@@ -87,7 +87,7 @@ def third_step(monkeypatch):
         )
         # Lightning would ask the other ranks about a SIGTERM, which `lightning fit` turns off.
         monkeypatch.setattr(fitted.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
-        monkeypatch.setattr("lilm_lightning.training.step_guard.StepGuard.check", lambda *_: None)
+        monkeypatch.setattr("lilm_lightning.training.optimizer.StepGuard.check", lambda *_: None)
         with watch:
             fitted.fit(module, data(batch_size=8 * nodes * accumulation, micro_batch_size=1))
         with torch.device("meta"):

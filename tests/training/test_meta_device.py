@@ -72,7 +72,7 @@ def fit(optimizer, *callbacks):
     module = LilmModule(replace(config, resid_dropout_p=0.1), optimizer)
     texts = data(train=["train.txt", "other.txt"], batch_size=2, micro_batch_size=1)
     with pytest.MonkeyPatch.context() as patch, boundary:
-        patch.setattr("lilm_lightning.training.step_guard.StepGuard.check", lambda *_: None)
+        patch.setattr("lilm_lightning.training.optimizer.StepGuard.check", lambda *_: None)
         fitted.fit(module, texts)
     assert module.model.head.weight.is_meta
     return boundary
