@@ -34,7 +34,7 @@ from lilm_lightning.hardware import device_name
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release import TrainedModel
-from lilm_lightning.release.export_gguf import export_gguf
+from lilm_lightning.release.export.to_gguf import export_gguf
 
 TARGET = 3
 

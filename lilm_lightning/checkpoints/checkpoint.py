@@ -80,7 +80,7 @@ class Checkpoint:
     #: The stored form of `facts`.
     tags: dict[str, str] = field(default_factory=dict, repr=False)
     #: Hashes of what decided the steps so far: the settings, and the settings with the rates.
-    course: list[str] = field(default_factory=list, repr=False)
+    step_hashes: list[str] = field(default_factory=list, repr=False)
     #: The files that it stands for, unless a run saved it. Its step is then 0.
     source: ImportedModel | LilmWeights | None = None
 
@@ -153,7 +153,7 @@ class Checkpoint:
                 run_id=experiment.get("run"),
                 settings=experiment.get("settings", {"model": {"config": config}, "data": lengths}),
                 tags=experiment.get("tags", {}),
-                course=experiment.get("course", []),
+                step_hashes=experiment.get("course", []),
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is damaged: it lacks {error}.") from error
@@ -209,6 +209,10 @@ class Checkpoint:
         }
 
     # What it is.
+
+    @property
+    def course(self) -> list[str]:
+        return self.step_hashes
 
     def __str__(self) -> str:
         return str(self.source or self.path)

@@ -4,8 +4,8 @@ from typing import Literal
 
 from lilm_lightning.cli.generate import load_and_announce
 from lilm_lightning.errors import UserError
-from lilm_lightning.release.export_folder import TRANSFORMERS, export
-from lilm_lightning.release.export_gguf import export_gguf, names_a_gguf
+from lilm_lightning.release.export.to_folder import TRANSFORMERS, export
+from lilm_lightning.release.export.to_gguf import export_gguf, names_a_gguf
 
 
 def command(

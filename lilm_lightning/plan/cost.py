@@ -18,7 +18,7 @@ from lilm_lightning.plan import epochs
 from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, speed_of
 from lilm_lightning.plan.memory import Memory
 from lilm_lightning.plan.traffic import Communication, communication, step_traffic
-from lilm_lightning.release.stock.outlook import export_outlook
+from lilm_lightning.release.export.stock.outlook import export_outlook
 from lilm_lightning.training.build import build_data, build_module, check_trainer_anywhere, peak_lr
 from lilm_lightning.training.request import Request
 

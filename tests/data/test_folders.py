@@ -12,8 +12,8 @@ from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
-from lilm_lightning.release.destination_folder import GGUF, staged_export
-from lilm_lightning.release.stock.modelfile import modelfile
+from lilm_lightning.release.export.destination import GGUF, staged_export
+from lilm_lightning.release.export.stock.modelfile import modelfile
 from tests.data.corpora import byte_stream, documents, serialised, tokens_of, training_tokens, write
 
 STORED = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -16,7 +16,7 @@ from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.vocabulary import VocabularyGrowth
 from lilm_lightning.objectives import chunked_loss as loss
 from lilm_lightning.release import TrainedModel
-from lilm_lightning.release.export_folder import export
+from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.training.starting_point import StartingPoint
 from tests.dialogues import answer_tokens, random_dialogues, segments, write_dialogues
 from tests.processes import callback, lightning, start_ranks

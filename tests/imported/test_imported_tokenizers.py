@@ -14,7 +14,7 @@ from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.published import load_pretrained, template_beside
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import Sampling, TrainedModel, generate
-from lilm_lightning.release.tokenizer_files import tokenizer_files
+from lilm_lightning.release.export.tokenizer_files import tokenizer_files
 from tests.published_models import (
     BOS,
     END_OF_TEXT,

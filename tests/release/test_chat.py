@@ -25,7 +25,7 @@ from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import next_tokens
 from lilm_lightning.release import Chat, Sampling, TrainedModel
-from lilm_lightning.release.export_folder import export
+from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
 from lilm_lightning.runs.logged_model import _copy_with_imports
 from tests.chats import encoded, turns, with_template
@@ -265,7 +265,7 @@ def test_a_served_model_takes_messages(chat_run, store, command):
 
 
 def test_a_served_model_carries_all_of_our_code_that_it_needs():
-    _copy_with_imports("lilm_lightning.runs.served_model", Path())
+    _copy_with_imports("lilm_lightning.release.served_model", Path())
     lines = [line for file in Path().glob("*.py") for line in file.read_text().splitlines()]
     assert Path("chat_encoder.py").is_file()
     assert not [line for line in lines if "lilm_lightning" in line and "import " in line]

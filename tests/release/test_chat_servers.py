@@ -15,8 +15,8 @@ import torch
 
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.chat_setup import for_chat
-from lilm_lightning.release.export_gguf import export_gguf
-from lilm_lightning.release.stock.modelfile import modelfile
+from lilm_lightning.release.export.stock.modelfile import modelfile
+from lilm_lightning.release.export.to_gguf import export_gguf
 from tests.end_to_end.servers import Server
 from tests.processes import free_port, wait_until
 from tests.release import runtimes

@@ -11,7 +11,7 @@ from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.layers import Block
 from lilm_lightning.release import TrainedModel
-from lilm_lightning.release.export_folder import export
+from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.runs.run_folder import RunFolder
 from tests import golden
 from tests.processes import QUICK, REPOSITORY, fit, lightning
@@ -152,7 +152,7 @@ def test_a_failed_export_leaves_nothing(monkeypatch):
     def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("lilm_lightning.release.export_folder.save_file", full_disk)
+    monkeypatch.setattr("lilm_lightning.release.export.to_folder.save_file", full_disk)
     with pytest.raises(UserError, match="No space left"):
         export(untrained(), OUT)
     assert not OUT.exists()

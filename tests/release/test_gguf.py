@@ -6,9 +6,9 @@ import pytest
 from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import Sampling, TrainedModel, generate
-from lilm_lightning.release.export_gguf import export_gguf
-from lilm_lightning.release.self_check import Agreement, own_logits
-from lilm_lightning.release.stock import gguf_layout, llama_cpp
+from lilm_lightning.release.export.self_check import Agreement, own_logits
+from lilm_lightning.release.export.stock import gguf_layout, llama_cpp
+from lilm_lightning.release.export.to_gguf import export_gguf
 from tests.published_models import BOS, EOS, save_model
 from tests.records import checkpoints
 from tests.release import runtimes

@@ -8,11 +8,11 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, tra
 
 from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer
 from lilm_lightning.errors import UserError
-from lilm_lightning.release.export_gguf import export_gguf
-from lilm_lightning.release.self_check import TEXT
-from lilm_lightning.release.stock import gguf_vocabulary, llama_cpp
-from lilm_lightning.release.stock.architecture import Inexact
-from lilm_lightning.release.stock.gguf_vocabulary import vocabulary
+from lilm_lightning.release.export.self_check import TEXT
+from lilm_lightning.release.export.stock import gguf_vocabulary, llama_cpp
+from lilm_lightning.release.export.stock.architecture import Inexact
+from lilm_lightning.release.export.stock.gguf_vocabulary import vocabulary
+from lilm_lightning.release.export.to_gguf import export_gguf
 from tests.release import runtimes
 from tests.release.families import tokenizer_of
 

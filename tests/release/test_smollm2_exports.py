@@ -7,9 +7,9 @@ import torch
 
 from lilm_lightning.data.read.remote import UnreachableError
 from lilm_lightning.release import TrainedModel
-from lilm_lightning.release.export_folder import export
-from lilm_lightning.release.export_gguf import export_gguf
-from lilm_lightning.release.stock import llama_cpp
+from lilm_lightning.release.export.stock import llama_cpp
+from lilm_lightning.release.export.to_folder import export
+from lilm_lightning.release.export.to_gguf import export_gguf
 from tests.published_models import their_model
 from tests.release import runtimes
 

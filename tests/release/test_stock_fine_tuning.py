@@ -7,7 +7,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
-from lilm_lightning.release.export_folder import export
+from lilm_lightning.release.export.to_folder import export
 from tests.release import runtimes
 
 TEXTS = [runtimes.UNSEEN_TEXT[start : start + 40 + start // 10] for start in range(0, 200, 50)]

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import Sampling, TrainedModel, generate
-from lilm_lightning.release.export_folder import export
-from lilm_lightning.release.self_check import Agreement, own_logits
-from lilm_lightning.release.stock import transformers_form
+from lilm_lightning.release.export.self_check import Agreement, own_logits
+from lilm_lightning.release.export.stock import transformers_form
+from lilm_lightning.release.export.to_folder import export
 from tests.release import runtimes
 from tests.release.families import FAMILIES, tokenizer_of
 from tests.release.runtimes import MAPPINGS, ODD_SHAPES, enlarged, random_model, trained_model

@@ -17,9 +17,9 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release import generate, stream
 from lilm_lightning.release.evaluation import evaluate
-from lilm_lightning.release.export_folder import export
+from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
-from lilm_lightning.runs.served_model import Continuer
+from lilm_lightning.release.served_model import Continuer
 from tests.release.families import FAMILIES, LOSSLESS, SENTENCES, tokenizer_of
 from tests.release.models import DOCUMENT, untrained
 from tests.release.test_evaluate import write_tasks

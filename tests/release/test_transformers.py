@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.model.sampling import Sampling, next_tokens
-from lilm_lightning.release.export_folder import export
-from lilm_lightning.release.modeling_lilm import LilmForCausalLM, LilmPreTrainedConfig
+from lilm_lightning.release.export.modeling_lilm import LilmForCausalLM, LilmPreTrainedConfig
+from lilm_lightning.release.export.to_folder import export
 from tests import mixers  # noqa: F401 - registers their kinds
 from tests.release.models import DOCUMENT, untrained
 

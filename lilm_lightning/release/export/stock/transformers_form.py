@@ -13,8 +13,8 @@ from lilm_lightning.checkpoints.hub.layout import (
     transformers_name,
 )
 from lilm_lightning.model import LilmConfig
-from lilm_lightning.release.stock.blueprint import CONV_BIAS, Blueprint, Tensors, padded
-from lilm_lightning.release.stock.mamba import Mamba
+from lilm_lightning.release.export.stock.blueprint import CONV_BIAS, Blueprint, Tensors, padded
+from lilm_lightning.release.export.stock.mamba import Mamba
 
 # So large that the gate is linear, and that what a fine-tune adds to it is lost in it.
 _GATE = 2.0**10

@@ -11,7 +11,7 @@ from gguf import GGUFValueType, LlamaFileType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lilm_lightning.release.stock.gguf_layout import Q8_BLOCK, Layout
+from lilm_lightning.release.export.stock.gguf_layout import Q8_BLOCK, Layout
 
 Dtype = Literal["f32", "bf16", "q8_0"]
 

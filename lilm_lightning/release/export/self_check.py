@@ -16,7 +16,7 @@ from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
-from lilm_lightning.release.stock import llama_cpp
+from lilm_lightning.release.export.stock import llama_cpp
 from lilm_lightning.release.trained import TrainedModel
 
 TEXT = (

@@ -14,15 +14,19 @@ from torch import Tensor
 import lilm_lightning.model
 from lilm_lightning.checkpoints.migrate import EXPORT_FORMAT
 from lilm_lightning.checkpoints.own_export import DESCENT
-from lilm_lightning.release.destination_folder import SAFETENSORS, staged_export
+from lilm_lightning.release.export.destination import SAFETENSORS, staged_export
+from lilm_lightning.release.export.model_card import (
+    model_card,
+    usage_for_own_code,
+    usage_for_stock_class,
+)
+from lilm_lightning.release.export.self_check import check_transformers
+from lilm_lightning.release.export.stock.blueprint import Blueprint, Filler
+from lilm_lightning.release.export.stock.transformers_form import stock_config, stock_weights
+from lilm_lightning.release.export.tokenizer_files import tokenizer_files
+from lilm_lightning.release.export.user_files import UserFiles, user_files
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
-from lilm_lightning.release.model_card import model_card, usage_for_own_code, usage_for_stock_class
-from lilm_lightning.release.self_check import check_transformers
-from lilm_lightning.release.stock.blueprint import Blueprint, Filler
-from lilm_lightning.release.stock.transformers_form import stock_config, stock_weights
-from lilm_lightning.release.tokenizer_files import tokenizer_files
 from lilm_lightning.release.trained import TrainedModel
-from lilm_lightning.release.user_files import UserFiles, user_files
 
 TRANSFORMERS = "transformers>=5.27,<6"
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.release.stock.architecture import (
+from lilm_lightning.release.export.stock.architecture import (
     TITLES,
     Architecture,
     Format,

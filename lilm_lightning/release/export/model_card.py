@@ -15,7 +15,7 @@ from lilm_lightning.escaping import markdown_text
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.redaction import redact
 from lilm_lightning.release.evaluation import AVERAGED_FROM, LABELS
-from lilm_lightning.release.stock.blueprint import Filler
+from lilm_lightning.release.export.stock.blueprint import Filler
 from lilm_lightning.release.trained import TrainedModel
 from lilm_lightning.runs.run_folder import RunFolder
 

@@ -4,8 +4,13 @@ from typing import get_args
 
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.model import LilmConfig
-from lilm_lightning.release.stock.architecture import TITLES, Format, Inexact, choose_architecture
-from lilm_lightning.release.stock.gguf_vocabulary import vocabulary
+from lilm_lightning.release.export.stock.architecture import (
+    TITLES,
+    Format,
+    Inexact,
+    choose_architecture,
+)
+from lilm_lightning.release.export.stock.gguf_vocabulary import vocabulary
 
 
 def export_outlook(config: LilmConfig, tokenizer: Tokenizer | None) -> dict[str, str]:

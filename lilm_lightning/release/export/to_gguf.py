@@ -4,14 +4,14 @@ from pathlib import Path
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
-from lilm_lightning.release.destination_folder import GGUF, staged_export, staged_files
-from lilm_lightning.release.model_card import describe_filler, model_card, usage_for_gguf
-from lilm_lightning.release.self_check import check_llama_cpp
-from lilm_lightning.release.stock.blueprint import Blueprint, Filler
-from lilm_lightning.release.stock.gguf_file import Dtype, GgufFile
-from lilm_lightning.release.stock.gguf_layout import layout_of
-from lilm_lightning.release.stock.gguf_vocabulary import vocabulary
-from lilm_lightning.release.stock.modelfile import modelfile, required_version
+from lilm_lightning.release.export.destination import GGUF, staged_export, staged_files
+from lilm_lightning.release.export.model_card import describe_filler, model_card, usage_for_gguf
+from lilm_lightning.release.export.self_check import check_llama_cpp
+from lilm_lightning.release.export.stock.blueprint import Blueprint, Filler
+from lilm_lightning.release.export.stock.gguf_file import Dtype, GgufFile
+from lilm_lightning.release.export.stock.gguf_layout import layout_of
+from lilm_lightning.release.export.stock.gguf_vocabulary import vocabulary
+from lilm_lightning.release.export.stock.modelfile import modelfile, required_version
 from lilm_lightning.release.trained import TrainedModel
 
 
