@@ -93,10 +93,11 @@ class StepMetrics(Callback):
         module = cast("LilmModule", pl_module)
         self._scored_tokens += batch["step_targets"]
         self._count_step(module)
+        shared = trainer.callback_metrics
         for key in self._metrics:
-            trainer.callback_metrics.pop(key, None)
+            shared.pop(key, None)
         self._metrics = self._step_metrics(module)
-        trainer.callback_metrics.update(as_tensors(self._metrics))
+        shared.update(as_tensors(self._metrics))
         if module.totals.count:
             self._note_losses(module)
         if module.totals.logs:
