@@ -21,8 +21,7 @@ from lilm_lightning import LilmConfig, LilmModule, hardware
 from lilm_lightning.cli.main import main
 from lilm_lightning.objectives import cross_entropy
 from lilm_lightning.optim import Muon, parameter_groups
-from lilm_lightning.training.build import build_data, build_module
-from lilm_lightning.training.request import read_request
+from lilm_lightning.training.build import build_data, build_module, read_request
 
 LossOf = Callable[[Tensor, Tensor], Tensor]
 _ticks: list[float] = []

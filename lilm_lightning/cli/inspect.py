@@ -13,8 +13,8 @@ from lilm_lightning.data.batches.selection import Selection, document_starts, do
 from lilm_lightning.data.tokens.preparation import prepare_corpus
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
-from lilm_lightning.training.build import build_data, settle_length
-from lilm_lightning.training.request import Request, read_request
+from lilm_lightning.start.request import Request
+from lilm_lightning.training.build import build_data, read_request, settle_length
 
 
 def command(*settings: str, ckpt_path: str, step: int, name: str | None = None) -> None:

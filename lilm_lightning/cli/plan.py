@@ -51,7 +51,7 @@ def command(
     from lilm_lightning.plan.cost import estimate
     from lilm_lightning.plan.cost_sheet import cost_sheet
     from lilm_lightning.plan.devices import Assumptions
-    from lilm_lightning.training.request import read_request
+    from lilm_lightning.training.build import read_request
 
     assumed = Assumptions(gpu, tflops, mfu, memory_gb, network_gbps, link_gbps)
     cost = estimate(read_request("plan", list(settings)), assumed, prepare=prepare)

@@ -2,8 +2,7 @@ import os
 import re
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.training.build import build_data
-from lilm_lightning.training.request import read_request
+from lilm_lightning.training.build import build_data, read_request
 
 
 def _part(text: str) -> tuple[int, int]:

@@ -19,8 +19,8 @@ from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, s
 from lilm_lightning.plan.memory import Memory
 from lilm_lightning.plan.traffic import Communication, communication, step_traffic
 from lilm_lightning.release.export.stock.outlook import export_outlook
+from lilm_lightning.start.request import Request
 from lilm_lightning.training.build import build_data, build_module, check_trainer_anywhere, peak_lr
-from lilm_lightning.training.request import Request
 
 #: The share of a device's memory that leaves room for the error of the estimate.
 COMFORTABLE = 0.8

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer, seed_everything
@@ -18,7 +19,7 @@ from lightning.pytorch import Trainer, seed_everything
 from lilm_lightning.callbacks.recorder import RunPlan
 from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.config import sizing
-from lilm_lightning.config.parser import blame, instantiate
+from lilm_lightning.config.parser import blame, instantiate, print_config
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.config.stage_settings import timeline_stages
 from lilm_lightning.data import LilmDataModule
@@ -29,15 +30,33 @@ from lilm_lightning.optim import parameter_groups
 from lilm_lightning.runs.code_hashes import code_hashes
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, Training
+from lilm_lightning.start.request import Request, parse_request
 from lilm_lightning.training.module import LilmModule
-from lilm_lightning.training.request import Request
+from lilm_lightning.training.starting_point import StartingPoint
 from lilm_lightning.training.strategies import FSDP2Strategy
-from lilm_lightning.training.trainer import build_trainer
+from lilm_lightning.training.trainer import build_trainer, silence_announcements
+from lilm_lightning.training.trainer_checks import check_trainer
 
 _MODULE_CLASSES = ("optimizer", "schedule", "objective")
 _BYTES_OF_A_PROCESS = 2e8
 # The values that an optimizer keeps for each weight. One that is not listed may keep none.
 _OPTIMIZER_STATES = {"AdamW": 2, "Adam": 2, "Muon": 1, "ScaledMuon": 1}
+
+
+def read_request(command: str, arguments: list[str] | dict[str, Any]) -> Request:
+    """Read a command's flags, or whole settings, and refuse those that the Trainer cannot obey."""
+    silence_announcements()
+    request = parse_request(command, arguments)
+    check_trainer(request.settings, command, request.saved.settings or None)
+    if request.line.print_config:
+        print_config(request.settings)
+        raise SystemExit(0)
+    return request
+
+
+def _starting_point(request: Request) -> StartingPoint:
+    source = request.checkpoint or request.weights
+    return StartingPoint(source, resumes=request.checkpoint is not None)
 
 
 def build_data(request: Request) -> LilmDataModule:
@@ -50,7 +69,7 @@ def build_data(request: Request) -> LilmDataModule:
     if settings.stages:
         data.use_stages(timeline_stages(settings))
     scores_only = command == "test" or (command == "validate" and not data.holds_out)
-    request.starting_point.set_up_data(data, scores_only=scores_only)
+    _starting_point(request).set_up_data(data, scores_only=scores_only)
     return data
 
 
@@ -65,7 +84,9 @@ def build_module(request: Request, data: LilmDataModule) -> LilmModule:
     # A plan is not worth the download of a model.
     is_remote = request.weights is not None and request.weights.kind == "imported"
     reads_weights = not (is_remote and request.command == "plan")
-    module.start_from(request.starting_point, data, reads_weights=reads_weights)
+    start = _starting_point(request)
+    start._data = data  # `build_data` has set it up.
+    module.start_from(start, data, reads_weights=reads_weights)
     peak_lr(module)  # Refuses the optimizer's settings now, and not after the data is prepared.
     return module
 

@@ -20,20 +20,8 @@ from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, Training
 from lilm_lightning.runs.mlflow.background import BackgroundSync
-from lilm_lightning.training import slurm_job, summary
-from lilm_lightning.training.build import (
-    build_data,
-    build_module,
-    describe_experiment,
-    peak_lr,
-    plan_new_run,
-    require_memory,
-    settle_length,
-)
-from lilm_lightning.training.module import LilmModule
-from lilm_lightning.training.request import Request, read_request, retention_record
-from lilm_lightning.training.session import Session
-from lilm_lightning.training.start import (
+from lilm_lightning.start.request import Request, retention_record
+from lilm_lightning.start.resolve import (
     Branch,
     Done,
     New,
@@ -42,6 +30,19 @@ from lilm_lightning.training.start import (
     find_rewind,
     resolve_start,
 )
+from lilm_lightning.training import slurm_job, summary
+from lilm_lightning.training.build import (
+    build_data,
+    build_module,
+    describe_experiment,
+    peak_lr,
+    plan_new_run,
+    read_request,
+    require_memory,
+    settle_length,
+)
+from lilm_lightning.training.module import LilmModule
+from lilm_lightning.training.session import Session
 from lilm_lightning.training.trainer import build_trainer
 
 

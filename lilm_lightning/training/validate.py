@@ -10,17 +10,17 @@ from lilm_lightning.checkpoints.averaging import average_up_to
 from lilm_lightning.checkpoints.checkpoint_file import ReplacingWeights
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
+from lilm_lightning.start.resolve import new_run_facts
 from lilm_lightning.training import slurm_job
 from lilm_lightning.training.build import (
     build_data,
     build_module,
     describe_experiment,
     plan_new_run,
+    read_request,
     require_memory,
 )
-from lilm_lightning.training.request import read_request
 from lilm_lightning.training.session import Session
-from lilm_lightning.training.start import new_run_facts
 from lilm_lightning.training.trainer import build_trainer
 
 

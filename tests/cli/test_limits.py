@@ -6,7 +6,7 @@ import pytest
 from lilm_lightning.plan import cost
 from lilm_lightning.plan.devices import Assumptions
 from lilm_lightning.training import build, fit
-from lilm_lightning.training.request import read_request
+from lilm_lightning.training.build import read_request
 from lilm_lightning.training.trainer import build_trainer
 from tests.processes import EXPERIMENTS, QUICK
 

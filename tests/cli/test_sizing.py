@@ -11,8 +11,12 @@ from lilm_lightning.config import sizing
 from lilm_lightning.config.layers import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.identity import differences
-from lilm_lightning.training.build import build_data, build_module, describe_experiment
-from lilm_lightning.training.request import read_request
+from lilm_lightning.training.build import (
+    build_data,
+    build_module,
+    describe_experiment,
+    read_request,
+)
 from tests.processes import EXPERIMENTS, QUICK
 from tests.records import curve, info, only_run
 

@@ -8,8 +8,12 @@ import yaml
 from lilm_lightning.errors import UserError
 from lilm_lightning.plan import epochs
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.training.build import build_data, build_module, describe_experiment
-from lilm_lightning.training.request import read_request
+from lilm_lightning.training.build import (
+    build_data,
+    build_module,
+    describe_experiment,
+    read_request,
+)
 from tests.dialogues import random_dialogues, write_dialogues
 from tests.processes import callback, lightning, start_ranks
 from tests.records import (

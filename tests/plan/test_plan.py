@@ -8,7 +8,7 @@ import pytest
 
 from lilm_lightning.plan.cost import COMFORTABLE, estimate
 from lilm_lightning.plan.devices import Assumptions, Layout, speed_of
-from lilm_lightning.training.request import read_request
+from lilm_lightning.training.build import read_request
 from tests.processes import EXPERIMENTS, QUICK, lightning
 from tests.records import checkpoints, curve, info, only_run
 

@@ -16,8 +16,8 @@ import torch
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.plan.devices import stated_devices
+from lilm_lightning.start.request import Request
 from lilm_lightning.studies.sweep.job import Job
-from lilm_lightning.training.request import Request
 from lilm_lightning.training.trainer import build_trainer, device_type
 
 # Inside an allocation, a run would take itself for a task of srun, and requeue the whole sweep.

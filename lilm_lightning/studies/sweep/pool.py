@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from lilm_lightning.escaping import printable
+from lilm_lightning.start.request import Request
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.studies.sweep.trunks import is_ready
-from lilm_lightning.training.request import Request
 
 _SECONDS_BETWEEN_REPORTS = 60
 

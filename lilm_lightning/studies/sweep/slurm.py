@@ -21,11 +21,11 @@ from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.plan.devices import stated_devices
 from lilm_lightning.redaction import redact
+from lilm_lightning.start.request import Request
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.local import visible_gpus
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.training.build import check_trainer_anywhere
-from lilm_lightning.training.request import Request
 
 try:
     import submitit

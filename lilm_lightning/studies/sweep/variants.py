@@ -16,13 +16,18 @@ from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import SEED, Experiment, Training, differences, identity
+from lilm_lightning.start.request import Request
 from lilm_lightning.studies.eval_set import EvalSet
 from lilm_lightning.studies.sweep.labels import label
 from lilm_lightning.studies.sweep.study import Settings, Study, Variant
 from lilm_lightning.studies.sweep.trunks import Trunks
 from lilm_lightning.training import LilmModule
-from lilm_lightning.training.build import build_data, build_module, describe_experiment
-from lilm_lightning.training.request import Request, read_request
+from lilm_lightning.training.build import (
+    build_data,
+    build_module,
+    describe_experiment,
+    read_request,
+)
 
 _SET_BY_THE_STUDY = ("seed_everything", "name", "trainer.default_root_dir")
 _LENGTHS = ("trainer.max_steps", "trainer.max_epochs")

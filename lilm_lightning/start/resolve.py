@@ -27,7 +27,7 @@ from lilm_lightning.runs.identity import (
     is_condition,
 )
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.training.request import Request
+from lilm_lightning.start.request import Request
 
 # A rate that changes by less than this fraction does not jump.
 _SAME_RATE = 0.01
@@ -393,11 +393,11 @@ def checkpoint_hashes(experiment: Experiment, step: int) -> list[str]:
 
 
 def _leads_to(experiment: Experiment, checkpoint: Checkpoint) -> bool:
-    return identity(experiment, checkpoint.step, "rates") in checkpoint.course
+    return identity(experiment, checkpoint.step, "rates") in checkpoint.step_hashes
 
 
 def _has_same_schedules(experiment: Experiment, checkpoint: Checkpoint) -> bool:
-    return identity(experiment, checkpoint.step, "schedules") in checkpoint.course
+    return identity(experiment, checkpoint.step, "schedules") in checkpoint.step_hashes
 
 
 def _experiment_of(checkpoint: Checkpoint) -> Experiment:

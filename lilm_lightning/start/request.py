@@ -13,7 +13,7 @@ from lilm_lightning.checkpoints.compatibility import config_defaults
 from lilm_lightning.config import inheritance
 from lilm_lightning.config.arguments import CommandLine
 from lilm_lightning.config.layers import given_keys
-from lilm_lightning.config.parser import Lookup, parse, peek, print_config
+from lilm_lightning.config.parser import Lookup, parse, peek
 from lilm_lightning.config.roles import is_under, keys_with
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.errors import UserError
@@ -22,9 +22,6 @@ from lilm_lightning.runs import trust
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.migrate_identity import upgrade_retention
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.training.starting_point import StartingPoint
-from lilm_lightning.training.trainer import silence_announcements
-from lilm_lightning.training.trainer_checks import check_trainer
 
 _SCORING = ("validate", "test")
 _USUAL_SEQ_LEN = 2048
@@ -52,34 +49,26 @@ class Request:
     line: CommandLine
     settings: Settings
     saved: SavedRun
-    starting_point: StartingPoint
+    #: What it resumes from, with the optimizer and the step.
+    checkpoint: Checkpoint | None
+    #: What it takes its first weights from, if it does not resume.
+    weights: Checkpoint | None
     #: The name of the first weights, as the user typed it.
     init_from: str | None = None
     #: As it was given. `settings` loses it once it has been turned into steps.
     tokens_per_parameter: float | None = None
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def checkpoint(self) -> Checkpoint | None:
-        """What it resumes from, with the optimizer and the step."""
-        return self.starting_point.source if self.starting_point.resumes else None
-
-    @property
-    def weights(self) -> Checkpoint | None:
-        """What it takes its first weights from, if it does not resume."""
-        return None if self.starting_point.resumes else self.starting_point.source
-
     def rewind(self, checkpoint: Checkpoint | None, skip_batches: int) -> None:
         """Resume from an earlier checkpoint instead, or from step 0 if it is None."""
-        source = checkpoint or _find_weights(self.init_from, self.saved, self.settings.root)
-        self.starting_point = StartingPoint(source, resumes=checkpoint is not None)
+        self.checkpoint, root = checkpoint, self.settings.root
+        self.weights = None if checkpoint else _find_weights(self.init_from, self.saved, root)
         self.settings.data["skip_batches"] = skip_batches
         _pin_init_from(self)
 
 
-def read_request(command: str, arguments: list[str] | dict[str, Any]) -> Request:
+def parse_request(command: str, arguments: list[str] | dict[str, Any]) -> Request:
     """Read a command's flags, or whole settings, and find what it starts from."""
-    silence_announcements()
     if isinstance(arguments, dict):
         line = CommandLine([])
         line.file_layers.append(arguments)
@@ -106,8 +95,7 @@ def read_request(command: str, arguments: list[str] | dict[str, Any]) -> Request
         name = weights.settings["name"]
     defaults = _defaults_for_weights(command, saved, checkpoint, weights, lookup.optimizer)
     settings = parse([defaults, *layers], flags=line.flags, default_name=name)
-    start = StartingPoint(checkpoint or weights, resumes=checkpoint is not None)
-    request = Request(command, line, settings, saved, start, init_from, notes=notes)
+    request = Request(command, line, settings, saved, checkpoint, weights, init_from, notes=notes)
     request.tokens_per_parameter = settings.tokens_per_parameter
 
     _skip_batches_once(request)
@@ -120,12 +108,9 @@ def read_request(command: str, arguments: list[str] | dict[str, Any]) -> Request
                 settings.model.config[key] = checkpoint.config[key]
     if command not in _SCORING and settings.average > 1:
         raise UserError(f"--average is for validate and test, not for {command}.")
-    check_trainer(settings, command, saved.settings or None)
     _require_trusted_layers(request)
-    if line.print_config:
-        print_config(settings)
-        raise SystemExit(0)
-    _pin_init_from(request)
+    if not line.print_config:
+        _pin_init_from(request)
     return request
 
 
