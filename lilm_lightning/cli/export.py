@@ -51,7 +51,7 @@ def command(
         lines = export(trained, out, dtype, stock=format == "transformers", check=not skip_check)
     print(f"Exported {trained.average} to {out}", *lines, sep="\n", flush=True)
     if mlflow or register:
-        from lilm_lightning.runs.logged_model import log_export
+        from lilm_lightning.runs.mlflow.logged_model import log_export
 
         step, suffix = trained.checkpoint.step, trained.average.suffix
         uri = log_export(out, trained.run(), step, TRANSFORMERS, register, suffix)

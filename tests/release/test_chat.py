@@ -27,7 +27,7 @@ from lilm_lightning.model.sampling import next_tokens
 from lilm_lightning.release import Chat, Sampling, TrainedModel
 from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
-from lilm_lightning.runs.logged_model import _copy_with_imports
+from lilm_lightning.runs.mlflow.logged_model import _copy_with_imports
 from tests.chats import encoded, turns, with_template
 from tests.processes import PATIENCE, fit, wait_until
 from tests.records import curve, only_run
