@@ -35,6 +35,12 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def local_stamp(status: os.stat_result) -> str:
+    """Summarise a file's status in a text that changes whenever its content may."""
+    # The change time moves even when a tool puts the modification time back.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Hold the lock of a cache entry. The system frees it when its holder dies."""

@@ -4,7 +4,6 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from lilm_lightning.data.read import remote
 from lilm_lightning.data.tokens import shard_writer
 
 
@@ -18,12 +17,10 @@ def serve(monkeypatch):
     """Starts a loopback server for a handler class, and gives it with its `address`."""
     servers = []
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(remote, "RETRY_SECONDS", 0.6)
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.001)
 
-    def start(handler, port=0, **options):
+    def start(handler, **options):
         quiet = type("Quiet", (handler,), {"log_message": lambda *_: None})
-        server = ThreadingHTTPServer(("127.0.0.1", port), functools.partial(quiet, **options))
+        server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(quiet, **options))
         server.address = f"127.0.0.1:{server.server_port}"
         server.stop = lambda: (server.shutdown(), server.server_close())
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

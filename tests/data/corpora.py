@@ -90,6 +90,10 @@ def training_tokens(data, name=None):
     return selection.read(0, len(selection)).tolist()
 
 
+def windows_per_epoch(data):
+    return sum(cursor.windows for cursor in data.plan.segments[-1].cursors)
+
+
 def as_documents(tokens):
     parts = np.split(tokens, np.flatnonzero(np.array(tokens) == EOT))
     return [bytes(part[1:].tolist()).decode() for part in parts if len(part)]

@@ -119,7 +119,7 @@ def test_foreign_ids_and_truncated_files_are_refused(kind):
         (lambda: npy("a", [1, -1]), "position 1: token id -1"),
         (lambda: npy("a", [1, 2], "f4"), "float32, not token ids"),
         (lambda: npy("a", np.asfortranarray(np.ones((2, 3)))), "stored by column"),
-        (lambda: write("a.npy", b"\1\0" * 9), "no NumPy header"),
+        (lambda: write("a.npy", b"\1\0" * 9), "no NumPy array"),
         (lambda: llmc("a", [1, 2], version=2), "version 2"),
         (lambda: write("a.idx", "other") and nanogpt("a", [1]), "not a Megatron index"),
         (lambda: write("a.bin", b"\1\0\0\0" * 99), "every other uint16 is 0.*`dtype`"),
@@ -210,5 +210,5 @@ def test_a_file_cut_short_during_a_run_is_named():
     data = LilmDataModule(train=nanogpt("a", [1] * 99), val_fraction=0, seq_len=8)
     data.prepare()
     os.truncate("a.bin", 4)
-    with pytest.raises(UserError, match=r"a\.bin was removed or cut short"):
+    with pytest.raises(UserError, match=r"a\.bin has changed while in use"):
         data.train_batch(0)

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lilm_lightning.data import LilmDataModule, Source
 from lilm_lightning.errors import UserError
-from tests.data.corpora import byte_stream, documents, write
+from tests.data.corpora import byte_stream, documents, windows_per_epoch, write
 
 TEXTS = documents(20)
 
@@ -48,7 +48,7 @@ def trainer(**options):
 
 def test_an_epoch_is_every_window_once_and_batches_run_across_its_end(corpus):
     data = LilmDataModule(train=corpus, val_fraction=0, seq_len=50, batch_size=6)
-    stream, count = byte_stream(TEXTS), data.windows_per_epoch
+    stream, count = byte_stream(TEXTS), windows_per_epoch(data)
     windows = sorted(stream[start : start + 51] for start in range(0, len(stream) - 50, 50))
     assert count == len(windows) and count % 6
     batches = [data.train_batch(step) for step in range(count)]

@@ -166,7 +166,7 @@ def test_a_file_that_has_not_arrived_is_missed(name, source):
         Path("c/b.txt").symlink_to("gone")
     else:
         write(f"c/{name}", "stub")
-    with pytest.raises(UserError, match=r"b\.txt is (not all there|a broken link to gone)"):
+    with pytest.raises(UserError, match=r"b\.txt( is not all there|: No such file)"):
         tokens_of(source)
 
 

@@ -95,8 +95,7 @@ def test_encoding_is_named_and_never_guessed(extension):
     for encoding in "cp1252", "utf-16":
         path = write(f"{encoding}.{extension}", content.encode(encoding))
         assert tokens_of({"path": path, "encoding": encoding}) == clean
-        line = content[: content.index("é")].count("\n") + 1 if encoding == "cp1252" else 1
-        with pytest.raises(UserError, match=rf"{path}, line {line}: .*not UTF-8.*`encoding`"):
+        with pytest.raises(UserError, match=rf"{path}: .*not UTF-8.*`encoding`"):
             tokens_of(path)
 
 
@@ -182,7 +181,7 @@ def test_column_and_format_options():
         ("a.jsonl", '{"text": "a"}\n{"input_ids": [1]}\n', r"both text and token ids"),
         ("a.json", '[\n{"text": "a"},\n{"text": oops}]', r"line 3: broken JSON"),
         ("a.json", '[\n{"text": "a"},\n', r"line 3: broken JSON.*closing"),
-        ("a.json", '["a"]\n["b"]', r"line 2: broken JSON.*after the closing"),
+        ("a.json", '["a"]\n["b"]', r"line 2: broken JSON.*one array"),
         ("a.json", '{"rows": [{"text": "a"}]}', r"line 1: no column.*'rows'"),
         ("a.csv", "id;body\n1;a\n", r"line 1, .*header: no column 'text'.*'id', 'body'.*`column`"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,hello, world\n', r"line 4: broken CSV \(3 fields"),
@@ -192,10 +191,10 @@ def test_column_and_format_options():
         ("a.csv", "text,text\na,b\n", r"several columns"),
         ("a.parquet", b"PAR1 cut short", r"cannot be read as parquet"),
         ("a.arrow", b"ARROW1 cut short", r"cannot be read as arrow"),
-        ("a.txt", b"fine\n" * 100_000 + b"\xe9\n", r"line 100001: .*not UTF-8"),
+        ("a.txt", b"fine\n" * 100_000 + b"\xe9\n", r"not UTF-8"),
         ("a.txt", "hello".encode("utf-16-le"), r"NUL bytes.*`encoding`"),
         ("a.txt", "\n", r"holds no text"),
-        ("a.tar.gz", b"", r"Unpack it"),
+        ("a.tar.gz", gzip.compress(bytes(257) + b"ustar\0", mtime=0), r"an archive"),
     ],
     ids=lambda value: str(value)[:20],
 )

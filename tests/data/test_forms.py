@@ -234,7 +234,7 @@ def said(**changes):
         (said() | {"kto_tag": "FALSE"}, "`kto_tag` marks the answer as a bad one"),
         (said() | {"images": [], "audios": ["a.wav"]}, "`audios`.*only text"),
         ({"messages": turns("q", "a", "q"), "chosen": "a"}, "last answer is in `chosen`"),
-        ({"prompt": "q"}, "needs an answer too"),
+        ({"prompt": "q"}, "no column 'text'"),
         ({"question": "q", "answer": "a"}, "form: prompt-completion"),
     ],
 )
@@ -359,7 +359,7 @@ def test_sources_that_cannot_be_read_as_one_kind():
         prepared(table("jsonl", [{"text": "a"}, said()]))
     with pytest.raises(UserError, match="no answers to score"):
         prepared(table("jsonl", [said(weight=0), {"messages": turns("q")}]))
-    with pytest.raises(UserError, match="`form: alpaca` needs 'instruction' and 'output'"):
+    with pytest.raises(UserError, match="no column for `form: alpaca`"):
         prepared("a.jsonl", form="alpaca")
     with pytest.raises(UserError, match="take no `separator`"):
         prepared("a.jsonl", separator="q")
@@ -457,7 +457,7 @@ def test_a_text_that_is_json_stays_a_text(extension, text):
 )
 def test_the_advice_for_a_preference_set_gives_each_question_once(extension, prompt, chosen):
     path = table(extension, [{"prompt": prompt, "chosen": chosen, "rejected": "no"}])
-    with pytest.raises(UserError, match="that is `chosen`, with `form: prompt-completion`"):
+    with pytest.raises(UserError, match="`form: prompt-completion`, with `column` for the answer"):
         prepared(path)
     corpus = prepared(path, column="chosen", form="prompt-completion")
     expected = prepared(table("jsonl", [{"messages": turns("q", "a")}], "b"))

@@ -11,7 +11,14 @@ import pytest
 from lilm_lightning.data import History, LilmDataModule
 from lilm_lightning.data.batches.selection import documents
 from lilm_lightning.errors import UserError
-from tests.data.corpora import as_documents, byte_stream, scored, training_tokens, write
+from tests.data.corpora import (
+    as_documents,
+    byte_stream,
+    scored,
+    training_tokens,
+    windows_per_epoch,
+    write,
+)
 from tests.dialogues import random_dialogues, write_dialogues
 from tests.release.families import FAMILIES, SENTENCES, tokenizer_of
 from tests.texts import random_documents
@@ -148,8 +155,8 @@ def test_sources_are_known_by_content_through_moves_and_another_mixture():
     second = module(moved, saved(parent, 4), batch_size=3)
     third = module([b, a], saved(second, 9).for_new_run(), batch_size=1)
     before = rows(parent, range(4)) + rows(second, range(4, 9))
-    everything = set(rows(module([a, b], batch_size=1), range(parent.windows_per_epoch)))
-    later = rows(third, range(parent.windows_per_epoch))
+    everything = set(rows(module([a, b], batch_size=1), range(windows_per_epoch(parent))))
+    later = rows(third, range(windows_per_epoch(parent)))
     assert len(set(before)) == len(before)
     for texts in TEXTS[:30], NEW[:20]:
         whole = bytes(token % 256 for token in byte_stream(texts))
@@ -163,14 +170,14 @@ def test_sources_are_known_by_content_through_moves_and_another_mixture():
 
 def test_epochs_count_what_was_read_and_another_length_starts_a_new_pass():
     parent = module(write("a.jsonl", TEXTS), batch_size=12)
-    windows = parent.windows_per_epoch
+    windows = windows_per_epoch(parent)
     doubled = module("a.jsonl", saved(parent, 30), batch_size=24)
     assert doubled.steps_for_epochs(1) == 30 + -(-(windows - 360) // 24)
     assert doubled.epochs_per_source(40) == pytest.approx({"a": (360 + 240) / windows})
     assert doubled.notes() == []
     longer = module("a.jsonl", saved(parent, 30), seq_len=64, batch_size=12)
     assert "new pass" in longer.notes()[0]
-    share = 360 / windows + 120 / longer.windows_per_epoch
+    share = 360 / windows + 120 / windows_per_epoch(longer)
     assert longer.epochs_per_source(40) == pytest.approx({"a": share})
     back = module("a.jsonl", saved(longer, 40), batch_size=12)
     assert rows(back, [40]) == rows(parent, [30])

@@ -1,7 +1,6 @@
 """From cached conversations to batches."""
 
 import json
-import re
 from collections import Counter
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from lilm_lightning.data.batches import conversation_rows
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.read.source import named_sources
 from lilm_lightning.errors import UserError
+from tests.data.corpora import windows_per_epoch
 from tests.dialogues import (
     answer_tokens,
     as_segment,
@@ -28,7 +28,7 @@ DIALOGUES = random_dialogues(60)
 
 def one_pass(data):
     """With a batch size of 1."""
-    return [s for step in range(data.windows_per_epoch) for s in segments(data.train_batch(step))]
+    return [s for step in range(windows_per_epoch(data)) for s in segments(data.train_batch(step))]
 
 
 def held_out(data):
@@ -112,17 +112,6 @@ def test_empty_answers_are_counted():
     data = chats([["a", "", "b", "c"], ["d", ""], ["", "e"]], val_fraction=0)
     data.prepare("fit")
     assert data.notes()[-1] == "warning: chats: 2 empty answers, scored as a stop."
-
-
-def test_rows_of_one_conversation_each_name_the_length_that_would_fill_them():
-    def note(seq_len):
-        data = chats([["q" * 100, "a" * n] for n in (20, 21, 22)], seq_len=seq_len, val_fraction=0)
-        data.prepare("fit")
-        return data.notes()[-1]
-
-    length, fill = re.search(r"At a seq_len of (\d+) they would be (.+%) full", note(256)).groups()
-    assert f"3 rows of {length} tokens, {fill} full" in note(int(length))
-    assert "would" not in note(int(length)) + note(512)
 
 
 def test_a_source_of_which_nothing_fits_is_refused_with_the_length_it_needs():
@@ -223,9 +212,3 @@ def test_a_later_stage_holds_out_only_what_no_earlier_one_trains_on():
     plain = LilmDataModule(text, seq_len=256, batch_size=1, val_fraction=0.1)
     plain.prepare("fit")
     assert data.history_at(5) == plain.history_at(5)
-
-
-def test_rows_that_the_cache_has_lost_are_made_again():
-    before = one_pass(chats())
-    next(Path("cache").rglob("*.spans")).unlink()
-    assert one_pass(chats()) == before

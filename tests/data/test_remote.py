@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-from collections import Counter
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -93,8 +92,18 @@ def test_a_download_that_breaks_off_is_refused(serve):
             target.write(source.read(100))
 
     write("site/a.txt", TEXTS)
-    with pytest.raises(UserError, match=r"a\.txt: cannot be fetched"):
+    with pytest.raises(UserError, match=r"a\.txt: .*broke off"):
         tokens_of(f"http://{serve(BreaksOff, directory='site').address}/a.txt")
+
+
+def test_an_outage_is_not_taken_for_a_missing_megatron_index(serve):
+    class NoIndex(SimpleHTTPRequestHandler):
+        def send_head(self):
+            return self.send_error(503) if self.path.endswith(".idx") else super().send_head()
+
+    megatron("site/m", byte_stream(TEXTS))
+    with pytest.raises(UserError, match=r"m\.idx: cannot be fetched"):
+        tokens_of(f"http://{serve(NoIndex, directory='site').address}/m.bin")
 
 
 def test_credentials_reach_no_message_and_no_cache_file(site, capfd):
@@ -166,8 +175,7 @@ class Hub(BaseHTTPRequestHandler):
         if revision not in (None, "v1", COMMIT):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         if action in (None, "revision"):
-            newest = getattr(self.server, "newest", COMMIT)
-            return self.answer(200, json.dumps({"id": f"lab/{root.name}", "sha": newest}).encode())
+            return self.answer(200, json.dumps({"id": f"lab/{root.name}", "sha": COMMIT}).encode())
         if not (root / name).exists():
             return self.answer(404, X_Error_Code="EntryNotFound")
         if action == "resolve":
@@ -244,12 +252,6 @@ except UserError as error:
     assert output.startswith(f"{data.fingerprints()} False\n") and not errors
     assert "lab/gone: no such file or folder, and the Hub lookup failed" in output
     assert {path.split("lab/")[1][:4] for _, path in hub.requests if "lab/" in path} == {"gone"}
-    hub.newest = "d" * 40
-    for record in Path("cache").rglob("*.json"):
-        os.utime(record, (0, 0))
-    output, errors = finish(start_python(code, env=environment))
-    assert output.startswith(str(data.fingerprints()))
-    assert f"`revision: {hub.newest}`" in errors and f"lab/model@{hub.newest}" in errors
 
 
 def test_a_redacted_url_is_served_from_the_cache(site):
@@ -269,36 +271,3 @@ def test_a_redacted_url_is_served_from_the_cache(site):
     for expected in None, "0" * 32:
         with pytest.raises(UserError, match="Give the whole URL again"):
             prepared(redact(url), expected)
-
-
-@pytest.mark.slow
-def test_a_hub_outage_at_any_request_is_sat_out(serve):
-    class Unsteady(Hub):
-        """Every address fails for longer than the Hub's client keeps trying."""
-
-        def do_GET(self):
-            request = self.command, self.path, self.headers.get("Range")
-            self.server.attempts[request] += 1
-            return self.answer(503) if self.server.attempts[request] <= 7 else Hub.do_GET(self)
-
-        do_HEAD = do_POST = do_GET
-
-    write_hub_layout("hub/set")
-    path = saved_tokenizer("byte-level", "hub/model")
-    write("hub/model/tokenizer_config.json", '{"eos_token": "<unk>"}')
-    hub = serve(Unsteady)
-    hub.requests, hub.attempts = [], Counter()
-    code = """
-import time
-from lilm_lightning.data.read import remote
-time.sleep, remote.RETRY_SECONDS = lambda _: None, 1e6
-source = {"path": "lab/set", "revision": "v1"}
-data = LilmDataModule(train=source, tokenizer="lab/model@v1", seq_len=8)
-data.prepare()
-print(data.fingerprints()["train"])
-"""
-    data = LilmDataModule(train="hub/set", tokenizer=path, seq_len=8)
-    data.prepare()
-    output, errors = finish(start_python(code, env=hub_environment(hub)))
-    assert output == f"{data.fingerprints()['train']}\n"
-    assert "(HTTP 503). Trying again" in errors

@@ -42,11 +42,3 @@ def test_it_is_the_clean_template(content, capsys):
 def test_white_space_after_final_text_is_kept_as_jinja_keeps_it(end):
     source = CLEAN + end
     assert read(source.encode()).render(QUESTION) == ChatTemplate(source).render(QUESTION)
-
-
-def test_a_space_at_the_end_of_a_line_is_named_once_if_it_gets_into_the_text(capsys):
-    read(CLEAN.replace("endfor %}", "endfor -%} ").encode())
-    assert not capsys.readouterr().err
-    assert read(CLEAN.replace("endfor %}", "endfor %} ").encode()).render(QUESTION)[-2:] == " \n"
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert "line 3 of" in warning and "ends in a space" in warning

@@ -2,18 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lilm_lightning.atomic import replacing
-from lilm_lightning.data import token_cache
 from lilm_lightning.data.batches.bin_packing import assign_rows
 from lilm_lightning.data.batches.selection import EvalText, Selection
-from lilm_lightning.data.token_cache import writing_cache
 
 IGNORE_INDEX = -100
 #: One line for each conversation: where it starts and stops in its text, the place from which its
@@ -35,11 +32,10 @@ class Packing:
     scored_tokens: int
     #: The `seq_len` that would hold the longest whole.
     longest: int
-    #: Of those longer than a row. In evaluation, they are scored in windows instead.
+    #: Of those longer than a row. Evaluation cuts none.
     cut_at_turn: int = 0
     cut_in_answer: int = 0
     too_long: int = 0
-    in_windows: int = 0
     unscored: int = 0
     #: Answers that are only the token that ends them, as a blank cell gives.
     empty_answers: int = 0
@@ -50,16 +46,11 @@ class Packing:
 
     def __str__(self) -> str:
         kept = self.conversations - self.too_long - self.unscored
-        said = (
+        return (
             f"{kept:,} conversation{'s' * (kept != 1)} in {self.rows:,} "
             f"row{'s' * (self.rows != 1)} of {self.seq_len:,} tokens, {self.fill:.1%} full and "
             f"{self.scored_tokens / (self.rows * self.seq_len):.0%} scored"
         )
-        # Where no two share a row, the rest of each is padding that a shorter row would not have.
-        snug = self.tokens / (self.rows * self.longest)
-        if 1 < self.rows == kept and snug > self.fill + 0.05:
-            said += f". At a seq_len of {self.longest:,} they would be {snug:.1%} full"
-        return said
 
     def losses(self) -> str:
         """Describe the conversations that were cut or left out, and the empty answers."""
@@ -67,7 +58,6 @@ class Packing:
             "cut after a turn": self.cut_at_turn,
             "cut inside the first answer": self.cut_in_answer,
             "left out, as no answer starts within a row": self.too_long,
-            "scored in several windows": self.in_windows,
             "left out, with nothing to score": self.unscored,
             f"empty answer{'s' * (self.empty_answers != 1)}, scored as a stop": self.empty_answers,
         }
@@ -111,26 +101,8 @@ class ConversationRows:
 
 @lru_cache(maxsize=64)
 def training_rows(text: Selection, seq_len: int) -> ConversationRows:
-    """Pack a source for training. The rows are kept in the token cache, and mapped from there."""
-    stem = token_cache.cache_root() / "rows" / f"{text.fingerprint}-{seq_len}"
-    paths = [stem.with_suffix(".spans"), stem.with_suffix(".edges")]
-
-    def make() -> dict[str, Any]:
-        rows = _packed(text, seq_len, None)
-        for path, values in zip(paths, (rows.spans, rows.edges), strict=True):
-            with replacing(path) as file:
-                np.save(file, values)
-        return {"packing": asdict(rows.packing), "sizes": sizes()}
-
-    def sizes() -> list[int]:
-        return [path.stat().st_size for path in paths if path.is_file()]
-
-    with writing_cache():
-        record = token_cache.cached(
-            stem.with_suffix(".json"), make, lambda r: r["sizes"] == sizes()
-        )
-        spans, edges = (np.load(path, mmap_mode="r") for path in paths)
-    return ConversationRows(text, spans, edges, Packing(**record["packing"]))
+    """Pack a source for training, which cuts a conversation that is longer than a row."""
+    return _packed(text, seq_len, None)
 
 
 @lru_cache(maxsize=64)
@@ -152,7 +124,7 @@ def _packed(text: EvalText, seq_len: int, stride: int | None) -> ConversationRow
         counts.update(empty_answers=_empty_answers(text, loss_mask, int(bounds[0])))
         longest = max(longest, int((spans[:, STOP] - spans[:, START] - 1).max(initial=0)))
         if stride:
-            spans = _in_windows(spans, loss_mask, seq_len, stride, counts)
+            spans = _in_windows(spans, loss_mask, seq_len, stride)
         else:
             spans = _cut(spans, loss_mask, seq_len, counts)
         before = np.r_[0, loss_mask.cumsum()]
@@ -218,12 +190,9 @@ def _cut(spans: Spans, loss_mask: NDArray[np.bool_], seq_len: int, counts: Count
     return kept
 
 
-def _in_windows(
-    spans: Spans, loss_mask: NDArray[np.bool_], seq_len: int, stride: int, counts: Counter[str]
-) -> Spans:
+def _in_windows(spans: Spans, loss_mask: NDArray[np.bool_], seq_len: int, stride: int) -> Spans:
     """Replace each long conversation with windows that score each of its targets once."""
     is_long, windows = spans[:, STOP] - spans[:, START] > seq_len + 1, []
-    counts.update(in_windows=int(is_long.sum()))
     for start, end, new in spans[is_long].tolist():
         while new < end:
             new += int(loss_mask[new:end].argmax())

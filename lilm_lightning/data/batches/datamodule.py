@@ -8,7 +8,6 @@ from typing import Annotated
 
 from lightning.pytorch import LightningDataModule
 
-from lilm_lightning.data.batches.conversation_rows import evaluation_rows
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
 from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader
@@ -188,19 +187,12 @@ class LilmDataModule(LightningDataModule):
                 notes.append(f"{name}: {packing}.")
                 if losses := packing.losses():
                     notes.append(f"warning: {name}: {losses}.")
-        for split, stride in (("val", None), ("test", self.test_stride)):
-            for name, text in prepared.splits.get(split, {}).items():
-                rows = evaluation_rows(text, self.seq_len, stride) if text.is_packed else None
-                if rows and (losses := rows.packing.losses()):
-                    notes.append(f"{name} ({split}): {losses}.")
         return list(dict.fromkeys(notes))
 
     def _resume_notes(self, before: History) -> Iterator[str]:
         """Say where the model's history overrules this run's settings."""
         names = ", ".join(filter(self.prepared.was_split_before, self.prepared.train))
-        if names and before.held and not self.holds_out:
-            yield f"What was held out of {names} stays out of training."
-        elif names and self.holds_out and before.hold_out_settings != self.hold_out_settings:
+        if names and self.holds_out and before.hold_out_settings != self.hold_out_settings:
             yield (
                 f"data.val_fraction and data.val_max_bytes cannot change the hold-out of {names}: "
                 "the model has been trained on the rest."
@@ -274,10 +266,6 @@ class LilmDataModule(LightningDataModule):
             for split, sources in self.prepared.splits.items()
             if split != "train"
         }
-
-    @property
-    def windows_per_epoch(self) -> int:
-        return sum(cursor.windows for cursor in self.plan.segments[-1].cursors)
 
     def steps_for_epochs(self, epochs: int) -> int:
         """Return the step by which the run has read its sources so many times."""

@@ -1,7 +1,9 @@
-"""Open one input file, local or remote, as decompressed bytes or as text.
+"""List the files of a source, and open each as decompressed bytes or as text.
 
-The extension or the source's `format` says what a file is, and nothing is guessed from its bytes.
-A file is read to its end or fails: damage never shortens it in silence.
+- The order is the same on every machine.
+- Each file has a stamp that changes whenever its content may, by which its tokens are cached.
+- The extension or the source's `format` says what a file is. Nothing is guessed from its bytes.
+- A file is read to its end or fails: damage never shortens it in silence.
 """
 
 import codecs
@@ -9,86 +11,54 @@ import errno
 import gzip
 import io
 import lzma
+import math
 import os
-import posixpath
 import re
 import shutil
+import stat
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
 from functools import partial
-from http import HTTPStatus
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from lilm_lightning.data.read.hub import quiet_hub
-from lilm_lightning.data.read.remote import open_url
-from lilm_lightning.data.read.source import Format, Source, without_query
-from lilm_lightning.data.token_cache import cache_root
+from lilm_lightning.data.read import folders, hub, remote
+from lilm_lightning.data.read.signatures import looks_like
+from lilm_lightning.data.read.source import FORMATS, Format, Source, suffixes
+from lilm_lightning.data.token_cache import cache_root, digest, local_stamp
 from lilm_lightning.errors import UserError
-from lilm_lightning.redaction import redact
+from lilm_lightning.redaction import is_redacted, redact
 
-FORMATS: dict[str, Format] = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".ldjson"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv", ".psv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    ".json": "json",
-    ".bin": "bin",
-    ".npy": "npy",
-}
-#: Without those of a project's own documents.
-DATA_EXTENSIONS = FORMATS.keys() - {".md", ".rst"}
 READ_CHARS = 1 << 18
 _HEAD_BYTES, _BLOCK_BYTES = 4096, 1 << 16
-# What sharding, `split`, a second download or a backup puts after an extension.
-_AFTER_EXTENSION = re.compile(
-    r"([-_.](part|shard|chunk)?[-_.]?\d+([-_]of[-_]\d+)?|[-_.]a[a-z]|\.(bak|old|orig)| \(\d+\)|~)$"
-)
 
-_BAD_BYTE = "\udcff"
-codecs.register_error("lilm-mark", lambda error: (_BAD_BYTE, getattr(error, "end", 0)))
 # UTF-32's mark starts with UTF-16's.
 _MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-
 _POINTERS = {
     rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\s+(ext-.*\s+)*oid ": "git lfs pull",
     rb"# xet version \d": "hf download",
     rb"\S*/annex/objects/\S+\s*\Z": "git annex get",
     rb"((md5|wdir|frozen): .*\s+)*(deps:[\s\S]*)?outs:\s+- (md5|hash|etag|size|path): ": "dvc pull",
 }
-_STATUS = "|".join(re.escape(status.phrase) for status in HTTPStatus if status >= 300).encode()
-_KEY = rb'"(text|input_ids|messages|conversations?|instruction|prompt|chosen|role)"\s*:'
-#: What a file may really be, and how such a file starts.
-_SIGNATURES = {
-    "a compressed file, an archive or a binary document": (
-        rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ\0|BZh\d1AY&SY|\x04\x22\x4d\x18|PK\x03\x04"
-        rb"|7z\xbc\xaf\x27\x1c|Rar!\x1a\x07|(?s:.{257})ustar[\0 ]|%PDF-\d|\{\\rtf1|\xd0\xcf\x11\xe0"
-        rb"|\x80[\x04\x05]\x95|\x89HDF\r\n|SQLite format 3\0|PAR1\x15|ARROW1\0\0"
-        rb'|(?s:.{4})\0{4}\{"[\w.]+":'
-    ),
-    "a shortcut": (
-        rb"\[InternetShortcut\]|L\0\0\0\x01\x14\x02\0|XSym\n\d{4}\n|book\0\0\0\0mark\0"
-        rb'|\{\s*"(":\s*"WARNING! DO NOT EDIT|url":\s*"https://docs\.google\.com/)'
-    ),
-    "a server's error message": (
-        rb"(<\?xml[^>]*>\s*)?<Error>\s*<Code>|\{\s*\"error\"\s*:.*\}\s*\Z"
-        rb"|(40\d: [\w ]+|(Entry|Repository|Revision) not found|Invalid username or password\."
-        rb"|[345]\d\d:? (%b)|(%b)\. Redirecting to \S+"
-        rb"|Access to (dataset|model) \S+ is restricted.*)\s*\Z" % (_STATUS, _STATUS)
-    ),
-    "jsonl": rb'\{ ?".*\}\s*\n\{ ?"|\{ ?(".*)?' + _KEY,
-    "json": rb"(\[\s*)+\{[^\]]*" + _KEY + rb"|\{\s+" + _KEY,
-    "csv": rb'(?=.*[,;\t])([\w"]*[,;\t])*"?text"?([,;\t][\w"]+)*\r?\n',
+STDLIB = "python-stdlib"
+_HUB_OPTIONS = ("subset", "split", "revision")
+TABLE_FORMATS = {"jsonl", "json", "csv", "tsv", "parquet", "arrow"}
+#: The formats for which an option means something.
+_OPTION_FORMATS = {
+    "column": TABLE_FORMATS,
+    "form": TABLE_FORMATS,
+    "encoding": {"text", "jsonl", "json", "csv", "tsv"},
+    "separator": {"text", *TABLE_FORMATS},
+    "dtype": {"bin"},
 }
-#: Source code may start like these, so they count only under a data file's extension.
-_SIGNATURES_OF_MARKUP = {
-    "a web page": rb"(?i)(<\?xml[^>]*>\s*|<!--[^>]*>\s*)*<(!doctype html|html[\s>])",
-    "a link that was saved as text": rb"(\.\./)+[!-~]{1,255}\Z",
-}
-_LONG_JSON_LINE = rb'\{ ?"[^"\n]+": ?.{3900}'
+#: What the various stores call the marks that change with a file.
+_STAMPS = {"etag", "last-modified", "lastmodified", "mtime", "updated", "created", "blob_id"}
+_MOST_BYTES_PER_TOKEN = 64
+_COARSEST_CLOCK = 2.0
 
 
 def _open_with_arrow(codec: str, raw: IO[bytes]) -> io.BufferedReader:
@@ -140,23 +110,6 @@ def refuse_pointer(name: str, head: bytes) -> None:
             raise UserError(f"{name} is only a pointer to the data. Fetch that with `{command}`.")
 
 
-def suffixes(path: str) -> tuple[str, str]:
-    """Return the extensions of a file's content and of its compression, in lower case."""
-
-    def split(name: str) -> tuple[str, str]:
-        stem, suffix = posixpath.splitext(_AFTER_EXTENSION.sub("", name))
-        return (stem, suffix) if suffix in FORMATS | DECOMPRESSORS else posixpath.splitext(name)
-
-    stem, suffix = split(without_query(path).lower())
-    return (split(stem)[1], suffix) if suffix in DECOMPRESSORS else (suffix, "")
-
-
-def local_stamp(status: os.stat_result) -> str:
-    """Summarise a file's status in a text that changes whenever its content may."""
-    # The change time moves even when a tool puts the modification time back.
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
 @dataclass(frozen=True)
 class DataFile:
     """One file of a source."""
@@ -168,8 +121,6 @@ class DataFile:
     stamp: str
     #: Whether the user gave the format, which the extension did otherwise.
     is_format_named: bool = False
-    #: Until this time, a change may leave the stamp as it is, since clocks are coarse.
-    unsettled_until: float = field(default=0, compare=False)
 
     def __str__(self) -> str:
         return str(redact(self.path)) if self.is_remote else self.path
@@ -195,7 +146,7 @@ class DataFile:
             with ExitStack() as stack:
                 stream = self._open_raw(stack)
                 compression = suffixes(self.path)[1]
-                needs_copy = seekable and (compression or not stream.seekable())
+                needs_copy = seekable and (compression or self.path.startswith(remote.WEB))
                 if compression:
                     refuse_pointer(str(self), stream.peek(_HEAD_BYTES))
                     stream = stack.enter_context(DECOMPRESSORS[compression](stream))
@@ -217,45 +168,28 @@ class DataFile:
             cause = redact(str(error) or type(error).__name__).rstrip(".")
             raise UserError(
                 f"{self}: cannot be read as {self.format} ({cause}). "
-                "If it is truncated or damaged, copy or download it again. "
+                "If it is truncated or damaged, or its download broke off, fetch it again. "
                 "If its extension is wrong, rename it."
             ) from None
 
     def _open_raw(self, stack: ExitStack) -> Any:
         if self.path.startswith("hf://"):
-            stack.enter_context(quiet_hub())
-        opened = open_url(self.path) if self.is_remote else Path(self.path).open("rb")  # noqa: SIM115
-        return stack.enter_context(opened)
+            stack.enter_context(hub.quiet_hub())
+        if self.is_remote:
+            return stack.enter_context(remote.open_url(self.path))
+        return stack.enter_context(Path(self.path).open("rb"))
 
     def check_head(self, head: bytes) -> None:
-        """Refuse a file whose first bytes show that it is not what its name says.
-
-        Any bytes pass for plain text or bare ids. The other formats have a parser to refuse them.
-        """
+        """Refuse a file whose first bytes show that it is not what its name says."""
         head = head[:_HEAD_BYTES]
         refuse_pointer(str(self), head)
         if self.format not in ("text", "bin") or self.is_format_named:
             return
-        if kind := self._looks_like(head):
+        if kind := looks_like(head, suffixes(self.path)[0], self.format):
             raise UserError(
                 f"{self} would be read as {self.format}, but looks like {kind}. Replace or rename "
                 f"it, or set the source's `format`: `format: {self.format}` reads it as it stands."
             )
-
-    def _looks_like(self, head: bytes) -> str | None:
-        extension = suffixes(self.path)[0]
-        is_named_as_data = extension in DATA_EXTENSIONS
-        start = head.removeprefix(codecs.BOM_UTF8).lstrip()
-        signatures = _SIGNATURES | (_SIGNATURES_OF_MARKUP if is_named_as_data else {})
-        for kind, pattern in signatures.items():
-            if re.match(pattern, start):
-                return kind
-        if (is_named_as_data or not extension) and re.match(_LONG_JSON_LINE, start):
-            return "jsonl"
-        # Two letters make a valid id in most vocabularies.
-        if self.format == "bin" and len(head) >= 64 and _is_text(head):
-            return "text"
-        return None
 
     @contextmanager
     def open_text(self, encoding: str | None) -> Iterator[TextIO]:
@@ -270,10 +204,9 @@ class DataFile:
                     self.check_head(head.decode(reader, "ignore").encode())
                 with io.TextIOWrapper(stream, reader) as text:
                     yield text
-        except UnicodeError as error:
-            line = self._line_of_bad_bytes(reader) if isinstance(error, UnicodeDecodeError) else 1
+        except UnicodeError:
             raise UserError(
-                f"{self}, line {line}: these bytes are not {codec.upper()} text. Name the "
+                f"{self}: some bytes are not {codec.upper()} text. Name the "
                 "source's `encoding` (such as cp1252 or utf-16), or leave the file out with a "
                 "glob. If it is compressed, its name must end in .gz, .zst, .bz2 or .xz."
             ) from None
@@ -291,24 +224,82 @@ class DataFile:
             )
         return family
 
-    def _line_of_bad_bytes(self, encoding: str) -> int:
-        line = 1
-        with self.open() as stream, io.TextIOWrapper(stream, encoding, "lilm-mark") as text:
-            while block := text.read(READ_CHARS):
-                good, bad, _ = block.partition(_BAD_BYTE)
-                line += good.count("\n")
-                if bad:
-                    break
-        return line
 
-
-def describe_file(
-    path: str, source: Source, size: int | None, stamp: str, unsettled_until: float = 0
-) -> DataFile:
+def describe_file(path: str, source: Source, size: int | None, stamp: str) -> DataFile:
     read_as = source.format or FORMATS.get(suffixes(path)[0], "text")
-    return DataFile(path, read_as, size, stamp, bool(source.format), unsettled_until)
+    return DataFile(path, read_as, size, stamp, bool(source.format))
 
 
-def _is_text(head: bytes) -> bool:
-    text = head.decode(errors="replace")[:-1]  # the last character may be cut
-    return not re.search("[\0-\x08\x0e-\x1f\ufffd]", text) and bool(re.search(r"\w\s\w", text))
+def list_files(source: Source, role: str) -> list[DataFile]:
+    """List a source's files. `role` picks the split of a data set where the source names none."""
+    if is_redacted(source.path):
+        raise remote.UnreachableError(
+            f"{source.shown}: the secret parts of a URL are never saved, and the token cache "
+            f"cannot stand in for this one. Give the whole URL again, as in --data.{role} URL."
+        )
+    try:
+        files = _list(source, role)
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}. (Source: {source.shown})") from None
+    if not files:
+        raise UserError(f"{source.shown} holds no files, hidden ones and lilm's own aside.")
+    formats = {file.format for file in files}
+    source.refuse_options(*(key for key, used in _OPTION_FORMATS.items() if not formats & used))
+    return files
+
+
+def _list(source: Source, role: str) -> list[DataFile]:
+    if "://" in source.path and not source.path.startswith("file://"):
+        source.refuse_options(*_HUB_OPTIONS)
+        found = remote.find(source.path)
+        return [_remote(url, found[url], source) for url in sorted(found, key=folders.file_order)]
+    path = Path(source.path.removeprefix("file://")).expanduser()
+    if source.path != STDLIB and path.is_dir():
+        source.refuse_options("revision")
+        return [_local(file, source) for file in folders.folder_files(path, source, role)]
+    if source.path == STDLIB:
+        paths = folders.stdlib_files()
+    else:
+        paths = [path] if path.is_file() and path.suffix != ".idx" else folders.matching_files(path)
+    if paths:
+        source.refuse_options(*_HUB_OPTIONS)
+        return [_local(file, source) for file in paths]
+    extension, compression = suffixes(source.path)
+    is_file_name = extension in FORMATS or compression
+    if "/" not in source.path or is_file_name or not hub.is_hub_name(source.path):
+        raise UserError(f"{source.shown}: no such file or folder (looked from {Path.cwd()}).")
+    urls = hub.split_files(source.path, source, role)
+    return [describe_file(url, source, None, "pinned") for url in urls]
+
+
+def _local(path: Path, source: Source) -> DataFile:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"{path} is not a regular file. Save its content to one first.")
+    counts_seconds = status.st_ctime_ns % 10**9 == 0
+    _wait_until(status.st_ctime + (_COARSEST_CLOCK if counts_seconds else 0.02))
+    absolute = os.path.abspath(path)  # noqa: PTH100
+    return describe_file(absolute, source, status.st_size, local_stamp(status))
+
+
+def _remote(url: str, info: dict[str, Any], source: Source) -> DataFile:
+    file = describe_file(url, source, info["size"], "")
+    is_page = info.get("mimetype") == "text/html" and not suffixes(url)[0].startswith(".htm")
+    if is_page and not source.format:
+        raise UserError(
+            f"{file} is a web page, such as a folder's index or a login form. Give the "
+            "address of the raw file, or set `format` to read it as it is."
+        )
+    with suppress(KeyError, ValueError):  # HTTP dates count whole seconds.
+        _wait_until(parsedate_to_datetime(info["Last-Modified"]).timestamp() + 1.02)
+    most_read = math.inf
+    if source.max_tokens and file.format not in ("parquet", "arrow"):
+        most_read = (16 << 20) + source.max_tokens * _MOST_BYTES_PER_TOKEN
+    marks = {key: str(value) for key, value in info.items() if key.lower() in _STAMPS}
+    return replace(file, stamp=digest(info["size"], marks or remote.content_hash(url, most_read)))
+
+
+def _wait_until(next_tick: float) -> None:
+    """Let a coarse clock tick after a file's last change, so that the next one moves its stamp."""
+    if 0 < (pause := next_tick - time.time()) < _COARSEST_CLOCK + 1:
+        time.sleep(pause)

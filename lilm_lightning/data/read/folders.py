@@ -7,21 +7,26 @@
 """
 
 import codecs
+import json
 import os
 import re
+import sys
+import sysconfig
 import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
-from lilm_lightning.data.token_cache import cache_root
+from lilm_lightning.data.read import hub
+from lilm_lightning.data.read.source import DATA_EXTENSIONS, Source, is_hidden, suffixes
+from lilm_lightning.data.token_cache import cache_root, local_stamp
 from lilm_lightning.errors import UserError
 
 _Pattern = tuple[str, ...]
 
-_SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "lost+found"}
 _FOLDER_NAMES = re.compile(r"mlartifacts|mlruns|lightning_logs")
 _LOCKS = (".writer.lock", ".sweep.lock", ".job.lock")
 #: A file that marks a run, a study or an export, and what it says.
@@ -56,10 +61,101 @@ _SHIPPED = re.compile(
     r"|hardware/(slurm\.sh|(ddp|fsdp|gpu|gpu-fp16|multi-node)\.yaml))"
 )
 _READ_BYTES = 4096
+_NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "lib2to3", "idlelib"}
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:(train(?:ing)?)|val(?:id|idation)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])"
+)
+_PLACEHOLDER = re.compile(
+    r"\.(.+)\.icloud|(.+)\.(?:dvc|crdownload|aria2)"
+    r"|(.+\.\w+)\.(?:cloud|nextcloud|owncloud|part|download|incomplete)"
+)
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FILES or name.endswith(":Zone.Identifier")
+class UndeclaredSplits(UserError):
+    """A folder of several splits would be scored whole."""
+
+
+def stdlib_files() -> list[Path]:
+    """List Python's own source, without the files that describe one installation of it."""
+
+    def skip(name: str) -> bool:
+        is_installation = name.startswith(("config-", "_sysconfig", "sitecustomize"))
+        return is_hidden(name) or name in _NOT_STDLIB or is_installation
+
+    return walk(Path(sysconfig.get_path("stdlib")), ("**", "*.py"), skip)
+
+
+def matching_files(path: Path) -> list[Path]:
+    """List the files that a file's name or a glob stands for."""
+    # Megatron names a corpus by what its .bin and .idx have in common.
+    prefix = str(path).removesuffix(".idx")
+    if path.suffix != ".idx" and path.exists():
+        return [path]
+    if Path(f"{prefix}.idx").is_file() and Path(f"{prefix}.bin").is_file():
+        return [Path(f"{prefix}.bin")]
+    # Brackets in a folder that exists are part of its name.
+    base = next(parent for parent in path.absolute().parents if parent.is_dir())
+    return walk(base, path.absolute().relative_to(base).parts)
+
+
+def folder_files(folder: Path, source: Source, role: str) -> list[Path]:
+    """List a folder's files, or those of one split if it is a data set."""
+    if (folder / "dataset_dict.json").is_file():
+        source.refuse_options("subset")
+        names = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        return _saved_to_disk(folder / hub.choose_split(source, role, names))
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        source.refuse_options("subset", "split")
+        return _saved_to_disk(folder)
+    paths = walk(folder)
+    if source.subset or source.split or _has_hub_layout(folder):
+        stamps = [[str(path), local_stamp(path.stat())] for path in paths]
+        return list(map(Path, hub.split_files(str(folder.resolve()), source, role, stamps)))
+    if splits := _undeclared_splits(folder, paths):
+        problem = (
+            f"{source.shown} holds several splits, such as {' and '.join(splits)}, and "
+            f"data.{role} takes them all. Set the source's `split`, or name one split's "
+            f"files. For every file, give the glob {Path(source.shown, '*')}."
+        )
+        # Only a score is wrong for it, and a folder of prose may have such names by chance.
+        if role != "train":
+            raise UndeclaredSplits(problem)
+        _warn_once(folder.absolute(), problem)
+    return paths
+
+
+def _undeclared_splits(folder: Path, paths: list[Path]) -> tuple[str, str] | None:
+    """Find a training and an evaluation file whose names differ only in split and numbers."""
+    alike: dict[str, dict[bool, str]] = {}
+    for path in paths:
+        if suffixes(path.name)[0] not in DATA_EXTENSIONS:
+            continue
+        parts = path.relative_to(folder).parts
+        for name in parts[0], "/".join(parts[:2]):
+            if are_train := _SPLIT_WORD.findall(name.lower()):
+                names = alike.setdefault(re.sub(r"\d", "", _SPLIT_WORD.sub("*", name.lower())), {})
+                names.setdefault(bool(are_train[-1]), name)
+                if len(names) > 1:
+                    return names[True], names[False]
+    return None
+
+
+@cache
+def _warn_once(_folder: Path, problem: str) -> None:
+    """Print a warning once for a folder, which is listed several times in one command."""
+    print(f"warning: {problem}", file=sys.stderr)
+
+
+def _saved_to_disk(folder: Path) -> list[Path]:
+    state = json.loads((folder / "state.json").read_bytes())
+    return [folder / entry["filename"] for entry in state["_data_files"]]
+
+
+def _has_hub_layout(folder: Path) -> bool:
+    card = folder / "README.md"
+    header = card.read_bytes().split(b"\n---")[0] if card.is_file() else b""
+    declared = b"---" in header[:6] and re.search(rb"^(configs|dataset_info):", header, re.M)
+    return bool(declared) or any(folder.glob("data/*-00000-of-*"))
 
 
 def file_order(path: object) -> tuple[str, str]:
@@ -100,46 +196,23 @@ def _children(
     if first == "**":
         yield "", rest
         first, rest = "*", pattern
-    elif not re.search(r"[*?[]", first):
-        if (folder / first).exists():
-            yield first, rest
-        elif not rest:
-            refuse_placeholder(folder / first)
+    elif not re.search(r"[*?[]", first) and (folder / first).exists():
+        yield first, rest
         return
     for name in sorted(path.name for path in folder.iterdir()):
-        path = folder / (_placeholder_for(name) or name)
+        placeholder = _PLACEHOLDER.fullmatch(name)
+        path = folder / (placeholder[placeholder.lastindex or 0] if placeholder else name)
         if not fnmatchcase(path.name, first) or (skip(path.name) and not first.startswith(".")):
             continue
-        if path.name != name:
+        if placeholder:
             # DVC's note stays beside the data, whereas the others go once it has arrived.
             if not (rest or (name.endswith(".dvc") and path.exists())):
-                refuse_placeholder(path)
+                raise UserError(f"{path} is not all there: {name} stands in for it. Fetch it.")
         elif path.is_dir():
             if not _is_own_folder(path):
                 yield name, rest
         elif not rest and not _is_own_file(path):
             yield name, rest
-
-
-def _placeholder_for(name: str) -> str | None:
-    """Return the name of the file that this one is a placeholder for, if it is one."""
-    found = re.fullmatch(
-        r"\.(.+)\.icloud|(.+)\.(?:dvc|crdownload|aria2)"
-        r"|(.+\.\w+)\.(?:cloud|nextcloud|owncloud|part|download|incomplete)",
-        name,
-    )
-    return found and found[found.lastindex or 0]
-
-
-def refuse_placeholder(path: Path) -> None:
-    """Raise an error if a broken link or a placeholder shows why `path` is missing."""
-    if path.is_symlink() and not path.exists():
-        fix = "Run `git annex get`" if "annex" in str(path.readlink()) else "Mend or remove it"
-        raise UserError(f"{path} is a broken link to {path.readlink()}. {fix}.")
-    for other in path.parent.iterdir() if path.parent.is_dir() else ():
-        if _placeholder_for(other.name) == path.name:
-            fix = "Run `dvc pull`" if other.suffix == ".dvc" else "Finish its download"
-            raise UserError(f"{path} is not all there: {other.name} only stands in for it. {fix}.")
 
 
 def _is_own_folder(folder: Path) -> bool:

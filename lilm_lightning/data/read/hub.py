@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from lilm_lightning.data.read.remote import UnreachableError, http_status, retry
+from lilm_lightning.data.read.remote import UnreachableError, http_status
 from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.token_cache import cache_root, cached, digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
@@ -48,15 +49,13 @@ def quiet_hub() -> Iterator[None]:
 
 
 def ask_hub(action: Callable[[], T], name: str, what: str, fix: str) -> T:
-    """Run a request to the Hub with `retry`, and report a failure as `what` and its `fix`."""
+    """Run a request for the repository `name`, and report a failure as `what` and its `fix`."""
     try:
         with quiet_hub():
-            return retry(action, f"hf://{name}")
-    except UnreachableError as error:
-        raise UnreachableError(f"{what}.\n{error}") from None
+            return action()
     except Exception as error:  # the clients share no base class
-        cause = redact(" ".join(str(error).split()))[:400].rstrip(".")
-        raise UserError(f"{what}: {cause}. {fix}") from None
+        cause = redact(" ".join(str(error).split()))[:400].rstrip(".") or f"no answer for {name}"
+        raise UnreachableError(f"{what}: {cause}. {fix}") from None
 
 
 def download_if_there(repo: str, name: str, revision: str | None) -> Path | None:
@@ -108,8 +107,17 @@ def choose_split(source: Source, role: str, found: list[str]) -> str:
     )
 
 
-def split_files(path: str, source: Source, role: str) -> list[str]:
-    """Ask `datasets` for a split's files. Those on the Hub are URLs pinned to a commit."""
+def split_files(path: str, source: Source, role: str, stamps: object = None) -> list[str]:
+    """List the files of a data set's split. Those on the Hub are URLs pinned to a commit.
+
+    The list is cached, so that a later run needs no network. `stamps` are a local folder's.
+    """
+    key = digest(path, source.subset, source.split or role, source.revision, stamps)
+    record = cache_root() / "layouts" / f"{key}.json"
+    return list(cached(record, lambda: _ask_datasets(path, source, role)))
+
+
+def _ask_datasets(path: str, source: Source, role: str) -> list[str]:
     import datasets
 
     what = "cannot read this data set"
@@ -125,7 +133,7 @@ def split_files(path: str, source: Source, role: str) -> list[str]:
             lambda: datasets.load_dataset_builder(
                 path, source.subset, revision=source.revision, cache_dir=scratch
             ),
-            f"datasets/{path}",
+            path,
             f"{source.shown}: {what}",
             fix,
         )

@@ -1,20 +1,39 @@
-"""Read the rows of JSON, CSV, Parquet and Arrow files, naming the place of every fault."""
+"""Read the rows of JSON, CSV, Parquet and Arrow files, naming the place of every fault.
+
+A row is text, token ids with a loss mask, or a conversation. The names of its columns decide:
+`text` comes first, then `input_ids`, then the `forms`. A row that reads in two ways is refused.
+"""
 
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice, tee, zip_longest
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, islice, tee, zip_longest
+from typing import Any, ClassVar, NamedTuple
 
-from lilm_lightning.data.read.columns import Columns, Record, find_column
-from lilm_lightning.data.read.files import READ_CHARS, DataFile, suffixes
-from lilm_lightning.data.read.messages import conversation_of, is_turn_list, without_nulls
-from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.read.files import READ_CHARS, DataFile
+from lilm_lightning.data.read.forms import TURN_COLUMNS, Form
+from lilm_lightning.data.read.messages import (
+    Conversation,
+    conversation_of,
+    holds_turns,
+    is_empty,
+    is_turn_list,
+    without_nulls,
+)
+from lilm_lightning.data.read.source import Source, match_column, suffixes
 from lilm_lightning.errors import UserError
 
-Records = Iterator[Record]
-
+_IDS = "input_ids"
+_NO_LABEL = -100
+_ATTENTION = "attention_mask"
+_LABELS = ("labels", "label", "label_ids", "target_ids")
+_TARGET_MASKS = (
+    *("loss_mask", "loss_masks", "label_mask", "labels_mask", "target_mask"),
+    *("completion_mask", "response_mask", "assistant_mask", "assistant_masks"),
+    *("loss_weights", "loss_weight"),
+)
+_LIST_AS_TEXT = re.compile(r"\s*(\[\s*(-?\d|true|false)|-?\d+([,\s]+-?\d+){2})", re.IGNORECASE)
 _SPACE = re.compile(r"[ \t\n]*")
 #: For each place in a JSON file, where a mark, a value or the end of the file leads.
 _JSON_GRAMMAR = {
@@ -25,6 +44,172 @@ _JSON_GRAMMAR = {
     "closed": {"": "end"},
 }
 _JSON = json.JSONDecoder(strict=False)
+
+
+class Record(NamedTuple):
+    """What one row of a table says."""
+
+    #: Such as "a.jsonl, line 7".
+    place: str
+    #: Text, token ids or a `Conversation`, unless the row is at fault.
+    content: Any
+    #: For each id, whether it is a target. None where the row does not say.
+    loss_mask: list[bool] | None = None
+
+
+def _plain_column(found: Sequence[str], source: Source) -> str | None:
+    if source.form not in (None, "text"):
+        return None
+    return match_column(found, *([source.column] if source.column else ["text", _IDS]))
+
+
+def _content_column(found: Sequence[str], source: Source) -> str | None:
+    """Return the column that holds a table's content, or None if it has none."""
+    if plain := _plain_column(found, source):
+        return plain
+    form = Form.recognised(found, source)
+    return form.content if form else None
+
+
+class Columns:
+    """The columns of a table that bear on what is trained on."""
+
+    #: The names of the columns that say which tokens are targets.
+    label_columns: ClassVar[Sequence[str]] = (*_LABELS, *_TARGET_MASKS)
+
+    def __init__(self, found: Sequence[str], source: Source, place: str) -> None:
+        if (content := _content_column(found, source)) is None:
+            wanted = f"for `form: {source.form}`" if source.form else repr(source.column or "text")
+            raise UserError(
+                f"{place}: no column {wanted}. Columns found: {repr(list(found))[:500]}. Set the "
+                "source's `column` to the one with the text or the turns. For questions and their "
+                "answers, set `form: prompt-completion`, with `column` for the answer."
+            )
+        self.content = content
+        #: Whether the columns show that each row is a conversation. If not, a value may show it.
+        self.is_form = _plain_column(found, source) is None
+        self._form = Form.recognised(found, source) if self.is_form or source.column else None
+        self._may_hold_turns_as_text = match_column([content], *TURN_COLUMNS, "chosen") is not None
+        #: `datasets.map` leaves the text beside the ids that it made from it.
+        self.ids = content if source.column else match_column(found, _IDS) or content
+        plain = self.ids.strip().casefold()
+        # chosen_input_ids goes with chosen_labels.
+        prefix = plain.removesuffix(_IDS) if plain.endswith(_IDS) else ""
+        self._masks = {
+            kind: name
+            for kind in (_ATTENTION, *self.label_columns)
+            if (name := match_column(found, prefix + kind)) and name != self.ids
+        }
+        if self._masks.keys() <= {_ATTENTION}:
+            self.ids = content
+        if self.is_form:
+            self.ids, self._masks = content, {}
+        parts = self._form.names if self._form else []
+        self.names = list(dict.fromkeys([content, self.ids, *self._masks.values(), *parts]))
+        if repeated := [name for name in self.names if found.count(name) > 1]:
+            raise UserError(
+                f"{place}: several columns are called {repeated[0]!r}. Rename all but one."
+            )
+        self._has_ids = self.ids.strip().casefold().endswith(_IDS)
+        #: A table that was joined from two has the columns of both, and each row fills one kind.
+        self._other = None
+        if not (source.column or source.form or self._has_ids):
+            rest = [name for name in found if name != content and found.count(name) == 1]
+            if rest and (other := Form.recognised(rest, source)):
+                self._other, self.names = other, list(dict.fromkeys(self.names + other.required))
+
+    def record(self, row: dict[str, Any], place: str) -> Record:
+        """Read one row. `place` names it in messages."""
+        record = self._read(row, place)
+        if self._other:
+            self._refuse_other_kind(self._other, record, row)
+        return record
+
+    def _refuse_other_kind(self, other: Form, record: Record, row: dict[str, Any]) -> None:
+        """Refuse a row that would be skipped as blank, though other columns hold a conversation."""
+        place, said = record.place, record.content
+        is_blank = not said.messages if isinstance(said, Conversation) else is_empty(said)
+        if is_blank and other.is_filled(row):
+            raise UserError(
+                f"{place}: `{self.content}` is empty, but `{other.content}` starts a "
+                "conversation. Set the source's `form` to the kind of row to read, or list the "
+                "source twice with a `form` for each kind."
+            )
+
+    def _read(self, row: dict[str, Any], place: str) -> Record:
+        content, ids = row[self.content], row[self.ids]
+        has_turns = holds_turns if self._may_hold_turns_as_text else is_turn_list
+        if self._form and (self.is_form or has_turns(content)):
+            return Record(place, self._form.conversation(row, place))
+        if self._has_ids or isinstance(ids, list):
+            self._refuse_lists_as_text(row, place)
+        if not isinstance(ids, list) or not self._masks:
+            return Record(place, content)
+        ids, loss_mask = self._masked(ids, row, place)
+        if self.ids == self.content:
+            return Record(place, ids, loss_mask)
+        if loss_mask and not all(loss_mask[1:]):
+            raise UserError(
+                f"{place} has both text and token ids of which only some are labelled. Set the "
+                f"source's `column` to {self.ids} to train on those, or {self.content} for all."
+            )
+        return Record(place, content)
+
+    def _refuse_lists_as_text(self, row: dict[str, Any], place: str) -> None:
+        """Refuse lists stored as text: ids would be read as digits, and labels as a class."""
+        as_text = [name for name in self._masks.values() if _is_list_as_text(row[name])]
+        if self.ids == self.content and isinstance(ids := row[self.ids], str) and ids.strip():
+            as_text.insert(0, self.ids)
+        if as_text:
+            raise UserError(
+                f"{place}: {as_text[0]} is the text {row[as_text[0]][:40]!r}. Store it as a list "
+                "of numbers, without quotes around it."
+            )
+
+    def _masked(
+        self, ids: list[Any], row: dict[str, Any], place: str
+    ) -> tuple[list[Any], list[bool] | None]:
+        """Return the ids that are not padding, and the loss mask that all label columns give."""
+        real: list[Any] = [True] * len(ids)
+        loss_mask = None
+        for kind, name in self._masks.items():
+            if not isinstance(values := row[name], list):
+                continue  # the class or weight of a whole row says nothing of its tokens
+            if len(values) != len(ids):
+                raise UserError(
+                    f"{place}: {name} has {len(values)} values, but {self.ids} has {len(ids)}. "
+                    "Give one value for each token, or remove that column."
+                )
+            if kind == _ATTENTION:
+                real = values
+                continue
+            if kind in _LABELS:
+                counted = _labelled(ids, values, f"{place}: {name}")
+            elif all(value in (0, 1) for value in values):
+                counted = list(map(bool, values))
+            else:
+                raise UserError(
+                    f"{place}: {name} may hold only 0 and 1, since all targets weigh the same."
+                )
+            loss_mask = list(map(min, loss_mask, counted)) if loss_mask else counted
+        return list(compress(ids, real)), loss_mask and list(compress(loss_mask, real))
+
+
+def _is_list_as_text(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_LIST_AS_TEXT.match(cell))
+
+
+def _labelled(ids: list[Any], labels: list[Any], place: str) -> list[bool]:
+    for position, (token, label) in enumerate(zip(ids, labels, strict=True)):
+        if label not in (token, _NO_LABEL):
+            raise UserError(
+                f"{place} has {label!r} at position {position}, where the token is {token!r}. A "
+                f"label must be its own token's id, not shifted, or {_NO_LABEL} for no target."
+            )
+    return [label != _NO_LABEL for label in labels]
+
+
+Records = Iterator[Record]
 
 
 def _json_records(file: DataFile, source: Source, columns_class: type[Columns]) -> Records:
@@ -44,7 +229,8 @@ def _json_records(file: DataFile, source: Source, columns_class: type[Columns]) 
 
 
 def _broken_json(file: DataFile, line: int, cause: str) -> UserError:
-    return UserError(f"{file}, line {line}: broken JSON ({cause}). Mend or remove that record.")
+    fix = "Mend or remove that record. JSON over many lines needs `format: json`."
+    return UserError(f"{file}, line {line}: broken JSON ({cause}). {fix}")
 
 
 def _json_lines(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
@@ -55,10 +241,7 @@ def _json_lines(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
                 try:
                     row = _JSON.decode(line)
                 except json.JSONDecodeError as error:
-                    cause = error.msg
-                    if line in ("[", "{"):
-                        cause += "; for JSON over many lines, set `format: json`"
-                    raise _broken_json(file, number, cause) from None
+                    raise _broken_json(file, number, error.msg) from None
                 yield number, row
 
 
@@ -81,13 +264,9 @@ def _json(file: DataFile, source: Source) -> Iterator[tuple[int, Any]]:
                 buffer, at, has_more = buffer[at:] + more, 0, bool(more)
                 continue
             if fault or mark not in allowed:
-                cause = (
-                    "text after the closing ']'"
-                    if place == "closed"
-                    else "expected ',' or the closing ']'"
-                )
                 line += buffer.count("\n", at, fault.pos if fault else start)
-                raise _broken_json(file, line, fault.msg if fault else cause)
+                cause = fault.msg if fault else "expected one array, with commas and a closing ']'"
+                raise _broken_json(file, line, cause)
             if mark == "value":
                 yield line + buffer.count("\n", at, start), value
             at, line, place = end, line + buffer.count("\n", at, end), allowed[mark]
@@ -106,13 +285,10 @@ def _csv(file: DataFile, source: Source, columns_class: type[Columns]) -> Record
         usual = "\t,;|" if suffixes(file.path)[0] == ".tsv" else ",;\t|"
         usual = "\t" if file.format == "tsv" else usual
         headers = {mark: next(csv.reader([heading], delimiter=mark)) for mark in usual}
-        mark = next((m for m in usual if find_column(headers[m], source)), None)
+        mark = next((m for m in usual if _content_column(headers[m], source)), None)
         mark = mark or max(usual, key=lambda m: len(headers[m]))
         header, name = headers[mark], str(file)
-        try:
-            columns = columns_class(header, source, f"{name}, line {first}, read as the header")
-        except UserError as error:
-            raise UserError(f"{error} The header must come first, with no title above.") from None
+        columns = columns_class(header, source, f"{name}, line {first}, read as the header")
         index, line = header.index(columns.content), first + 1
         titles = [title.strip(" ") for title in header]
         padded: dict[int, int] = {}

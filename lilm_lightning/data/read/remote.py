@@ -1,127 +1,57 @@
-"""Read URLs through fsspec, and wait out a server's outage.
+"""List and open URLs through fsspec.
 
-A failed request is repeated for up to `RETRY_SECONDS`, and a broken download resumes at the same
-byte. A server that has never answered is not waited for: its address is more likely mistyped.
+Nothing is tried twice here. The clients of the Hub and of the object stores retry by themselves,
+and after a longer outage the same command goes on from the finished shards.
 """
 
-import errno
 import io
-import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
+from xxhash import xxh3_128
+
+from lilm_lightning.data.read.source import is_hidden, without_query
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
 WEB = ("http://", "https://")
-RETRY_SECONDS = 600.0
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 15.0
 _BLOCK_BYTES = 1 << 20
-# By name, since aiohttp, httpx and botocore share no base class and may not be installed.
-_NO_CONNECTION = {
-    *("ConnectionRefusedError", "gaierror", "ClientConnectorError", "ConnectionTimeoutError"),
-    *("ConnectError", "ConnectTimeout", "ProxyError", "EndpointConnectionError"),
-    "OfflineModeIsEnabled",
-}
-_LOST_CONNECTION = {
-    *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError"),
-    *("TransportError", "HTTPClientError", "IncompleteRead"),
-}
-_servers_reached: set[str] = set()
-
-T = TypeVar("T")
 
 
-class FetchError(UserError):
-    """The bytes of a file could not be had, which says nothing about the file."""
+class UnreachableError(UserError):
+    """A remote file cannot be had, so what was prepared from it before may stand in."""
 
 
-class UnreachableError(FetchError):
-    """A server did not answer, so what was prepared from it before may still serve."""
-
-
-def retry(action: Callable[[], T], url: str, wait: bool = True) -> T:
-    """Repeat `action` until an outage of the server of `url` is over. Other errors pass through."""
-    scheme, _, rest = str(redact(url)).partition("://")
-    server = scheme if scheme == "hf" else rest.partition("/")[0]
-    waited = 0.0
-    while True:
-        try:
-            result = action()
-        except Exception as error:
-            reason, was_connected = _outage(error)
-            if reason is None:
-                raise
-            may_recover = was_connected or server in _servers_reached
-            what = f"{redact(url)}: cannot be fetched, as the server fails or is out of reach"
-            if not (wait and may_recover) or waited >= RETRY_SECONDS:
-                raise UnreachableError(
-                    f"{what} ({reason}). Check the address and the network, and run the command "
-                    "again: it goes on from the finished shards."
-                ) from None
-            if not waited:
-                plan = f"Trying again for {RETRY_SECONDS:.0f} s."
-                print(f"{what} ({reason}). {plan}", file=sys.stderr)
-            pause = min(waited + FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
-            time.sleep(pause)
-            waited += pause
-        else:
-            _servers_reached.add(server)
-            return result
-
-
-def fetch(action: Callable[[], T], url: str, wait: bool = True) -> T:
-    """Run a request with `retry`, and turn any failure into an error that hides URL secrets."""
+@contextmanager
+def fetching(url: str) -> Iterator[None]:
+    """Turn any failure of a request into an error that hides the URL's secrets."""
     try:
-        return retry(action, url, wait)
-    except UserError:
-        raise
+        yield
     except Exception as error:  # each store has errors of its own
         # A library that is missing explains itself better than the cause does.
         cause = error if isinstance(error, ImportError) else error.__cause__ or error
         reason = "not found" if str(cause) == url else str(cause) or type(cause).__name__
-        message = f"{redact(url)}: cannot be fetched ({redact(reason)}). Check the URL."
-        raise FetchError(message) from None
+        raise UnreachableError(
+            f"{redact(url)}: cannot be fetched ({redact(reason)}). Check the URL and the network, "
+            "and run the command again. Finished shards are kept."
+        ) from None
 
 
-def http_status(error: BaseException) -> int | None:
+def http_status(error: BaseException | None) -> int | None:
     """Return the HTTP status behind an error of any client, if there is one."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        status = getattr(response, "status_code", None) or getattr(cause, "status", None)
+    seen = []
+    while error is not None and error not in seen:
+        response = getattr(error, "response", None)
+        status = getattr(response, "status_code", None) or getattr(error, "status", None)
         if isinstance(status, int):
             return status
+        seen.append(error)
+        error = error.__cause__ or error.__context__
     return None
 
 
-def _causes(error: BaseException | None) -> list[BaseException]:
-    """List an error and those behind it. Clients report an outage as, say, a missing file."""
-    causes: list[BaseException] = []
-    while error is not None and error not in causes:
-        causes.append(error)
-        error = error.__cause__ or error.__context__
-    return causes
-
-
-def _outage(error: Exception) -> tuple[str | None, bool]:
-    """Describe the outage behind an error (None if it is no outage), and say if it connected."""
-    status = http_status(error)
-    if status and (status >= 500 or status in (408, 429)):
-        return f"HTTP {status}", True
-    causes = _causes(error)
-    kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-    is_busy = any(getattr(cause, "errno", None) == errno.EBUSY for cause in causes)
-    if not (is_busy or kinds & (_NO_CONNECTION | _LOST_CONNECTION)):
-        return None, True
-    reason = str(redact(str(causes[-1]) or type(causes[-1]).__name__))
-    return reason[:200].rstrip("."), not kinds & _NO_CONNECTION
-
-
-def filesystem(url: str) -> tuple[Any, str]:
-    """Return the fsspec file system of a URL, and the path in it."""
+def _filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
     options = {}
@@ -135,72 +65,57 @@ def filesystem(url: str) -> tuple[Any, str]:
     return system, path
 
 
-def open_url(url: str, wait: bool = True) -> io.BufferedReader:
-    """Open a URL as one stream of bytes, which outlasts a broken connection."""
-    return io.BufferedReader(_Download(url, wait), _BLOCK_BYTES)
-
-
-class _Download(io.RawIOBase):
-    """A file of fsspec's that is opened again, at the same byte, after any failure."""
-
-    def __init__(self, url: str, wait: bool) -> None:
-        self._url, self._wait = url, wait
-        self._file: Any = None
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        # Not every web server offers ranges.
-        return not self._url.startswith(WEB)
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = int(self._call("seek", offset, whence))
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        filled = 0
-        while filled < len(buffer) and (block := self._call("read", len(buffer) - filled)):
-            buffer[filled : filled + len(block)] = block
-            filled += len(block)
-            self._position += len(block)
-        return filled
-
-    def close(self) -> None:
-        self._disconnect()
-        super().close()
-
-    def _call(self, method: str, *arguments: int) -> Any:
-        return fetch(partial(self._attempt, method, *arguments), self._url, self._wait)
-
-    def _attempt(self, method: str, *arguments: int) -> Any:
-        try:
-            if self._file is None:
-                self._connect()
-            return getattr(self._file, method)(*arguments)
-        except Exception:
-            self._disconnect()
-            raise
-
-    def _connect(self) -> None:
-        system, path = filesystem(self._url)
-        if self.seekable():
-            self._file = system.open(path, block_size=16 * _BLOCK_BYTES)
-            self._file.seek(self._position)
-            return
-        rest = {"Range": f"bytes={self._position}-", "Accept-Encoding": "identity"}
+def open_url(url: str) -> io.BufferedReader:
+    """Open a URL's bytes. A web server's come as one stream, since not every one offers ranges."""
+    with fetching(url):
+        system, path = _filesystem(url)
         # Any size spares fsspec the request with which it would ask for one.
-        self._file = system.open(path, block_size=0, size=1, headers=rest if self._position else {})
-        surplus = 0 if self._file.r.status == 206 else self._position
-        while surplus and (block := self._file.read(min(surplus, _BLOCK_BYTES))):
-            surplus -= len(block)
+        streamed = {"block_size": 0, "size": 1}
+        options = streamed if url.startswith(WEB) else {"block_size": 16 * _BLOCK_BYTES}
+        return io.BufferedReader(system.open(path, **options), _BLOCK_BYTES)
 
-    def _disconnect(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with suppress(Exception):  # the connection may be broken already
-                file.close()
+
+def exists(url: str) -> bool:
+    """Say whether a file exists. An outage is an error, and not a No."""
+    with fetching(url):
+        system, path = _filesystem(url)
+        try:
+            return bool(system.info(path))
+        except (FileNotFoundError, PermissionError) as error:
+            # fsspec reports any failure of a web server as a missing file.
+            if url.startswith(WEB) and http_status(error) not in (400, 401, 403, 404, 410):
+                raise
+            return False
+
+
+def find(url: str) -> dict[str, dict[str, Any]]:
+    """Return the details of each file under a URL, by its full URL."""
+    with fetching(url):
+        system, root = _filesystem(url)
+        system.invalidate_cache()
+        if "*" in without_query(root):
+            found, base = system.glob(root, detail=True), root.partition("*")[0].rpartition("/")[0]
+        elif (info := system.info(root))["type"] == "directory":
+            found, base = system.find(root, detail=True), root
+        else:
+            return {url: info}
+        paths = [
+            path
+            for path, info in found.items()
+            if info["type"] == "file" and not any(map(is_hidden, path[len(base) :].split("/")))
+        ]
+        if url.startswith(WEB):
+            return {path: system.info(path) for path in paths}  # an index page gives only names
+        # Stores list paths without the scheme, the host and the credentials of the URL.
+        prefix = url.rpartition(root)[0]
+        return {prefix + p if prefix else system.unstrip_protocol(p): found[p] for p in paths}
+
+
+def content_hash(url: str, most_bytes: float) -> str:
+    """Hash the start of a file, for a server that gives neither an ETag nor a date."""
+    state, size = xxh3_128(), 0
+    with open_url(url) as stream, fetching(url):
+        while size < most_bytes and (block := stream.read(_BLOCK_BYTES)):
+            state.update(block)
+            size += len(block)
+    return state.hexdigest()

@@ -1,12 +1,16 @@
-"""Describe and check a source: one entry of `data.train`, `data.val` or `data.test`."""
+"""Describe a source, which is one entry of `data.train`, `data.val` or `data.test`.
+
+This file goes by names alone, such as those of files and columns. `files` looks at what is there.
+"""
 
 import dataclasses
 import io
 import math
 import os
+import posixpath
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -18,6 +22,24 @@ Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "bin
 FormName = Literal["text", "messages", "sharegpt", "alpaca", "prompt-completion"]
 RawDtype = Literal["uint16", "uint32"]
 
+FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".ldjson"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv", ".psv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    ".json": "json",
+    ".bin": "bin",
+    ".npy": "npy",
+}
+#: Without those of a project's own documents.
+DATA_EXTENSIONS = FORMATS.keys() - {".md", ".rst"}
+_COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+# What sharding, `split`, a second download or a backup puts after an extension.
+_AFTER_EXTENSION = re.compile(
+    r"([-_.](part|shard|chunk)?[-_.]?\d+([-_]of[-_]\d+)?|[-_.]a[a-z]|\.(bak|old|orig)| \(\d+\)|~)$"
+)
+_SYSTEM_FILES = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "lost+found"}
 # A lowercase letter after it makes it a word of LaTeX, such as \newpage.
 _ESCAPE = re.compile(r"\\(?:[nrtf0](?![a-z])|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|\\(?=[nrtf0xu]))")
 _NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]*")
@@ -80,10 +102,45 @@ class Source:
             lambda escape: escape[0].encode().decode("unicode_escape"), self.separator
         )
 
+    def refuse_options(self, *options: str) -> None:
+        """Refuse any of these options that is set, since it would do nothing."""
+        for option in options:
+            if getattr(self, option) is not None:
+                raise UserError(
+                    f"{self.shown}: `{option}` does not apply to these files. "
+                    "Remove it, or set `format` if their extension misleads."
+                )
+
 
 def without_query(path: str) -> str:
     """Strip a URL's query and fragment. Outside the web, a lone ? is part of a name."""
     return re.sub(r"^(https?://[^?#]*|\w+://[^?]*(?=\?.*=))[?#].*", r"\1", path)
+
+
+def suffixes(path: str) -> tuple[str, str]:
+    """Return the extensions of a file's content and of its compression, in lower case."""
+
+    def split(name: str) -> tuple[str, str]:
+        stem, suffix = posixpath.splitext(_AFTER_EXTENSION.sub("", name))
+        return (stem, suffix) if suffix in (*FORMATS, *_COMPRESSIONS) else posixpath.splitext(name)
+
+    stem, suffix = split(without_query(path).lower())
+    return (split(stem)[1], suffix) if suffix in _COMPRESSIONS else (suffix, "")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FILES or name.endswith(":Zone.Identifier")
+
+
+def match_column(found: Sequence[str], *wanted: str) -> str | None:
+    """Return the first of the wanted columns that a table has, as the table spells it."""
+    for name in wanted:
+        if name in found:
+            return name
+        for column in found:
+            if column.strip().casefold() == name.casefold():
+                return column
+    return None
 
 
 def named_sources(setting: Any, split: str) -> dict[str, Source]:

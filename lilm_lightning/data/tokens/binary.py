@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from lilm_lightning.atomic import replacing
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile
-from lilm_lightning.data.read.remote import filesystem, retry
+from lilm_lightning.data.read.remote import exists
 from lilm_lightning.data.read.source import Source, without_query
 from lilm_lightning.data.token_cache import progress_bar
 from lilm_lightning.data.tokens.chunks import CHUNK_CHARS, hash_ids
@@ -22,6 +21,7 @@ from lilm_lightning.errors import UserError
 
 #: A larger corpus is sampled, not read through, so that it opens at once.
 MOST_SCANNED_TOKENS = 250_000_000
+_SAMPLES, _SAMPLE_TOKENS = 256, 4096
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_KINDS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic number: version, type
@@ -44,11 +44,12 @@ def describe_binary(
     if not (total := sum(file.tokens for file in kept)):
         raise UserError(f"{source.shown} holds no tokens.")
     scanned = total <= MOST_SCANNED_TOKENS
-    stream = TokenStream(kept, tokenizer.vocab_size, sampled=not scanned)
-    fingerprint = stream.fingerprint()
+    stream = TokenStream(kept, tokenizer.vocab_size)
     if scanned:
-        index = _documents(stream, tokenizer.eot_id)
+        fingerprint, index = stream.fingerprint(), _documents(stream, tokenizer.eot_id)
     else:
+        starts = [(total - _SAMPLE_TOKENS) * n // (_SAMPLES - 1) for n in range(_SAMPLES)]
+        fingerprint = stream.fingerprint([(start, start + _SAMPLE_TOKENS) for start in starts])
         index = np.array([[total, total, 0, int(fingerprint[:15], 16)]])
     save_index(token_cache.cache_root() / f"{stem}.index", index)
     return {
@@ -90,35 +91,20 @@ def _on_disk(file: DataFile) -> Path:
             name = without_query(file.path)
             if name.endswith(".bin"):
                 url = f"{name.removesuffix('.bin')}.idx{file.path[len(name) :]}"
-                if _exists(url):
+                if exists(url):
                     _copy(DataFile(url, "bin", None, "", True), copy.with_suffix(".idx"))
             _copy(file, copy)
     return copy
 
 
-def _exists(url: str) -> bool:
-    """Say whether a file exists. A server's outage is not taken for a No."""
-    system, path = filesystem(url)
-    try:
-        return bool(retry(lambda: system.info(path), url))
-    except OSError:
-        return False
-
-
 def _copy(file: DataFile, path: Path) -> None:
     with (
         replacing(path) as target,
+        file.open() as stream,
         progress_bar(f"Copying {file}", None, "B") as progress,
     ):
-        for block in _blocks(file):
-            progress.update(target.write(block))
-
-
-def _blocks(file: DataFile) -> Iterator[bytes]:
-    # Apart from the writing, so that a full disk is not blamed on the file.
-    with file.open() as stream:
         while block := stream.read(1 << 22):
-            yield block
+            progress.update(target.write(block))
 
 
 def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) -> TokenFile:
@@ -129,7 +115,7 @@ def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) ->
         file.check_head(head)
         size = path.stat().st_size
         if file.format == "npy" or head.startswith(np.lib.format.MAGIC_PREFIX):
-            dtype, header, tokens = _numpy(path, head)
+            dtype, header, tokens = _numpy(path)
         elif index := next(filter(Path.is_file, map(path.with_suffix, (".idx", ".IDX"))), None):
             dtype, header, tokens = _megatron(index)
         elif int.from_bytes(head[:4], "little") in _LLMC_KINDS:
@@ -149,13 +135,11 @@ def _layout(path: Path, file: DataFile, source: Source, tokenizer: Tokenizer) ->
     return TokenFile(str(path), dtype, header, tokens)
 
 
-def _numpy(path: Path, head: bytes) -> tuple[str, int, int]:
-    if not head.startswith(np.lib.format.MAGIC_PREFIX):
-        raise ValueError("no NumPy header. For bare ids, set `format: bin` and `dtype`")
+def _numpy(path: Path) -> tuple[str, int, int]:
     try:
         array = np.lib.format.open_memmap(path, "r")
     except ValueError as error:
-        raise ValueError(f"it is truncated or damaged, or holds no token ids ({error})") from None
+        raise ValueError(f"it is truncated or damaged, or no NumPy array ({error})") from None
     if array.dtype.kind not in "iu":
         raise ValueError(f"its values are {array.dtype}, not token ids. Save an array of integers")
     if not array.flags.c_contiguous:

@@ -14,30 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from lilm_lightning.data.read.columns import Columns, Record
-from lilm_lightning.data.read.files import READ_CHARS, DataFile
-from lilm_lightning.data.read.listing import list_files
+from lilm_lightning.data.read.files import READ_CHARS, DataFile, list_files
 from lilm_lightning.data.read.messages import Conversation
-from lilm_lightning.data.read.records import TABLE_READERS
+from lilm_lightning.data.read.records import TABLE_READERS, Columns, Record
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.tokens.corpus import check_ids
 from lilm_lightning.data.tokens.tokenizer import CONTEXT_CHARS, Ids, Tokenizer
 from lilm_lightning.errors import UserError
-from lilm_lightning.redaction import is_redacted
 
 CHUNK_CHARS = 1 << 14
 _ROWS_AHEAD = 256
 _CHARS_SEARCHED_FOR_SEPARATOR = 256 << 20
 # Most tokenizers split text at these places themselves.
 _CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"))
-# The formats for which an option means something.
-_OPTION_FORMATS = {
-    "column": {*TABLE_READERS},
-    "form": {*TABLE_READERS},
-    "encoding": {"text", "jsonl", "json", "csv", "tsv"},
-    "separator": {"text", *TABLE_READERS},
-    "dtype": {"bin"},
-}
 
 
 class Chunk(NamedTuple):
@@ -70,24 +59,8 @@ class Reader:
     #: What sets the cache entries of a subclass apart, if it gives other tokens.
     cache_tag: ClassVar[int | None] = None
 
-    def files(self, wait: bool = True) -> list[DataFile]:
-        """List the source's files, and refuse an option that would do nothing for them."""
-        source = self.source
-        if is_redacted(source.path):
-            raise UserError(
-                f"{source.shown}: the secret parts of a URL are never saved, and the token cache "
-                "cannot stand in for this one. Give the whole URL again, as in "
-                f"--data.{self.role} URL."
-            )
-        files = list_files(source, self.role, wait)
-        formats = {file.format for file in files}
-        for option, wanted in _OPTION_FORMATS.items():
-            if getattr(source, option) is not None and not formats & wanted:
-                raise UserError(
-                    f"{source.shown}: `{option}` does not apply to {' or '.join(sorted(formats))} "
-                    "files. Remove it, or set `format` if their extension misleads."
-                )
-        return files
+    def files(self) -> list[DataFile]:
+        return list_files(self.source, self.role)
 
     def chunks(
         self, files: Iterable[DataFile], tokenizer: Tokenizer
@@ -124,10 +97,9 @@ class Reader:
             if (searched := searched + len(text)) > _CHARS_SEARCHED_FOR_SEPARATOR:
                 part = "first 256 MiB"
                 break
-        hint = r" Before a lowercase letter, write \n as \x0a." if r"\n" in source.separator else ""
         raise UserError(
             f"{source.shown}: the separator {source.separator_text!r} does not occur in its "
-            f"{part}. Correct or remove `separator`.{hint}"
+            f"{part}. Correct or remove `separator`."
         )
 
     def _searchable(self, files: Iterable[DataFile]) -> Iterator[tuple[str, Sized]]:

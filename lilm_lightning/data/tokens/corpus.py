@@ -6,7 +6,6 @@ rewritten during the run. A fingerprint hashes the ids alone, however they are s
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +15,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from lilm_lightning.atomic import replacing
-from lilm_lightning.data.read.files import local_stamp
-from lilm_lightning.data.token_cache import digest, progress_bar
+from lilm_lightning.data.token_cache import digest, local_stamp, progress_bar
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 from lilm_lightning.errors import UserError
 
 _BLOCK_TOKENS = 1 << 20
-_SAMPLES, _SAMPLE_TOKENS = 256, 4096
 #: One row for each chunk: its number of tokens, then the size, offset and document of its `Chunk`.
 Index = NDArray[np.int64]
 TOKENS, SIZE, OFFSET, DOCUMENT = range(4)
@@ -59,18 +56,14 @@ class TokenFile(NamedTuple):
                 file.seek(self.header_bytes + start * ids.itemsize)
                 if file.readinto(ids.view(np.uint8).data) < ids.nbytes:
                     raise OSError("it ends too soon")
+                if self.stamp and local_stamp(Path(self.path).stat()) != self.stamp:
+                    raise OSError("it was written to, or touched")
         except OSError as error:
             raise UserError(
-                f"{self.path} was removed or cut short while in use ({error}). "
-                "Run the command again."
+                f"{self.path} has changed while in use ({error}). Run the command again: "
+                "it goes on from the last checkpoint if the tokens are as they were."
             ) from None
         return ids
-
-    def current_stamp(self) -> str:
-        try:
-            return self.stamp and local_stamp(Path(self.path).stat())
-        except OSError:
-            return ""
 
 
 def check_ids(ids: Ids, vocab_size: int, place: str, first_position: int = 0) -> None:
@@ -94,12 +87,8 @@ def overlaps(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int,
 class TokenStream:
     """Token files, read end to end."""
 
-    def __init__(
-        self, files: Sequence[TokenFile], vocab_size: int, expected: str = "", sampled: bool = False
-    ) -> None:
-        """`expected` is the fingerprint that it must keep, which covers a sample if `sampled`."""
+    def __init__(self, files: Sequence[TokenFile], vocab_size: int) -> None:
         self.files = files
-        self._expected, self._sampled = expected, sampled
         self.vocab_size = vocab_size
         self.has_labels = any(file.has_mask for file in files)
         self._edges = [0, *accumulate(file.tokens for file in files)]
@@ -124,36 +113,11 @@ class TokenStream:
             file = self.files[index]
             for at in range(offset, offset + count, _BLOCK_TOKENS):
                 ids = file.read(at, min(_BLOCK_TOKENS, offset + count - at))
-                if file.current_stamp() != file.stamp:
-                    self._require_same_tokens(file)
-                    file = self.files[index]
                 check_ids(ids, self.vocab_size, file.shown or file.path, at)
                 yield ids
 
-    def _require_same_tokens(self, changed: TokenFile) -> None:
-        """Refuse a file whose tokens have changed. `touch` and `chmod` move only its stamp."""
-        files = [file._replace(stamp=file.current_stamp()) for file in self.files]
-        # A sample can miss an edit, so there the size and the modification time must also hold.
-        was_written = any(
-            old.stamp.split()[:2] != new.stamp.split()[:2]
-            for old, new in zip(self.files, files, strict=True)
-        )
-        if self._expected and not (self._sampled and was_written):
-            with suppress(UserError):
-                now = TokenStream(files, self.vocab_size, sampled=self._sampled)
-                if now.fingerprint() == self._expected:
-                    self.files = files
-                    return
-        raise UserError(
-            f"{changed.path} has changed while in use. To go on from the last checkpoint, put "
-            "back its tokens. Write new tokens to a file of another name."
-        )
-
     def fingerprint(self, ranges: Sequence[tuple[int, int]] | None = None) -> str:
         """Hash the ids (or those in `ranges`) and their loss mask."""
-        if self._sampled and not ranges:
-            starts = [(len(self) - _SAMPLE_TOKENS) * n // (_SAMPLES - 1) for n in range(_SAMPLES)]
-            ranges = [(start, start + _SAMPLE_TOKENS) for start in starts]
         state = xxh3_128(str(len(self)).encode())
         with progress_bar("Checking tokens", None if ranges else len(self), " tokens") as progress:
             for start, stop in ranges or [(0, len(self))]:
@@ -211,9 +175,7 @@ class Corpus:
         #: Names this entry of the cache, where the fingerprint names the tokens.
         self.key = digest(record["indexes"])
         files = [TokenFile(str(root / path), *rest) for path, *rest in record["files"]]
-        self.stream = TokenStream(
-            files, tokenizer.vocab_size, self.fingerprint, self.documents is None
-        )
+        self.stream = TokenStream(files, tokenizer.vocab_size)
         #: Whether only some tokens are targets. `stream.loss_mask` tells which.
         self.has_labels = self.stream.has_labels
         #: Whether it was read as messages. Sizes are then their bytes, whatever the tokenizer.

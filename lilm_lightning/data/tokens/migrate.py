@@ -15,11 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.data.read.columns import Columns
 from lilm_lightning.data.read.files import DataFile, describe_file
+from lilm_lightning.data.read.folders import UndeclaredSplits
 from lilm_lightning.data.read.hub import quiet_hub
-from lilm_lightning.data.read.listing import UndeclaredSplits
-from lilm_lightning.data.read.remote import FetchError
+from lilm_lightning.data.read.records import Columns
+from lilm_lightning.data.read.remote import UnreachableError
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.token_cache import read_record, write_record
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
@@ -49,12 +49,12 @@ class _ReaderV1(Reader):
     columns_class = _ColumnsV1
     cache_tag = 1
 
-    def files(self, wait: bool = True) -> list[DataFile]:
+    def files(self) -> list[DataFile]:
         try:
-            return super().files(wait)
+            return super().files()
         except UndeclaredSplits:
             every_file = replace(self.source, path=str(Path(self.source.path, "*")))
-            return Reader(every_file, self.role).files(wait)
+            return Reader(every_file, self.role).files()
 
 
 class _ReaderV2(Reader):
@@ -80,8 +80,6 @@ def prepare_as_before(
         corpus = prepare(reader)
         if corpus.fingerprint == expected or not _has_labelled_ids(corpus):
             return corpus
-    except FetchError:
-        raise  # An earlier reader would only wait for the same server again.
     except UserError as error:
         refusal = error
     for reader_class in _ReaderV1, _ReaderV2:
@@ -104,14 +102,10 @@ def read_as_format_1(prepared: Any) -> None:
     prepare_corpus: Callable[..., Corpus] = prepared.prepare_corpus
 
     def without_labels(*arguments: Any) -> Corpus:
-        try:
+        with suppress(UserError):
             corpus = prepare_corpus(*arguments)
             if not _has_labelled_ids(corpus):
                 return corpus
-        except FetchError:
-            raise
-        except UserError:
-            pass
         return prepare_corpus(*arguments, reader_class=_ReaderV1)
 
     prepared.prepare_corpus = without_labels
@@ -143,7 +137,7 @@ def can_reuse_shards(
             try:
                 with closing(reader.chunks([file], tokenizer)) as chunks:
                     next(chunks, None)
-            except FetchError:
+            except UnreachableError:
                 continue
             except UserError:
                 return False

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.data.read.files import DataFile, describe_file, suffixes
+from lilm_lightning.data.read.files import DataFile, describe_file
 from lilm_lightning.data.read.records import TABLE_READERS
 from lilm_lightning.data.read.remote import UnreachableError
-from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.read.source import Source, suffixes
 from lilm_lightning.data.token_cache import cache_root, cached, digest, read_record, writing_cache
 from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.binary import copy_in_cache, describe_binary
@@ -75,17 +75,10 @@ def holds_conversations(source: Source, role: str, reader_class: type[Reader] = 
     if "://" not in source.path:
         return _are_conversations(reader.files(), reader)
     record = cache_root() / "forms" / f"{digest(source.shown, source.column, source.format)}.json"
-    known = read_record(record)
-    if is_redacted(source.path):
-        return bool(known)
-    # Cached tokens without such a record are plain text, and may stand in for the server too.
-    may_be_cached = known is not None or (cache_root() / "remote").exists()
     try:
-        files = reader.files(wait=not may_be_cached)
+        files = reader.files()
     except UnreachableError:
-        if not may_be_cached:
-            raise
-        return bool(known)
+        return bool(read_record(record))  # Cached tokens without such a record are plain text.
     found = _are_conversations(files, reader)
     with writing_cache():
         return bool(cached(record, lambda: found, lambda stored: stored == found))
@@ -174,7 +167,7 @@ def _from_files(
 
 
 def _from_url(name: str, reader: Reader, tokenizer: Tokenizer, expected: str | None) -> Corpus:
-    """Prepare a URL, or open what it gave before if its server cannot be asked."""
+    """Prepare a URL, or open what it gave before if it cannot be had."""
     root, source = cache_root(), reader.source
 
     def key(url: str) -> str:
@@ -188,20 +181,20 @@ def _from_url(name: str, reader: Reader, tokenizer: Tokenizer, expected: str | N
     # Saved settings know a URL only in its redacted form, which several URLs may share.
     folder = root / "remote" / key(source.shown)
     last_seen = folder / f"{key(source.path)}.last"
-    unversioned = whole(root / "remote" / f"{key(source.path)}.json")
-    earlier = {k: c for k, c in unversioned.items() if migrate.can_reuse_url(c, source)}
-    if is_redacted(source.path):
-        found = earlier | whole(*folder.glob("*.json"))
-        if expected in found or (expected is None and len(found) == 1):
-            return found[expected or min(found)]
-    found = whole(folder / f"{expected}.json") or whole(last_seen) or earlier
     try:
-        files = reader.files(wait=not found)
+        files = reader.files()
     except UnreachableError:
-        if not found:
-            raise
-        print(f"{source.shown} does not answer. Using its cached tokens.", file=sys.stderr)
-        return found.popitem()[1]
+        unversioned = whole(root / "remote" / f"{key(source.path)}.json")
+        earlier = {k: c for k, c in unversioned.items() if migrate.can_reuse_url(c, source)}
+        if is_redacted(source.path):
+            found = earlier | whole(*folder.glob("*.json"))
+            if expected in found or (expected is None and len(found) == 1):
+                return found[expected or min(found)]
+        elif found := whole(folder / f"{expected}.json") or whole(last_seen) or earlier:
+            note = f"warning: {source.shown} cannot be fetched. Using its cached tokens."
+            print(note, file=sys.stderr)
+            return found.popitem()[1]
+        raise
     corpus, record = _from_files(name, reader, tokenizer, files)
     for path in last_seen, folder / f"{corpus.fingerprint}.json":
         cached(path, lambda: record, lambda stored: stored == record)

@@ -5,26 +5,17 @@ The first download is kept, so later runs need no network and see no change on t
 
 import json
 import re
-import sys
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, TemplateSyntaxError
-
 from lilm_lightning.data.read.files import refuse_pointer
-from lilm_lightning.data.read.hub import (
-    ask_hub,
-    download_if_there,
-    is_hub_name,
-    warn_if_moved,
-)
+from lilm_lightning.data.read.hub import ask_hub, download_if_there, is_hub_name
 from lilm_lightning.data.token_cache import cache_root, cached, digest
 from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
 from lilm_lightning.data.tokens.tokenizer import EOT_TOKEN, HuggingFaceTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
+from lilm_lightning.redaction import redact
 
 _USUAL_EOT_TOKENS = (EOT_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
@@ -35,8 +26,6 @@ _AFTER_THE_END = re.compile(r"(?<=[%#}]\})\s+\Z|(?<!\n)\n\Z")
 
 def load_pretrained(name: str) -> Tokenizer:
     """Load the tokenizer that `data.tokenizer` names."""
-    if "://" in name:
-        raise UserError(f"data.tokenizer cannot be a URL: {name}\n{_CHOICES}")
     path = Path(name).expanduser()
     if path.is_dir():
         path /= "tokenizer.json"
@@ -44,7 +33,7 @@ def load_pretrained(name: str) -> Tokenizer:
         return _from_file(path)
     repo, _, revision = name.partition("@")
     if path.suffix.lower() == ".json" or not is_hub_name(repo):
-        raise UserError(f"data.tokenizer: no such file: {path}. {_CHOICES}")
+        raise UserError(f"data.tokenizer: no such file: {redact(name)}. {_CHOICES}")
     record = cache_root() / "tokenizers" / f"{digest(name)}.json"
     state = cached(record, lambda: _download(repo, revision or None))
     if "own_template" not in state:
@@ -52,8 +41,6 @@ def load_pretrained(name: str) -> Tokenizer:
         state = migrate.add_template(
             record, repo, lambda: template_beside(_fetch(repo, commit).with_name(_CONFIG))
         )
-    if "commit" in state:
-        warn_if_moved(record, repo, "model", revision or None, state["commit"])
     return Tokenizer.from_state(state)
 
 
@@ -136,21 +123,4 @@ def template_source(path: Path) -> str:
         )
     except UnicodeDecodeError:
         raise UserError(f"The chat template {path} is not UTF-8. Save it as that.") from None
-    source = _AFTER_THE_END.sub("", re.sub(r"\r\n?", "\n", text))
-    _warn_of_unseen_spaces(path.absolute(), source)
-    return source
-
-
-@cache
-def _warn_of_unseen_spaces(path: Path, source: str) -> None:
-    """Warn of a space at a line's end. It stays, since a model may have learned it."""
-    with suppress(TemplateSyntaxError):  # which is reported when it is rendered
-        for line, kind, text in Environment(trim_blocks=True, lstrip_blocks=True).lex(source):
-            if kind == "data" and (found := re.search(r"[ \t]\n", text)):
-                line += text.count("\n", 0, found.start())
-                print(
-                    f"warning: line {line} of {path} ends in a space, which goes into the "
-                    "conversations with its line break. Remove it, unless that is meant.",
-                    file=sys.stderr,
-                )
-                return
+    return _AFTER_THE_END.sub("", re.sub(r"\r\n?", "\n", text))
