@@ -35,11 +35,6 @@ def average_up_to(newest: Checkpoint, count: int) -> Average:
         raise UserError(f"--average is {count}, but must be at least 1.")
     if count == 1:
         return Average(newest, (newest.step,))
-    if not newest.run:
-        raise UserError(
-            f"--average needs the checkpoints before {newest.path}, which is not in a run's folder."
-            "\nGive --ckpt_path the run."
-        )
     # What cannot be averaged, such as a mixer's counter, stays as the newest checkpoint has it.
     mean = {
         key: weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
@@ -48,7 +43,12 @@ def average_up_to(newest: Checkpoint, count: int) -> Average:
     }
     steps, intervals = [newest.step], [newest.settings.get("checkpoint_every") or 0]
     for earlier in islice(newest.earlier(), min(count - 1, newest.step)):
-        _require_alike(earlier, newest, steps)
+        if not _is_same_model(earlier, newest):
+            raise UserError(
+                f"Cannot average step {earlier.step} with step {newest.step}: the model's shape, "
+                f"rope_theta or chat template changed between them.\nGive --average {len(steps)}."
+            )
+        require_same_architecture(earlier.config, LilmConfig(**newest.config), str(earlier))
         steps.insert(0, earlier.step)
         intervals.append(earlier.settings.get("checkpoint_every") or 0)
         for key, weight in mean.items():
@@ -58,14 +58,10 @@ def average_up_to(newest: Checkpoint, count: int) -> Average:
     tails = (steps[start:] for start in range(len(steps)))
     usable = next(tail for tail in tails if _are_consecutive(tail, max(intervals), keep_every))
     if len(usable) < count:
-        older, fix = steps[: -len(usable)], f"train with keep_checkpoints: {count}"
-        if newest.has_earlier_in_mlflow():
-            fix = f"download the earlier ones from MLflow into {newest.path.parent}"
         raise UserError(
-            f"--average {count} needs {count} checkpoints in a row, and up to step {newest.step} "
-            f"the run has kept {len(usable)}: {_listed(usable)}."
-            + (f" Step {older[-1]} is too far back." if older else "")
-            + f"\nGive --average {len(usable)}, or {fix}."
+            f"--average {count} needs {count} checkpoints in a row in the run's folder, and finds "
+            f"{len(usable)}: {_listed(usable)}.\n"
+            f"Give --average {len(usable)}, or train with keep_checkpoints: {count}."
         )
     return Average(replace(newest, state_dict=newest.weights | mean), tuple(steps))
 
@@ -77,23 +73,13 @@ def _are_consecutive(steps: list[int], checkpoint_every: int, keep_every: int | 
     return is_even or all(gap <= checkpoint_every for gap in gaps)
 
 
-def _require_alike(earlier: Checkpoint, newest: Checkpoint, steps: list[int]) -> None:
-    config = LilmConfig(**newest.config)
-    fix = f"Give --average {len(steps)}, which takes only {_listed(steps)}."
-    if (theta := earlier.config["rope_theta"]) != config.rope_theta:
-        raise UserError(
-            f"Cannot average step {earlier.step} with step {newest.step}: rope_theta changed from "
-            f"{theta:g} to {config.rope_theta:g} between them.\n{fix}"
-        )
-    if earlier.tokenizer_state != newest.tokenizer_state and newest.tokenizer.chat:
-        raise UserError(
-            f"Cannot average step {earlier.step} with step {newest.step}: the model took on its "
-            f"chat template between them.\n{fix}"
-        )
-    require_same_architecture(earlier.config, config, str(earlier.path))
-    shapes = [{key: w.shape for key, w in each.weights.items()} for each in (earlier, newest)]
-    if shapes[0] != shapes[1] or earlier.tokenizer_state != newest.tokenizer_state:
-        raise UserError(f"{earlier.path} holds another model than {newest.path}.\n{fix}")
+def _is_same_model(one: Checkpoint, other: Checkpoint) -> bool:
+    shapes = [{key: w.shape for key, w in each.weights.items()} for each in (one, other)]
+    return (
+        shapes[0] == shapes[1]
+        and one.config["rope_theta"] == other.config["rope_theta"]
+        and one.tokenizer_state == other.tokenizer_state
+    )
 
 
 def _listed(steps: tuple[int, ...] | list[int]) -> str:

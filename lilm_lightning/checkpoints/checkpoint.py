@@ -28,7 +28,6 @@ from lilm_lightning.checkpoints.checkpoint_file import (
     read_torch_file,
 )
 from lilm_lightning.checkpoints.finding import (
-    MLFLOW_RUN_ID,
     RUNS,
     NoCheckpoint,
     find_run,
@@ -51,7 +50,7 @@ from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder
 
-__all__ = ["MLFLOW_RUN_ID", "RUNS", "Checkpoint", "NoCheckpoint", "parent_checkpoint"]
+__all__ = ["RUNS", "Checkpoint", "NoCheckpoint", "parent_checkpoint"]
 
 
 @dataclass
@@ -209,10 +208,6 @@ class Checkpoint:
         }
 
     # What it is.
-
-    @property
-    def course(self) -> list[str]:
-        return self.step_hashes
 
     def __str__(self) -> str:
         return str(self.source or self.path)
@@ -398,7 +393,7 @@ class Checkpoint:
         return is_saved and all(is_damaged(p) for step, p in saved.items() if step > self.step)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=16)  # A study asks once for each of its runs.
 def _hash_file(file: Path, *_version: int) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, xxh3_128).hexdigest()

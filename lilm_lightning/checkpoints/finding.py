@@ -10,7 +10,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.runs.run_folder import RunFolder
 
 RUNS = Path("runs")
-MLFLOW_RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
+_MLFLOW_RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
 
 
 class NoCheckpoint(UserError):
@@ -26,12 +26,10 @@ def find_run(given: str, root: Path, name: str | None, fetches: bool) -> RunFold
     if given == "last":
         return _last_run(root, name, fetches)
     path = Path(given).expanduser()
-    if (run_id := MLFLOW_RUN_ID.fullmatch(given)) and not path.exists():
+    if (run_id := _MLFLOW_RUN_ID.fullmatch(given)) and not path.exists():
         from lilm_lightning.runs.mlflow.fetch import folder_of_mlflow_run
 
         return folder_of_mlflow_run(run_id[1], root)
-    if "://" in given:
-        raise UserError(f"{given} is a URL.\nDownload it, or give an MLflow run as runs:/ID.")
     for folder in (path, root / path, root / "studies" / path):
         if (folder / "study.json").is_file():
             raise UserError(
@@ -39,14 +37,9 @@ def find_run(given: str, root: Path, name: str | None, fetches: bool) -> RunFold
             )
         if run := _newest_run(folder.parent if folder.name == "checkpoints" else folder):
             return run
-    if any(path.glob("*.safetensors")):
-        raise UserError(
-            f"{path} is a Hugging Face folder, not a checkpoint.\nGive --ckpt_path the run that it "
-            "came from, or give the folder as model.init_from."
-        )
     raise UserError(
         f"There is no checkpoint or run folder at {given}.\n"
-        "Check the path. To fetch a run that uploaded its checkpoints, give `last` or runs:/ID."
+        "Check the path. Give an MLflow run as runs:/ID, and an export as model.init_from."
     )
 
 

@@ -5,7 +5,7 @@ from lilm_lightning.cli.generate import load_and_announce
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.release import score_record
-from lilm_lightning.release.evaluation import LABELS, Scores, evaluate, require_harness
+from lilm_lightning.release.evaluation import LABELS, Scores, evaluate
 
 
 def command(
@@ -44,7 +44,6 @@ def command(
     if not (names := tasks.replace(",", " ").split()):
         raise UserError("--tasks is empty. Give names, such as --tasks hellaswag,arc_easy.")
 
-    require_harness()
     trained = load_and_announce(ckpt_path, name, device, average, mixer)
     # Now, since a run that is still training may delete the checkpoint in the meantime.
     run, step = trained.run(), trained.checkpoint.step

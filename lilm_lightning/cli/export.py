@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 from typing import Literal
 
@@ -36,8 +35,6 @@ def command(
         name: With `last`, the name whose newest run is meant. By default, any name.
         mixer: The class path of a mixer to import, for someone else's checkpoint.
     """
-    if register is not None and not re.fullmatch(r"\w[\w. -]*", register):
-        raise UserError("--register takes a name of letters, digits, spaces and . _ - only.")
     format = format or ("gguf" if names_a_gguf(out) else "lilm")
     if dtype == "q8_0" and format != "gguf":
         raise UserError("--dtype q8_0 needs --format gguf. A folder takes f32 or bf16.")

@@ -1,6 +1,5 @@
 """Running lm-evaluation-harness, and reading its results as scores."""
 
-import difflib
 import hashlib
 import json
 import logging
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.release.trained import TrainedModel
@@ -41,14 +41,6 @@ class Score(NamedTuple):
 Scores = dict[str, dict[str, Score]]
 
 
-def require_harness() -> None:
-    if not find_spec("lm_eval"):
-        raise UserError(
-            "`lightning evaluate` needs lm-evaluation-harness.\n"
-            "Install it with: pip install lm-eval"
-        )
-
-
 def evaluate(
     trained: TrainedModel,
     tasks: Sequence[str],
@@ -61,11 +53,11 @@ def evaluate(
 ) -> Scores:
     """Run tasks of the harness, and give their scores.
 
-    A task's name gains what would make its scores incomparable: `arc_easy-5shot-limit100`.
-    Where prompts did not fit in 256 tokens, it is `arc_easy-asked5-cut256`, and a note says so.
-    Where they were put in the model's chat template, it is `arc_easy-chat`.
+    A task's name gains whatever would make its scores incomparable, as in
+    `arc_easy-chat-5shot-limit100`. docs/using-a-model.md lists these endings.
     """
-    require_harness()
+    if not find_spec("lm_eval"):
+        raise UserError("Benchmarks need lm-evaluation-harness.\nRun: pip install lm-eval")
     _quieten()
     from lm_eval import evaluator
 
@@ -84,13 +76,12 @@ def evaluate(
                 apply_chat_template=is_chat,
                 fewshot_as_multiturn=is_chat,
             )
-        except UserError as error:
-            raise UserError(f"{error}" + "\n--no_template asks as plain text." * is_chat) from None
         except Exception as error:  # A task is a user's YAML, templates, code and data.
             raise UserError(
                 f"The harness failed: {type(error).__name__}: {error}\n"
                 "Check the task's YAML, and that its data can be reached. Relative paths in it "
-                "start at the working folder. If memory ran out, lower --batch_size."
+                "start at the working folder. If memory ran out, lower --batch_size. If the chat "
+                "template refuses the questions, give --no_template."
             ) from error
     scores = {}
     for task in results["results"]:
@@ -107,11 +98,14 @@ def evaluate(
         cut = sum(len(model.cut_documents[part]) for part in parts)
         # A perplexity has no prompt, so the template plays no part in it.
         kinds = {results["configs"][part]["output_type"] for part in parts}
-        name = task + "-chat" * (is_chat and kinds != {"loglikelihood_rolling"})
+        name = f"{task}-chat" if is_chat and kinds != {"loglikelihood_rolling"} else task
         if num_fewshot is not None:
             shots = min(results["n-shot"][part] for part in parts)
             name += f"-asked{shots}" if cut and shots else f"-{shots}shot"
-        name += (f"-cut{trained.seq_len}" if cut else "") + (f"-limit{limit}" if limit else "")
+        if cut:
+            name += f"-cut{trained.seq_len}"
+        if limit:
+            name += f"-limit{limit}"
         metrics[FINGERPRINT] = Score(_fingerprint(task, results), None)
         if trained.average.suffix:
             name += trained.average.suffix
@@ -167,12 +161,8 @@ def _find_tasks(tasks: Sequence[str], include_path: Path | None) -> tuple[Any, l
     names = []
     for task in tasks:
         if not (found := manager.match_tasks([task])):
-            close = " or ".join(difflib.get_close_matches(task, manager.all_tasks, n=3))
-            hint = f" Did you mean {close}?" if close else ""
-            raise UserError(
-                f"There is no task {task!r}.{hint}\n"
-                "`lm-eval ls tasks` lists the harness's tasks, and --include_path adds your own."
-            )
+            hint = suggestion(task, manager.all_tasks) or "`lm-eval ls tasks` lists them."
+            raise UserError(f"There is no task {task!r}.\n{hint} --include_path adds your own.")
         names += found
     return manager, list(dict.fromkeys(names))
 

@@ -69,14 +69,9 @@ def _encode_prompts(
     encoded = [document_start(trained.tokenizer, prompt) for prompt in prompts]
     # The end of text in front takes a position, and the last new token takes none.
     length, limit = max(map(len, encoded)) - 1, trained.model.config.max_seq_len
-    if length >= limit:
+    if length + (max_new_tokens or 1) > limit:
         raise UserError(
-            f"The prompt has {length} tokens, and the model's max_seq_len is {limit}.\n"
-            f"Shorten it to {limit - 1} tokens or fewer."
-        )
-    if max_new_tokens and length + max_new_tokens > limit:
-        raise UserError(
-            f"The prompt's {length} tokens and {max_new_tokens} new ones are more than the "
-            f"model's max_seq_len ({limit}).\nSet max_new_tokens to {limit - length} or less."
+            f"The model's max_seq_len is {limit}, so the prompt's {length} tokens leave room for "
+            f"{max(limit - length, 0)} new ones.\nShorten the prompt, or lower max_new_tokens."
         )
     return encoded, max_new_tokens or min(DEFAULT_NEW_TOKENS, limit - length)

@@ -112,9 +112,8 @@ def test_published_keys_that_change_nothing_are_let_through(kind):
         ("qwen3", {"is_causal": False}, "is_causal: false"),
         ("qwen3", {"rope_parameters": {"full_attention": ROPE}}, "for each kind of layer"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
-        ("llama", {"hidden_size": "16"}, "config.json of model is faulty"),
-        ("llama", {"num_attention_heads": 0}, "config.json of model is faulty"),
-        ("llama", {"num_hidden_layers": 10**9}, "more than 1,024 layers"),
+        ("llama", {"hidden_size": "16"}, "model cannot be brought in"),
+        ("llama", {"num_attention_heads": 0}, "model cannot be brought in"),
         ("llama", {"num_hidden_layers": 3}, "model.layers.2.* is absent"),
         ("llama", {"num_hidden_layers": 1}, "no place for model.layers.1"),
         ("llama", {"intermediate_size": 8}, r"is \(24, 16\), and should be \(8, 16\)"),
@@ -153,7 +152,7 @@ def test_a_folder_that_is_not_whole_says_what_it_lacks():
     first.unlink()
     assert f"lacks {first.name}" in refusal()
     edit_json(index, weight_map={"lm_head.weight": "../other.safetensors"})
-    assert "beside it" in refusal()
+    assert "beside its index" in refusal()
     index.rename(folder / "pytorch_model.bin")
     assert "a pickle can run code" in refusal()
     (folder / "tokenizer.json").unlink()

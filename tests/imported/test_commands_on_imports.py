@@ -160,7 +160,7 @@ def test_settings_that_do_not_suit_it_are_refused(command):
     assert "max_seq_len is 64" in refusal("--data.seq_len=128")
     assert "both give weights" in refusal("--model.init_from=other")
     assert "no steps" in command("inspect", "--ckpt_path=base", "--step=1", code=1).err
-    assert "--average needs" in command("generate", "--ckpt_path=base", "--average=2", code=1).err
+    assert "--average 2 needs" in command("generate", "--ckpt_path=base", "--average=2", code=1).err
 
 
 def test_plan_needs_no_weights(command):

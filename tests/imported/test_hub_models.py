@@ -97,10 +97,10 @@ def test_a_typo_is_named_at_once(hub, command, name):
     assert len(hub.asked) == 1
 
 
-def test_what_is_local_or_a_slip_in_it_stays_off_the_network(hub, command):
+def test_what_looks_local_stays_off_the_network(hub, command):
     for folder in ("runs/mine", "runs/studies/width", "models/base"):
         Path(folder).mkdir(parents=True)
-    local = ["runs/mien", "run/mine", "mine/last", "width/wide", "studies/wdith", "models/bsae"]
+    local = ["runs/mien", "mine/last", "width/wide", "studies/wdith", "models/bsae"]
     local += ["gone/20270101-000000-abcdef", "gone/step-1.ckpt", "./gone/base", "a/b/c", "mien"]
     for name in local:
         assert "no checkpoint or run" in command("generate", f"--ckpt_path={name}", code=1).err

@@ -117,9 +117,6 @@ def test_tokens_that_only_the_config_lists_are_added_as_transformers_adds_them()
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed)
     expected = transformers.AutoTokenizer.from_pretrained(folder).encode("a<think>")
     assert ImportedModel(folder).tokenizer.encode("a<think>") == expected == [64, TOKENS]
-    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={TOKENS: "<think>"})
-    with pytest.raises(UserError, match="added_tokens_decoder"):
-        TrainedModel.load(folder)
 
 
 def test_a_faulty_config_is_not_blamed_on_the_tokenizer_beside_it():

@@ -84,10 +84,10 @@ def test_the_average_ends_at_the_named_checkpoint(run):
 @pytest.mark.parametrize(
     ("kept", "count", "message"),
     [
-        ([90, 100], 3, "has kept 2: 90 and 100.\nGive --average 2, or .* keep_checkpoints: 3"),
-        ([10, 80, 90, 100], 4, "Step 10 is too far back"),
-        ([10, 100], 2, "Step 10 is too far back"),
-        ([90, 100], 10**30, "has kept 2"),
+        ([90, 100], 3, "finds 2: 90 and 100.\nGive --average 2, or .* keep_checkpoints: 3"),
+        ([10, 80, 90, 100], 4, "finds 3: 80, 90 and 100"),
+        ([10, 100], 2, "finds 1: 100"),
+        ([90, 100], 10**30, "finds 2"),
         ([100], 0, "at least 1"),
     ],
 )
@@ -97,7 +97,7 @@ def test_too_few_or_far_older_checkpoints_are_refused(run, kept, count, message)
 
 
 def test_a_copied_checkpoint_has_no_others(run):
-    with pytest.raises(UserError, match="not in a run's folder"):
+    with pytest.raises(UserError, match="in the run's folder, and finds 1"):
         TrainedModel.load(shutil.copy(checkpoints(run)[-1], "copy.ckpt"), average=2)
 
 
@@ -107,7 +107,7 @@ def test_a_change_of_rope_theta_ends_the_row(run):
 
     newest = plant(run, [80, 90, 100], extend)
     assert average_up_to(newest, 2).steps == (90, 100)
-    with pytest.raises(UserError, match=r"(?s)rope_theta changed from 10000 to 10001.*--average 2"):
+    with pytest.raises(UserError, match=r"(?s)step 80 with step 100.*rope_theta.*--average 2"):
         average_up_to(newest, 3)
 
 

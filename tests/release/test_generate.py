@@ -41,7 +41,7 @@ def test_the_whole_of_max_seq_len_can_be_used():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--prompt=abcd", "--max_new_tokens=61"], "Set max_new_tokens to 60 or less"),
+        (["--prompt=abcd", "--max_new_tokens=61"], "leave room for 60 new ones"),
         (["--prompt", "x" * 64], "max_seq_len is 64"),
         (["--prompt", "\udcff"], "not valid UTF-8"),
         (["--max_new_tokens=0"], "at least 1"),

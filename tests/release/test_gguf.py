@@ -97,18 +97,9 @@ def test_a_file_that_computes_another_model_is_not_kept(real, monkeypatch, dtype
 
 def test_a_file_that_llama_cpp_cannot_load_is_not_kept(real, monkeypatch):
     monkeypatch.setitem(gguf_layout.Layout.names, "norm2.weight", "other.weight")
-    with pytest.raises(UserError, match=r"llama-results failed.*ffn_norm(.|\n)*--skip_check"):
+    with pytest.raises(UserError, match=r"llama-results failed(.|\n)*--skip_check"):
         export_gguf(random_model(), FILE, check=True)
     assert not FILE.exists()
-
-
-def test_a_cause_that_llama_cpp_loses_at_its_exit_is_asked_for_again(monkeypatch):
-    program = Path(llama_cpp.TOKENIZE)
-    program.write_text('#!/bin/sh\n[ -e ran ] && echo "error: no such tensor" >&2\n: > ran\nexit 1')
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(Path.cwd()))
-    with pytest.raises(llama_cpp.Failure, match="no such tensor"):
-        llama_cpp.token_ids(FILE, "a")
 
 
 def test_it_needs_no_llama_cpp_and_says_so(run, command, monkeypatch):
@@ -144,7 +135,7 @@ def test_nothing_else_is_replaced(run, command):
     before = FILE.read_bytes()
     assert "is there already" in export(checkpoints(run)[0], FILE, code=1)
     assert "another --format or --dtype" in export(run, "folder", "--dtype=bf16", code=1)
-    assert "another format" in command("export", "--ckpt_path", run, "--out=folder", code=1).err
+    assert "another --format" in command("export", "--ckpt_path", run, "--out=folder", code=1).err
     Path("mine.Modelfile").write_text("FROM mine")
     assert "mine.Modelfile is there" in export(run, "mine.gguf", code=1)
     assert FILE.read_bytes() == before

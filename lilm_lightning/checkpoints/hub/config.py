@@ -28,24 +28,16 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "block_multiple_of": 256,
     },
 }
-_MOST_LAYERS = 2**10
-
-
-class Unsupported(ValueError):
-    """The config is sound, but lilm cannot compute what it describes."""
 
 
 def lilm_config(published: dict[str, Any]) -> LilmConfig:
-    """Translate a config.json into a LilmConfig without dropout.
-
-    It raises Unsupported, or another ValueError if the config is faulty.
-    """
-    if not isinstance(kind := published.get("model_type"), str) or kind not in ARCHITECTURES:
-        raise Unsupported(f"its model_type is {kind!r}" if kind else "it names no model_type")
+    """Translate a config.json into a LilmConfig without dropout, or say why not in a ValueError."""
+    if (kind := published.get("model_type")) not in ARCHITECTURES:
+        raise ValueError(f"its model_type is {kind!r}")
     given = _DEFAULTS[kind] | published
     try:
         if options := list(_unsupported(given)):
-            raise Unsupported(f"it has {', and '.join(options)}")
+            raise ValueError(f"it has {', and '.join(options)}")
         width, heads = given["hidden_size"], given["num_attention_heads"]
         shape = {
             "vocab_size": given["vocab_size"],
@@ -68,10 +60,8 @@ def lilm_config(published: dict[str, Any]) -> LilmConfig:
             shape["intermediate_size"] = given["intermediate_size"]
             shape["norm_eps"] = float(given.get("rms_norm_eps", 1e-6))
         return LilmConfig(**shape, attn_dropout_p=0.0, resid_dropout_p=0.0)
-    except KeyError as error:
-        raise ValueError(f"it lacks {error}.") from error
-    except (TypeError, AttributeError, ArithmeticError) as error:
-        raise ValueError(f"a value is not of the kind that its key takes ({error}).") from error
+    except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"its config.json is faulty ({error!r})") from error
 
 
 def _unsupported(given: dict[str, Any]) -> Iterator[str]:
@@ -81,9 +71,6 @@ def _unsupported(given: dict[str, Any]) -> Iterator[str]:
         return f"{key}: {json.dumps(value)[:80]}"
 
     kind, rope = given["model_type"], _rope(given)
-    if given["num_hidden_layers"] > _MOST_LAYERS:
-        yield f"more than {_MOST_LAYERS:,} layers"
-        return
     # Early checkpoints spell it LLaMA or LFM2.
     classes = given.get("architectures")
     if classes and ARCHITECTURES[kind].lower() not in map(str.lower, classes):
@@ -127,7 +114,7 @@ def _lfm2(given: dict[str, Any]) -> dict[str, Any]:
         "full_attention" if attends is None or index in attends else "conv" for index in layers
     ]
     if len(kinds) != len(layers):
-        raise ValueError(f"layer_types has {len(kinds)} entries for {len(layers)} layers.")
+        raise ValueError(f"layer_types has {len(kinds)} entries for {len(layers)} layers")
     hidden = given.get("block_ff_dim") or given["intermediate_size"]
     if given["block_auto_adjust_ff_dim"]:
         hidden = int(2 * hidden / 3)

@@ -3,12 +3,10 @@
 import re
 import sys
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
-from lilm_lightning.data.read.hub import ask_hub, download_if_there, is_hub_name, warn_if_moved
-from lilm_lightning.data.read.remote import http_status
+from lilm_lightning.data.read.hub import ask_hub, download_if_there, is_hub_name
 from lilm_lightning.data.token_cache import cache_root, cached, digest, write_record
 from lilm_lightning.errors import UserError
 
@@ -18,7 +16,7 @@ _FIX = "Check the name and the network. A private or gated model needs `hf auth 
 
 
 def is_hub_model(name: str, root: Path) -> bool:
-    """Whether a name reads OWNER/NAME, and is neither something local nor a slip in such a path."""
+    """Whether a name reads OWNER/NAME, and does not look like the path of a run or a file."""
     repo, has_revision, _ = name.partition("@")
     owner, _, rest = repo.partition("/")
     if Path(name).exists() or not (rest and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII)):
@@ -26,12 +24,8 @@ def is_hub_model(name: str, root: Path) -> bool:
     if has_revision:
         return True
     is_among_runs = any((folder / owner).is_dir() for folder in (root, root / "studies"))
-    # Such as run/mine for runs/mine.
-    is_slip = get_close_matches(owner, [root.name]) and (root / rest).is_dir()
     is_path = rest.lower().endswith(_FILE_SUFFIXES) or _RUN_FOLDER.fullmatch(rest)
-    return is_hub_name(repo) and not (
-        owner in ("runs", root.name) or is_among_runs or is_slip or is_path
-    )
+    return is_hub_name(repo) and not (owner in ("runs", root.name) or is_among_runs or is_path)
 
 
 @dataclass
@@ -49,16 +43,10 @@ class HubModel:
         def first_look() -> dict[str, Any]:
             config = _download(repo, "config.json", revision or None)
             if config is None:
-                raise UserError(
-                    f"There is no checkpoint or run at {name}, and no such model with a "
-                    "config.json on the Hugging Face Hub.\nCheck the path or the name."
-                )
+                raise UserError(f"There is no run at {name}, and no such model on the Hub.\n{_FIX}")
             return {"commit": config.parent.name}
 
-        commit = revision
-        if not re.fullmatch(r"[0-9a-f]{40}", revision):
-            commit = cached(record := _record(name), first_look)["commit"]
-            warn_if_moved(record, repo, "model", revision or None, commit)
+        commit = cached(_record(name), first_look)["commit"]
         return cls(repo, commit, cached(_record(repo, commit), lambda: {"absent": []})["absent"])
 
     def __str__(self) -> str:
@@ -73,8 +61,7 @@ class HubModel:
             return Path(kept)
         if name.endswith(".safetensors"):
             print(f"Fetching {name} of {self.repo}.", file=sys.stderr)
-        # Without config.json the name or the commit is wrong, which may yet change.
-        if not (path := _download(self.repo, name, self.commit)) and name != "config.json":
+        if not (path := _download(self.repo, name, self.commit)):
             self.absent.append(name)
             write_record(_record(self.repo, self.commit), {"absent": self.absent})
         return path
@@ -85,19 +72,5 @@ def _record(*key: str) -> Path:
 
 
 def _download(repo: str, name: str, revision: str | None) -> Path | None:
-    def download() -> Path | int | None:
-        try:
-            return download_if_there(repo, name, revision)
-        except Exception as error:  # The client's errors share no base class.
-            if (status := http_status(error)) in (401, 403, 404):
-                return status
-            raise
-
-    what = f"There is nothing at {repo} here, and its {name} cannot be had from the Hub"
-    if isinstance(found := ask_hub(download, repo, what, _FIX), int):
-        raise UserError(
-            f"There is no checkpoint or run at {repo}, and the Hugging Face Hub shows no such "
-            f"model{f' at {revision}' if revision else ''} (HTTP {found}).\n"
-            "Check the path or the name. A private or gated model needs `hf auth login`."
-        )
-    return found
+    what = f"There is no run at {repo}, and its {name} cannot be had from the Hub"
+    return ask_hub(lambda: download_if_there(repo, name, revision), repo, what, _FIX)

@@ -46,11 +46,9 @@ class ModelFolder:
         if not (path := self.file(name)):
             return {}
         try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
+            content: dict[str, Any] = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
             raise UserError(f"Cannot read {path} as JSON: {error}.") from error
-        if not isinstance(content, dict):
-            raise UserError(f"{path} must hold a JSON object.")
         return content
 
     @cached_property
@@ -64,13 +62,8 @@ class ModelFolder:
 
     def history(self) -> History | None:
         """Read what the model was trained on, which only our exports say."""
-        if not (self.is_export and (state := self.read_json("history.json"))):
-            return None
-        try:
-            return History.from_state(state)
-        except (ValueError, KeyError, TypeError) as error:
-            file = self.path / "history.json"
-            raise UserError(f"{file} is damaged ({error}). Copy or export it again.") from error
+        state = self.read_json("history.json") if self.is_export else None
+        return History.from_state(state) if state else None
 
 
 def read_safetensors(files: list[Path]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lilm_lightning.checkpoints.hub.config import Unsupported, lilm_config
+from lilm_lightning.checkpoints.hub.config import lilm_config
 from lilm_lightning.checkpoints.hub.download import HubModel, is_hub_model
 from lilm_lightning.checkpoints.hub.folder import WAY_BACK, ModelFolder, read_safetensors
 from lilm_lightning.checkpoints.hub.layout import from_transformers, transformers_name
@@ -31,27 +31,20 @@ class ImportedModel(ModelFolder):
         """Open the model, or give None if `name` is something else, such as a run in `root`."""
         if is_hub_model(name, root):
             hub = HubModel.resolve(name)
-            if not (config := hub.file("config.json")):
-                raise UserError(f"The Hub has no config.json at {name}.\nCheck the name.")
+            config = hub.file("config.json")
+            assert config, "resolve has found it"
             return cls(config.parent, hub)
         path = Path(name).expanduser()
-        if path.name in ("config.json", _WEIGHTS, _INDEX) and path.is_file():
-            path = path.parent
-        model = cls(path)
+        is_part = path.name in ("config.json", _WEIGHTS, _INDEX) and path.is_file()
+        model = cls(path.parent if is_part else path)
         if model.file("adapter_config.json"):
             raise UserError(
-                f"{path} holds a PEFT adapter.\nMerge it into its model with merge_and_unload(), "
+                f"{model} holds a PEFT adapter.\nMerge it into its model with merge_and_unload(), "
                 "and give the folder of the result."
             )
-        if model.file("run.json") or model.config_json.get("model_type") == "lilm":
-            return None
-        # A state_dict may lie beside a config of its maker's own, which has none of these keys.
-        is_for_transformers = model.config_json.keys() & {
-            "model_type",
-            "architectures",
-            "hidden_size",
-        }
-        return model if is_for_transformers else None
+        # A state_dict may lie beside a config of its maker's own, which has no model_type.
+        is_for_transformers = model.config_json.get("model_type") not in (None, "lilm")
+        return model if is_for_transformers and not model.file("run.json") else None
 
     @property
     def short_name(self) -> str:
@@ -62,11 +55,9 @@ class ImportedModel(ModelFolder):
         require_readable_export(self.config_json, self)
         try:
             return lilm_config(self.config_json)
-        except Unsupported as error:
+        except ValueError as error:
             advice = WAY_BACK if self.is_export else _LIMIT
             raise UserError(f"{self} cannot be brought in: {error}.\n{advice}") from None
-        except ValueError as error:
-            raise UserError(f"The config.json of {self} is faulty: {error}") from None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -84,17 +75,14 @@ class ImportedModel(ModelFolder):
     def weight_files(self) -> list[Path]:
         if whole := self.file(_WEIGHTS):
             return [whole]
-        if not self.file(_INDEX):
+        if not (shards := self.read_json(_INDEX).get("weight_map")):
             raise UserError(
                 f"{self} has no {_WEIGHTS}. Weights in other formats are not read, as a pickle "
                 "can run code.\nSave the model with save_pretrained() of transformers."
             )
-        shards = self.read_json(_INDEX).get("weight_map")
-        names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
-        if not names or any(Path(n).name != n or not n.endswith(".safetensors") for n in names):
-            raise UserError(f"The {_INDEX} of {self} must list safetensors files beside it.")
-        if missing := [name for name in names if not self.file(name)]:
-            raise UserError(f"{self} lacks {missing[0]}, which its index lists.\nCopy it again.")
+        names = sorted(set(shards.values()))
+        if missing := [name for name in names if Path(name).name != name or not self.file(name)]:
+            raise UserError(f"{self} lacks {missing[0]}, which must lie beside its index.")
         return [self.path / name for name in names]
 
     def weights(self) -> dict[str, Tensor]:

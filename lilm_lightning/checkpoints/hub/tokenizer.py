@@ -27,12 +27,8 @@ def model_tokenizer(
     """
     state = load_pretrained(str(folder)).state()
     backend, eos = tokenizers.Tokenizer.from_str(state["json"]), state["eot_token"]
-    try:
-        if _add_listed_tokens(backend, tokenizer_config):
-            state["json"] = backend.to_str()
-    except (AttributeError, KeyError, TypeError):
-        where = folder / "tokenizer_config.json"
-        raise UserError(f"The added_tokens_decoder of {where} is not a table of tokens.") from None
+    if _add_listed_tokens(backend, tokenizer_config):
+        state["json"] = backend.to_str()
     closing = state.get("closing_token") or _end_of_text(backend, eos)
     start = _start_token(backend, tokenizer_config) or closing
     ends = dict.fromkeys([eos, *_eos_tokens(backend, model_configs), closing])

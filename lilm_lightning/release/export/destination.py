@@ -9,7 +9,7 @@ from pathlib import Path
 from lilm_lightning.atomic import PARTIAL_SUFFIX, explain_write_errors
 from lilm_lightning.errors import UserError
 
-SAFETENSORS, GGUF = _WEIGHT_FILES = "model.safetensors", "model.gguf"
+SAFETENSORS, GGUF = "model.safetensors", "model.gguf"
 
 _CHECKSUMS = "SHA256SUMS"
 _STAGE_PREFIX = ".lilm-export-"
@@ -21,23 +21,24 @@ def staged_export(out: Path, weights: str) -> Iterator[Path]:
 
     `out` must be new, empty, or an untouched export whose file named `weights` is the same.
     """
+    if out.is_file():
+        raise UserError(f"{out} is a file. Give --out a new folder.")
     with explain_write_errors(out):
         earlier = _earlier_export(out)
-        if earlier and weights not in earlier:
-            raise _occupied(out, "an export in another format")
         with _staging(out) as folder:
             yield folder
             # config.json goes last, as nothing loads the folder without it.
             files = sorted(folder.iterdir(), key=lambda path: (path.name == "config.json", path))
             checksums = {path.name: _checksum(path) for path in files}
-            if earlier and earlier[weights] != checksums[weights]:
+            if earlier and earlier.get(weights) != checksums[weights]:
                 raise _occupied(out, "another model, or this one with another --format or --dtype")
             lines = (f"{checksum}  {name}\n" for name, checksum in checksums.items())
             (folder / _CHECKSUMS).write_bytes("".join(lines).encode())
             for name in (_CHECKSUMS, *checksums):
                 (folder / name).replace(out / name)
-        for name in earlier.keys() - checksums.keys():
-            (out / name).unlink(missing_ok=True)
+        for path in sorted(out.iterdir()):
+            if path.name in earlier and path.name not in checksums:
+                path.unlink()
 
 
 @contextmanager
@@ -79,25 +80,17 @@ def _checksum(path: Path) -> str:
 
 
 def _earlier_export(out: Path) -> dict[str, str]:
-    """Give the checksums of the files at `out`, and refuse any that no export wrote so."""
-    if not out.exists():
-        return {}
-    if not out.is_dir():
-        raise UserError(f"{out} is a file. Give --out a new folder.")
+    """Give the checksums that an export at `out` lists, and refuse any file that differs."""
     listed = {}
     if (out / _CHECKSUMS).is_file():
         lines = (out / _CHECKSUMS).read_text(errors="replace").splitlines()
         listed = {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
-    weights = {name: listed[name] for name in _WEIGHT_FILES if name in listed}
-    found = {}
-    for path in sorted(out.iterdir()):
-        is_listing = path.name == _CHECKSUMS and weights
-        if is_listing or path.name.startswith(_STAGE_PREFIX):
+    for path in sorted(out.glob("*")):
+        if (path.name == _CHECKSUMS and listed) or path.name.startswith(_STAGE_PREFIX):
             continue
         if not (path.name in listed and path.is_file() and _checksum(path) == listed[path.name]):
             raise _occupied(out, f"{path.name}, which is not as an export wrote it")
-        found[path.name] = listed[path.name]
-    return found | weights
+    return listed
 
 
 def _occupied(out: Path, content: str) -> UserError:

@@ -3,11 +3,9 @@
 import re
 from collections import Counter
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import yaml
-from torch import Tensor
 
 from lilm_lightning.checkpoints.averaging import Average
 from lilm_lightning.data.read.source import without_query
@@ -15,7 +13,6 @@ from lilm_lightning.escaping import markdown_text
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.redaction import redact
 from lilm_lightning.release.evaluation import AVERAGED_FROM, LABELS
-from lilm_lightning.release.export.stock.blueprint import Filler
 from lilm_lightning.release.trained import TrainedModel
 from lilm_lightning.runs.run_folder import RunFolder
 
@@ -26,7 +23,7 @@ _CARD = """\
 ---
 library_name: {library}
 pipeline_tag: text-generation
-tags: [{tags}]
+tags: [lilm]
 ---
 
 # {name}
@@ -37,6 +34,7 @@ It {purpose}, and can repeat or imitate anything in its training data.
 ## Use
 
 {usage}
+{notes}
 
 A prompt and its continuation can have {limit:,} tokens together.
 
@@ -63,24 +61,6 @@ The tokenizer puts an end-of-text token before each text, as in training. To fin
 text with `tokenizer.eos_token`, and keep the tokenizer's own `pad_token`.
 """
 
-_FILLER = """\
-Filler is zeros and constants, none of them trained, with which that architecture computes exactly
-what the trained model does.
-"""
-
-_FINE_TUNING = """\
-### Fine-tuning and the filler
-
-Each convolution is a Mamba-2 mixer whose scan is switched off. Full fine-tuning and LoRA are safe:
-
-- The scan and the spare channels get a gradient of exactly zero, so they stay off.
-- The gate and the norm rest on constants far larger than any update.
-- The mixer's `in_proj` starts as an identity matrix and its biases as zeros. They train like any
-  other weight, so the result is a Granite model that lilm_lightning cannot read back.
-
-Keep weight decay off `mamba.conv1d.bias` and `mamba.norm.weight`, as transformers' Trainer does.
-"""
-
 _GGUF = """\
 ```bash
 llama-server --model model.gguf
@@ -95,56 +75,8 @@ ollama run my-model
 """
 
 
-class Usage(NamedTuple):
-    """The part of a card that differs between the formats: how to run the model."""
-
-    library: str
-    tags: list[str]
-    text: str
-
-
-def usage_for_own_code(trained: TrainedModel, transformers: str) -> Usage:
-    needs = f"It needs torch and `{transformers}`. The model's code is in this folder.\n"
-    example = _pipeline(trained, ", trust_remote_code=True")
-    return Usage("transformers", ["custom_code"], f"{needs}\n{example}")
-
-
-def usage_for_stock_class(
-    trained: TrainedModel, transformers: str, filler: Filler, weights: dict[str, Tensor]
-) -> Usage:
-    parts = [
-        f"It needs torch and `{transformers}`.\n",
-        _pipeline(trained, ""),
-        describe_filler(filler),
-    ]
-    if filler.blueprint.architecture == "granite":
-        ballast = max(float(w.max()) for k, w in weights.items() if k.endswith("conv1d.bias"))
-        if ballast > torch.finfo(torch.float16).max:
-            parts.append("Load it in float32 or bfloat16. Its constants overflow float16.\n")
-        parts.append(_FINE_TUNING)
-    return Usage("transformers", [], "\n".join(parts))
-
-
-def usage_for_gguf(filler: Filler, dtype: str, notes: list[str]) -> Usage:
-    stored = f"`model.gguf` has its matrices in {dtype.upper()}.\n"
-    return Usage(
-        "gguf",
-        ["gguf"],
-        "\n".join([stored, _GGUF, *(f"{note}\n" for note in notes), describe_filler(filler)]),
-    )
-
-
-def describe_filler(filler: Filler) -> str:
-    return f"{filler}\n{_FILLER if filler.count else ''}"
-
-
-def _pipeline(trained: TrainedModel, trust: str) -> str:
-    prompt = '[{"role": "user", "content": "Hello!"}]' if trained.tokenizer.chat else '"The"'
-    tokens = min(50, trained.model.config.max_seq_len // 2)
-    return _PIPELINE.format(trust=trust, prompt=prompt, tokens=tokens)
-
-
-def model_card(trained: TrainedModel, usage: Usage) -> str:
+def model_card(trained: TrainedModel, format: str, notes: list[str]) -> str:
+    """Write the card of an export in this `--format`. Each of `notes` is a paragraph on its use."""
     config, run = trained.model.config, trained.run()
     settings = redact(trained.checkpoint.settings)  # An old checkpoint may hold secrets.
     return _CARD.format(
@@ -152,9 +84,9 @@ def model_card(trained: TrainedModel, usage: Usage) -> str:
         parameters=sum(parameter.numel() for parameter in trained.model.parameters()),
         layers=_layers(config),
         origin=_origin(trained, settings),
-        library=usage.library,
-        tags=", ".join(["lilm", *usage.tags]),
-        usage=usage.text.strip(),
+        library="gguf" if format == "gguf" else "transformers",
+        usage=_usage(trained, format),
+        notes="\n\n".join(notes),
         purpose="answers in conversations" if trained.tokenizer.chat else "continues text",
         limit=config.max_seq_len,
         results=_results(run, trained.average),
@@ -162,12 +94,19 @@ def model_card(trained: TrainedModel, usage: Usage) -> str:
     )
 
 
+def _usage(trained: TrainedModel, format: str) -> str:
+    if format == "gguf":
+        return _GGUF
+    return _PIPELINE.format(
+        trust=", trust_remote_code=True" if format == "lilm" else "",
+        prompt='[{"role": "user", "content": "Hello!"}]' if trained.tokenizer.chat else '"The"',
+        tokens=min(50, trained.model.config.max_seq_len // 2),
+    )
+
+
 def _layers(config: LilmConfig) -> str:
     counts = Counter(config.layer_kinds)
-    parts = [f"{counts.pop('conv', 0)} convolution", f"{counts.pop('attention', 0)} attention"]
-    parts += [f"{count} {_class_name(kind)}" for kind, count in counts.items()]
-    *others, last = (part for part in parts if not part.startswith("0 "))
-    layers = f"{', '.join(others)} and {last} layers" if others else f"{last} layers"
+    layers = " and ".join(f"{n} {_class_name(kind)}" for kind, n in counts.items()) + " layers"
     if config.has_user_feed_forward:
         layers += f", each with {_class_name(config.feed_forward_kind)} as its feed-forward network"
     return layers

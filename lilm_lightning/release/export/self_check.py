@@ -1,7 +1,7 @@
 """Running an export in its runtime, and comparing it with the model that it was made from."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import shutil
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -68,8 +68,10 @@ def check_transformers(trained: TrainedModel, folder: Path, dtype: str, has_code
     runtime, text = f"transformers {transformers.__version__}", _encodable(trained.tokenizer)
     ids = document_start(trained.tokenizer, text)
     ours = own_logits(trained, ids)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
-        with _quiet_transformers(), torch.no_grad():
+        with torch.no_grad():
             load: dict[str, Any] = {"trust_remote_code": has_code, "local_files_only": True}
             tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **load)
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, **load)
@@ -88,7 +90,7 @@ def check_transformers(trained: TrainedModel, folder: Path, dtype: str, has_code
 
 def check_llama_cpp(trained: TrainedModel, file: Path, dtype: str) -> str:
     """Run a GGUF file in llama.cpp, and say what was checked. A difference is a UserError."""
-    if not llama_cpp.is_installed(llama_cpp.TOKENIZE):
+    if not shutil.which(llama_cpp.TOKENIZE):
         return f"Not checked, as llama.cpp's {llama_cpp.TOKENIZE} is not on the PATH."
     runtime, tokenizer = "llama.cpp", trained.tokenizer
     start = [] if tokenizer.chat else [tokenizer.eot_id]
@@ -104,7 +106,7 @@ def check_llama_cpp(trained: TrainedModel, file: Path, dtype: str) -> str:
             their_ids = llama_cpp.token_ids(file, written, control_tokens=True)
             expected = encoder_of(tokenizer).prompt(_CONVERSATION)
             found.append(_same_tokens(runtime, "a conversation", expected, their_ids))
-        if not llama_cpp.is_installed(llama_cpp.RESULTS):
+        if not shutil.which(llama_cpp.RESULTS):
             return _report(runtime, found, f"not the logits, which need {llama_cpp.RESULTS}")
         _, theirs = llama_cpp.logits(file, text, context=len(ids))
     except llama_cpp.Failure as error:
@@ -151,18 +153,3 @@ def _failed(runtime: str, problem: str) -> UserError:
         f"{printable(problem.rstrip('.'))}.\n"
         "Try another release of that runtime, or write the export anyway with --skip_check."
     )
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    from transformers.utils import logging
-
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()

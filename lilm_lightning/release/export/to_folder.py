@@ -15,13 +15,9 @@ import lilm_lightning.model
 from lilm_lightning.checkpoints.migrate import EXPORT_FORMAT
 from lilm_lightning.checkpoints.own_export import DESCENT
 from lilm_lightning.release.export.destination import SAFETENSORS, staged_export
-from lilm_lightning.release.export.model_card import (
-    model_card,
-    usage_for_own_code,
-    usage_for_stock_class,
-)
+from lilm_lightning.release.export.model_card import model_card
 from lilm_lightning.release.export.self_check import check_transformers
-from lilm_lightning.release.export.stock.blueprint import Blueprint, Filler
+from lilm_lightning.release.export.stock.blueprint import Blueprint
 from lilm_lightning.release.export.stock.transformers_form import stock_config, stock_weights
 from lilm_lightning.release.export.tokenizer_files import tokenizer_files
 from lilm_lightning.release.export.user_files import UserFiles, user_files
@@ -56,15 +52,16 @@ def export(
         rows = max(trained.tokenizer.vocab_size, tokenizer.pad_id + 1)
         blueprint = Blueprint.of(trained.model, "transformers", rows)
         weights = {name: _stored(weight, dtype) for name, weight in stock_weights(blueprint)}
-        filler = Filler(blueprint, sum(weight.numel() for weight in weights.values()))
-        config, code, lines = stock_config(blueprint), {}, [str(filler)]
-        usage = usage_for_stock_class(trained, TRANSFORMERS, filler, weights)
+        lines = [blueprint.describe(sum(weight.numel() for weight in weights.values()))]
+        config, code, notes = stock_config(blueprint), {}, lines.copy()
+        if blueprint.architecture == "granite":
+            notes += _granite_notes(weights)
     else:
         weights = {f"model.{k}": _stored(w, dtype) for k, w in trained.model.state_dict().items()}
         users = user_files(trained.model.config)
-        config, code = _config(trained), _code(users)
+        config, code, notes = _config(trained), _code(users), []
         lines = [f"It has a copy of all the code in {file}" for file in users.originals]
-        usage = usage_for_own_code(trained, TRANSFORMERS)
+    notes.append(f"It needs torch and `{TRANSFORMERS}`.")
     stop_ids = list(trained.tokenizer.stop_ids)
     special_ids = {
         "bos_token_id": trained.tokenizer.eot_id,
@@ -84,7 +81,7 @@ def export(
     texts = {
         **code,
         **tokenizer.texts,
-        "README.md": model_card(trained, usage),
+        "README.md": model_card(trained, "transformers" if stock else "lilm", notes),
         "generation_config.json": _json(generation),
         "config.json": _json(config),
     }
@@ -104,6 +101,17 @@ def export(
         if check:
             lines.append(check_transformers(trained, folder, dtype, has_code=not stock))
     return lines
+
+
+def _granite_notes(weights: dict[str, Tensor]) -> list[str]:
+    notes = [
+        "Each convolution is a Mamba-2 mixer whose scan the filler switches off. To fine-tune, "
+        "keep weight decay off `mamba.conv1d.bias` and `mamba.norm.weight`, as Trainer does."
+    ]
+    ballast = max(float(w.max()) for name, w in weights.items() if name.endswith("conv1d.bias"))
+    if ballast > torch.finfo(torch.float16).max:
+        notes.append("Load it in float32 or bfloat16. Its constants overflow float16.")
+    return notes
 
 
 def _stored(weight: Tensor, dtype: str) -> Tensor:

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.release.export.destination import GGUF, staged_export, staged_files
-from lilm_lightning.release.export.model_card import describe_filler, model_card, usage_for_gguf
+from lilm_lightning.release.export.model_card import model_card
 from lilm_lightning.release.export.self_check import check_llama_cpp
-from lilm_lightning.release.export.stock.blueprint import Blueprint, Filler
+from lilm_lightning.release.export.stock.blueprint import Blueprint
 from lilm_lightning.release.export.stock.gguf_file import Dtype, GgufFile
 from lilm_lightning.release.export.stock.gguf_layout import layout_of
 from lilm_lightning.release.export.stock.gguf_vocabulary import vocabulary
@@ -32,17 +31,15 @@ def export_gguf(
     """
     is_file, tokenizer = names_a_gguf(out), trained.tokenizer
     name, modelfile_name = (out.name, f"{out.stem}.Modelfile") if is_file else (GGUF, "Modelfile")
-    if '"' in name or not name.isprintable():
-        raise UserError("A Modelfile cannot name a file with quotes or controls. Change --out.")
     blueprint = Blueprint.of(trained.model, "gguf", tokenizer.vocab_size)
     tokens = vocabulary(tokenizer)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in tokens.items()}
     if tokenizer.chat:
         metadata["tokenizer.chat_template"] = tokenizer.chat.portable
     file = GgufFile(layout_of(blueprint), dtype)
-    filler = Filler(blueprint, file.parameters)
+    description = blueprint.describe(file.parameters)
     metadata["general.name"] = redact(str(trained.checkpoint.settings.get("name", "lilm")))
-    metadata["general.description"] = " ".join(describe_filler(filler).split())
+    metadata["general.description"] = description
 
     texts, notes = {}, []
     if ollama := required_version(blueprint.architecture, tokens):
@@ -51,9 +48,10 @@ def export_gguf(
         texts[modelfile_name] = text
     else:
         notes = ["There is no Modelfile, as the chat template has no plain form for Ollama."]
-    lines = [str(filler), *notes]
+    lines = [description, *notes]
     if not is_file:
-        texts["README.md"] = model_card(trained, usage_for_gguf(filler, dtype, notes))
+        stored = f"`{GGUF}` has its matrices in {dtype.upper()}."
+        texts["README.md"] = model_card(trained, "gguf", [stored, *lines])
     with staged_files(out.parent) if is_file else staged_export(out, GGUF) as folder:
         for text_name, text in texts.items():
             (folder / text_name).write_bytes(text.encode())

@@ -58,6 +58,12 @@ class Blueprint:
             made._add_idle_attention()
         return made
 
+    def describe(self, total: int) -> str:
+        """Name the architecture, and count the filler among an export's `total` numbers."""
+        title, filler = TITLES[self.architecture], total - self.trained_parameters
+        share = f"{filler:,}" if filler else "none"
+        return f"The architecture is {title}, with {total:,} parameters, {share} of them filler."
+
     def layer(self, index: int) -> dict[str, Tensor]:
         prefix = f"layers.{index}."
         return {k.removeprefix(prefix): w for k, w in self.weights.items() if k.startswith(prefix)}
@@ -88,21 +94,3 @@ class Blueprint:
         if self.config.qk_norm:
             shapes |= {f"attn.{part}_norm.weight": torch.Size((head,)) for part in "qk"}
         self.weights |= {f"layers.{last}.{k}": torch.zeros(shape) for k, shape in shapes.items()}
-
-
-@dataclass
-class Filler:
-    """What an export holds beyond the trained weights."""
-
-    blueprint: Blueprint
-    #: All the numbers that it holds.
-    total: int
-
-    @property
-    def count(self) -> int:
-        return self.total - self.blueprint.trained_parameters
-
-    def __str__(self) -> str:
-        title = TITLES[self.blueprint.architecture]
-        share = f"{self.count:,} of them" if self.count else "none of them"
-        return f"The architecture is {title}, with {self.total:,} parameters, {share} filler."
