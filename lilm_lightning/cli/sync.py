@@ -2,7 +2,6 @@ import sys
 from pathlib import Path
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.mlflow.destination import Destination
 from lilm_lightning.runs.run_folder import RunFolder
 
 
@@ -19,16 +18,13 @@ def command(runs: list[Path], *, checkpoints: bool = False) -> None:
             raise UserError(f"There is no run at {path}. Runs are in runs/<name>/<run>.")
         folders += found
 
-    from lilm_lightning.runs.mlflow.client import connect
     from lilm_lightning.runs.mlflow.sync import sync
 
-    destination, incomplete = Destination.from_environment(), 0
-    with destination.explain_errors("record runs"):
-        connect(destination).get_experiment_by_name(destination.experiment)
-    # Oldest first, so that a run's parent is there to be named.
-    for folder in sorted(folders, key=_time_of_creation):
+    incomplete = 0
+    # A folder's name begins with its time. Oldest first, so that a parent is there to be named.
+    for folder in sorted(folders, key=lambda folder: folder.path.name):
         try:
-            receipt = sync(folder, checkpoints=checkpoints)
+            receipt = sync(folder, checkpoints=checkpoints or None)
         except UserError as error:  # One damaged run does not keep the others out.
             notes, is_whole = [str(error)], False
         else:
@@ -42,10 +38,3 @@ def command(runs: list[Path], *, checkpoints: bool = False) -> None:
             f"MLflow still lacks part of {incomplete} of {len(folders)} runs.\n"
             "Mend what is named above, then run this again."
         )
-
-
-def _time_of_creation(folder: RunFolder) -> float:
-    try:
-        return folder.info().created
-    except UserError:
-        return 0

@@ -190,7 +190,7 @@ def test_a_server_that_is_down_then_dies_then_is_slow(store):
 
     pauses = [callback("Pause", step=step) for step in (5, 10, 20)]
     training = Command("fit", *SMOKE, *pauses, env={"MLFLOW_TRACKING_URI": uri})
-    wait_until(lambda: Path("paused").exists() and "Cannot send to MLflow" in training.stderr)
+    wait_until(lambda: Path("paused").exists() and "Cannot record" in training.stderr)
     with mlflow_server(port=port):
         # The outage is over once a whole upload has worked, and only the next one shows that.
         wait_until(lambda: 4 in arrived() and any(Path("mlartifacts").rglob("config.yaml")))
@@ -198,7 +198,7 @@ def test_a_server_that_is_down_then_dies_then_is_slow(store):
         wait_until(lambda: 9 in arrived() and Path("paused").exists())
     Path("paused").unlink()
     wait_until(lambda: 19 in curve(only_run()) and Path("paused").exists())
-    wait_until(lambda: training.stderr.count("Cannot send to MLflow") == 2)
+    wait_until(lambda: training.stderr.count("Cannot record") == 2)
     with mlflow_server(port=port), slow_gateway(port) as gateway:
         Path("paused").unlink()
         assert f"MLflow: {uri}/#/experiments" in training.wait().stdout

@@ -11,9 +11,9 @@ import torch
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs.mlflow import stored_run
 from lilm_lightning.runs.mlflow.fetch import catch_up, fetch_newest_run, folder_of_mlflow_run
-from lilm_lightning.runs.mlflow.stored_run import StoredRun
-from lilm_lightning.runs.mlflow.sync import sync
+from lilm_lightning.runs.mlflow.sync import Cache, sync
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 from tests.processes import free_port
 from tests.records import mlflow_curve, mlflow_runs
@@ -165,6 +165,24 @@ def test_a_checkpoint_that_is_pruned_on_its_way_still_arrives(monkeypatch):
     assert seen == [[], [1], [2], [3]] and stored_steps() == run.saved_steps() == [4]
 
 
+def test_metrics_arrive_while_a_checkpoint_is_on_its_way(monkeypatch):
+    run, cache, log_artifact = new_run(1), Cache(), LocalArtifactRepository.log_artifact
+
+    def slow(store, path, *more):
+        if path.endswith(".ckpt"):
+            run.metrics.append(9, {"train/loss": 7})
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(sync, run, checkpoints=False, cache=cache).result()
+        log_artifact(store, path, *more)
+
+    monkeypatch.setattr(LocalArtifactRepository, "log_artifact", slow)
+    assert sync(run, cache=cache).is_whole
+    assert mlflow_runs()[1][0].data.metrics == {"train/loss": 7}
+    monkeypatch.setattr(LocalArtifactRepository, "log_artifact", log_artifact)
+    save(run, 10)
+    assert sync(run, cache=cache).is_whole and stored_steps() == [1, 10]
+
+
 def test_a_step_that_is_saved_again_is_sent_again_but_not_over_the_first(monkeypatch):
     run = new_run(1)
     sync(run)
@@ -173,7 +191,7 @@ def test_a_step_that_is_saved_again_is_sent_again_but_not_over_the_first(monkeyp
     assert sync(run).is_whole and stored() == [first]
     save(run, 1, validated=True)
     with monkeypatch.context() as patch:
-        patch.setattr(StoredRun, "add_record", lambda *_: 1 / 0)
+        patch.setattr(stored_run, "add_record", lambda *_: 1 / 0)
         assert not sync(run).is_whole
     assert fetch().checkpoint_path(1).read_bytes() == first.read_bytes()
     assert sync(run).is_whole and len(stored()) == 1

@@ -16,11 +16,10 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.mlflow import curves
 from lilm_lightning.runs.mlflow.client import connect, experiment_id
 from lilm_lightning.runs.mlflow.destination import Destination
-from lilm_lightning.runs.mlflow.sync import sync
+from lilm_lightning.runs.mlflow.sync import Cache, sync
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 from tests.records import mlflow_curve, mlflow_runs
 
@@ -65,35 +64,35 @@ def test_names_and_values_that_mlflow_would_refuse_arrive_in_another_form():
     assert sorted(tracked.data.params.values()) == ["1", "2", "3", "x"]
     assert sorted(tracked.data.metrics.values())[:5] == [1, 2, 3, 4, 5]
 
-    run.update("FINISHED", RunFacts(labels={"long": "short"}))
     tracked = send(run)[2]
-    assert tracked.data.tags["long"] == "short" and "long.part2" not in tracked.data.tags
     assert len(mlflow_curve(client, tracked, "inf")) == len(mlflow_runs()[1]) == 1
 
 
-@pytest.mark.parametrize("is_for_good", [True, False])
-def test_what_a_store_refuses_keeps_nothing_else_out(monkeypatch, is_for_good):
+@pytest.mark.parametrize("refused", ["tags", "params", "metrics"])
+def test_a_part_that_the_store_refuses_keeps_no_other_out(monkeypatch, refused):
     log_batch = MlflowClient.log_batch
 
     def strict(client, run_id, **batch):
-        if any("bad" in entry.key for entries in batch.values() for entry in entries):
-            raise MlflowException.invalid_parameter_value("No.") if is_for_good else OSError("No.")
+        if any(entry.key == "bad" for entry in batch.get(refused, [])):
+            raise MlflowException.invalid_parameter_value("No.")
         log_batch(client, run_id, **batch)
 
     run = new_run({"a": "1", "bad": "2", "c": "3"}, bad=1, good=2)
     train(run, [1, 2], bad=1)
     run.update("FINISHED")
+
+    def lacking():
+        (tracked,) = mlflow_runs()[1]
+        parts = ("tags", "params", "metrics")
+        return [part for part in parts if "bad" not in getattr(tracked.data, part)]
+
+    cache = Cache()
     with monkeypatch.context() as patch:
         patch.setattr(MlflowClient, "log_batch", strict)
-        receipt, _, tracked = send(run)
-    assert receipt.notes == [
-        f"MLflow refused the {k} 'bad': No." for k in ("tag", "param", "metric")
-    ]
-    assert receipt.is_whole is is_for_good and tracked.info.status == "FINISHED"
-    assert {"a", "c"} < set(tracked.data.tags) and tracked.data.params["good"] == "2"
-    assert tracked.data.metrics == {"train/loss": 0.5}
-    later = send(run)[2].data
-    assert "bad" in later.tags and "bad" in later.params and "bad" in later.metrics
+        receipt = sync(run, cache=cache)
+    assert not receipt.is_whole and receipt.notes == [f"MLflow lacks some {refused}: No."]
+    assert lacking() == [refused]
+    assert sync(run, cache=cache).is_whole and lacking() == []
 
 
 def test_an_artifact_store_that_cannot_be_written_keeps_only_files_out(command):
@@ -101,7 +100,7 @@ def test_an_artifact_store_that_cannot_be_written_keeps_only_files_out(command):
     run = new_run()
     train(run, [1, 2])
     run.update("FINISHED")
-    assert "artifact store lacks config.yaml" in command("sync", "runs", code=1).err
+    assert "lacks some files" in command("sync", "runs", code=1).err
     client, (tracked,) = mlflow_runs()
     assert tracked.data.metrics and tracked.data.params and tracked.info.status == "FINISHED"
 
@@ -110,22 +109,25 @@ def test_an_artifact_store_that_cannot_be_written_keeps_only_files_out(command):
     (run.artifacts / "a.txt").write_text("a")
     (run.artifacts / "gone.txt").symlink_to("nowhere")
     (run.artifacts / "study.yaml").write_text("{")
-    assert "lacks study.yaml:" in command("sync", "runs", code=1).err
+    assert "lacks some files" in command("sync", "runs", code=1).err
     arrived = [file.path for file in client.list_artifacts(tracked.info.run_id)]
     assert arrived == ["a.txt", "config.yaml"]
 
 
-def test_a_run_is_left_to_the_process_that_is_sending_it():
-    run = new_run()
-    with run.lock("sync"), ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="Another"):
-        pool.submit(sync, run).result()
-    first = sync(run)
-    train(run, [1])
-    with run.lock("sync"), ThreadPoolExecutor(1) as pool:
-        second = pool.submit(sync, run).result()
-    assert second.run_id == first.run_id and "still sending" in second.notes[0]
-    (tracked,) = mlflow_runs()[1]
-    assert tracked.info.status == "RUNNING" and not tracked.data.metrics
+def test_syncs_of_a_live_run_take_turns_and_send_each_point_once():
+    run, cache = new_run(), Cache()
+    for step in (1, 2, 3):
+        train(run, [step])
+        with ThreadPoolExecutor(3) as pool:
+            receipts = pool.map(lambda own: sync(run, cache=own), [None, cache, cache])
+        assert all(receipt.is_whole for receipt in receipts)
+    client, (tracked,) = mlflow_runs()
+    assert tracked.info.status == "RUNNING"
+    assert mlflow_curve(client, tracked) == {1: 1, 2: 1 / 2, 3: 1 / 3}
+    resume(run, 1)
+    train(run, [2], offset=1)
+    sync(run, cache=cache)
+    assert mlflow_curve(client, tracked) == {1: 1, 2: 1 + 1 / 2}
 
 
 def test_a_damaged_run_does_not_keep_the_others_out(command):
@@ -189,7 +191,7 @@ def test_an_old_copy_of_a_folder_undoes_nothing_and_one_that_goes_on_gets_its_ow
     _, client, before = send(run)
     old.metrics.append(1, {"eval/task": 7})
     receipt, _, after = send(old)
-    assert "has gone on in" in receipt.notes[0] and after.info.status == "FINISHED"
+    assert "only its scores" in receipt.notes[0] and after.info.status == "FINISHED"
     assert after.data.metrics == before.data.metrics | {"eval/task": 7}
 
     resume(old, 2)

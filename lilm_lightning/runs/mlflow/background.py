@@ -4,31 +4,26 @@ Being a process, it never holds the trainer up, it can be ended whatever the ser
 outlives a killed trainer long enough to say that the run was killed.
 """
 
-import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from lilm_lightning.errors import UserError
-from lilm_lightning.runs.mlflow.destination import Destination, describe_failure
+from lilm_lightning.runs.mlflow.destination import Destination
 from lilm_lightning.runs.run_folder import RunFolder
 
-_SECONDS_BETWEEN_RECORDS = 5
-_SECONDS_BETWEEN_LOOKS_FOR_FILES = 1
-_LONGEST_PAUSE_AFTER_FAILURES = 30
+_SECONDS_BETWEEN_SYNCS = 5
 # How long the end of a run waits for MLflow.
 _SECONDS_FOR_A_SERVER = 20
 _SECONDS_FOR_A_DATABASE = 120
 _SECONDS_FOR_CHECKPOINTS = 600
 _SECONDS_FOR_CHECKPOINTS_IN_A_HURRY = 60
-_LAST_TRIES_FOR_CHECKPOINTS = 3
 # A process that holds a GPU can take seconds to die.
 _SECONDS_TO_DIE = 30
 
@@ -69,58 +64,38 @@ def _say(text: str) -> None:
             print(text, file=sys.stderr, flush=True)
 
 
-def _sync_until(trainer_gone: threading.Event, folder: RunFolder, last_tries: int) -> str | None:
+def _sync_until(trainer_gone: threading.Event, folder: RunFolder) -> str | None:
     """Sync until once after the trainer has gone, and give how to open the run if all arrived."""
-    gc.disable()  # Scanning what MLflow imports would take time from the training's cores.
-    from lilm_lightning.runs.mlflow.sync import Sender
+    # The trainer imports this module, and must not pay for importing MLflow.
+    from lilm_lightning.runs.mlflow.sync import Cache, sync
 
-    gc.freeze()
-    gc.enable()
-    sender, record_done = Sender(folder, Destination.from_environment()), threading.Event()
+    cache = Cache()
     said: set[str] = set()
 
-    def say_new_notes() -> None:
-        for note in sender.tracked.notes if sender.tracked else []:
-            if note not in said:
-                said.add(note)
-                _say(note)
+    def loop(checkpoints: bool) -> str | None:
+        was_whole = True
+        while True:
+            is_last = trainer_gone.is_set()
+            try:
+                receipt = sync(folder, checkpoints=checkpoints, cache=cache)
+                link = receipt.link if receipt.is_whole else None
+                notes = [note for note in receipt.notes if note not in said]
+            except UserError as error:
+                link, notes = None, str(error).splitlines()[:1]
+            if link or was_whole:  # An outage is told once.
+                said.update(notes)
+                for note in notes:
+                    _say(note)
+            if is_last:
+                return link
+            was_whole = link is not None
+            trainer_gone.wait(_SECONDS_BETWEEN_SYNCS)
 
-    def send_record() -> None:
-        setback = sender.send_record().setback
-        say_new_notes()
-        if setback:
-            raise setback
-
-    # Files go in a thread of their own, so that no checkpoint holds up the metrics.
-    with folder.lock("sync"), ThreadPoolExecutor(1) as pool:
-        pause = _SECONDS_BETWEEN_LOOKS_FOR_FILES
-        files = pool.submit(_repeat, sender.send_files, pause, record_done, last_tries)
-        has_record = _repeat(send_record, _SECONDS_BETWEEN_RECORDS, trainer_gone, last_tries)
-        record_done.set()
-    say_new_notes()
-    return sender.tracked.link if sender.tracked and has_record and files.result() else None
-
-
-def _repeat(send: Callable[[], None], pause: float, end: threading.Event, last_tries: int) -> bool:
-    """Call `send` until it has worked after the `end`, or failed `last_tries` times since then."""
-    failures = 0
-    while last_tries:
-        is_after_end = end.is_set()
-        try:
-            send()
-            if is_after_end:
-                return True
-            failures = 0
-        except Exception as error:  # Each kind of store fails in its own way.
-            if not failures:
-                problem = error if isinstance(error, UserError) else describe_failure(error)
-                _say(f"Cannot send to MLflow at {Destination.from_environment()}: {problem}")
-            failures += 1
-        if not is_after_end:
-            end.wait(min(pause * (1 + failures), _LONGEST_PAUSE_AFTER_FAILURES))
-        elif last_tries := last_tries - 1:
-            time.sleep(pause)
-    return False
+    if not folder.facts().upload_checkpoints:
+        return loop(checkpoints=False)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(loop, checkpoints=False)  # So that no upload holds up the metrics.
+        return loop(checkpoints=True)
 
 
 def _watch_trainer(gone: threading.Event, folder: RunFolder, seconds_to_finish: float) -> None:
@@ -137,12 +112,11 @@ def _watch_trainer(gone: threading.Event, folder: RunFolder, seconds_to_finish: 
 
 
 def _main(folder: RunFolder) -> int:
-    seconds, last_tries = _SECONDS_FOR_A_DATABASE, 1
-    if folder.facts().upload_checkpoints:
-        seconds, last_tries = _SECONDS_FOR_CHECKPOINTS, _LAST_TRIES_FOR_CHECKPOINTS
+    uploads = folder.facts().upload_checkpoints
+    seconds = _SECONDS_FOR_CHECKPOINTS if uploads else _SECONDS_FOR_A_DATABASE
     gone = threading.Event()
     threading.Thread(target=_watch_trainer, args=(gone, folder, seconds), daemon=True).start()
-    if (link := _sync_until(gone, folder, last_tries)) is None:
+    if (link := _sync_until(gone, folder)) is None:
         return 1
     with suppress(BrokenPipeError):  # A killed trainer is not listening.
         os.write(sys.stdout.fileno(), link.encode())

@@ -7,137 +7,132 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlflow.utils.uri import is_local_uri
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from lilm_lightning.redaction import redact
+from lilm_lightning.runs.mlflow import stored_run
 from lilm_lightning.runs.mlflow.client import artifact_store
 from lilm_lightning.runs.mlflow.destination import describe_failure
-from lilm_lightning.runs.mlflow.stored_run import Record, StoredFile, StoredRun, sha256_of
-from lilm_lightning.runs.mlflow.tracked_run import UPLOADED_TAG, TrackedRun
-from lilm_lightning.runs.run_folder import RunInfo, redacted_yaml
+from lilm_lightning.runs.mlflow.stored_run import Record, StoredFile
+from lilm_lightning.runs.mlflow.tracked_run import UPLOADED_TAG, may_overwrite
+from lilm_lightning.runs.run_folder import RunFolder, redacted_yaml
 
 
-class CheckpointUpload:
-    """Uploads the newest checkpoint first. After a failure, make a new one to ask what arrived."""
+def upload_state(folder: RunFolder) -> object:
+    """Give a value that changes whenever `send_checkpoints` has something to do."""
+    return folder.info(), _versions(folder), folder.upload_marks(), _kept(folder)
 
-    def __init__(self, tracked: TrackedRun) -> None:
-        self.tracked, self._folder = tracked, tracked.folder
-        self._stored = StoredRun(artifact_store(tracked.client, tracked.run))
-        found = self._stored.newest_record()
-        self._record = found[1] if found else None
-        self._unfit: set[tuple[int, int]] = set()
-        self._seen: object = None
-        if is_local_uri(place := tracked.run.info.artifact_uri, is_tracking_or_registry_uri=False):
-            tracked.note(
-                f"Checkpoints are copied to {place}, which outlives this machine only if it is on "
-                "a shared disk."
-            )
 
-    def send_news(self) -> None:
-        while (state := self._state_of_folder()) != self._seen:
-            info = self._folder.info()
-            if not self._is_current(info) or self._is_an_old_copy(info):
-                self._seen = state
-            elif (step := self._newest_missing()) is None:
-                self._commit({})
-                self._seen = state
-            elif file := self._upload(step):
-                self._commit({step: file})
+def send_checkpoints(client: MlflowClient, run: Run, folder: RunFolder) -> list[str]:
+    """Upload the missing checkpoints, newest first, with a record after each. Gives notes."""
+    run_id, store = run.info.run_id, artifact_store(client, run)
+    record = stored_run.newest_record(store)
+    is_same_resume = record and record.info.resumed_at == folder.info().resumed_at
+    if record and is_same_resume and record.last_step > max(folder.saved_steps(), default=0):
+        return []  # The folder is an old copy.
+    notes: list[str] = []
+    tried: set[tuple[int, int]] = set()
+    while True:
+        arrived = {}
+        # Listed anew each time, since the run goes on saving.
+        if missing := _missing(folder, record) - tried:
+            step, version = max(missing)
+            tried.add((step, version))
+            arrived = _upload(store, folder, record, step, version, notes)
+        latest = _next_record(folder, record, arrived)
+        # During a long upload, the run may have been resumed elsewhere.
+        if latest.checkpoints and may_overwrite(latest.info, client.get_run(run_id)):
+            if record is None or _is_worth_sending(latest, record):
+                stored_run.add_record(store, record := latest)
+            client.set_tag(run_id, UPLOADED_TAG, str(max(record.checkpoints)))
+            try:
+                stored_run.delete_all_but(store, record)
+            except Exception as error:  # Some stores, and some accounts, cannot delete.
+                notes.append(f"Old checkpoints stay in MLflow: {describe_failure(error)}")
+        if not missing:
+            return list(dict.fromkeys(notes))
 
-    def _state_of_folder(self) -> object:
-        info, folder = self._folder.info(), self._folder
-        # While the run trains, its metrics go along with the next checkpoint.
-        has_final_metrics = info.status != "RUNNING" and folder.metrics.path.exists()
-        size = folder.metrics.path.stat().st_size if has_final_metrics else None
-        return info, self._versions(), folder.upload_marks(), self._kept(), size
 
-    def _versions(self) -> dict[int, int]:
-        return {step: self._folder.checkpoint_version(step) for step in self._folder.checkpoints()}
+def _versions(folder: RunFolder) -> set[tuple[int, int]]:
+    return {(step, folder.checkpoint_version(step)) for step in folder.checkpoints()}
 
-    def _kept(self) -> list[str]:
-        return sorted(mark.name for mark in self._folder.path.glob("kept/step-*"))
 
-    def _is_current(self, info: RunInfo) -> bool:
-        return self.tracked.speaks_for_the_run(info, self.tracked.read())
+def _kept(folder: RunFolder) -> list[str]:
+    return sorted(mark.name for mark in folder.path.glob("kept/step-*"))
 
-    def _is_an_old_copy(self, info: RunInfo) -> bool:
-        if self._record is None or self._record.info.resumed_at != info.resumed_at:
-            return False
-        return self._record.last_step > max(self._folder.saved_steps(), default=0)
 
-    def _listed(self) -> dict[int, StoredFile]:
-        """Give the checkpoints in the store that the folder still wants there."""
-        listed = self._record.checkpoints.items() if self._record else []
-        marks = self._folder.upload_marks()
-        return {
-            step: file for step, file in listed if step in marks and marks[step][0] == file.sha256
-        }
+def _still_wanted(folder: RunFolder, record: Record | None) -> dict[int, StoredFile]:
+    """Give the record's checkpoints that the folder has a mark for."""
+    marked = {step: sha256 for step, (sha256, _) in folder.upload_marks().items()}
+    listed = record.checkpoints if record else {}
+    return {step: file for step, file in listed.items() if marked.get(step) == file.sha256}
 
-    def _newest_missing(self) -> int | None:
-        marks, listed = self._folder.upload_marks(), self._listed()
-        sent = {(step, version) for step, (_, version) in marks.items() if step in listed}
-        return max(dict(self._versions().items() - sent - self._unfit), default=None)
 
-    def _upload(self, step: int) -> StoredFile | None:
-        path, version = self._folder.checkpoint_path(step), self._folder.checkpoint_version(step)
-        staged = self._folder.path / ".uploading" / path.name
+def _missing(folder: RunFolder, record: Record | None) -> set[tuple[int, int]]:
+    """Give the step and version of each checkpoint that is not in the store."""
+    marks, stored = folder.upload_marks(), _still_wanted(folder, record)
+    sent = {(step, version) for step, (_, version) in marks.items() if step in stored}
+    return _versions(folder) - sent
+
+
+def _upload(
+    store: ArtifactRepository,
+    folder: RunFolder,
+    record: Record | None,
+    step: int,
+    version: int,
+    notes: list[str],
+) -> dict[int, StoredFile]:
+    """Upload one checkpoint and mark it. Gives nothing if it is gone or must stay here."""
+    path = folder.checkpoint_path(step)
+    staged = folder.path / ".uploading" / path.name
+    shutil.rmtree(staged.parent, ignore_errors=True)
+    staged.parent.mkdir()
+    try:
+        # The run may delete the checkpoint while it is on its way.
+        if not _link_or_copy(path, staged):
+            return {}
+        if fault := _why_not_to_upload(staged):
+            notes.append(f"{path} is not uploaded, since it {fault}.")
+            return {}
+        sha256 = stored_run.sha256_of(staged)
+        file = _still_wanted(folder, record).get(step)
+        if file is None or file.sha256 != sha256:  # Or else only its date has changed.
+            earlier = record.checkpoints.get(step) if record else None
+            if earlier and earlier.name == staged.name:
+                # A step can be saved again. What a record lists is not written over.
+                staged = staged.rename(staged.with_stem(f"{staged.stem}-{sha256[:8]}"))
+            stored_run.upload(store, staged, "checkpoints")
+            file = StoredFile(staged.name, staged.stat().st_size, sha256)
+    finally:
         shutil.rmtree(staged.parent, ignore_errors=True)
-        staged.parent.mkdir()
-        try:
-            # The run may delete the checkpoint while it is on its way.
-            if not _link_or_copy(path, staged):
-                self._unfit.add((step, version))
-                return None
-            if fault := _why_not_to_upload(staged):
-                self._unfit.add((step, version))
-                self.tracked.note(f"{path} is not uploaded, since it {fault}.")
-                return None
-            file = self._add(step, staged)
-        finally:
-            shutil.rmtree(staged.parent, ignore_errors=True)
-        self._folder.mark_uploaded(step, file.sha256, version)
-        if not path.exists():
-            self._folder.upload_mark(step).unlink(missing_ok=True)
-        return file
+    folder.mark_uploaded(step, sha256, version)
+    if not path.exists():
+        folder.upload_mark(step).unlink(missing_ok=True)
+    return {step: file}
 
-    def _add(self, step: int, staged: Path) -> StoredFile:
-        sha256 = sha256_of(staged)
-        if (same := self._listed().get(step)) and same.sha256 == sha256:
-            return same  # Only its date has changed.
-        earlier = self._record.checkpoints.get(step) if self._record else None
-        if earlier and earlier.name == staged.name:
-            # A step can be saved again. What a record lists is not written over.
-            staged = staged.rename(staged.with_stem(f"{staged.stem}-{sha256[:8]}"))
-        self._stored.add_checkpoint(staged)
-        return StoredFile(staged.name, staged.stat().st_size, sha256)
 
-    def _commit(self, arrived: dict[int, StoredFile]) -> None:
-        info, checkpoints = self._folder.info(), self._listed() | arrived
-        before, last_step = self._record, max([0, *self._folder.saved_steps(), *arrived])
-        # Wanted or not, the store's newest stays until a later one has arrived.
-        for step, file in sorted(before.checkpoints.items() if before else [], reverse=True):
-            if max(checkpoints, default=0) < step <= last_step:
-                checkpoints[step] = file
-        if not checkpoints or not self._is_current(info):
-            return
-        metrics = self._folder.metrics.path
-        record = Record(
-            info,
-            redacted_yaml(self._folder.settings()).encode(),
-            metrics.read_bytes() if metrics.exists() else b"",
-            checkpoints,
-            self._kept(),
-            last_step,
-        )
-        ignored: Any = {"metrics": b""} if info.status == "RUNNING" else {}
-        if before is None or replace(record, **ignored) != replace(before, **ignored):
-            self._stored.add_record(record)
-            self._record = record
-        self.tracked.client.set_tag(self.tracked.id, UPLOADED_TAG, str(max(checkpoints)))
-        try:
-            self._stored.delete_all_but(record)
-        except Exception as error:  # Some stores, and some accounts, cannot delete.
-            self.tracked.note(f"Old checkpoints stay in MLflow: {describe_failure(error)}")
+def _next_record(
+    folder: RunFolder, before: Record | None, arrived: dict[int, StoredFile]
+) -> Record:
+    info, checkpoints = folder.info(), _still_wanted(folder, before) | arrived
+    last_step = max([0, *folder.saved_steps(), *arrived])
+    # Wanted or not, the store's newest stays until a later one has arrived.
+    for step, file in sorted(before.checkpoints.items() if before else [], reverse=True):
+        if max(checkpoints, default=0) < step <= last_step:
+            checkpoints[step] = file
+    config = redacted_yaml(folder.settings()).encode()
+    metrics = folder.metrics.path.read_bytes() if folder.metrics.path.exists() else b""
+    return Record(info, config, metrics, checkpoints, _kept(folder), last_step)
+
+
+def _is_worth_sending(latest: Record, before: Record) -> bool:
+    # While the run trains, its metrics go along with the next checkpoint.
+    if latest.info.status == "RUNNING":
+        latest = replace(latest, metrics=before.metrics)
+    return latest != before
 
 
 def _link_or_copy(source: Path, target: Path) -> bool:

@@ -4,7 +4,6 @@ A fetched folder gets the run's record and its newest sound checkpoint. A folder
 itself is never written over.
 """
 
-import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -13,14 +12,16 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import Run
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from lilm_lightning.atomic import explain_write_errors, replacing, write_text
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.metric_log import Row
 from lilm_lightning.runs.mlflow.client import artifact_store, connect
+from lilm_lightning.runs.mlflow.curves import SCORES
 from lilm_lightning.runs.mlflow.destination import Destination
-from lilm_lightning.runs.mlflow.stored_run import Record, StoredRun
+from lilm_lightning.runs.mlflow.stored_run import Record, download, newest_record, sha256_of
 from lilm_lightning.runs.mlflow.tracked_run import (
     FOLDER_TAG,
     ID_TAG,
@@ -152,8 +153,9 @@ def _bring_up_to_date(folder: RunFolder, client: MlflowClient, run: Run) -> RunF
                 f"{folder.path} and the MLflow run {run.info.run_id} have each gone on without "
                 "the other.\nGive the folder's path to use it, or move it away to fetch the other."
             )
-        stored = StoredRun(artifact_store(client, run))
-        number, record = (UPLOADED_TAG in run.data.tags and stored.newest_record()) or (0, None)
+        store = artifact_store(client, run)
+        record = newest_record(store) if UPLOADED_TAG in run.data.tags else None
+        number = record.number if record else 0
         is_current = info and standing(info, run) == Standing.CURRENT and folder.checkpoints()
         if info and is_current and info.copy_of_record == number:
             return folder
@@ -164,28 +166,23 @@ def _bring_up_to_date(folder: RunFolder, client: MlflowClient, run: Run) -> RunF
             )
         folder.claim()
         try:
-            if record:
-                _rebuild(folder, run, stored, number, record)
-            else:
+            step = _fetch_newest_sound(folder, run, store, record) if record else 0
+            if record and step in record.checkpoints:
+                # run.json comes last, so that half a fetch is no run.
+                _follow(folder, _rebuild(folder, record, step), run, number)
+            else:  # The folder's own checkpoint is the later one.
                 _follow(folder, folder.info(), run, number)
         finally:
             folder.release()
     return folder
 
 
-def _rebuild(folder: RunFolder, run: Run, stored: StoredRun, number: int, record: Record) -> None:
-    """Write the stored run into the folder, with run.json last so that half a fetch is no run."""
-    step = _fetch_newest_sound(folder, run, stored, record)
-    if step not in record.checkpoints:  # The folder's own checkpoint is the later one.
-        _follow(folder, folder.info(), run, number)
-        return
+def _rebuild(folder: RunFolder, record: Record, step: int) -> RunInfo:
+    """Write the stored run into the folder, and give its run.json. Scores made here stay."""
     scores = [row for row in folder.metrics.rows() if _is_scores(row)]
-    for path, content in (
-        (folder.config_path, record.config),
-        (folder.metrics.path, record.metrics),
-    ):
-        with replacing(path) as output:
-            output.write(content)
+    write_text(folder.config_path, record.config.decode())
+    with replacing(folder.metrics.path) as output:
+        output.write(record.metrics)
     arrived = [(row.step, row.metrics.keys()) for row in folder.metrics.rows() if _is_scores(row)]
     folder.metrics.rewind(sys.maxsize)  # The run may have been in the middle of a line.
     for row in scores:
@@ -199,10 +196,9 @@ def _rebuild(folder: RunFolder, run: Run, stored: StoredRun, number: int, record
     for earlier, file in record.checkpoints.items():
         if earlier <= step:
             folder.mark_uploaded(earlier, file.sha256, folder.checkpoint_version(earlier))
-    info = record.info
-    if info.status == "RUNNING" or step < record.last_step:
-        info = replace(info, status="KILLED", failure=None)
-    _follow(folder, info, run, number)
+    if record.info.status == "RUNNING" or step < record.last_step:
+        return replace(record.info, status="KILLED", failure=None)
+    return record.info
 
 
 def _follow(folder: RunFolder, info: RunInfo, run: Run, record_number: int) -> None:
@@ -216,21 +212,27 @@ def _follow(folder: RunFolder, info: RunInfo, run: Run, record_number: int) -> N
 
 
 def _is_scores(row: Row) -> bool:
-    return all(name.startswith("eval/") for name in row.metrics)
+    return all(name.startswith(SCORES) for name in row.metrics)
 
 
-def _fetch_newest_sound(folder: RunFolder, run: Run, stored: StoredRun, record: Record) -> int:
+def _fetch_newest_sound(
+    folder: RunFolder, run: Run, store: ArtifactRepository, record: Record
+) -> int:
+    """Download the newest undamaged checkpoint, unless the folder has a later. Gives its step."""
     is_run = (folder.path / "run.json").exists()
     own_step = max(folder.checkpoints(), default=0) if is_run else 0
     scratch = folder.path / ".downloading"
+    scratch.mkdir(exist_ok=True)
     try:
         for step, file in sorted(record.checkpoints.items(), reverse=True):
             if step <= own_step:
                 break
             target = folder.checkpoint_path(step)
             print(f"Fetching {target} from MLflow.", file=sys.stderr)
-            if fetched := stored.fetch_checkpoint(file, scratch):
-                _move(fetched, target)
+            fetched = download(store, f"checkpoints/{file.name}", scratch)
+            if sha256_of(fetched) == file.sha256:
+                target.parent.mkdir(exist_ok=True)
+                fetched.replace(target)
                 return step
             print(f"MLflow's copy of {target.name} is damaged.", file=sys.stderr)
     finally:
@@ -241,11 +243,3 @@ def _fetch_newest_sound(folder: RunFolder, run: Run, stored: StoredRun, record: 
             "If the run's folder still exists, copy it here or run `lightning sync` on it."
         )
     return own_step
-
-
-def _move(source: Path, target: Path) -> None:
-    with explain_write_errors(target), source.open("r+b") as file:
-        os.fsync(file.fileno())
-    with explain_write_errors(target):
-        target.parent.mkdir(exist_ok=True)
-        source.replace(target)

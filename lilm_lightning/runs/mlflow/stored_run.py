@@ -8,11 +8,10 @@ and a file is deleted only after a record that does without it has arrived.
 import hashlib
 import json
 import re
-import shutil
 import tempfile
 import zipfile
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
@@ -23,7 +22,6 @@ from lilm_lightning.runs.run_folder import RunInfo
 
 _CHECKPOINT_NAME = re.compile(r"step-\d+(-[0-9a-f]{8})?\.ckpt")
 _RECORD_NAME = re.compile(r"(\d+)\.zip")
-_DOWNLOAD_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,8 @@ class Record:
     kept: list[str]
     #: Of the newest checkpoint that the run had written, uploaded or not.
     last_step: int
+    #: Its number in the store, once it has been read from there.
+    number: int = field(default=0, compare=False)
 
     def write(self, path: Path) -> None:
         checkpoints = {step: asdict(file) for step, file in self.checkpoints.items()}
@@ -72,75 +72,62 @@ class Record:
                 {int(step): StoredFile(**entry) for step, entry in index["checkpoints"].items()},
                 [name[5:] for name in archive.namelist() if re.fullmatch(r"kept/step-\d+", name)],
                 index["last_step"],
+                int(path.stem),
             )
 
 
-class StoredRun:
-    def __init__(self, store: ArtifactRepository) -> None:
-        self._store = store
-
-    def newest_record(self) -> tuple[int, Record] | None:
-        """Give the newest readable record and its number, without checkpoints that are gone."""
-        for number, name in reversed(self._records()):
-            with tempfile.TemporaryDirectory() as scratch:
-                path = self._download(f"record/{name}", Path(scratch))
-                try:
-                    record = Record.read(path)
-                except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, OSError, RuntimeError):
-                    continue
-            sizes = self._sizes("checkpoints")
-            record.checkpoints = {
-                step: file
-                for step, file in record.checkpoints.items()
-                if sizes.get(file.name, -1) in (None, file.size)
-            }
-            return number, record
-        return None
-
-    def add_record(self, record: Record) -> None:
-        number = max([0, *dict(self._records())]) + 1
+def newest_record(store: ArtifactRepository) -> Record | None:
+    """Give the newest readable record, without the checkpoints that are gone or cut short."""
+    for _, name in reversed(_records(store)):
         with tempfile.TemporaryDirectory() as scratch:
-            record.write(path := Path(scratch, f"{number:06d}.zip"))
-            self._upload(path, "record")
+            path = download(store, f"record/{name}", Path(scratch))
+            try:
+                record = Record.read(path)
+            except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, OSError, RuntimeError):
+                continue
+        sizes = _sizes(store, "checkpoints")
+        record.checkpoints = {
+            step: file
+            for step, file in record.checkpoints.items()
+            if sizes.get(file.name, -1) in (None, file.size)
+        }
+        return record
+    return None
 
-    def add_checkpoint(self, path: Path) -> None:
-        self._upload(path, "checkpoints")
 
-    def fetch_checkpoint(self, file: StoredFile, scratch: Path) -> Path | None:
-        """Download a checkpoint, or give None if it is damaged. A failed download raises."""
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        path = self._download(f"checkpoints/{file.name}", scratch)
-        return path if sha256_of(path) == file.sha256 else None
+def add_record(store: ArtifactRepository, record: Record) -> None:
+    number = max([0, *dict(_records(store))]) + 1
+    with tempfile.TemporaryDirectory() as scratch:
+        record.write(path := Path(scratch, f"{number:06d}.zip"))
+        upload(store, path, "record")
 
-    def delete_all_but(self, record: Record) -> None:
-        """Delete unlisted checkpoints and old records, but keep one spare record."""
-        listed = {file.name for file in record.checkpoints.values()}
-        for name in filter(_CHECKPOINT_NAME.fullmatch, self._sizes("checkpoints").keys() - listed):
-            self._store.delete_artifacts(f"checkpoints/{name}")
-        for _, name in self._records()[:-2]:
-            self._store.delete_artifacts(f"record/{name}")
 
-    def _records(self) -> list[tuple[int, str]]:
-        """List the records' numbers and file names, oldest first."""
-        matches = map(_RECORD_NAME.fullmatch, self._sizes("record"))
-        return sorted((int(match[1]), match[0]) for match in matches if match)
+def delete_all_but(store: ArtifactRepository, record: Record) -> None:
+    """Delete unlisted checkpoints and old records, but keep one spare record."""
+    listed = {file.name for file in record.checkpoints.values()}
+    for name in filter(_CHECKPOINT_NAME.fullmatch, _sizes(store, "checkpoints").keys() - listed):
+        store.delete_artifacts(f"checkpoints/{name}")
+    for _, name in _records(store)[:-2]:
+        store.delete_artifacts(f"record/{name}")
 
-    def _sizes(self, folder: str) -> dict[str, int | None]:
-        files = self._store.list_artifacts(folder)
-        return {file.path.rpartition("/")[2]: file.file_size for file in files}
 
-    def _upload(self, path: Path, folder: str) -> None:
-        with long_timeout():
-            self._store.log_artifact(str(path), folder)
-        if self._sizes(folder).get(path.name, -1) not in (None, path.stat().st_size):
-            raise OSError(f"The store took {path.name}, but does not list it at its full size.")
+def upload(store: ArtifactRepository, path: Path, folder: str) -> None:
+    with long_timeout():
+        store.log_artifact(str(path), folder)
+    if _sizes(store, folder).get(path.name, -1) not in (None, path.stat().st_size):
+        raise OSError(f"The store took {path.name}, but does not list it at its full size.")
 
-    def _download(self, name: str, folder: Path, tries: int = _DOWNLOAD_TRIES) -> Path:
-        try:
-            with long_timeout():
-                return Path(self._store.download_artifacts(name, str(folder)))
-        except Exception:  # Each kind of store fails in its own way.
-            if tries == 1:
-                raise
-        return self._download(name, folder, tries - 1)
+
+def download(store: ArtifactRepository, name: str, folder: Path) -> Path:
+    with long_timeout():
+        return Path(store.download_artifacts(name, str(folder)))
+
+
+def _records(store: ArtifactRepository) -> list[tuple[int, str]]:
+    """List the records' numbers and file names, oldest first."""
+    matches = map(_RECORD_NAME.fullmatch, _sizes(store, "record"))
+    return sorted((int(match[1]), match[0]) for match in matches if match)
+
+
+def _sizes(store: ArtifactRepository, folder: str) -> dict[str, int | None]:
+    return {file.path.rpartition("/")[2]: file.file_size for file in store.list_artifacts(folder)}

@@ -5,18 +5,15 @@ that one may change the MLflow run.
 """
 
 import re
-from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
-from lilm_lightning.errors import UserError
-from lilm_lightning.runs.mlflow.client import connect, experiment_id
-from lilm_lightning.runs.mlflow.destination import Destination, describe_failure
-from lilm_lightning.runs.run_folder import RunFolder, RunInfo
+from lilm_lightning.runs.mlflow.client import experiment_id
+from lilm_lightning.runs.mlflow.destination import Destination
+from lilm_lightning.runs.run_folder import RunInfo
 
 ID_TAG = "lilm.run"
 FOLDER_TAG = "lilm.folder"
@@ -45,89 +42,37 @@ def standing(info: RunInfo, run: Run) -> Standing:
     return Standing.BEHIND if not ours or ours[-1] in theirs else Standing.DIVERGED
 
 
+def may_overwrite(info: RunInfo, run: Run) -> bool:
+    """Whether the folder may replace what MLflow has, which an old or a fetched copy may not."""
+    return standing(info, run) == Standing.CURRENT and info.copy_of_record is None
+
+
 def identifying_tags(info: RunInfo) -> dict[str, str]:
     resumes = " ".join(map(str, info.resumed_at[-_RESUMES_IN_A_TAG:]))
     return {ID_TAG: info.id} | ({RESUMES_TAG: resumes} if resumes else {})
 
 
-class TrackedRun:
-    def __init__(
-        self, folder: RunFolder, destination: Destination, may_create: bool = True
-    ) -> None:
-        self.folder = folder
-        self.client = connect(destination)
-        #: For the user: what MLflow lacks, or has under another name.
-        self.notes: list[str] = []
-        #: Why something is missing that another try may deliver.
-        self.setback: Exception | None = None
-        self._refused: set[tuple[str, str]] = set()
-        self.run = self._find_or_create(folder.info(), destination, may_create)
-        self.id: str = self.run.info.run_id
-        self.link = destination.how_to_open(self.run.info.experiment_id, self.id)
+def find_or_create_run(
+    client: MlflowClient, destination: Destination, info: RunInfo, likely_id: str | None
+) -> Run:
+    """Give the folder's MLflow run. A copy that has diverged from it gets one of its own."""
+    likely = _active_run(client, likely_id)
+    if likely and standing(info, likely) != Standing.DIVERGED:
+        return likely
+    experiment = likely.info.experiment_id if likely else experiment_id(client, destination)
+    # By tag, so that neither a lost reply nor another store leads to a second copy.
+    found = runs_of_folder(client, experiment, info.id)
+    best = max(found, key=lambda run: (standing(info, run), resumes_of(run)), default=None)
+    if best and standing(info, best) != Standing.DIVERGED:
+        return best
+    start = int(info.created * 1000)
+    return client.create_run(experiment, start, identifying_tags(info), info.name[:250])
 
-    def _find_or_create(self, info: RunInfo, destination: Destination, may_create: bool) -> Run:
-        known = _active_run(self.client, info.mlflow_run_id)
-        experiment = known.info.experiment_id if known else experiment_id(self.client, destination)
-        # By tag, so that neither a lost reply nor another store leads to a second copy.
-        found = self.search(experiment, info.id)
-        best = max(found, key=lambda run: (standing(info, run), resumes_of(run)), default=None)
-        if best and standing(info, best) != Standing.DIVERGED:
-            return best
-        if not may_create:
-            raise UserError(
-                f"Another process is sending {self.folder.path}, and {destination} does not have "
-                "it yet.\nRun this again in a moment, or once the run has ended."
-            )
-        if best:
-            self.note(
-                f"Another copy of this run has gone on as the MLflow run {best.info.run_id}, "
-                "so this one gets an MLflow run of its own."
-            )
-        start = int(info.created * 1000)
-        return self.client.create_run(experiment, start, identifying_tags(info), info.name[:250])
 
-    def search(self, experiment: str, folder_id: str) -> list[Run]:
-        if not RUN_ID.fullmatch(folder_id):
-            return []
-        return list(self.client.search_runs([experiment], f"tags.`{ID_TAG}` = '{folder_id}'"))
-
-    def read(self) -> Run:
-        """Ask MLflow for the run as it is now."""
-        if (run := _active_run(self.client, self.id)) is None:
-            raise MlflowException(f"The run {self.id} was deleted.")
-        return run
-
-    def speaks_for_the_run(self, info: RunInfo, run: Run) -> bool:
-        """Whether the folder may replace what MLflow has, which an older copy may not."""
-        if standing(info, run) != Standing.CURRENT:
-            elsewhere = run.data.tags.get(FOLDER_TAG, "another folder")
-            self.note(f"The run has gone on in {elsewhere}, so only scores are sent from here.")
-            return False
-        return info.copy_of_record is None
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-
-    def log(self, kind: str, entries: Mapping[str, Sequence[Any]]) -> None:
-        """Log `tags`, `params` or `metrics` by name. One that fails keeps no other out."""
-        names = [name for name in entries if (kind, name) not in self._refused]
-        batch: Any = {kind: [entry for name in names for entry in entries[name]]}
-        try:
-            self.client.log_batch(self.id, **batch)
-            return
-        except Exception as error:  # Each kind of store refuses in its own way.
-            failure = error
-        # If this fails too, the fault is not in the entries.
-        self.client.set_tag(self.id, ID_TAG, self.run.data.tags[ID_TAG])
-        if len(names) > 1:
-            for half in names[: len(names) // 2], names[len(names) // 2 :]:
-                self.log(kind, {name: entries[name] for name in half})
-        else:
-            self._refused.add((kind, names[0]))
-            self.note(f"MLflow refused the {kind[:-1]} {names[0]!r}: {describe_failure(failure)}")
-            if getattr(failure, "error_code", None) != "INVALID_PARAMETER_VALUE":
-                self.setback = failure
+def runs_of_folder(client: MlflowClient, experiment: str, folder_id: str) -> list[Run]:
+    if not RUN_ID.fullmatch(folder_id):
+        return []
+    return list(client.search_runs([experiment], f"tags.`{ID_TAG}` = '{folder_id}'"))
 
 
 def _active_run(client: MlflowClient, run_id: str | None) -> Run | None:
