@@ -50,6 +50,18 @@ def test_nothing_that_is_done_by_hand_replaces_a_run(old_study, sweep, results):
     assert results("study") == before
 
 
+def test_a_child_that_a_sweep_of_format_1_made_by_mistake_does_not_count(old_study, sweep, results):
+    before = results("study")
+    run = Path(before["base"]["runs"]["1"])
+    child = shutil.copytree(run, run.with_name("20261231-235959-abcdef"))
+    record = info(run) | {"id": child.name, "created": info(run)["created"] + 9}
+    record["tags"]["parent.checkpoint"] = "by-hand/checkpoints/step-0000001.ckpt"
+    (child / "run.json").write_text(json.dumps(record))
+    assert results("study") == before
+    assert "4 are done already" in sweep().err
+    assert results("study") == before
+
+
 def test_an_unfinished_run_is_resumed_and_not_what_was_started_from_it_by_hand(sweep, results):
     write([1], probe("Puppet") | {"checkpoint_every": 2}, variants={"a": {}})
     Path("a-seed-1.4").write_text("crash")

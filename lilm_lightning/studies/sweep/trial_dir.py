@@ -43,6 +43,9 @@ class TrialDir:
         # Neither a checkpoint nor a config.yaml passes `study_run` on to a run started by hand.
         if facts.study_run is None:
             return False
+        # A sweep of format 1, which had no trunks, made a child only out of such a run, by mistake.
+        if facts.study_trunks is None and facts.parent_checkpoint:
+            return False
         ids = {facts.experiment_id, self.expected.experiment_id} - {None}
         texts = self.expected.fingerprints.items()
         return len(ids) < 2 and all(facts.fingerprints.get(k, text) == text for k, text in texts)
