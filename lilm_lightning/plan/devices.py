@@ -124,31 +124,25 @@ def layout_of(trainer: dict[str, Any], assumed: Assumptions) -> Layout:
 
 
 def speed_of(layout: Layout, assumed: Assumptions) -> Speed:
-    name, memory = assumed.gpu, None
-    if not name and layout.accelerator == "cuda" and torch.cuda.is_available():
-        name = hardware.device_name(torch.device("cuda"))
-        memory = torch.cuda.get_device_properties(0).total_memory / 1e9
-    spelt = (name or _USUAL_GPU).upper().replace("PCIE", "PCIe")
-    sheet = next((facts for gpu, facts in _GPUS.items() if re.search(rf"\b({gpu})\b", spelt)), None)
-    if assumed.gpu:
-        stated = re.search(r"[ -]?(\d+) ?GB\b", spelt)
-        memory = int(stated[1]) if stated else sheet.memory_gb if sheet else None
-        spelt = spelt.replace(stated[0], "") if stated else spelt
-    is_float32 = layout.accelerator == "cuda" and "32" in layout.precision
+    """Describe the named GPU, or else the one that is here if it is known, or else an H100."""
+    name, memory, is_gpu = assumed.gpu, assumed.memory_gb, layout.accelerator == "cuda"
+    if not name and is_gpu and torch.cuda.is_available():
+        here = hardware.device_name(torch.device("cuda"))
+        if assumed.tflops or hardware.peak_flops(here, "16"):
+            name, memory = here, memory or torch.cuda.get_device_properties(0).total_memory / 1e9
+    model = (name or _USUAL_GPU).upper().replace("PCIE", "PCIe")
+    if stated := re.search(r"[ -]?(\d+) ?GB\b", model):
+        model, memory = model.replace(stated[0], ""), memory or int(stated[1])
+    sheet = next((facts for gpu, facts in _GPUS.items() if re.search(rf"\b{gpu}\b", model)), None)
+    if name and sheet:
+        memory = memory or sheet.memory_gb
     if assumed.tflops:
         name, peak = name or "device", assumed.tflops * 1e12
-    elif layout.accelerator == "cuda" and "64" in layout.precision:
-        raise UserError(f"No peak rate is known for {layout.precision}.\nGive it with --tflops.")
-    elif known := hardware.peak_flops(spelt, "16"):
-        name, peak = name or _USUAL_GPU, known
-        if is_float32 and sheet:
-            peak = sheet.float32_tflops * 1e12
-    elif assumed.gpu:
-        raise UserError(f"The peak rate of the GPU {name} is not known.\nGive it with --tflops.")
     else:
-        name, peak, memory = _USUAL_GPU, hardware.peak_flops(_USUAL_GPU, "16") or 0, None
-        if is_float32:
-            peak = _GPUS[_USUAL_GPU].float32_tflops * 1e12
-    memory = assumed.memory_gb or memory
+        name, peak = name or _USUAL_GPU, hardware.peak_flops(model, "16") or 0
+        if not (peak and sheet) or (is_gpu and "64" in layout.precision):
+            raise UserError(f"The peak of {name} in {layout.precision} is unknown.\nGive --tflops.")
+        if is_gpu and "32" in layout.precision:
+            peak = sheet.float32_tflops * 1e12
     link = assumed.link_gbps or (sheet.link_gbps if sheet else _PCIE_4)
     return Speed(name, peak, assumed.mfu, memory and memory * 1e9, assumed.network_gbps, link)

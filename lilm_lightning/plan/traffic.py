@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lilm_lightning.model import LilmModel
 from lilm_lightning.optim.adamw import by_shape
+from lilm_lightning.plan.activations import value_bytes
 from lilm_lightning.plan.devices import Layout, Speed
 from lilm_lightning.training.strategies import frees_weights, rounded_by_autocast
 
@@ -54,7 +55,7 @@ def step_traffic(
     """
     is_fsdp = strategy in ("fsdp", "fsdp_hybrid")
     ranks = devices if strategy == "fsdp_hybrid" else devices * nodes
-    width = int(precision.removeprefix("bf")[:2]) // 8 if precision.endswith("true") else 4
+    width = value_bytes(precision)[0]
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     sizes = dict.fromkeys(("all_reduce", "reduce_scatter", "all_gather", "all_to_all"), 0)
 
@@ -105,7 +106,9 @@ class Communication:
 
 def communication(
     traffic: list[Traffic], layout: Layout, speed: Speed, step_seconds: float, accumulation: int
-) -> Communication:
+) -> Communication | None:
+    if not traffic:
+        return None
     within = between = 0.0
     for entry in traffic:
         neighbours = entry.ranks // layout.nodes if entry.crosses_nodes else entry.ranks
