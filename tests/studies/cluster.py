@@ -11,8 +11,8 @@ from pathlib import Path
 from tests.processes import free_port
 
 COMMANDS = {
-    "sbatch": 'n=$(($(ls jobs | wc -l) + 1)); cp "$1" jobs/$n; touch queue/$n; '
-    "echo Submitted batch job $n",
+    "sbatch": 'n=$(($(ls jobs | wc -l) + 1)); cp "$1" jobs/$n; env -0 > environments/$n; '
+    "touch queue/$n; echo Submitted batch job $n",
     "squeue": "ls queue",
     "scontrol": "echo JobState=RUNNING",
     "srun": "",
@@ -35,7 +35,7 @@ class Cluster(threading.Thread):
     def __init__(self):
         super().__init__(daemon=True)
         self.closing, self.tasks, self.folder = threading.Event(), [], Path.cwd()
-        for name in ("bin", "jobs", "queue"):
+        for name in ("bin", "jobs", "environments", "queue"):
             Path(name).mkdir(exist_ok=True)
         for name, script in COMMANDS.items():
             Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
@@ -71,7 +71,9 @@ class Cluster(threading.Thread):
         job = {"JOB_ID": number, "JOB_NAME": _option(script, "job-name"), "STEP_ID": 0}
         job |= {"NTASKS": count, "NNODES": 1, "JOB_NUM_NODES": 1, "NODEID": 0}
         job |= dict.fromkeys(("NODELIST", "JOB_NODELIST"), "127.0.0.1")
-        shared = {**os.environ, "SUBMITIT_EXECUTOR": "slurm", "MASTER_PORT": str(free_port())}
+        exported = (self.folder / "environments" / str(number)).read_text().split("\0")[:-1]
+        shared = dict(entry.split("=", 1) for entry in exported)
+        shared |= {"SUBMITIT_EXECUTOR": "slurm", "MASTER_PORT": str(free_port())}
         for rank in range(count):
             own = job | {"PROCID": rank, "LOCALID": rank}
             environment = shared | {f"SLURM_{key}": str(value) for key, value in own.items()}

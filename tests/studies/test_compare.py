@@ -87,15 +87,15 @@ def test_other_tokenizers_are_ranked_by_bits_per_byte(compare, command):
     assert "different text" in command("compare", "base", "elsewhere", code=1).err
 
 
-def test_a_run_without_bits_per_byte_is_not_ranked_and_the_reason_is_given(compare, command):
+def test_a_run_without_bits_per_byte_is_not_ranked(compare, command):
     record("base", BASE)
     for name in "lower", "folded":
         record(name, [1.0, 1.1, 1.2], tokenizer=name)
         for path in Path("runs", name).glob("*/metrics.jsonl"):
             path.write_text(path.read_text().replace("val/bits_per_byte", "val/perplexity"))
     row = compare("base", "lower")[1]
-    assert row["verdict"] != "better" and "do not give back the text" in row["notes"][0]
-    assert "do not give back the text" in command("compare", "folded", "lower", code=1).err
+    assert row["verdict"] != "better" and "without val/bits_per_byte" in row["notes"][0]
+    assert "has the metric val/bits_per_byte" in command("compare", "folded", "lower", code=1).err
 
 
 def test_a_benchmarks_score_and_a_metric_of_unknown_direction(compare, command):

@@ -56,15 +56,15 @@ def test_each_rung_has_its_own_shape_length_and_budget():
     [
         ({"ladder": 4}, "Give sizes"),
         ({"ladder": []}, "Give sizes"),
-        ({"ladder": [1, 2.5]}, "a rung is 2.5"),
-        ({"ladder": [1, 1]}, "size 1 twice"),
+        ({"ladder": [1, 2.5]}, "Give sizes"),
+        ({"ladder": [1, 1]}, "two variants are named base at size 1"),
         ({"ladder": [0]}, "base at size 0: size is 0"),
-        ({"ladder": {True: 1}}, "in quotes"),
-        ({"ladder": [{"size": 1, "tune": False}]}, "size 1 is the first"),
-        ({"ladder": [{"size": 1, "tune": [1]}]}, "a rung's tune"),
-        ({"ladder": [{"name": "x"}]}, "the study sets name"),
+        ({"ladder": {True: {}}}, "in quotes"),
+        ({"ladder": {"a": {"tune": False}}}, "a is the first"),
+        ({"ladder": {"a": {"tune": [1]}}}, "tune is"),
+        ({"ladder": {"a": {"name": "x"}}}, "the study sets name"),
+        ({"ladder": {"a": {WIDTH: 16}}, "variants": {"a": {WIDTH: 8}}}, "also sets or tunes"),
         ({"ladder": [1], "settings": {"size": 2}}, "gives every run its size"),
-        ({"ladder": [{WIDTH: 16}], "variants": {"a": {WIDTH: 8}}}, "also sets or tunes"),
         (
             {"ladder": [1, 2], "variants": {"a": {WIDTH: 8, "model.config.n_layer": 1}}},
             "same experiment at size 1 and at size 2",
@@ -78,16 +78,15 @@ def test_a_ladder_that_makes_no_sense_is_refused(study, message):
 
 
 def test_a_rung_can_set_replace_or_take_over_what_is_tuned():
-    ladder = {"a": 1, "b": {"tune": {LR: [3, 4]}}, "c": {"tune": False}, "d": {LR: 5}}
+    ladder = {"a": {}, "b": {"tune": {LR: [3, 4]}}, "c": {"tune": False}, "d": {LR: 5}}
     write(ladder=ladder, tune={LR: [1, 2]}, variants={"v": {}})
     found = [(v.space.get(LR), v.tuned_at) for v in read_study(Path("s.yaml")).variants]
     assert found == [([1, 2], ""), ([3, 4], ""), ([3, 4], "b"), (None, "")]
 
 
 def test_a_rung_keeps_its_secret():
-    rung = probe("Puppet", api_key="hunter2")
-    for ladder in ([rung], {"a": rung}):
-        assert "hunter2" not in str(without_secrets({"ladder": ladder}))
+    ladder = {"a": probe("Puppet", api_key="hunter2")}
+    assert "hunter2" not in str(without_secrets({"ladder": ladder}))
 
 
 @pytest.mark.slow
@@ -103,7 +102,7 @@ def test_a_tuned_ladder_survives_a_crash_and_grows_without_repeating_a_run(sweep
     Path("v-at-large-seed-1.6").write_text("crash")
     assert "v at large: seed 1 crashed" in sweep(code=1).out
     Path("v-at-large-seed-1.6").unlink()
-    assert "v at large: it takes lr=0.01 from small." in sweep().out
+    assert "v at large: chose lr=0.01" in sweep().err
     assert before.items() < trained().items() and set(steps_taken()) == {"v-at-large-seed-1"}
 
     small, large = json.loads(command("compare", "s", "--format=json").out)
@@ -196,11 +195,10 @@ def test_nothing_is_extrapolated_past_a_failed_check_a_failed_run_or_too_far(com
     record_ladder(kinds, costs={"stalled": 1.5}, failed=[("risky at r2", 3)])
     text = command("compare", "s").out
     assert "stalled: val/loss is not extrapolated, as its check failed" in text
-    assert "on 1.5 times the baseline's FLOPs" in text
     assert "stalled: unequal budget: 1.5 times the FLOPs of the baseline, at equal tokens" in text
     assert "risky: cannot be told: runs of risky at r2 failed." in text
-    assert "base: lr 0.01 at r0, 0.01 at r1, 0.01 at r2. It stays." in text
-    assert "risky: lr 0.02 at r0, 0.01 at r1, 0.005 at r2. It moves by a factor of 4." in text
+    assert "base; stalled at r1; risky at r1: lr=0.01\n" in text
+    assert "risky at r2: lr=0.005\n" in text
     found = rows("--flops=1e15")
     assert [found[name, "r2"]["extrapolated_mean"] is None for name in kinds] == [False, True, True]
     assert found["base", "r2"]["extrapolated_flops"] == 1e15
@@ -219,13 +217,13 @@ def test_every_format_shows_a_ladder_and_keeps_names_as_text(command):
     name = "=$<b>|_$"
     record_ladder({"base": law, name: KINDS["lasting"]}, rungs=(0, 1))
     flags = ["--plot=ladder.svg", "--tuning_plot=rates.svg", "--report=r.html"]
-    assert "takes three rungs" in command("compare", "s", *flags).out
+    assert command("compare", "s", *flags).out.count("takes three rungs") == 1
     for file, words in (("ladder.svg", {name, "FLOPs"}), ("rates.svg", {name, "r1", LR, "0.005"})):
         assert words <= {text.strip() for text in ElementTree.parse(file).getroot().itertext()}
     page = Path("r.html").read_text()
     images = [base64.b64decode(image) for image in re.findall(r'base64,([^"]+)', page)]
     assert images[0] == Path("ladder.svg").read_bytes() and len(images) == 4
-    assert "holds: it gains" in page and "<b>" not in page
+    assert "holds: it gains" in page and "<td>lr=0.0025</td>" in page and "<b>" not in page
     table = list(csv.DictReader(io.StringIO(command("compare", "s", "--format=csv").out)))
     assert [table[-1][key] for key in ("rung", "variant", "trend")] == ["r1", f"'{name}", "holds"]
     assert command("compare", "s", "--format=markdown").out.startswith("| rung | variant | seeds")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -47,7 +48,6 @@ def trainer(**given):
         ({"strategy": "ddp"}, {"slurm_gres": "gpu:h100:2"}, 2, None),
         ({"strategy": "ddp"}, {"slurm_gres": "tmp:1G"}, 4, 4),
         ({"strategy": "ddp"}, {"gpus_per_node": 3}, 3, None),
-        ({"num_nodes": 2}, {"slurm_additional_parameters": {"gpus": "a100:4"}}, 2, None),
         ({"accelerator": "cpu", "devices": 2}, {}, 2, None),
         ({"strategy": "ddp"}, {"slurm_partition": "cpu"}, 1, None),
         ({"accelerator": "cuda"}, {"slurm_partition": "cpu"}, 1, 1),
@@ -63,6 +63,14 @@ def test_the_gpus_that_a_job_asks_for(settings, options, devices, gpus):
 def test_more_devices_than_gpus_are_refused():
     with pytest.raises(UserError, match="Make them agree"):
         GpuRequest({"gpus_per_node": 2}).devices(trainer(devices=4))
+
+
+@pytest.mark.parametrize(
+    "word", ["partiton=gpu", "mem_gb=lots", "additional_parameters={gpus: 4}", "exclusive=["]
+)
+def test_an_option_that_cannot_be_used_is_named(word):
+    with pytest.raises(UserError, match=re.escape(f"--slurm cannot use {word}")):
+        slurm.SlurmRunner([word], None, is_search=False)
 
 
 def test_a_stopped_sweep_queues_the_branches_behind_their_trunk_and_finds_them_again():
@@ -111,3 +119,14 @@ def test_a_tuned_ladder_with_trunks_runs_as_jobs_and_goes_on_after_one_dies(
     runs = [RunFolder(Path(row["runs"]["1"])) for row in rows]
     assert [run.info().tags["hardware.devices"] for run in runs] == ["1", "1", "2", "2"]
     assert runs[3].settings()["stages"]["end"]["data.batch_size"] == 4
+
+
+@pytest.mark.slow
+def test_a_job_gets_a_secret_that_is_not_stored(sweep, monkeypatch):
+    monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_SQUEUES", 0)
+    write([1], probe("Puppet", api_key="hunter2-Xy"), variants={"a": {}})
+    with Cluster():
+        sweep("--slurm", "partition=cpu")
+    assert Path("key").read_text() == "hunter2-Xy"
+    files = filter(Path.is_file, Path("runs").rglob("*"))
+    assert not [file for file in files if b"hunter2" in file.read_bytes()]

@@ -155,13 +155,3 @@ def test_a_sweep_that_is_stopped_in_the_trunk_and_killed_in_a_branch(sweep, resu
     sweep()
     assert set(steps_taken()) == {"b-seed-1"}
     assert_as_if_alone(run_of(results()["b"]))
-
-
-@pytest.mark.slow
-def test_jobs_through_submitit_share_a_trunk_and_get_a_secret_that_is_not_stored(sweep):
-    staged(settings=probe("Puppet", api_key="hunter2-Xy"), variants={"a": {}, "b": WORDS})
-    sweep("--slurm", "cluster=local")
-    assert steps_taken() == {"a-seed-1": 8, "b-seed-1": 2}
-    assert Path("key").read_text() == "hunter2-Xy"
-    files = filter(Path.is_file, Path("runs").rglob("*"))
-    assert not [file for file in files if b"hunter2" in file.read_bytes()]

@@ -24,8 +24,6 @@ _ARGUMENTS = ("model.optimizer.", "model.schedule.")
 _STAGE_STEPS = re.compile(r"stages\.[^.]+\.steps")
 # Budgets within this share of each other count as equal, as steps are whole.
 _EQUAL_BUDGET = 0.01
-# Rungs within this share of each other are meant to cost the same.
-_ONE_BUDGET = 0.1
 
 
 @dataclass
@@ -119,8 +117,7 @@ def compare(
         rungs.setdefault(variant.rung, []).append(_row(variant, metric))
     result = Comparison(title, metric, higher_is_better, _ascending(rungs), target_flops)
     for first, *others in rungs.values():
-        for row, settings in differing_settings([first, *others]):
-            row.settings = settings
+        _fill_in_settings([row for row in (first, *others) if row.variant.runs])
         first.verdict = "baseline"
         for row in others:
             _judge(row, first, result)
@@ -129,11 +126,9 @@ def compare(
 
 
 def _ascending(rungs: dict[str, list[Row]]) -> dict[str, list[Row]]:
-    """Sort the rungs by FLOPs, or by parameters if they share a budget. Empty ones go last."""
+    """Sort the rungs by parameters, and then by FLOPs. Those without runs go last."""
     known = [rows[0] for rows in rungs.values() if rows[0].flops]
-    flops = [row.flops or 0 for row in known]
-    shares_budget = max(flops, default=0) < min(flops, default=0) * (1 + _ONE_BUDGET)
-    known.sort(key=lambda row: (row.parameters if shares_budget else row.flops) or 0)
+    known.sort(key=lambda row: (row.parameters or 0, row.flops))
     return {row.variant.rung: rungs[row.variant.rung] for row in known} | rungs
 
 
@@ -146,8 +141,7 @@ def _row(variant: VariantRuns, metric: str) -> Row:
     row = Row(variant, {}, list(variant.missing), notes=list(variant.notes))
     for run in variant.runs:
         if (score := run.final(metric)) is None:
-            problem = f"Its last step has no {metric}. {fairness.why_missing(run, metric)}"
-            row.missing.append(MissingRun(run.seed, "not scored", problem.strip()))
+            row.missing.append(MissingRun(run.seed, "not scored", f"It ends without {metric}."))
         elif not math.isfinite(score):
             row.missing.append(MissingRun(run.seed, "diverged", f"Its {metric} is {score}."))
         else:
@@ -163,9 +157,8 @@ def _row(variant: VariantRuns, metric: str) -> Row:
     return row
 
 
-def differing_settings(rows: Sequence[Row]) -> list[tuple[Row, Settings]]:
-    """Each row that has runs, with its values of the settings in which any two differ."""
-    rows = [row for row in rows if row.variant.runs]
+def _fill_in_settings(rows: Sequence[Row]) -> None:
+    """Give each row its values of the settings in which any two differ."""
     # What differs between a variant's own seeds, such as the devices, is not the variant.
     hidden = set(_BOOKKEEPING) | {
         key
@@ -176,10 +169,8 @@ def differing_settings(rows: Sequence[Row]) -> list[tuple[Row, Settings]]:
     settings = [_without_repeats(_in_use(row.variant.runs[0])) for row in rows]
     keys = dict.fromkeys(key for own in settings for key in own if key not in hidden)
     differing = [key for key in keys if _differs(key, settings)]
-    return [
-        (row, {key: own[key] for key in differing if key in own})
-        for row, own in zip(rows, settings, strict=True)
-    ]
+    for row, own in zip(rows, settings, strict=True):
+        row.settings = {key: own[key] for key in differing if key in own}
 
 
 def _differs(key: str, settings: Sequence[Settings]) -> bool:
@@ -224,8 +215,10 @@ def _judge(row: Row, baseline: Row, comparison: Comparison) -> None:
                 f"but runs of {winner.variant.name} failed."
             )
             row.verdict = "unclear"
-    else:
-        row.notes.append(_why_unclear(gap, min(len(row.scores), len(baseline.scores))))
+    elif gap.seeds_needed:
+        row.notes.append(f"about {gap.seeds_needed} seeds would show a difference of this size.")
+    elif min(len(row.scores), len(baseline.scores)) == 1:
+        row.notes.append("one seed cannot tell a difference from noise. Run at least 3.")
     if gap.interval and not gap.pairs:
         row.notes.append("it shares too few seeds with the baseline, so the test is unpaired.")
     error = row.average(f"{comparison.metric}_stderr")
@@ -236,26 +229,10 @@ def _judge(row: Row, baseline: Row, comparison: Comparison) -> None:
         )
 
 
-def _why_unclear(gap: Difference, seeds: int) -> str:
-    if gap.seeds_needed:
-        return f"about {gap.seeds_needed} seeds would show a difference of this size."
-    if seeds == 1:
-        return "one seed cannot tell a difference from noise. Run at least 3."
-    if gap.interval is None:
-        return f"every seed gives a difference of {round(gap.mean, 6)}, so there is no test."
-    return f"a difference of this size would take over {statistics.MOST_SEEDS} seeds to show."
-
-
-def budget_ratios(row: Row, baseline: Row) -> dict[str, float]:
-    """A row's tokens and FLOPs as multiples of the baseline's: 1 if they count as equal."""
+def _budget_notes(row: Row, baseline: Row) -> list[str]:
     budgets = (("tokens", row.tokens, baseline.tokens), ("FLOPs", row.flops, baseline.flops))
     ratios = {unit: ours / theirs for unit, ours, theirs in budgets if ours and theirs}
-    return {unit: r if abs(r - 1) > _EQUAL_BUDGET else 1 for unit, r in ratios.items()}
-
-
-def _budget_notes(row: Row, baseline: Row) -> list[str]:
-    ratios = budget_ratios(row, baseline)
-    unequal = {unit: ratio for unit, ratio in ratios.items() if ratio != 1}
+    unequal = {unit: ratio for unit, ratio in ratios.items() if abs(ratio - 1) > _EQUAL_BUDGET}
     if not unequal:
         return []
     text = " and ".join(f"{ratio:.3g} times the {unit}" for unit, ratio in unequal.items())

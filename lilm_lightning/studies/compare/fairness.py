@@ -35,16 +35,7 @@ def require_metric(runs: Sequence[Run], metric: str) -> None:
         hint = suggestion(metric, known) or f"They have {', '.join(sorted(known))}."
         if metric.startswith("eval/") and not any(key.startswith("eval/") for key in known):
             hint = "Run `lightning evaluate` on each of them first."
-        hint = why_missing(runs[0], metric) or hint
         raise UserError(f"None of the runs has the metric {metric}.\n{hint}")
-
-
-def why_missing(run: Run, metric: str) -> str:
-    """The reason why a run left a metric out on purpose, or else an empty text."""
-    scored, _, unit = metric.rpartition("/")
-    if unit == "bits_per_byte" and f"{scored}/loss" in run.curves:
-        return "It is left out where tokens do not give back the text, as it would be too low."
-    return ""
 
 
 def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
@@ -87,10 +78,8 @@ def _tokenizers(runs: Sequence[Run]) -> set[str | None]:
 
 
 def _is_same_text(one: Run, other: Run, split: str, source: list[str], answers: bool) -> bool:
-    part, limit = (
-        "answers" if answers and split == "val" else split,
-        f"trainer.limit_{split}_batches",
-    )
+    part = "answers" if answers and split == "val" else split
+    limit = f"trainer.limit_{split}_batches"
     ours, theirs = (
         EvalSet.of(run.facts, part, run.settings.get(limit), "/".join(source))
         for run in (one, other)

@@ -1,17 +1,15 @@
 """What a variant's rungs show together: whether its gain lasts, and what the next would give."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
 from lilm_lightning.studies.compare import scaling
-from lilm_lightning.studies.compare.comparison import Comparison, Row, budget_ratios
+from lilm_lightning.studies.compare.comparison import Comparison, Row
 from lilm_lightning.studies.compare.scaling import Extrapolation, Forecast, Trend
 from lilm_lightning.studies.compare.statistics import Interval
-from lilm_lightning.studies.sweep.labels import label, shown
 
 _LOSSES = ("loss", "bits_per_byte")
 _LEAST_GROWTH = 1.1
@@ -81,11 +79,6 @@ def _judge(series: Series, comparison: Comparison, variants: int) -> None:
     text = f"it gains {' and '.join(ends)}"
     if trend.change is not None and trend.interval:
         text += f", a change of {trend.change:+.4f} ± {trend.interval[1] - trend.change:.4f}"
-    for unit in ("tokens", "FLOPs"):
-        ratios = [budget_ratios(*pair).get(unit, 1) for pair in (scored[0], scored[-1])]
-        if set(ratios) != {1}:
-            times = " and ".join(dict.fromkeys(f"{ratio:.3g}" for ratio in ratios))
-            text += f", on {times} times the baseline's {unit}"
     series.trend_text = f"{text}."
 
 
@@ -138,8 +131,8 @@ def _repetition(series: Series) -> str:
     below, top = (row for row, _ in series.scored[-2:])
     assert below.flops and top.flops
     rungs_on = math.log(ahead.flops / top.flops) / math.log(top.flops / below.flops)
-    before, epochs = _epochs(below), _epochs(top)
-    then = {name: n * (n / before.get(name, n)) ** rungs_on for name, n in epochs.items()}
+    before, epochs = (row.variant.runs[0].facts.epochs for row in (below, top))
+    then = {name: n * (n / (before.get(name) or n)) ** rungs_on for name, n in epochs.items() if n}
     growing = [name for name in then if then[name] > max(1, epochs[name] * _LEAST_GROWTH)]
     if not (name := max(growing, key=then.__getitem__, default="")):
         return ""
@@ -147,44 +140,6 @@ def _repetition(series: Series) -> str:
         f"that may not hold: {top.variant.rung} reads {name} {epochs[name]:.2g} times, and the "
         f"larger run would read it {then[name]:.2g} times. Give it more text."
     )
-
-
-def _epochs(row: Row) -> dict[str, float]:
-    epochs = row.variant.runs[0].facts.epochs
-    return {name: count for name, count in epochs.items() if count > 0}
-
-
-def _best_values(series: Series) -> list[str]:
-    """For each tuned setting, where its best value lies at each rung that tried some."""
-    tuned = [
-        (row.variant, trial.choice)
-        for row, _ in series.pairs
-        for trial in row.variant.trials
-        if trial.is_chosen
-    ]
-    lines = []
-    for key in dict.fromkeys(key for _, choice in tuned for key in choice):
-        best = [(variant, choice[key]) for variant, choice in tuned if key in choice]
-        name = label({key: None}).removesuffix("=null")
-        text = f"{name} " + ", ".join(f"{shown(key, value)} at {v.rung}" for v, value in best)
-        values = [value for _, value in best]
-        if len(values) > 1 and are_positive(values):
-            factor = max(values) / min(values)
-            text += ". It stays" if factor == 1 else f". It moves by a factor of {factor:.3g}"
-            tried = [[t.choice[key] for t in variant.trials] for variant, _ in best]
-            if any(_is_end(value, own) for value, own in zip(values, tried, strict=True)):
-                text += ", but the best may lie beyond the values tried"
-        lines.append(f"{text}.")
-    return lines
-
-
-def _is_end(value: float, tried: Sequence[Any]) -> bool:
-    numbers = [other for other in tried if type(other) in (int, float)]
-    return value in (min(numbers), max(numbers))
-
-
-def are_positive(values: Sequence[Any]) -> bool:
-    return all(type(value) in (int, float) and 0 < value < math.inf for value in values)
 
 
 def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
@@ -197,7 +152,6 @@ def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
             *((s.name, line) for s in found for line in _extrapolation_lines(s, comparison.metric)),
             *[(s.name, line) for s in found if (line := _repetition(s))][:1],
         ],
-        "Best values by rung": [(s.name, line) for s in found for line in _best_values(s)],
     }
 
 
@@ -214,15 +168,13 @@ def records(comparison: Comparison) -> dict[str, dict[str, Any]]:
     """For each variant, flat fields for JSON and CSV."""
     found = {}
     for series in all_series(comparison):
-        trend, record = series.trend, dict[str, Any]()
-        record["trend"] = trend.verdict if trend else "baseline"
-        record |= _fields(
-            "gain_change", *((trend.change, trend.interval) if trend else (None, None))
-        )
+        trend = series.trend
+        record: dict[str, Any] = {"trend": trend.verdict if trend else "baseline"}
+        record |= _fields("gain_change", trend and trend.change, trend and trend.interval)
         aheads = [each.ahead for each in (series.score, series.gap) if each and each.ahead]
         record["extrapolated_flops"] = aheads[0].flops if aheads else None
         for name, each in (("mean", series.score), ("difference", series.gap)):
-            record |= _forecast_fields(f"extrapolated_{name}", each.ahead if each else None)
-            record |= _forecast_fields(f"left_out_{name}", each.check if each else None)
+            record |= _forecast_fields(f"extrapolated_{name}", each and each.ahead)
+            record |= _forecast_fields(f"left_out_{name}", each and each.check)
         found[series.name] = record
     return found

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from lilm_lightning.escaping import printable
 from lilm_lightning.studies.compare.comparison import Comparison, Row
-from lilm_lightning.studies.compare.ladder import all_series, are_positive
+from lilm_lightning.studies.compare.ladder import all_series
 from lilm_lightning.studies.compare.results import Run, VariantRuns
 from lilm_lightning.studies.compare.scaling import Extrapolation
 from lilm_lightning.studies.compare.statistics import Interval
@@ -146,7 +146,7 @@ def draw_tuning(comparison: Comparison, image_format: str) -> bytes | None:
             lines[name], scores = _draw_profile(axes, variant, key, color)
             in_view += [min(score, min(scores) * (1 + _IN_VIEW)) for score in scores]
         values = sorted({value for variant in variants for value in _profile(variant, key)})
-        axes.set_xscale("log" if are_positive(values) and values[-1] >= 4 * values[0] else "linear")
+        axes.set_xscale("log" if 0 < 4 * values[0] <= values[-1] else "linear")
         if len(values) <= _MOST_TICKS:
             axes.set_xticks(values, [f"{value:.3g}" for value in values])
             axes.set_xticks([], minor=True)

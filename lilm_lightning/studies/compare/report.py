@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from lilm_lightning.atomic import write_text
 from lilm_lightning.studies.compare import fairness, plots, tables
 from lilm_lightning.studies.compare.comparison import Comparison
+from lilm_lightning.studies.sweep.labels import label
 from lilm_lightning.studies.sweep.study import at_rung
 
 
@@ -60,6 +61,7 @@ def as_html(comparison: Comparison) -> str:
         sections=tables.sections(comparison),
         seeds=sorted({seed for row in comparison.rows for seed in row.scores}),
         images=images,
+        label=label,
     )
 
 

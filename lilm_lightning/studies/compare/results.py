@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.yaml_file import read_yaml, suggestion
+from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.identity import SEED, Experiment, differences
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.labels import numbered
 from lilm_lightning.studies.sweep.study import Settings, at_rung, off_rung
-from lilm_lightning.studies.sweep.study_file import study_name
 from lilm_lightning.studies.sweep.study_folder import StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FAILED
 
@@ -119,10 +118,7 @@ class VariantRuns:
 
 
 def find_study(target: str) -> StudyFolder | None:
-    path = Path(target)
-    if path.is_file() and path.suffix in (".yaml", ".yml"):
-        target = study_name(path, read_yaml(path))
-    folders = map(StudyFolder, (path, RUNS / "studies" / target))
+    folders = map(StudyFolder, (Path(target), RUNS / "studies" / target))
     return next((folder for folder in folders if folder.exists()), None)
 
 

@@ -5,14 +5,13 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from lilm_lightning.escaping import markdown_text, printable
 from lilm_lightning.studies.compare import ladder
-from lilm_lightning.studies.compare.comparison import Comparison, Row, differing_settings
-from lilm_lightning.studies.compare.results import Trial
+from lilm_lightning.studies.compare.comparison import Comparison, Row
 from lilm_lightning.studies.compare.statistics import FALSE_WINNERS, Interval
 from lilm_lightning.studies.sweep.labels import label
 
@@ -20,7 +19,7 @@ Table = list[list[str]]
 _UNKNOWN = "-"
 
 
-def short(number: float | None) -> str:
+def _short(number: float | None) -> str:
     """A number as three digits and a suffix, such as 262M."""
     if number is None:
         return _UNKNOWN
@@ -46,10 +45,10 @@ def summary_table(comparison: Comparison) -> Table:
             [
                 row.variant.name,
                 f"{len(row.scores)} of {wanted}" if row.missing else str(len(row.scores)),
-                short(row.parameters),
-                short(row.tokens),
+                _short(row.parameters),
+                _short(row.tokens),
                 f"{row.flops:.2e}" if row.flops else _UNKNOWN,
-                short(row.average("perf/tokens_per_second")),
+                _short(row.average("perf/tokens_per_second")),
                 _estimate(row.mean, row.interval),
                 _estimate(gap.mean, gap.interval, "+") if gap else _UNKNOWN,
                 row.verdict,
@@ -78,51 +77,43 @@ def legend(comparison: Comparison) -> str:
     return text
 
 
-def _trial(trial: Trial) -> str:
-    result = trial.state if trial.score is None else f"gave {trial.score:.4f}"
-    return f"{label(trial.choice)} {result}{' (chosen)' * trial.is_chosen}"
-
-
 def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
-    """What goes under the table: for each heading, lines about variants."""
-    rows, firsts = comparison.rows, [first for first, *_ in comparison.rungs.values()]
+    """What goes under the table: for each heading, texts with the variants that they are about."""
+    rows, rungs = comparison.rows, len(comparison.rungs)
+    settings = [(row, label(row.settings)) for row in rows if row.settings]
+    chosen = [(r, label(t.choice)) for r in rows for t in r.variant.trials if t.is_chosen]
     found = {
         **(ladder.sections(comparison) if comparison.is_ladder else {}),
-        "Rungs": [(row.variant.rung, label(own)) for row, own in differing_settings(firsts) if own],
-        "Settings that differ": _once([(r, label(r.settings)) for r in rows if r.settings], firsts),
-        "Tuning, on a seed of its own": [
-            (r.variant.title, "; ".join(map(_trial, r.variant.trials)))
-            for r in rows
-            if r.variant.trials
-        ],
-        "Notes": _once([(row, note) for row in rows for note in row.notes], firsts),
+        "Settings that differ": _named(settings, rungs),
+        "Chosen by tuning": _named(chosen, rungs),
+        "Notes": _named([(row, note) for row in rows for note in row.notes], rungs),
     }
-    return {heading: lines for heading, lines in found.items() if lines}
+    return {heading: _merged(lines) for heading, lines in found.items() if lines}
 
 
-def _once(lines: list[tuple[Row, str]], rungs: Sized) -> list[tuple[str, str]]:
-    """Name each line's variant, and merge the lines that hold at every rung."""
+def _named(lines: list[tuple[Row, str]], rungs: int) -> list[tuple[str, str]]:
+    """Name each line's variant, with its rung unless the line holds at every rung."""
     plain = [(row.variant.name, text) for row, text in lines]
-    named = [
-        line if plain.count(line) >= len(rungs) else (row.variant.title, text)
+    return [
+        line if plain.count(line) >= rungs else (row.variant.title, text)
         for line, (row, text) in zip(plain, lines, strict=True)
     ]
-    return list(dict.fromkeys(named))
 
 
-def aligned(table: Table, left: Sequence[int]) -> list[list[str]]:
-    """Cells padded to their column's width: to the right, except for the columns in `left`."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        [c.ljust(widths[i]) if i in left else c.rjust(widths[i]) for i, c in enumerate(line)]
-        for line in table
-    ]
+def _merged(lines: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Give each text once, with all the names that have it."""
+    names: dict[str, list[str]] = {}
+    for name, text in dict.fromkeys(lines):
+        names.setdefault(text, []).append(name)
+    return [("; ".join(own), text) for text, own in names.items()]
 
 
 def as_terminal(comparison: Comparison) -> str:
     table = [list(map(printable, line)) for line in summary_table(comparison)]
-    left = (*range(_text_columns(comparison)), len(table[0]) - 1)
-    lines = ["  ".join(line).rstrip() for line in aligned(table, left)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    numbers = range(_text_columns(comparison), len(widths) - 1)
+    form = "  ".join(f"{{:{'>' if i in numbers else '<'}{n}}}" for i, n in enumerate(widths))
+    lines = [form.format(*line).rstrip() for line in table]
     lines += ["", legend(comparison)]
     for heading, entries in sections(comparison).items():
         lines += ["", f"{heading}:", *(printable(f"  {name}: {text}") for name, text in entries)]

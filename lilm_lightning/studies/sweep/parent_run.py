@@ -1,7 +1,6 @@
 """The run that stands for a whole study in MLflow. It has the others as children."""
 
 import shlex
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -33,8 +32,7 @@ class ParentRun:
         if earlier := self._folder.parent_run():
             earlier.claim()
         info = RunInfo(name, tags=RunFacts(command="sweep", study=name).to_tags())
-        settings: dict[str, Any] = {"name": name}
-        run = self._run = earlier or RunFolder.create(path.parent, info, settings)
+        run = self._run = earlier or RunFolder.create(path.parent, info, {"name": name})
         was_tracked = run.facts().study_uses_mlflow
         run.update("RUNNING", RunFacts(study_uses_mlflow=self._use_mlflow))
         self.id = run.info().id

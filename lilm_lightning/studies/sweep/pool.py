@@ -14,7 +14,7 @@ from typing import Protocol
 from lilm_lightning.escaping import printable
 from lilm_lightning.start.request import Request
 from lilm_lightning.studies.sweep.job import Job
-from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
+from lilm_lightning.studies.sweep.trial_dir import FAILED, FINAL_STATES
 from lilm_lightning.studies.sweep.trunks import is_ready
 
 _SECONDS_BETWEEN_REPORTS = 60
@@ -116,16 +116,8 @@ class Pool:
         shared = {other: job.trunks.shared_with(other.job.trunks) for other in earlier}
         if max(shared.values(), default=0) > step:
             task.leader = max(shared, key=lambda other: shared[other])
-            if task.leader is not leader:
-                awaited = f"step {shared[task.leader]} of {task.leader.job.title}"
-                log_progress(f"{job.title}: waiting for {awaited}")
             return
-        if ckpt_path:
-            log_progress(
-                f"{job.title}: {'resuming' if ckpt_path.is_dir() else 'branching'} at step {step}"
-            )
-        else:
-            log_progress(f"{job.title}: starting")
+        log_progress(f"{job.title}: " + (f"resuming at step {step}" if ckpt_path else "starting"))
         task.handle = self._runner.start(job)
 
     def _poll(self) -> None:
@@ -167,13 +159,9 @@ def _record_end(job: Job, exit_reason: str) -> None:
     trial_dir = job.trial_dir
     if trial_dir.state() not in FINAL_STATES and not trial_dir.failure():
         trial_dir.record_failure(exit_reason)
-    state = trial_dir.state()
-    if state == "finished":
-        loss = trial_dir.score("val/loss")
-        log_progress(
-            f"{job.title}: finished" + (f", val/loss {loss:.4f}" if loss is not None else "")
-        )
-    elif state == "pruned":
-        log_progress(f"{job.title}: pruned")
-    else:
-        log_progress(f"{job.title}: {state}. {trial_dir.problem()} See {trial_dir.log}")
+    line = f"{job.title}: {trial_dir.state()}"
+    if (loss := trial_dir.score("val/loss")) is not None:
+        line += f", val/loss {loss:.4f}"
+    elif trial_dir.state() in FAILED:
+        line += f". {trial_dir.problem()} See {trial_dir.log}"
+    log_progress(line)

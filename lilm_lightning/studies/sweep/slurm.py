@@ -17,13 +17,11 @@ from typing import Any
 import yaml
 
 from lilm_lightning.atomic import write_text
-from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.plan.devices import stated_devices
 from lilm_lightning.redaction import redact
 from lilm_lightning.start.request import Request
 from lilm_lightning.studies.sweep.job import Job
-from lilm_lightning.studies.sweep.local import visible_gpus
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.training.build import check_trainer_anywhere
 
@@ -68,10 +66,10 @@ class Queue:
 @dataclass
 class SubmittedRun:
     job: submitit.Job[None]
-    queue: Queue | None
+    queue: Queue
 
     def poll(self) -> str | None:
-        if self.job.job_id in self.queue if self.queue is not None else not self.job.done():
+        if self.job.job_id in self.queue:
             return None
         self.job.paths.submitted_pickle.unlink(missing_ok=True)
         return f"Job {self.job.job_id} ended early. Its own log is in {self.job.paths.folder}."
@@ -84,15 +82,13 @@ class GpuRequest:
     """How many GPUs a job asks for, given submitit's options. A login node has none to count."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        flags = options | options.get("slurm_additional_parameters", {})
-        self._flags = {
-            str(key).removeprefix("slurm_").replace("_", "-"): str(value)
-            for key, value in flags.items()
-        }
+        self._partition = options.get("slurm_partition") or os.environ.get("SBATCH_PARTITION")
+        #: On each node. None if the options ask for none.
+        self._given = options.get("gpus_per_node", _count(options.get("slurm_gres", "")) or None)
 
     def devices(self, trainer: dict[str, Any]) -> int:
         """The devices that a run takes on each node. `trainer` is that section of its settings."""
-        stated, given = stated_devices(trainer["devices"]), self._given(trainer["num_nodes"])
+        stated, given = stated_devices(trainer["devices"]), self._given
         if not self._uses_gpus(trainer["accelerator"]):
             return stated or 1
         if stated and given and stated > given:
@@ -105,31 +101,22 @@ class GpuRequest:
 
     def options(self, accelerator: Any, devices: int) -> dict[str, int]:
         """The option that asks for GPUs, unless the user's own options do."""
-        is_asked = self._given(1) is not None or "gpus-per-task" in self._flags
-        return {"gpus_per_node": devices} if self._uses_gpus(accelerator) and not is_asked else {}
+        must_ask = self._given is None and self._uses_gpus(accelerator)
+        return {"gpus_per_node": devices} if must_ask else {}
 
     def _uses_gpus(self, accelerator: Any) -> bool:
         if accelerator in (None, "auto"):
-            given = self._given(1)
-            return (self._on_a_node if given is None else given) != 0
+            return bool((self._on_a_node if self._given is None else self._given) != 0)
         return str(accelerator) != "cpu"
-
-    def _given(self, nodes: int) -> int | None:
-        for flag, spread_over in (("gpus-per-node", 1), ("gpus", nodes)):
-            if flag in self._flags:
-                return _count(f"gpu:{self._flags[flag]}") // spread_over
-        return _count(self._flags.get("gres", "")) or None
 
     @cached_property
     def _on_a_node(self) -> int | None:
         """The fewest on any GPU node of the partition, 0 if it has none, or None if unknown."""
-        if self._flags.get("cluster") == "local":
-            return len(visible_gpus())
         if not shutil.which("sinfo"):
             return None
         command = ["sinfo", "--all", "--noheader", "--format=%P %G"]
         answer = subprocess.run(command, capture_output=True, text=True).stdout
-        named = self._flags.get("partition") or os.environ.get("SBATCH_PARTITION")
+        named = self._partition
         counts = [
             _count(resources)
             for name, _, resources in (line.strip().partition(" ") for line in answer.splitlines())
@@ -147,17 +134,15 @@ def _count(resources: str) -> int:
 class SlurmRunner:
     """Submits each run as a job. A job that an earlier sweep submitted is found by its id."""
 
+    seconds_between_polls = 2.0
     is_detached = True
 
     def __init__(self, options: list[str], jobs: int | None, *, is_search: bool) -> None:
         self.jobs = jobs or (_TRIALS_AT_ONCE if is_search else sys.maxsize)
         self._options = _DEFAULTS | _parsed(options)
         self._gpus = GpuRequest(self._options)
-        # `cluster=local` goes through submitit's stand-in for a cluster.
-        self._cluster = str(self._options.pop("cluster", "slurm"))
-        self._queue = Queue() if self._cluster == "slurm" else None
-        self.seconds_between_polls = 2 if self._cluster == "slurm" else 0.2
-        if self._cluster == "slurm" and not shutil.which("sbatch"):
+        self._queue = Queue()
+        if not shutil.which("sbatch"):
             raise UserError("There is no sbatch here.\nRun the sweep on the cluster's login node.")
 
     def devices_for(self, request: Request) -> int:
@@ -183,15 +168,14 @@ class SlurmRunner:
             options["slurm_dependency"] = f"afterany:{after}"
         try:
             with _secrets_in_the_environment(job, options) as stored_job:
-                executor = submitit.AutoExecutor(folder, cluster=self._cluster)
+                executor = submitit.AutoExecutor(folder, cluster="slurm")
                 executor.update_parameters(**options)
                 submitted = executor.submit(_work, stored_job, Path.cwd())
         except FailedJobError as error:
             reason = str(error).strip().splitlines()[-1]
             raise UserError(f"SLURM refused a job: {reason}\nCheck --slurm's options.") from error
-        if self._queue is not None:
-            self._queue.ids.add(submitted.job_id)
-            write_text(job.trial_dir.path / _JOB_ID_FILE, submitted.job_id)
+        self._queue.ids.add(submitted.job_id)
+        write_text(job.trial_dir.path / _JOB_ID_FILE, submitted.job_id)
         return SubmittedRun(submitted, self._queue)
 
     def queue_behind(self, job: Job, leader: Job) -> None:
@@ -200,9 +184,7 @@ class SlurmRunner:
 
     def _queued_id(self, job: Job) -> str | None:
         path = job.trial_dir.path / _JOB_ID_FILE
-        if self._queue is None or not path.exists():
-            return None
-        return job_id if (job_id := path.read_text()) in self._queue else None
+        return job_id if path.exists() and (job_id := path.read_text()) in self._queue else None
 
 
 @contextmanager
@@ -226,35 +208,35 @@ def _secrets_in_the_environment(job: Job, options: dict[str, Any]) -> Iterator[J
 
 
 def _parsed(words: list[str]) -> dict[str, Any]:
+    """The words after `--slurm`, as submitit's options."""
     options: dict[str, Any] = {}
-    known = (*_SHARED_OPTIONS, *_SLURM_OPTIONS, "cluster")
+    known = (*_SHARED_OPTIONS, *_SLURM_OPTIONS)
     for word in words:
-        key, has_value, text = word.partition("=")
-        if key not in known or not has_value:
-            hint = suggestion(key, known) if key not in known else ""
-            raise UserError(f"--slurm cannot use {word}.\n{hint or _usage(known)}")
-        value: Any = text
-        if key in _SHARED_OPTIONS or key == "signal_delay_s":
-            if not text.isdigit():
-                raise UserError(f"--slurm {key} is {text!r}.\nGive a whole number.")
-            value = int(text)
-        elif key in ("setup", "srun_args"):
-            value = [*options.get(f"slurm_{key}", []), text]
-        elif key in ("exclusive", "additional_parameters"):
-            try:
-                value = yaml.safe_load(text)
-            except yaml.YAMLError as error:
-                raise UserError(f"--slurm {key} is not valid YAML: {text}") from error
-            if key == "additional_parameters" and not isinstance(value, dict):
-                raise UserError(f"--slurm {key} is {text!r}.\nGive it as '{{mail-type: END}}'.")
-        elif key == "cluster" and text not in ("slurm", "local"):
-            raise UserError(f"--slurm cluster is {text!r}.\nUse slurm or local.")
-        options[f"slurm_{key}" if key in _SLURM_OPTIONS else key] = value
+        key, _, text = word.partition("=")
+        name = key if key in _SHARED_OPTIONS else f"slurm_{key}"
+        try:
+            if key not in known or not text:
+                raise ValueError(f"Give KEY=VALUE, with a key among {', '.join(known)}.")
+            if key in (*_SHARED_OPTIONS, "signal_delay_s"):
+                options[name] = int(text)
+            elif key in ("setup", "srun_args"):
+                options.setdefault(name, []).append(text)
+            elif key == "additional_parameters":
+                options[name] = _other_sbatch_flags(text)
+            else:
+                options[name] = yaml.safe_load(text) if key == "exclusive" else text
+        except (ValueError, yaml.YAMLError) as error:
+            raise UserError(f"--slurm cannot use {word}.\n{error}") from error
     return options
 
 
-def _usage(known: tuple[str, ...]) -> str:
-    return f"Give KEY=VALUE, with a key among {', '.join(known)}."
+def _other_sbatch_flags(text: str) -> dict[str, Any]:
+    flags = yaml.safe_load(text)
+    if not isinstance(flags, dict):
+        raise ValueError("Give it as '{mail-type: END}'.")
+    if any(re.fullmatch(r"partition|gres|gpus.*", str(flag)) for flag in flags):
+        raise ValueError("Choose GPUs with partition=, gpus_per_node= or gres=.")
+    return flags
 
 
 def _work(job: Job, folder: Path) -> None:

@@ -79,6 +79,7 @@ class Sweep:
             self._stage_ends.update(checked.training.timeline.ends)
 
     def _refuse_equal_rungs(self) -> None:
+        """Refuse rungs that are one experiment, over which any gain would seem to hold."""
         rungs: dict[tuple[str, str], str] = {}
         for variant in self._study.variants:
             key = variant.plain_name, identity(self._checked[variant.name][0].experiment)
@@ -151,9 +152,7 @@ class Sweep:
         if best is None:
             entries.notes.append("no trial finished, so it was not run.")
             return []
-        if variant.tuned_at:
-            entries.notes.append(f"it takes {label(best)} from {variant.tuned_at}.")
-        else:
+        if not variant.tuned_at:
             entries.notes += tuning.edge_warnings(variant.space, best)
         log_progress(f"{variant.name}: chose {label(best)}")
         return self._seed_jobs(variant, best)
