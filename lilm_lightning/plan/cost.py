@@ -1,5 +1,6 @@
 """What an experiment will cost, worked out without its devices and without allocating it."""
 
+import json
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -126,6 +127,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
     ]
     first, parameters = stages[0], parameters_by_part(module.model)
     tokens, flops = sum(s.tokens for s in stages), sum(s.flops for s in stages)
+    records = data.tokenizer.state(), data.history_at(steps).state() if opens_data else None
     milestones = data.timeline.milestones(module.schedule, steps)
     kept, for_good = _checkpoints_kept(settings, steps, milestones) if saves else (0, 0)
     drawn = {*range(1, steps, -(-steps // _RATE_POINTS)), steps, *milestones}
@@ -150,7 +152,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
         flops=flops,
         epochs=dict(data.epochs_per_source(steps)) if opens_data else _summed_epochs(stages),
         epochs_are_exact=opens_data,
-        checkpoint_bytes=memory.saved_bytes,
+        checkpoint_bytes=memory.saved_bytes + len(json.dumps(records, default=str)),
         checkpoints_kept=kept,
         checkpoints_kept_for_good=for_good,
         memory_bytes=max((s.memory_bytes for s in stages), key=lambda parts: parts["total"]),

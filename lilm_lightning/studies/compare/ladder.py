@@ -170,11 +170,12 @@ def records(comparison: Comparison) -> dict[str, dict[str, Any]]:
     for series in all_series(comparison):
         trend = series.trend
         record: dict[str, Any] = {"trend": trend.verdict if trend else "baseline"}
-        record |= _fields("gain_change", trend and trend.change, trend and trend.interval)
+        change, interval = (trend.change, trend.interval) if trend else (None, None)
+        record |= _fields("gain_change", change, interval)
         aheads = [each.ahead for each in (series.score, series.gap) if each and each.ahead]
         record["extrapolated_flops"] = aheads[0].flops if aheads else None
         for name, each in (("mean", series.score), ("difference", series.gap)):
-            record |= _forecast_fields(f"extrapolated_{name}", each and each.ahead)
-            record |= _forecast_fields(f"left_out_{name}", each and each.check)
+            record |= _forecast_fields(f"extrapolated_{name}", each.ahead if each else None)
+            record |= _forecast_fields(f"left_out_{name}", each.check if each else None)
         found[series.name] = record
     return found
