@@ -4,7 +4,7 @@ import sys
 
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
-from lilm_lightning.data.read.listing import list_files
+from lilm_lightning.data.read.files import list_files
 from lilm_lightning.errors import UserError
 
 _QUICK_BYTES = 100e6
