@@ -46,13 +46,13 @@ _POINTERS = {
 }
 STDLIB = "python-stdlib"
 _HUB_OPTIONS = ("subset", "split", "revision")
-TABLE_FORMATS = {"jsonl", "json", "csv", "tsv", "parquet", "arrow"}
+_TABLES = {"jsonl", "json", "csv", "tsv", "parquet", "arrow"}
 #: The formats for which an option means something.
 _OPTION_FORMATS = {
-    "column": TABLE_FORMATS,
-    "form": TABLE_FORMATS,
+    "column": _TABLES,
+    "form": _TABLES,
     "encoding": {"text", "jsonl", "json", "csv", "tsv"},
-    "separator": {"text", *TABLE_FORMATS},
+    "separator": {"text", *_TABLES},
     "dtype": {"bin"},
 }
 #: What the various stores call the marks that change with a file.
@@ -259,8 +259,10 @@ def _list(source: Source, role: str) -> list[DataFile]:
         return [_local(file, source) for file in folders.folder_files(path, source, role)]
     if source.path == STDLIB:
         paths = folders.stdlib_files()
+    elif path.exists() and path.suffix != ".idx":
+        paths = [path]
     else:
-        paths = [path] if path.is_file() and path.suffix != ".idx" else folders.matching_files(path)
+        paths = folders.matching_files(path)
     if paths:
         source.refuse_options(*_HUB_OPTIONS)
         return [_local(file, source) for file in paths]

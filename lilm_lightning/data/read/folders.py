@@ -86,11 +86,9 @@ def stdlib_files() -> list[Path]:
 
 
 def matching_files(path: Path) -> list[Path]:
-    """List the files that a file's name or a glob stands for."""
+    """List the files that a glob or a Megatron prefix stands for."""
     # Megatron names a corpus by what its .bin and .idx have in common.
     prefix = str(path).removesuffix(".idx")
-    if path.suffix != ".idx" and path.exists():
-        return [path]
     if Path(f"{prefix}.idx").is_file() and Path(f"{prefix}.bin").is_file():
         return [Path(f"{prefix}.bin")]
     # Brackets in a folder that exists are part of its name.

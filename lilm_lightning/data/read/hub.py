@@ -2,11 +2,9 @@
 
 import logging
 import re
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,7 +15,6 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
 _SPLIT_NAMES = {"train": ["train"], "val": ["validation", "val", "valid", "dev"], "test": ["test"]}
-_SECONDS_BETWEEN_LOOKS = 24 * 3600
 
 T = TypeVar("T")
 
@@ -74,26 +71,6 @@ def download_if_there(repo: str, name: str, revision: str | None) -> Path | None
         if http_status(error) == 404:
             return None
         raise
-
-
-def warn_if_moved(record: Path, repo: str, kind: str, revision: str | None, commit: str) -> None:
-    """Warn, at most once a day, if the Hub has a newer commit than the one `record` pins."""
-    if revision and commit.startswith(revision):
-        return
-    if time.time() - record.stat().st_mtime < _SECONDS_BETWEEN_LOOKS:
-        return
-    from huggingface_hub import repo_info
-
-    with suppress(Exception), quiet_hub():  # what is prepared needs no network
-        record.touch()
-        newest = repo_info(repo, revision=revision, repo_type=kind, timeout=3).sha
-        if newest != commit:
-            fix = f"`revision: {newest}`" if kind == "dataset" else f"{repo}@{newest}"
-            print(
-                f"warning: {repo} has changed on the Hub, but stays at the commit of its first "
-                f"use here, {commit}. To move it, give {fix}.",
-                file=sys.stderr,
-            )
 
 
 def choose_split(source: Source, role: str, found: list[str]) -> str:
