@@ -26,6 +26,7 @@ class StartingPoint:
         source: The saved weights, if there are any.
         resumes: Whether the run goes on at their step, and does not count from 0.
         history: What weights without a `source` have read, as after an earlier `fit`.
+        data: The data module, if it is already set up for these weights.
     """
 
     def __init__(
@@ -33,11 +34,12 @@ class StartingPoint:
         source: Checkpoint | None = None,
         resumes: bool = False,
         history: History | None = None,
+        data: LilmDataModule | None = None,
     ) -> None:
         self.source, self.resumes, self._history = source, resumes, history
         #: How the vocabulary gains chat tokens. `set_up_model` works it out.
         self.growth = VocabularyGrowth(LilmConfig())
-        self._data: LilmDataModule | None = None
+        self._data = data
 
     def __deepcopy__(self, _: Any) -> Self:
         """Share it with a copy of the module, such as WeightAveraging makes."""
