@@ -7,7 +7,7 @@ facts hold. Run folders, checkpoints and studies store these hashes, so their va
 
 import struct
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -25,7 +25,7 @@ from lilm_lightning.data import LilmDataModule, Tokenizer
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.optim import Schedule
-from lilm_lightning.redaction import redact
+from lilm_lightning.redaction import STARS, redact
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.migrate_identity import upgrade_facts
 from lilm_lightning.runs.run_folder import RunFolder
@@ -33,7 +33,6 @@ from lilm_lightning.runs.run_folder import RunFolder
 SEED = ("seed_everything",)
 #: The parts that say where a run began. Its checkpoints pass them on.
 ORIGIN = ("init_from.fingerprint", "parent.experiment")
-_REDACTED = "***"
 # Stored studies hash these even at their defaults. No new key belongs here.
 _ALWAYS_IN_CONDITIONS = (
     *("trainer", "validate_every", "sample_prompts", "sample_tokens", "data.micro_batch_size"),
@@ -89,6 +88,10 @@ class Experiment:
     @classmethod
     def of_run(cls, run: RunFolder) -> Self:
         return cls.stored(run.settings(), run.facts())
+
+    def with_stars_of(self, stored: dict[str, Any]) -> Self:
+        """Star the arguments that `stored` settings have starred, so that any value matches."""
+        return replace(self, settings=_with_stars_of(stored, self.settings))
 
     def require_training(self) -> Training:
         assert self.training is not None, "A stored experiment does not know its steps."
@@ -164,6 +167,11 @@ def identity(
     return digest(by_rates, _conditions(experiment), [stage.micro_batch_size for stage in begun])
 
 
+def checkpoint_hashes(experiment: Experiment, step: int) -> list[str]:
+    """Give what a checkpoint stores, for a later command to tell if its settings lead there."""
+    return [identity(experiment, step, "schedules"), identity(experiment, step, "rates")]
+
+
 def differences(
     one: Experiment, other: Experiment, ignoring: Collection[str] = ()
 ) -> dict[str, tuple[Any, Any]]:
@@ -183,9 +191,16 @@ def is_condition(key: str) -> bool:
 
 
 def _is_unknown(experiment: Experiment, key: str) -> bool:
-    if key in experiment.parts:
-        return bool(experiment.parts[key] == _REDACTED)
-    return is_under(key, experiment.unrecorded)
+    """Whether the record has stars or nothing in place of this part."""
+    starred = [part for part, value in experiment.parts.items() if value == STARS]
+    is_missing = key not in experiment.parts and is_under(key, experiment.unrecorded)
+    return is_missing or is_under(key, starred)
+
+
+def _with_stars_of(stored: Any, value: Any) -> Any:
+    if isinstance(stored, dict) and isinstance(value, dict):
+        return {key: _with_stars_of(stored.get(key), item) for key, item in value.items()}
+    return STARS if stored == STARS else value
 
 
 def _counts_from_first_step(key: str) -> bool:

@@ -20,11 +20,3 @@ def upgrade_facts(settings: dict[str, Any], facts: RunFacts) -> tuple[RunFacts, 
         text_fingerprints={},
     )
     return upgraded, _NOT_IN_FORMAT_1
-
-
-def upgrade_retention(record: dict[str, Any]) -> dict[str, tuple[Any, list[Any]]]:
-    """Give each setting's value and those that config files gave it, which were once by file."""
-    return {
-        key: (value, list(seen.values()) if isinstance(seen, dict) else seen)
-        for key, (value, seen) in record.items()
-    }

@@ -20,13 +20,14 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.model.network import RECONFIGURABLE
 from lilm_lightning.runs import trust
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.migrate_identity import upgrade_retention
 from lilm_lightning.runs.run_folder import RunFolder
 
-_SCORING = ("validate", "test")
+#: The commands that score weights, and train nothing.
+SCORING = ("validate", "test")
 _USUAL_SEQ_LEN = 2048
 # AdamW's own default is for new weights, and would undo much of a model's training.
 _FINE_TUNING_LR = 5e-5
+_TWO_SOURCES = "model.init_from and --ckpt_path both give weights. Drop one."
 
 
 @dataclass
@@ -45,6 +46,8 @@ class SavedRun:
 
 @dataclass
 class Request:
+    """A command with its settings. It has a `checkpoint`, or `weights`, or neither."""
+
     command: str
     line: CommandLine
     settings: Settings
@@ -57,7 +60,13 @@ class Request:
     init_from: str | None = None
     #: As it was given. `settings` loses it once it has been turned into steps.
     tokens_per_parameter: float | None = None
+    #: What to tell the user before the first step.
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def source(self) -> Checkpoint | None:
+        """Whichever of `checkpoint` and `weights` it has."""
+        return self.checkpoint or self.weights
 
     def rewind(self, checkpoint: Checkpoint | None, skip_batches: int) -> None:
         """Resume from an earlier checkpoint instead, or from step 0 if it is None."""
@@ -80,18 +89,10 @@ def parse_request(command: str, arguments: list[str] | dict[str, Any]) -> Reques
     layers = [inherited, *line.layers]
 
     lookup = peek(layers)
-    checkpoint, weights, init_from = found, None, lookup.init_from
-    if found and found.kind == "imported":  # It has no run to resume, so it counts as init_from.
-        if init_from not in (None, asked.ckpt_path, found.pinned):
-            raise _two_sources_of_weights()
-        checkpoint, weights, init_from = None, found, asked.ckpt_path
-    elif not init_from and saved.facts.imported_model_type:
-        init_from = saved.facts.init_from  # --ckpt_path named the model, and now names the run.
-    if not (checkpoint or weights):
-        weights = _find_weights(init_from, saved, lookup.root)
+    checkpoint, weights, init_from = _choose_weights(found, asked.ckpt_path, lookup, saved)
 
     name = line.default_name
-    if command in _SCORING and weights and weights.kind == "imported":
+    if command in SCORING and weights and weights.kind == "imported":
         name = weights.settings["name"]
     defaults = _defaults_for_weights(command, saved, checkpoint, weights, lookup.optimizer)
     settings = parse([defaults, *layers], flags=line.flags, default_name=name)
@@ -101,15 +102,15 @@ def parse_request(command: str, arguments: list[str] | dict[str, Any]) -> Reques
     _skip_batches_once(request)
     if command == "fit":
         _keep_retention(request)
-    if command in _SCORING and checkpoint and settings.stages:
+    if command in SCORING and checkpoint and settings.stages:
         # Stages change the config on the way, and the checkpoint has the one that counts.
         for key in RECONFIGURABLE:
             if f"model.config.{key}" not in line.flags:
                 settings.model.config[key] = checkpoint.config[key]
-    if command not in _SCORING and settings.average > 1:
+    if command not in SCORING and settings.average > 1:
         raise UserError(f"--average is for validate and test, not for {command}.")
     _require_trusted_layers(request)
-    if not line.print_config:
+    if not line.print_config:  # That shows the name as it was typed.
         _pin_init_from(request)
     return request
 
@@ -117,6 +118,7 @@ def parse_request(command: str, arguments: list[str] | dict[str, Any]) -> Reques
 def _follow_ckpt_path(
     command: str, asked: Lookup, line: CommandLine
 ) -> tuple[SavedRun, Checkpoint | None]:
+    """Find the record and the checkpoint that --ckpt_path leads to."""
     if not asked.ckpt_path:
         return SavedRun(), None
     name = asked.name or line.default_name
@@ -124,7 +126,7 @@ def _follow_ckpt_path(
     try:
         found = Checkpoint.find(asked.ckpt_path, asked.root, name, fetches, command == "fit")
     except NoCheckpoint as missing:
-        if command in _SCORING:
+        if command in SCORING:
             raise
         if missing.run:
             return _restart_of(missing.run)
@@ -140,7 +142,7 @@ def _follow_ckpt_path(
 
 
 def _restart_of(run: RunFolder) -> tuple[SavedRun, Checkpoint | None]:
-    """The record of a run that never saved, and the checkpoint that it branched from, if any."""
+    """Give the record of a run that never saved, and the checkpoint that it branched from."""
     saved = SavedRun(run, run.settings(), run.facts(), restarts=True)
     if not (parent := saved.settings.pop("ckpt_path", None)):
         return saved, None
@@ -150,10 +152,10 @@ def _restart_of(run: RunFolder) -> tuple[SavedRun, Checkpoint | None]:
 def _inherited_settings(
     command: str, line: CommandLine, saved: SavedRun, checkpoint: Checkpoint | None
 ) -> tuple[dict[str, Any], list[str]]:
-    """The layer that the saved run puts under the user's, and notes on what it leaves out."""
+    """Give the layer that the saved run puts under the user's, and notes on what it leaves out."""
     if not saved.settings:
         return {}, []
-    if command in _SCORING and checkpoint:
+    if command in SCORING and checkpoint:
         return inheritance.to_score(saved.settings, checkpoint.config), []
     if command == "inspect":
         return inheritance.to_inspect(saved.settings), []
@@ -176,6 +178,22 @@ def _is_whole_experiment(files: list[dict[str, Any]]) -> bool:
     return has_model and has_data and any(is_under(key, ["data.train"]) for key in outside_stages)
 
 
+def _choose_weights(
+    found: Checkpoint | None, ckpt_path: str | None, lookup: Lookup, saved: SavedRun
+) -> tuple[Checkpoint | None, Checkpoint | None, str | None]:
+    """Give the checkpoint to resume, the first weights, and their name as the user typed it."""
+    init_from = lookup.init_from
+    if found and found.kind == "imported":  # It has no run to resume, so it counts as init_from.
+        if init_from not in (None, ckpt_path, found.pinned):
+            raise UserError(_TWO_SOURCES)
+        return None, found, ckpt_path
+    if not init_from and saved.facts.imported_model_type:
+        init_from = saved.facts.init_from  # --ckpt_path named the model, and now names the run.
+    if found:
+        return found, None, init_from
+    return None, _find_weights(init_from, saved, lookup.root), init_from
+
+
 def _find_weights(init_from: str | None, saved: SavedRun, root: Path) -> Checkpoint | None:
     if not init_from:
         return None
@@ -194,12 +212,35 @@ def _pin_init_from(request: Request) -> None:
     began_with = checkpoint.settings["model"].get("init_from")
     its_names = (began_with, checkpoint.facts.init_from, request.saved.facts.init_from)
     if request.init_from and request.init_from not in its_names:
-        raise _two_sources_of_weights()
+        raise UserError(_TWO_SOURCES)
     model.init_from = began_with if request.command == "fit" else None
 
 
-def _two_sources_of_weights() -> UserError:
-    return UserError("model.init_from and --ckpt_path both give weights. Drop one.")
+def facts_of_first_weights(request: Request) -> RunFacts:
+    """Say which weights the run, or its first ancestor, began with."""
+    saved, weights = request.saved, request.weights
+    if request.checkpoint:
+        return RunFacts(
+            init_from=saved.facts.init_from,
+            init_from_fingerprint=saved.facts.init_from_fingerprint,
+            imported_model_type=saved.facts.imported_model_type,
+        )
+    if weights is None:
+        return RunFacts()
+    facts = RunFacts(
+        init_from=request.init_from,
+        init_from_fingerprint=weights.fingerprint(),
+        imported_model_type=weights.imported_type,
+    )
+    starts_again = weights.pinned == saved.settings.get("model", {}).get("init_from")
+    if starts_again and saved.facts.init_from_fingerprint:
+        if facts.init_from_fingerprint != saved.facts.init_from_fingerprint:
+            raise UserError(
+                f"model.init_from ({weights}) has changed since the run began.\n"
+                "Restore it, or start a new run without --ckpt_path."
+            )
+        facts.init_from = saved.facts.init_from
+    return facts
 
 
 def _defaults_for_weights(
@@ -209,7 +250,7 @@ def _defaults_for_weights(
     weights: Checkpoint | None,
     optimizer: str,
 ) -> dict[str, Any]:
-    """The lowest layer: what a run takes over from its first weights, unless it says otherwise."""
+    """Give the lowest layer of settings: what a run takes over from its first weights."""
     if checkpoint and saved.settings["model"].get("init_from"):
         # The run may have outlived its first weights, so its own record stands in for them.
         source, config = checkpoint, saved.settings["model"]["config"]
@@ -251,37 +292,28 @@ def _skip_batches_once(request: Request) -> None:
 
 
 def _keep_retention(request: Request) -> None:
-    """Keep and upload as many checkpoints as the run did, unless the user now says otherwise.
+    """Keep and upload as many checkpoints as the run did, unless a flag says otherwise.
 
-    They say so with a flag, or with a value in a file that none of the run's files has had. Any
-    other value may be a default or an old file's, and obeying it would delete checkpoints.
+    Any other value may be a default or an old file's, and obeying it would delete checkpoints.
     """
-    settings, run = request.settings, request.saved.folder
-    if run is None:
+    settings, saved = request.settings, request.saved
+    if saved.folder is None:
         return
-    record = upgrade_retention(run.facts().retention)
-    in_files = given_keys(request.line.file_layers)
+    record = saved.folder.facts().retention
     for key in keys_with("retention"):
-        before, seen = record.get(key, (request.saved.settings.get(key), []))
-        now, old_values = getattr(settings, key), [None, *seen, run.settings().get(key)]
-        is_edited = key in record and in_files.get(key) not in old_values
-        if not before or is_edited or key in request.line.flags:
+        before = record[key][0] if key in record else saved.settings.get(key)
+        if not before or key in request.line.flags:
             continue
-        keeps_fewer = now != before if key == "keep_every" else now < before
+        now = getattr(settings, key)
+        keeps_fewer = not now or (before % now != 0 if key == "keep_every" else now < before)
         if keeps_fewer:
             setattr(settings, key, before)
             request.notes.append(f"{key} stays {before}, as the run had it. --{key} changes it.")
 
 
-def retention_record(request: Request) -> dict[str, Any]:
-    """For each retention setting, its value and all the values that the run's files have had."""
-    run, record = request.saved.folder, {}
-    earlier = upgrade_retention(run.facts().retention) if run else {}
-    for key in keys_with("retention"):
-        _, seen = earlier.get(key, (None, []))
-        in_files = [layer[key] for layer in request.line.file_layers if layer.get(key) is not None]
-        record[key] = [getattr(request.settings, key), list(dict.fromkeys([*seen, *in_files]))]
-    return record
+def retention_record(settings: Settings) -> dict[str, Any]:
+    """Give the retention settings as a run stores them: in pairs, of which the first counts."""
+    return {key: [getattr(settings, key), []] for key in keys_with("retention")}
 
 
 def _require_trusted_layers(request: Request) -> None:

@@ -5,7 +5,6 @@ text is tokenized. Every rank runs all of this, and only rank 0 writes and print
 """
 
 import sys
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -18,28 +17,18 @@ from lilm_lightning.data.batches.timeline import warmup_of
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.identity import Experiment, Training
+from lilm_lightning.runs.identity import Experiment, checkpoint_hashes
 from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.start.request import Request, retention_record
-from lilm_lightning.start.resolve import (
-    Branch,
-    Done,
-    New,
-    Resume,
-    checkpoint_hashes,
-    find_rewind,
-    resolve_start,
-)
+from lilm_lightning.start.resolve import Branch, Done, New, Resume, resolve_start
+from lilm_lightning.start.rewind import rewind_past_edits
 from lilm_lightning.training import slurm_job, summary
 from lilm_lightning.training.build import (
     build_data,
-    build_module,
-    describe_experiment,
     peak_lr,
     plan_new_run,
+    prepare_experiment,
     read_request,
-    require_memory,
-    settle_length,
 )
 from lilm_lightning.training.module import LilmModule
 from lilm_lightning.training.session import Session
@@ -52,67 +41,42 @@ def fit(arguments: list[str] | dict[str, Any]) -> int:
         # The settings, and the checkpoint or the weights to start from.
         request = read_request("fit", arguments)
         settings, recorder = request.settings, Recorder()
-        _pin_while_preparing(request)
 
-        # The data, and whether this machine can take the run.
+        # The data, and the model, which has no weights yet.
         data = build_data(request)
-        settle_length(request, data)
         trainer = build_trainer(settings, loggers=[RecordLogger(recorder)])
         slurm_job.check_layout(trainer)
-        require_memory(request, data, trainer)
-        data.accumulation(trainer.world_size)  # Refuses a batch that the devices cannot share.
-
-        # The model, which has no weights yet, and the tokenized text.
-        module, experiment = _prepare(request, data)
-        notes = []
-        if rewind := find_rewind(request, experiment):  # An edit has changed steps already taken.
-            request.rewind(rewind.checkpoint, skip_batches=rewind.skips.get(rewind.step, 0))
+        module, experiment = prepare_experiment(request, data, trainer.world_size)
+        if settings.stages and rewind_past_edits(request, experiment):
             data = build_data(request)
-            module, experiment = _prepare(request, data)
-            notes = rewind.reasons(data.plan)
+            module, experiment = prepare_experiment(request, data, trainer.world_size)
         module.check_mixers(data, trainer.strategy.root_device)
 
         # The run to write to. Text counts by its content, so this is known only now.
         start = resolve_start(request, experiment, peak_lr(module))
         if isinstance(start, Done):
             if trainer.is_global_zero:
-                _report_done(start, use_mlflow=settings.trainer["logger"] is not False)
+                _report_done(start, request)
             return 0
         if isinstance(start, Resume):
             if trainer.is_global_zero:
                 _claim(start, request)
-        elif source := request.checkpoint or request.weights:
-            retention.pin(source.path)
+        elif request.source:
+            retention.pin(request.source.path)
         if not settings.trainer["fast_dev_run"]:  # That leaves no trace.
             recorder.plan = _plan_run(request, start, experiment, data, trainer)
 
         # Train.
-        notes += [*start.reasons, *request.notes, *data.notes()]
-        notes += _warnings(request, module, experiment.require_training())
-        notes += _overview(request, experiment, module, data, trainer)
         if trainer.is_global_zero:
+            notes = [*request.notes, *start.reasons, *data.notes()]
+            notes += _warnings(request, experiment, module)
+            notes += _overview(request, experiment, module, data, trainer)
             print(redact("\n".join(notes)), file=sys.stderr, flush=True)
         session.resume_command = request.line.resuming
         ckpt_path = request.checkpoint.path if request.checkpoint else None
         saves = settings.trainer["enable_checkpointing"] is not False
         session.fit(trainer, module, data, ckpt_path, recorder, settings, saves=saves)
     return session.exit_code
-
-
-def _prepare(request: Request, data: LilmDataModule) -> tuple[LilmModule, Experiment]:
-    data.tokenizers.ask_servers()
-    module = build_module(request, data)
-    data.prepare("fit")
-    return module, describe_experiment(request, data, module)
-
-
-def _pin_while_preparing(request: Request) -> None:
-    """Keep the file to start from. Tokenizing takes long enough for a live run to delete it."""
-    checkpoint = request.checkpoint
-    if checkpoint and checkpoint.run and checkpoint.run.status() == "RUNNING":
-        retention.pin(checkpoint.path)
-    if request.weights:
-        retention.pin(request.weights.path)
 
 
 def _claim(resume: Resume, request: Request) -> None:
@@ -145,8 +109,9 @@ def _plan_run(
         del plan.settings["ckpt_path"]
     else:
         plan.facts.epochs = data.epochs_per_source(training.steps)
-        plan.facts.stage_steps |= _stage_steps(training, start.facts)
-    plan.facts.retention = retention_record(request)
+        for stage in training.timeline.stages if settings.stages else ():
+            plan.facts.stage_steps[stage.name] = f"steps {stage.start + 1} to {stage.end}"
+    plan.facts.retention = retention_record(settings)
     plan.facts.upload_checkpoints = settings.upload_checkpoints
     # A staged run is one curve, whichever run took its first steps.
     if isinstance(start, Branch) and (settings.stages or start.checkpoint.settings.get("stages")):
@@ -154,33 +119,24 @@ def _plan_run(
     return plan
 
 
-def _stage_steps(training: Training, facts: RunFacts) -> dict[str, str]:
-    taken, shown = facts.steps_under_earlier_settings or 0, {}
-    for stage in training.timeline.stages:
-        if stage.end is not None:
-            shown[stage.name] = f"steps {stage.start + 1} to {stage.end}"
-            if stage.start < taken:
-                shown[stage.name] += f", up to {min(taken, stage.end)} under earlier settings"
-    return shown
-
-
-def _warnings(request: Request, module: LilmModule, training: Training) -> Iterable[str]:
+def _warnings(request: Request, experiment: Experiment, module: LilmModule) -> list[str]:
+    """Warn of settings that train, but badly."""
+    training, warnings = experiment.require_training(), []
     for schedule, _, length in training.timeline.schedules(training.schedule, training.steps):
         if warmup_of(schedule, length) >= max(length, 2):
-            yield (
+            warnings.append(
                 f"warning: a warm-up of {schedule.warmup_steps:,} steps takes all {length:,} of "
                 "its schedule, so the rate never decays. Lower model.schedule.warmup_steps."
             )
     # Weights that exist have the scale that they began with, whatever the settings now say.
-    source = request.checkpoint or request.weights
-    saved = source.config if source else {}
+    saved = request.source.config if request.source else {}
     init = saved.get("init", "fixed") if saved else module.config.init
     if request.settings.model.optimizer["class_path"].endswith(".ScaledMuon") and init != "scaled":
-        fix = "Use AdamW or Muon" if saved else "Set that"
-        yield (
+        warnings.append(
             "warning: ScaledMuon's rates are for weights that began with "
-            f"`model.config.init: scaled`, and are far too high for these. {fix}."
+            "`model.config.init: scaled`, and are far too high for these."
         )
+    return warnings
 
 
 def _overview(
@@ -190,7 +146,7 @@ def _overview(
     data: LilmDataModule,
     trainer: Trainer,
 ) -> list[str]:
-    """Two lines on the model and the machine, and on the steps and the text."""
+    """Give a line on the model and the machine, and one on the steps and the text."""
     steps, lengths = experiment.require_training().steps, []
     for stage in data.timeline.stages:
         batch = f"{stage.batch_size:,} x {stage.seq_len:,} tokens"
@@ -208,14 +164,14 @@ def _overview(
     ]
 
 
-def _report_done(done: Done, *, use_mlflow: bool) -> None:
-    print(*done.reasons, sep="\n")
-    if not (run := done.run):
-        return
-    link, was_cut_short = None, run.info().status != "FINISHED"
-    if was_cut_short:  # It died between its last checkpoint and saying that it had finished.
+def _report_done(done: Done, request: Request) -> None:
+    """Print the results of a run that is already complete."""
+    run, link, syncs = done.run, None, False
+    print(done.reason)
+    if run.info().status != "FINISHED":  # It died between its last checkpoint and saying so.
         run.claim()
         run.update("FINISHED")
-        link = BackgroundSync(run).finish(hurry=False) if use_mlflow else None
-    outputs = summary.describe_outputs(run, link, use_mlflow and was_cut_short)
+        if syncs := request.settings.trainer["logger"] is not False:
+            link = BackgroundSync(run).finish(hurry=False)
+    outputs = summary.describe_outputs(run, link, syncs)
     print(*summary.describe_results(run.metrics.latest()), *outputs, sep="\n")

@@ -2,10 +2,8 @@
 
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
 
 from lilm_lightning.callbacks.spikes import Spike, checkpoint_before, spikes_of
-from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.runs.run_folder import RunFolder
 
 _MOST_SPIKES_LISTED = 10
@@ -25,6 +23,7 @@ def describe_results(metrics: Mapping[str, float]) -> list[str]:
 
 
 def loss_spikes(run: RunFolder) -> list[str]:
+    """List the run's spikes, each with a command to read its batch and one to skip it."""
     found = spikes_of(run)
     lines = ["Loss spikes, with commands to read each and to go on without it:"] if found else []
     for spike in found[:_MOST_SPIKES_LISTED]:
@@ -40,15 +39,11 @@ def loss_spikes(run: RunFolder) -> list[str]:
 
 
 def _command_to_skip(spike: Spike, run: RunFolder) -> str:
-    if before := checkpoint_before(spike, run):
-        start, count = ["--ckpt_path", str(before[1])], spike.last - before[0]
-    elif (parent := Path((settings := run.settings()).get("ckpt_path") or "")).is_file():
-        # A branch that has not saved yet starts again, with its own settings and its own skip.
-        start = ["--config", str(run.config_path), "--ckpt_path", str(parent)]
-        count = spike.last - Checkpoint.read(parent).step + settings["data"].get("skip_batches", 0)
-    else:
+    if not (before := checkpoint_before(spike, run)):
         return "No checkpoint comes before it. With a lower checkpoint_every, one would."
-    return shlex.join(["lightning", "fit", *start, "--data.skip_batches", str(count)])
+    step, path = before
+    flags = ["--ckpt_path", str(path), "--data.skip_batches", str(spike.last - step)]
+    return shlex.join(["lightning", "fit", *flags])
 
 
 def describe_outputs(run: RunFolder, link: str | None, use_mlflow: bool) -> list[str]:

@@ -12,14 +12,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.start.resolve import new_run_facts
 from lilm_lightning.training import slurm_job
-from lilm_lightning.training.build import (
-    build_data,
-    build_module,
-    describe_experiment,
-    plan_new_run,
-    read_request,
-    require_memory,
-)
+from lilm_lightning.training.build import build_data, plan_new_run, prepare_experiment, read_request
 from lilm_lightning.training.session import Session
 from lilm_lightning.training.trainer import build_trainer
 
@@ -30,7 +23,7 @@ def score(command: str, arguments: list[str]) -> int:
         # The settings, and the weights to score.
         request = read_request(command, arguments)
         settings, checkpoint = request.settings, request.checkpoint
-        if not (source := checkpoint or request.weights):
+        if not (source := request.source):
             raise UserError(
                 f"`lightning {command}` needs trained weights.\n"
                 "Give --ckpt_path a checkpoint, a run folder or `last`, or set model.init_from."
@@ -38,23 +31,18 @@ def score(command: str, arguments: list[str]) -> int:
         if settings.average > 1 and not checkpoint:
             raise UserError("--average needs a run.\nGive it with --ckpt_path.")
 
-        # The data, and whether this machine can score it.
+        # The data and the model.
         data = build_data(request)
         split = "val" if command == "validate" else "test"
         if not data.has_split(split):
             raise UserError(f"There is no text to score.\nGive it with --data.{split} FILE.")
         trainer = build_trainer(settings)
         slurm_job.check_layout(trainer)
-        require_memory(request, data, trainer)
-
-        # The model, and the tokenized text.
-        data.tokenizers.ask_servers()
-        module = build_module(request, data)
-        data.prepare(command)
+        module, experiment = prepare_experiment(request, data)
         notes = data.notes()
 
         # The run for the scores, with what the weights had cost to train.
-        facts = new_run_facts(request, describe_experiment(request, data, module))
+        facts = new_run_facts(request, experiment)
         recorder = Recorder()
         plan = recorder.plan = plan_new_run(request, facts, trainer)
         plan.name += f"-{command}"
