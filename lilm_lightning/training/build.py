@@ -70,8 +70,7 @@ def build_module(request: Request, data: LilmDataModule) -> LilmModule:
     # A plan is not worth the download of a model.
     is_remote = request.weights is not None and request.weights.kind == "imported"
     reads_weights = not (is_remote and request.command == "plan")
-    start = StartingPoint(request.source, resumes=request.checkpoint is not None)
-    start._data = data  # `build_data` has set it up.
+    start = StartingPoint(request.source, resumes=request.checkpoint is not None, data=data)
     module.start_from(start, data, reads_weights=reads_weights)
     peak_lr(module)  # Refuses the optimizer's settings now, and not after the data is prepared.
     return module
