@@ -17,8 +17,6 @@ from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
-_NUMBERS_OF_A_SOURCE = (".weight", ".max_tokens")
-
 
 class CommandLine:
     """A command's words, sorted. Each file is read once, as it may be a pipe or be edited later."""
@@ -106,8 +104,7 @@ def flag_value(key: str, text: str) -> Any:
     if text == "null":
         return None
     is_bracketed = text[:1] + text[-1:] in ("[]", "{}")
-    setting = outside_stage(key)
-    if not text or _takes_only_text(setting) or (_takes_text(setting) and not is_bracketed):
+    if not text or _stays_text(outside_stage(key), is_bracketed=is_bracketed):
         return text
     if text.isdecimal():  # To YAML, 010 would be eight.
         return int(text)
@@ -117,20 +114,14 @@ def flag_value(key: str, text: str) -> Any:
         raise UserError(f"The value of --{key} is not valid YAML: {text}") from error
 
 
-def _types(key: str) -> set[Any]:
-    """List the types that a key takes, apart from None."""
+def _stays_text(key: str, *, is_bracketed: bool) -> bool:
+    """Say whether a value is text. Under a key that takes more than text, brackets mean YAML."""
+    if key.rpartition(".")[0] in SOURCE_KEYS and not key.endswith((".weight", ".max_tokens")):
+        return True
     declared = FIELDS[key].type if key in FIELDS else None
     is_union = get_origin(declared) in (Union, UnionType)
-    return set(get_args(declared)) - {NoneType} if is_union else {declared}
-
-
-def _takes_only_text(key: str) -> bool:
-    section = key.rpartition(".")[0]
-    if section in SOURCE_KEYS:
-        return not key.endswith(_NUMBERS_OF_A_SOURCE)
-    return key.startswith("tags.") or _types(key) == {str}
-
-
-def _takes_text(key: str) -> bool:
-    """Say whether text is among the key's values. The parser converts it if its type is another."""
-    return str in _types(key) or key == "sample_prompts+" or is_under(key, TRAINER_CLASS_KEYS)
+    types = set(get_args(declared)) - {NoneType} if is_union else {declared}
+    if types == {str} or key.startswith("tags."):
+        return True
+    takes_text = str in types or key == "sample_prompts+" or is_under(key, TRAINER_CLASS_KEYS)
+    return takes_text and not is_bracketed

@@ -9,7 +9,7 @@ replaces the earlier one. Beyond that:
 - Arguments without a class go to the class that is there. In `layer_types` that is each of the
   user's mixers, and in a list of the Trainer's it is the last entry.
 - `null` removes a stage, and a `stages` mapping that names every stage decides their order.
-- `size` and `tokens_per_parameter` displace the keys that they stand for: see `sizing.py`.
+- `size` and `tokens_per_parameter` displace the keys that they stand for, or the other way round.
 """
 
 import copy
@@ -19,10 +19,10 @@ from typing import Any
 
 import torch
 
-from lilm_lightning.config import sizing
 from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.roles import DEFAULT_CLASSES, SECTIONS, is_under, outside_stage
 from lilm_lightning.config.settings import ClassSpec
+from lilm_lightning.config.sizing import SHAPE, SIZE, TOKENS
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
@@ -50,7 +50,9 @@ def merge(layers: Iterable[Layer]) -> Layer:
     """Merge layers into one nested layer. It imports the classes named under `CLASS_KEYS`."""
     merged = _merge_mapping("", {}, DEFAULT_CLASSES)
     for layer in layers:
-        sizing.displace(merged, given_keys([layer]))
+        given = given_keys([layer])
+        _displace_shape(merged, given)
+        _displace_length(merged, given)
         merged = _merge_mapping("", merged, copy.deepcopy(layer))
     return merged
 
@@ -83,6 +85,42 @@ def class_path_of(key: str, name: str) -> str:
     if key == "model.optimizer" and not is_ours and hasattr(torch.optim, name):
         return f"torch.optim.{name}"
     return path
+
+
+def _displace_shape(merged: Layer, given: Layer) -> None:
+    """Let the later of a `size` and a spelt-out shape win. `given` is the later layer, flat."""
+
+    def is_spelt_out(config: Layer) -> bool:
+        return None not in (config.get("n_layer"), config.get("n_embd"))
+
+    earlier = merged.get("model", {}).get("config", {})
+    later = {key: given[f"model.config.{key}"] for key in SHAPE if f"model.config.{key}" in given}
+    if (size := given.get(SIZE)) is not None:
+        if is_spelt_out(later) and str(later["n_layer"]) != str(size):
+            raise UserError(
+                f"size is {size}, but model.config.n_layer and n_embd beside it leave it nothing "
+                "to decide.\nRemove them, or size."
+            )
+        # Keys beside an earlier size are exceptions to it, and hold at the new size too.
+        if merged.get(SIZE) is None or is_spelt_out(earlier):
+            for key in SHAPE:
+                earlier.pop(key, None)
+    elif SIZE not in given and merged.get(SIZE) is not None and is_spelt_out(earlier | later):
+        merged[SIZE] = (earlier | later)["n_layer"]
+
+
+def _displace_length(merged: Layer, given: Layer) -> None:
+    """Let the later of `tokens_per_parameter` and a length in steps or epochs win."""
+    keys = ("max_steps", "max_epochs")
+    lengths = [key for key in keys if str(given.get(f"trainer.{key}")) not in ("None", "-1")]
+    if given.get(TOKENS) is None:
+        if lengths:
+            merged.pop(TOKENS, None)
+    elif lengths:
+        raise UserError(f"{TOKENS} and trainer.{lengths[0]} both set the run's length.\nDrop one.")
+    else:
+        for key in keys:
+            merged.get("trainer", {}).pop(key, None)
 
 
 def _merge(key: str, below: Any, above: Any) -> Any:
@@ -225,10 +263,8 @@ def _merge_checked_class(key: str, below: ClassSpec | None, above: Any) -> Class
     try:
         parameters = inspect.signature(import_class(path)).parameters
     except (ValueError, TypeError) as error:
-        name = spec.get("class_path")
-        cause = error if name == path else f"there is no class {name}."
         raise UserError(
-            f"{key}: {cause}\nUse {_CHOICES[key]}, or the full path of a class of your own."
+            f"{key}: {error}\nUse {_CHOICES[key]}, or the full path of a class of your own."
         ) from error
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     given = spec.get("init_args", {}) | spec.get("dict_kwargs", {})

@@ -7,6 +7,7 @@ must be cleared of them first.
 
 import copy
 import json
+import math
 import os
 import re
 from argparse import ArgumentError
@@ -26,7 +27,7 @@ from lightning.pytorch.utilities import LightningEnum
 from torch.optim import Optimizer
 from yaml.representer import SafeRepresenter
 
-from lilm_lightning.config import parse_errors, roles, sizing, stage_settings
+from lilm_lightning.config import roles, sizing, stage_settings
 from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.layers import (
     CLASS_KEYS,
@@ -39,7 +40,7 @@ from lilm_lightning.config.layers import (
     merge,
 )
 from lilm_lightning.config.settings import TRAINER_DEFAULTS, ModelSettings, Settings, root_folder
-from lilm_lightning.config.yaml_file import local_path
+from lilm_lightning.config.yaml_file import local_path, suggestion
 from lilm_lightning.data import Source
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
@@ -146,7 +147,7 @@ def blame(key: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, ImportError, MisconfigurationException, ArgumentError) as error:
-        raise UserError(f"In {key}: {parse_errors.reasons(str(error))}") from error
+        raise UserError(f"In {key}: {_reasons(str(error))}") from error
 
 
 @cache
@@ -183,7 +184,7 @@ def _typed(merged: Layer) -> dict[str, Any]:
     try:
         parsed = parser.parse_object(merged)
     except ArgumentError as error:
-        raise parse_errors.explain(str(error), _known_keys()) from error
+        raise _explain(str(error)) from error
     dumped = parser.dump(parsed, format="json", skip_unset=False, skip_validation=True)
     values: dict[str, Any] = json.loads(dumped)
     return values
@@ -201,16 +202,39 @@ def _import_classes(merged: Layer) -> None:
                     import_class(path)
 
 
-def _known_keys() -> Iterator[str]:
-    yield from ("model", "model.config", "data", "trainer", "model.optimizer.lr", *roles.FIELDS)
-    for key in SOURCE_KEYS:
-        yield from (f"{key}.{field.name}" for field in fields(Source))
+def _explain(complaint: str) -> UserError:
+    """Cut jsonargparse's complaint down to the key and what is wrong with it."""
+    path = list(dict.fromkeys(re.findall(r'Parser key "([^"]+)"', complaint)))
+    unknown = re.search(
+        r"Group '(.+)' does not accept option '(.+?)'|Option '(.+)' is not accepted", complaint
+    )
+    if unknown:
+        key = ".".join([*path, *filter(None, unknown.groups())])
+        options = [f"{source}.{field.name}" for source in SOURCE_KEYS for field in fields(Source)]
+        known = ["model", "data", "trainer", "model.optimizer.lr", *roles.FIELDS, *options]
+        hint = suggestion(key, known) or "`lightning fit --help` lists the settings."
+        return UserError(f"There is no setting {key}.\n{hint}")
+    if not path:
+        return UserError(_reasons(complaint))
+    detail = complaint.rpartition(f'Parser key "{path[-1]}":')[2]
+    if len(path) > 1:  # A class's argument. The later lines are about the class.
+        detail = detail.strip().partition("\n")[0]
+    return UserError(f"{'.'.join(path)} has a value that does not fit.\n{_reasons(detail)}")
+
+
+def _reasons(complaint: str) -> str:
+    """Pick the few lines that tell. A union type complains once for each of its members."""
+    lines = re.findall(r"^\s*- (.+)", complaint, re.MULTILINE) or complaint.strip().splitlines()
+    telling = dict.fromkeys(line.strip()[:300] for line in lines if "NoneType" not in line)
+    return "\n".join(list(telling)[:3])
 
 
 def _check(settings: Settings) -> None:
     """Refuse, before any work, what has the right type but no machine can meet."""
     for key, value in flatten(settings.as_dict()).items():
-        _require_at_most(key, value, roles.limit(key))
+        most = roles.limit(key)
+        if most and str(value).isdecimal() and int(value) > most:
+            raise UserError(f"{key} is {int(value):,}, and the limit is {most:,}.\nGive less.")
         if value is None and not _takes_null(key):
             raise UserError(f"{key} is empty.\nGive a value, or leave the key out.")
     name, seed = settings.name, settings.seed_everything
@@ -218,11 +242,8 @@ def _check(settings: Settings) -> None:
         raise UserError(f"name is {name!r}, but it names a folder. Leave out slashes.")
     if not 0 <= seed < 2**32:
         raise UserError(f"seed_everything is {seed}. Give a number from 0 to {2**32 - 1}.")
-    if settings.tokens_per_parameter is not None:
-        sizing.check_tokens(settings.tokens_per_parameter)
-    if bpe := re.fullmatch(r"bpe: ?(\d+)", str(settings.data["tokenizer"])):
-        most = roles.limit("model.config.vocab_size")
-        _require_at_most("The size in data.tokenizer", bpe[1], most)
+    if (tokens := settings.tokens_per_parameter) is not None and not 0 < tokens < math.inf:
+        raise UserError(f"{sizing.TOKENS} is {tokens:g}.\nGive a number above 0, as in 20.")
     root_folder(settings.trainer["default_root_dir"])
     local_path("LILM_CACHE", os.environ.get("LILM_CACHE", ""))
 
@@ -232,10 +253,3 @@ def _takes_null(key: str) -> bool:
     if key not in roles.FIELDS or key == "model.config.vocab_size":
         return True
     return NoneType in get_args(roles.FIELDS[key].type)
-
-
-def _require_at_most(key: str, value: Any, most: int | None) -> None:
-    if most is not None and str(value).isdecimal() and int(value) > most:
-        raise UserError(
-            f"{key} is {int(value):,}, and the limit is {most:,}.\nGive a smaller number."
-        )

@@ -32,7 +32,8 @@ class ModelSettings:
     """The `model` section. Its `config` holds the fields of `LilmConfig`.
 
     Args:
-        optimizer: AdamW, Muon, ScaledMuon, or the class path of any torch optimizer.
+        optimizer: AdamW, Muon, ScaledMuon, or the class path of any torch optimizer. Its rate is
+            model.optimizer.lr.
         schedule: Cosine, WarmupStableDecay, or the class path of a Schedule.
         objective: What a step minimises. It takes a class path.
         init_from: First weights: a checkpoint, a run, an export, a state_dict, or a Hugging Face

@@ -4,6 +4,7 @@ A record has what they came to, so a run is the same experiment however it was s
 """
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -13,7 +14,6 @@ from lilm_lightning.errors import UserError
 
 SIZE, TOKENS = "size", "tokens_per_parameter"
 SHAPE = ("n_layer", "n_embd", "n_conv_layers", "n_head", "kv_heads", "intermediate_size")
-LENGTHS = ("max_steps", "max_epochs")
 
 _WIDTH_PER_LAYER = _HEAD_WIDTH = 64
 _HEADS_PER_KV_HEAD = 4
@@ -23,13 +23,10 @@ _FEED_FORWARD_MULTIPLE = 32
 
 def shape(size: int, given: Mapping[str, Any]) -> dict[str, int]:
     """Give `SHAPE` the reference's proportions. What is given stays, and the rest follows it."""
-    if not _is_in_range("model.config.n_layer", size):
-        most = roles.limit("model.config.n_layer")
-        raise UserError(f"size is {size:,}.\nGive a number of layers from 1 to {most:,}.")
+    _require_in_range(SIZE, size, like="model.config.n_layer")
     found = {key: given[key] for key in SHAPE if given.get(key) is not None}
-    for key, value in found.items():
-        if key != "n_conv_layers" and not _is_in_range(f"model.config.{key}", value):
-            return dict.fromkeys(SHAPE, 1) | found  # The check of that key will name it.
+    for key in found.keys() - {"n_conv_layers"}:
+        _require_in_range(f"model.config.{key}", found[key], like=f"model.config.{key}")
     layers = found.setdefault("n_layer", size)
     width = found.setdefault("n_embd", _WIDTH_PER_LAYER * size)
     found.setdefault("n_conv_layers", layers * 5 // 8)
@@ -43,56 +40,11 @@ def shape(size: int, given: Mapping[str, Any]) -> dict[str, int]:
     return found
 
 
-def displace(merged: dict[str, Any], given: Mapping[str, Any]) -> None:
-    """Take out of `merged` what a later layer says in other words. `given` is that layer, flat."""
-    config = merged.get("model", {}).get("config", {})
-    own_config = {
-        key: given[f"model.config.{key}"] for key in SHAPE if f"model.config.{key}" in given
-    }
-    own_length = _length_key(given)
-    if (size := given.get(SIZE)) is not None:
-        if _is_whole(own_config) and str(own_config["n_layer"]) != str(size):
-            raise UserError(
-                f"size is {size}, but model.config.n_layer and n_embd beside it leave it nothing "
-                "to decide.\nRemove them, or size."
-            )
-        # Keys beside an earlier size are exceptions to it, and hold at the new size too.
-        if merged.get(SIZE) is None or _is_whole(config):
-            for key in SHAPE:
-                config.pop(key, None)
-    elif SIZE not in given and merged.get(SIZE) is not None and _is_whole(config | own_config):
-        merged[SIZE] = (config | own_config)["n_layer"]
-    if given.get(TOKENS) is not None:
-        if own_length:
-            raise UserError(
-                f"{TOKENS} and trainer.{own_length} both set the run's length.\nDrop one."
-            )
-        for key in LENGTHS:
-            merged.get("trainer", {}).pop(key, None)
-    elif own_length:
-        merged.pop(TOKENS, None)
-
-
-def _is_in_range(key: str, value: int) -> bool:
-    return 1 <= value <= (roles.limit(key) or value)
-
-
-def _is_whole(config: Mapping[str, Any]) -> bool:
-    """Say whether a config spells out the depth and the width, which leaves a size no part."""
-    return None not in (config.get("n_layer"), config.get("n_embd"))
-
-
-def _length_key(given: Mapping[str, Any]) -> str | None:
-    """Name the Trainer's key by which a flat layer sets the run's length, if it does."""
-    for key in LENGTHS:
-        if str(given.get(f"trainer.{key}")) not in ("None", "-1"):
-            return key
-    return None
-
-
-def check_tokens(tokens_per_parameter: float) -> None:
-    if not 0 < tokens_per_parameter < math.inf:
-        raise UserError(f"{TOKENS} is {tokens_per_parameter:g}.\nGive a number above 0, as in 20.")
+def _require_in_range(name: str, value: int, *, like: str) -> None:
+    """Refuse a value below 1, or above the limit of the key `like`."""
+    most = roles.limit(like) or sys.maxsize
+    if not 1 <= value <= most:
+        raise UserError(f"{name} is {value:,}.\nIt must be from 1 to {most:,}.")
 
 
 def steps_for(tokens: Fraction, stages: Sequence[tuple[str, int, int]]) -> list[int]:
@@ -109,9 +61,7 @@ def steps_for(tokens: Fraction, stages: Sequence[tuple[str, int, int]]) -> list[
             )
         lengths.append(length)
         owed -= length * per_step
-    if not _is_in_range("trainer.max_steps", sum(lengths)):
-        most = roles.limit("trainer.max_steps")
-        raise UserError(f"{TOKENS} comes to over {most:,} steps.\nGive a smaller number.")
+    _require_in_range(f"The length by {TOKENS}", sum(lengths), like="trainer.max_steps")
     return lengths
 
 

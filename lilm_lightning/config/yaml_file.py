@@ -33,8 +33,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         content = yaml.load(path.read_bytes(), _Loader)
     except FileNotFoundError:
-        others = (other.stem for other in path.parent.glob("*.yaml"))
-        hint = suggestion(path.stem, others) or "`lightning init` copies the shipped experiments."
+        hint = "`lightning init` copies the shipped experiments."
         raise UserError(f"There is no config file {path}.\n{hint}") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error

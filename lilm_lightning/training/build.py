@@ -18,6 +18,7 @@ from lilm_lightning.config import sizing
 from lilm_lightning.config.parser import blame, instantiate, print_config
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.config.stage_settings import timeline_stages
+from lilm_lightning.config.trainer_checks import check_trainer
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import parameter_groups
@@ -28,7 +29,6 @@ from lilm_lightning.start.request import SCORING, Request, facts_of_first_weight
 from lilm_lightning.training.module import LilmModule
 from lilm_lightning.training.starting_point import StartingPoint
 from lilm_lightning.training.trainer import build_trainer, silence_announcements
-from lilm_lightning.training.trainer_checks import check_trainer
 
 _MODULE_CLASSES = ("optimizer", "schedule", "objective")
 

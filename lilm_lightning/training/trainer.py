@@ -1,7 +1,7 @@
 """Building Lightning's Trainer from the `trainer` settings.
 
-The user's callbacks, loggers and plug-ins stand beside ours. `trainer_checks.py` has refused
-those that cannot work.
+The user's callbacks, loggers and plug-ins stand beside ours. `config/trainer_checks.py` has
+refused those that cannot work.
 """
 
 import logging

@@ -7,7 +7,7 @@ from lilm_lightning.cli import flags
 from lilm_lightning.errors import UserError
 
 TEXTS = [
-    *("null", "123", "1e3", "2024", "007", "true", "a: b", "[x]", "{a}", "# c", "-", "--", "-x"),
+    *("null", "123", "1e3", "2024", "007", "true", "a: b", "[x]", "{a}", "# c", "-"),
     *("", " a ", "'a'", "a\nb", "a=b", "${HOME}", "100%", "@file", "- item", "--- title", "é"),
 ]
 
@@ -61,9 +61,17 @@ def parsed(*words, with_settings=False):
 def test_text_arrives_as_it_was_typed(text):
     assert parsed("a", "--prompt", text)["prompt"] == text
     assert parsed("a", f"--prompt={text}")["prompt"] == text
-    if text != "--":
-        assert parsed("--", text, "b")["names"] == [text, "b"]
-        assert parsed("a", "--out", text)["out"] == Path(text)
+    assert parsed(text, "b")["names"] == [text, "b"]
+    assert parsed("a", "--out", text)["out"] == Path(text)
+
+
+def test_text_that_looks_like_a_flag_goes_after_an_equals_sign():
+    assert parsed("a", "--prompt=-x")["prompt"] == "-x"
+
+
+def test_a_setting_with_a_space_is_not_taken_for_a_file():
+    seen = parsed("-c", "a", "--data.train=[a, b]", with_settings=True)
+    assert (seen["config"], seen["settings"]) == ([Path("a")], ("--data.train", "[a, b]"))
 
 
 def test_values_get_their_types_and_defaults():
@@ -100,13 +108,13 @@ def test_own_flags_are_told_from_settings():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("a --seed x", "--seed has a value that does not fit"),
-        ("a --seed 1.5", "--seed has a value that does not fit"),
-        ("a --top_p null", "--top_p has a value that does not fit"),
+        ("a --seed x", "--seed: invalid"),
+        ("a --seed 1.5", "--seed: invalid"),
+        ("a --top_p null", "--top_p: invalid"),
         ("a --sede 1", "Did you mean --seed"),
-        ("a --format xml", "'text', 'json'"),
-        ("a --prompt", "--prompt needs a value"),
-        ("a --prompt --seed 1", "--prompt needs a value"),
+        ("a --format xml", "--format: invalid choice.*json"),
+        ("a --prompt", "--prompt: expected one argument"),
+        ("a --prompt --seed 1", "--prompt: expected one argument"),
         ("a --out s3://bucket/x", "--out is the URL"),
         ("--seed 1", "names"),
     ],

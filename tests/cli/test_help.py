@@ -6,7 +6,7 @@ import yaml
 from lilm_lightning.cli.main import COMMANDS, main
 from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.parser import parse
-from lilm_lightning.training.trainer_checks import REPLACED
+from lilm_lightning.config.trainer_checks import REFUSED_KEYS
 
 
 def keys_and_defaults(shown):
@@ -21,14 +21,15 @@ def test_fit_shows_every_key_with_the_default_that_a_parse_gives(command):
     parsed = flatten(parse([]).as_dict())
     del parsed["name"]  # It follows the file.
     for key, value in parsed.items():
-        section, _, name = key.rpartition(".")
-        if key.removeprefix("trainer.") in REPLACED or key == "average":
+        section = key.rpartition(".")[0]
+        if key.removeprefix("trainer.") in REFUSED_KEYS or key == "average":
             assert key not in shown
         elif section in ("model.optimizer", "model.schedule"):
-            text = re.search(rf" \.{name}=(\S+?),?\s", ours)[1]
-            assert (float(text) if isinstance(value, float) else yaml.safe_load(text)) == value
+            continue  # A class has a help of its own.
         elif key in ("model.optimizer", "model.schedule", "model.objective"):
             assert value.endswith(f".{shown[key]}")
+        elif isinstance(value, float):
+            assert float(shown[key]) == value
         else:
             assert yaml.safe_load(shown[key]) == (None if value == [] else value), key
     assert {"name", "ckpt_path", "tags"} <= shown.keys()

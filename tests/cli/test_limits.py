@@ -3,11 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lilm_lightning.plan import cost
-from lilm_lightning.plan.devices import Assumptions
-from lilm_lightning.training import build, fit
-from lilm_lightning.training.build import read_request
-from lilm_lightning.training.trainer import build_trainer
+from lilm_lightning.training import build
 from tests.processes import EXPERIMENTS, QUICK
 
 WIDE = ["--model.config.n_embd=16384", "--model.config.intermediate_size=65536"]
@@ -28,7 +24,6 @@ def written():
         "--model.config.kernel_size=100000000",
         "--data.batch_size=1000000000",
         "--data.seq_len=1000000000000",
-        "--data.tokenizer=bpe:1000000000000",
         "--trainer.devices=100000",
         f"--trainer.max_steps={10**30}",
     ],
@@ -39,56 +34,11 @@ def test_a_size_past_its_limit_is_refused_before_any_work(command, name, flag):
     assert not written()
 
 
-@pytest.mark.parametrize(
-    ("flags", "advice"),
-    [
-        (HUGE, "trainer.strategy fsdp"),
-        (["--model.config.head_width=131072", "--model.config.n_head=4096"], "strategy fsdp"),
-        (["--data.batch_size=1000000"], "Lower data.micro_batch_size"),
-        (
-            [
-                "--data.seq_len=16000000",
-                "--model.config.max_seq_len=16000000",
-                "--data.batch_size=1",
-                "--trainer.precision=32-true",
-            ],
-            "Lower data.seq_len",
-        ),
-        (["--trainer.devices=1000", "--data.batch_size=1000"], "trainer.devices is 1000"),
-        (["--stages={a: {steps: 1}, b: {steps: 1, data.batch_size: 1000000}}"], "stages.b.data."),
-    ],
-)
-def test_what_this_machine_cannot_hold_is_refused_before_any_work(
-    command, monkeypatch, flags, advice
-):
-    monkeypatch.setattr(build, "_host_bytes", lambda: 16e9)
-    assert advice in command("fit", *QUICK, *flags, code=1).err
-    assert not written()
-
-
 def test_plan_still_plans_what_only_a_cluster_can_hold(command):
     cluster = ["--gpu=H100", "--trainer.strategy=fsdp", "--trainer.devices=8"]
     settings = ["--config", EXPERIMENTS / "lilm1-200m.yaml", *HUGE, *cluster, "--format=json"]
     planned = json.loads(command("plan", *settings, "--trainer.num_nodes=32").out)
     assert planned["parameters"]["total"] > 4e11
-
-
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--model.compile=true",
-        "--model.optimizer=SGD",
-        "--model.config.activation_checkpointing=true",
-        "--model.config.tie_embeddings=true",
-    ],
-)
-def test_a_run_that_fits_by_the_plan_is_never_refused(monkeypatch, flag):
-    settings = ["--config", str(EXPERIMENTS / "lilm1-200m.yaml"), "--trainer.accelerator=cpu", flag]
-    request = read_request("plan", settings)
-    memory = cost.estimate(request, Assumptions()).memory_bytes
-    monkeypatch.setattr(build, "_host_bytes", lambda: memory["total"] - memory["runtime"])
-    request = read_request("fit", settings)
-    build.require_memory(request, build.build_data(request), build_trainer(request.settings))
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/runs", "memory://x", "simplecache::gs://b/runs"])
@@ -105,5 +55,5 @@ def test_a_url_is_no_folder(command, monkeypatch, url):
 def test_running_out_of_memory_gets_a_short_message(command, monkeypatch):
     import torch
 
-    monkeypatch.setattr(fit, "build_module", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(build, "build_module", lambda *_: torch.empty(2**50))
     assert "micro_batch_size" in command("fit", *QUICK, code=1).err

@@ -102,7 +102,7 @@ def test_what_comes_later_wins_and_the_rest_follows(layers, flags, expected):
         ({"size": 2} | config(n_embd=10**15), "", "n_embd is 1,000,000,000,000,000"),
         (TINY, "--tokens_per_parameter .nan", "above 0"),
         (TINY, "--tokens_per_parameter 1e-4", "too few for one step of 64"),
-        (TINY, "--tokens_per_parameter 1e300", "over 1,000,000,000,000 steps"),
+        (TINY, "--tokens_per_parameter 1e300", "from 1 to 1,000,000,000,000"),
     ],
 )
 def test_a_contradiction_or_an_impossible_value_is_refused(layer, flags, message):
