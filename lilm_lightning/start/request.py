@@ -10,7 +10,6 @@ from typing import Any
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint, NoCheckpoint, parent_checkpoint
 from lilm_lightning.checkpoints.compatibility import config_defaults
-from lilm_lightning.config import inheritance
 from lilm_lightning.config.arguments import CommandLine
 from lilm_lightning.config.layers import given_keys
 from lilm_lightning.config.parser import Lookup, parse, peek
@@ -21,6 +20,7 @@ from lilm_lightning.model.network import RECONFIGURABLE
 from lilm_lightning.runs import trust
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.start import inheritance
 
 #: The commands that score weights, and train nothing.
 SCORING = ("validate", "test")

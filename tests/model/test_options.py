@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from lilm_lightning import LilmModel
-from lilm_lightning.checkpoints.weights import require_same_architecture
+from lilm_lightning.checkpoints.compatibility import require_same_architecture
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import Cache
 from lilm_lightning.model.layers import Block, BranchOutput

@@ -6,27 +6,18 @@ torch's or that the user has named. `runs/trust.py` says whose a run is, and gua
 """
 
 import copy
-import getpass
-import hmac
-import json
-import os
 import re
-import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import platformdirs
 import yaml
 
 from lilm_lightning.config.layers import class_paths
 from lilm_lightning.config.roles import DEFAULT_CLASSES, FIELDS, has_role, keys_with
-from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
-from lilm_lightning.redaction import redact, without_redacted
-from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.redaction import without_redacted
 
 # The keys that are taken from anyone. Their types are no classes, so the parser imports nothing.
 _PLAIN_KEYS = {key for key in FIELDS if not has_role(key, "local")} - {"stages", *DEFAULT_CLASSES}
@@ -194,70 +185,3 @@ def _names_class(value: Any) -> bool:
     if isinstance(value, dict):
         return any("class_path" in str(key) or _names_class(item) for key, item in value.items())
     return isinstance(value, list | tuple) and any(map(_names_class, value))
-
-
-def ownership_tags(settings: dict[str, Any], root: Path) -> dict[str, str]:
-    """By which a later command knows that the user chose these classes."""
-    return {
-        "owner.user": digest(_user()),
-        "owner.folder": digest(_user(), str(root.resolve())),
-        "owner.signature": _signature(settings, _signing_key()),
-    }
-
-
-def is_own(
-    run: RunFolder | None, settings: dict[str, Any], tags: Mapping[str, str], root: Path
-) -> bool:
-    """Whether the user chose these settings. A file outside a run folder never counts."""
-    if run is None:
-        return False
-    if "experiment.id" not in run.info().tags and "owner.user" not in tags:
-        # Format 1 has no marks, so the user's own runs folder must vouch for it.
-        record = run.config_path.read_text(encoding="utf-8") + json.dumps(run.info().tags)
-        is_named = all(str(path) in record for path in class_paths(settings))
-        _plain(settings)  # Refuses a class where none belongs.
-        return is_named and run.path.resolve().is_relative_to(root.resolve())
-    signed, key = tags.get("owner.signature", ""), _signing_key()
-    if not signed or signed.partition(":")[0] == digest(key.hex()):
-        return hmac.compare_digest(signed.encode(), _signature(settings, key).encode())
-    # A new machine or container lacks the key, but has the same user and folder, or store.
-    is_in_place = tags.get("owner.folder") == digest(_user(), str(run.path.resolve().parents[1]))
-    is_from_mlflow = _fetch_mark(run).exists()
-    return is_in_place or (is_from_mlflow and tags.get("owner.user") == digest(_user()))
-
-
-def note_fetched(run: RunFolder) -> None:
-    """Outside the run's folder, where someone else could not have put it."""
-    with suppress(OSError):
-        _fetch_mark(run).parent.mkdir(parents=True, exist_ok=True)
-        _fetch_mark(run).touch()
-
-
-def _fetch_mark(run: RunFolder) -> Path:
-    return platformdirs.user_state_path("lilm") / "fetched" / digest(str(run.path.resolve()))
-
-
-def _signature(settings: dict[str, Any], key: bytes) -> str:
-    shown = redact(settings)
-    shown["trainer"].pop("precision", None)  # config.yaml has the one that the machine chose.
-    text = json.dumps(shown, sort_keys=True, default=str)
-    return f"{digest(key.hex())}:{hmac.new(key, text.encode(), 'sha256').hexdigest()[:32]}"
-
-
-def _signing_key() -> bytes:
-    """Where the home folder cannot keep one, a key that nobody will have again."""
-    path, key = platformdirs.user_state_path("lilm") / "signing-key", secrets.token_bytes(32)
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(key)
-    with suppress(OSError):
-        return path.read_bytes() or key
-    return key
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (OSError, KeyError):  # A container may run under a number that has no name.
-        return ""
