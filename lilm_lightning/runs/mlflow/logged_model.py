@@ -61,7 +61,7 @@ def log_export(
             code, packed = Path(scratch, _PACKAGE), str(Path(scratch, "model"))
             code.mkdir()
             (code / "__init__.py").touch()
-            _copy_with_imports("lilm_lightning.runs.served_model", code)
+            _copy_with_imports("lilm_lightning.release.served_model", code)
             is_chat = (export / "chat_template.jinja").is_file()
             needs = [f"torch=={version('torch').partition('+')[0]}", transformers]
             if (of_mixers := export / "requirements.txt").is_file():
