@@ -11,7 +11,6 @@ from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.layers import merge
 from lilm_lightning.config.roles import decides_result, is_under
 from lilm_lightning.config.sizing import SIZE, TOKENS
-from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
@@ -21,11 +20,9 @@ from lilm_lightning.studies.eval_set import EvalSet
 from lilm_lightning.studies.sweep.labels import label
 from lilm_lightning.studies.sweep.study import Settings, Study, Variant
 from lilm_lightning.studies.sweep.trunks import Trunks
-from lilm_lightning.training import LilmModule
 from lilm_lightning.training.build import (
     build_data,
-    build_module,
-    describe_experiment,
+    prepare_experiment,
     read_request,
 )
 
@@ -103,20 +100,10 @@ def speed_settings(flat: Settings, keys: Collection[str]) -> Settings:
 def require_unchanged(settings: Settings, before: Experiment) -> None:
     """Refuse settings that now lead to another experiment, as data, weights or code were edited."""
     request = read_request("fit", settings)
-    now = describe_experiment(request, *_prepare(request), stored=[before.facts])
+    _, now = prepare_experiment(request, build_data(request), stored=[before.facts])
     if changed := differences(before, now, ignoring=SEED):
         keys = (key.removesuffix(".text").removesuffix(".fingerprint") for key in changed)
         raise ChangedDuringSweep(dict.fromkeys(keys))
-
-
-def _prepare(request: Request, world_size: int = 1) -> tuple[LilmDataModule, LilmModule]:
-    """Build the module on the meta device, and tokenize the data."""
-    data = build_data(request)
-    data.accumulation(world_size)
-    data.tokenizers.ask_servers()
-    module = build_module(request, data)
-    data.prepare("fit")
-    return data, module
 
 
 class VariantChecker:
@@ -214,8 +201,8 @@ class VariantChecker:
                 request = read_request("fit", settings)
             devices = self._devices_for(request)
             nodes = request.settings.trainer["num_nodes"]
-            data, module = _prepare(request, devices * nodes)
-            experiment = describe_experiment(request, data, module, self.stored)
+            data = build_data(request)
+            module, experiment = prepare_experiment(request, data, devices * nodes, self.stored)
             eval_set = self._eval_set(variant, experiment)
         step_costs = []
         for stage in data.timeline.stages:
