@@ -68,8 +68,6 @@ class RunFacts:
     stage_mixtures: dict[str, Any] = _tag("data.stages", _JSON, dict)
     #: By stage, its steps in words.
     stage_steps: dict[str, str] = _tag("stage.*", _TEXT, dict)
-    #: How many of the first steps were trained under other settings than the stages now have.
-    steps_under_earlier_settings: int | None = _tag("stages.taken_otherwise", _INT)
 
     # The checkpoint that the run branched from.
     parent_run: str | None = _tag("parent.run")
@@ -86,7 +84,7 @@ class RunFacts:
 
     # Checkpoints and resumes.
     upload_checkpoints: bool | None = _tag("upload_checkpoints", _JSON)
-    #: By retention setting, its value and the values that config files have had for it.
+    #: By retention setting, a pair whose first item is its value.
     retention: dict[str, Any] = _tag("retention", _JSON, dict)
     #: By the resume's number, from "1", its step and the settings that it changed.
     resumes: dict[str, dict[str, Any]] = _tag("resume.*", _JSON, dict)

@@ -28,6 +28,7 @@ from lilm_lightning.runs.mlflow.tracked_run import (
     RUN_ID,
     UPLOADED_TAG,
     Standing,
+    may_overwrite,
     resumes_of,
     standing,
 )
@@ -48,12 +49,9 @@ def folder_of_mlflow_run(run_id: str, root: Path) -> RunFolder:
         if not {FOLDER_TAG, ID_TAG} <= run.data.tags.keys():
             raise UserError(f"The MLflow run {run_id} is not from `lightning fit`. Check the id.")
         recorded = RunFolder(Path(run.data.tags[FOLDER_TAG]))
-        if _holds(recorded, run) and _is_up_to_date(recorded, run):
+        if _is_up_to_date(recorded, run):
             return recorded
-        under_root = _place_under(root, run)
-        if _holds(recorded, run) and UPLOADED_TAG not in run.data.tags:
-            under_root = under_root if _holds(under_root, run) else recorded
-        return _bring_up_to_date(under_root, client, run)
+        return _bring_up_to_date(_place_under(root, run), client, run)
 
 
 def fetch_newest_run(name: str, root: Path) -> RunFolder | None:
@@ -125,56 +123,58 @@ def _holds(folder: RunFolder, run: Run) -> bool:
 
 
 def _is_up_to_date(folder: RunFolder, run: Run) -> bool:
-    info = folder.info()
-    if standing(info, run) != Standing.CURRENT:
+    """Whether the folder holds the run, and MLflow has nothing to add to it."""
+    if not _holds(folder, run):
         return False
     if UPLOADED_TAG not in run.data.tags:
         return True
     has_newest = max(folder.checkpoints(), default=0) >= int(run.data.tags[UPLOADED_TAG])
-    return info.copy_of_record is None and (has_newest or folder.status() == "RUNNING")
+    return may_overwrite(folder.info(), run) and (has_newest or folder.status() == "RUNNING")
 
 
 def _bring_up_to_date(folder: RunFolder, client: MlflowClient, run: Run) -> RunFolder:
-    if UPLOADED_TAG not in run.data.tags and not _holds(folder, run):
+    if _is_up_to_date(folder, run):
+        return folder
+    if UPLOADED_TAG not in run.data.tags:
         raise UserError(
             f"The checkpoints of the MLflow run {run.info.run_id} are in "
             f"{run.data.tags[FOLDER_TAG]}, which is not here, and none was uploaded.\n"
             f"Copy that folder into {folder.path.parent}, or give its path."
         )
-    if _holds(folder, run) and _is_up_to_date(folder, run):
-        return folder
     with explain_write_errors(folder.path):
         folder.path.mkdir(parents=True, exist_ok=True)
     # Of several ranks, the first fetches and the others find that there is nothing left to do.
     with folder.lock("fetch"):
-        info = folder.info() if _holds(folder, run) else None
-        if info and standing(info, run) == Standing.DIVERGED:
-            raise UserError(
-                f"{folder.path} and the MLflow run {run.info.run_id} have each gone on without "
-                "the other.\nGive the folder's path to use it, or move it away to fetch the other."
-            )
         store = artifact_store(client, run)
-        record = newest_record(store) if UPLOADED_TAG in run.data.tags else None
-        number = record.number if record else 0
-        is_current = info and standing(info, run) == Standing.CURRENT and folder.checkpoints()
-        if info and is_current and info.copy_of_record == number:
-            return folder
-        if record is None and not (info and folder.checkpoints()):
+        if (record := newest_record(store)) is None:
             raise UserError(
                 f"The MLflow run {run.info.run_id} has no checkpoint in {run.info.artifact_uri}.\n"
-                "Make that place reachable from this machine, or copy the run's folder here."
+                "Make that place reachable from this machine, or give the path of the run's folder."
             )
+        if _holds(folder, run) and _is_copy_of(folder, run, record):
+            return folder
         folder.claim()
         try:
-            step = _fetch_newest_sound(folder, run, store, record) if record else 0
-            if record and step in record.checkpoints:
-                # run.json comes last, so that half a fetch is no run.
-                _follow(folder, _rebuild(folder, record, step), run, number)
-            else:  # The folder's own checkpoint is the later one.
-                _follow(folder, folder.info(), run, number)
+            step = _fetch_newest_sound(folder, run, store, record)
+            # The folder's own checkpoint may be the later one.
+            info = _rebuild(folder, record, step) if step in record.checkpoints else folder.info()
+            # run.json comes last, so that half a fetch is no run.
+            _follow(folder, info, run, record.number)
         finally:
             folder.release()
     return folder
+
+
+def _is_copy_of(folder: RunFolder, run: Run, record: Record) -> bool:
+    """Whether the folder has fetched this record already. Refuses one that has diverged."""
+    info = folder.info()
+    if standing(info, run) == Standing.DIVERGED:
+        raise UserError(
+            f"{folder.path} and the MLflow run {run.info.run_id} have each gone on without "
+            "the other.\nGive the folder's path to use it, or move it away to fetch the other."
+        )
+    is_current = standing(info, run) == Standing.CURRENT and info.copy_of_record == record.number
+    return is_current and bool(folder.checkpoints())
 
 
 def _rebuild(folder: RunFolder, record: Record, step: int) -> RunInfo:
