@@ -10,8 +10,7 @@ from .cache import LayerCache
 from .config import LilmConfig
 from .cpu_attention import attend_in_blocks, is_faster_in_blocks
 from .documents import Documents
-from .layers import Block, BranchOutput, RMSNorm, Tokens
-from .projection import Projection
+from .layers import Block, BranchOutput, Projection, RMSNorm, Tokens
 from .rope import Rotation, rotate
 from .sparse_attention import attend_sparsely
 
@@ -129,7 +128,7 @@ def _visible(new: int, total: int, real: Tensor | None, device: torch.device) ->
     return ((keys < queries) & real[:, None, None]) | (keys == queries)
 
 
-class AttentionBlock(Block, kind="attention"):
+class AttentionBlock(Block, kind="attention", built_in=True):
     def __init__(self, config: LilmConfig) -> None:
         super().__init__(config)
         self.attn = GroupedQueryAttention(config)

@@ -110,13 +110,9 @@ class LilmConfig:
             fills_layers = bool(self.layer_types) and self.n_layer % len(self.layer_types) == 0
             rule = f"a list whose length divides n_layer ({self.n_layer})"
             self._require("layer_types", fills_layers, rule)
-            rule = "a list of names, or of mappings with a class_path and its init_args"
-            self._require("layer_types", all(map(_names_a_class, self.layer_types)), rule)
-            self.layer_types = [_shortest_form(entry) for entry in self.layer_types]
+            self.layer_types = [_shortest_form("layer_types", entry) for entry in self.layer_types]
             self.n_conv_layers = self.layer_kinds.count("conv")
-        rule = "a name, or a mapping with a class_path and its init_args"
-        self._require("feed_forward", _names_a_class(self.feed_forward), rule)
-        self.feed_forward = _shortest_form(self.feed_forward)
+        self.feed_forward = _shortest_form("feed_forward", self.feed_forward)
         self._require(
             "n_conv_layers",
             self.n_conv_layers in range(self.n_layer + 1),
@@ -192,13 +188,13 @@ def _arguments(entry: Any) -> dict[str, Any]:
     return {} if isinstance(entry, str) else entry.get("init_args") or {}
 
 
-def _shortest_form(entry: str | ClassWithArguments) -> str | ClassWithArguments:
-    """A class without arguments is just its name, so that equal configs compare equal."""
-    return entry if _arguments(entry) else _name(entry)
-
-
-def _names_a_class(entry: Any) -> bool:
-    if not isinstance(entry, dict):
-        return isinstance(entry, str)
-    is_whole = "class_path" in entry and entry.keys() <= {"class_path", "init_args"}
-    return is_whole and isinstance(entry.get("init_args") or {}, dict)
+def _shortest_form(key: str, entry: Any) -> str | ClassWithArguments:
+    """Check an entry. A class without arguments becomes its name, so equal configs are equal."""
+    if isinstance(entry, str):
+        return entry
+    is_class = isinstance(entry, dict) and entry.keys() - {"init_args"} == {"class_path"}
+    if not (is_class and isinstance(_arguments(entry), dict)):
+        raise ValueError(f"{key} has {entry!r}. Give a name, or a class_path and its init_args.")
+    if _arguments(entry) and _name(entry) in ("conv", "attention", "swiglu"):
+        raise ValueError(f"{key} has {entry!r}, but {_name(entry)} takes no init_args.")
+    return dict(entry) if _arguments(entry) else _name(entry)

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from .cache import LayerCache, in_order
 from .config import LilmConfig
 from .documents import Documents
-from .layers import INIT_STD, Block, BranchOutput, Tokens
-from .projection import Projection
+from .layers import INIT_STD, Block, BranchOutput, Projection, Tokens
 from .rope import Rotation
 
 
@@ -62,7 +61,7 @@ class CausalConv(nn.Module):
         return (out if self.conv.bias is None else out + self.conv.bias).type_as(x)
 
 
-class ConvBlock(Block, kind="conv"):
+class ConvBlock(Block, kind="conv", built_in=True):
     def __init__(self, config: LilmConfig) -> None:
         super().__init__(config)
         width = config.n_embd

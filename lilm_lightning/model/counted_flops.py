@@ -1,45 +1,53 @@
-"""The FLOPs of a layer's matrix products for one token, forward and backward.
+"""The FLOPs of one token in layers that have a user's class, forward and backward.
 
-Our own layers have a formula: 6 for each `hidden` weight, and `mixing_flops`. A user's class is run
-on the CPU and counted, since it may use a weight twice or not at all. Only a `mixing_flops` that
-was written for that very class is taken at its word.
+Such a class is run on the CPU and counted, since it may use a weight twice or not at all. Only a
+`mixing_flops` that was written for that very class is taken at its word.
 """
 
 import math
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .attention import AttentionBlock
 from .config import LilmConfig
 from .layers import Block
 from .rope import rotation_at
-from .user_mixers import built_on_cpu, describe_layer, has_user_mixer, seeded, trial_tokens
+from .user_mixers import built_on_cpu, describe_layer, first_alike, seeded, trial_tokens
 
 # Beyond this length, the cost of a token is taken to grow as it did from half of it.
 _LONGEST = 1024
 
 
-def layer_flops(
+def count_flops(
+    layers: Sequence[Block], hidden: Collection[Tensor], config: LilmConfig, seq_len: int
+) -> int:
+    """The FLOPs of all the layers of a model with these `hidden` weights."""
+    return sum(
+        count * _layer_flops(layers[index], hidden, config, index, seq_len)
+        for index, count in Counter(first_alike(config)).items()
+    )
+
+
+def _layer_flops(
     layer: Block, hidden: Collection[Tensor], config: LilmConfig, index: int, seq_len: int
 ) -> int:
-    """The FLOPs of `layer`, which has this index in a model with these `hidden` weights."""
+    def of_weights(module: nn.Module) -> int:
+        return 6 * sum(weight.numel() for weight in module.parameters() if weight in hidden)
 
-    def of_weights(weights: Iterable[Tensor]) -> int:
-        return 6 * sum(weight.numel() for weight in weights if weight in hidden)
-
-    formula = of_weights(layer.parameters()) + layer.mixing_flops(seq_len)
+    formula = of_weights(layer) + layer.mixing_flops(seq_len)
     is_inherited = type(layer).mixing_flops is AttentionBlock.mixing_flops
     try:
-        if has_user_mixer(config, index) and (is_inherited or not layer.knows_flops):
+        if not layer.is_built_in and (is_inherited or not layer.knows_flops):
             return _count(config, index, seq_len, only_mlp=False)
         if config.has_user_feed_forward:
             counted = _count(config, index, seq_len, only_mlp=True)
-            return formula - of_weights(layer.mlp.parameters()) + counted
+            return formula - of_weights(layer.mlp) + counted
     except Exception as error:  # Such as a kernel for CUDA. `fit` names any real fault.
         warnings.warn(
             f"The FLOPs of {describe_layer(config, index)} are taken from its weights, as it does "

@@ -7,9 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from .config import LilmConfig
-from .layers import INIT_STD, Block, BranchOutput, RMSNorm, Terms, split_terms
+from .layers import (
+    INIT_STD,
+    Block,
+    BranchOutput,
+    RMSNorm,
+    Terms,
+    layer_class,
+    split_terms,
+    users_prefix,
+)
 from .lookups import Lookups
-from .user_mixers import built_on_cpu, layer_class, users_prefix
+from .user_mixers import built_on_cpu
 
 
 def build_layer(config: LilmConfig, index: int) -> Block:
@@ -18,7 +27,7 @@ def build_layer(config: LilmConfig, index: int) -> Block:
     A user's class keeps its buffers. Their seed is the layer's index alone, since checkpoints
     leave some out, and those must be the same wherever the model is loaded.
     """
-    if users_prefix(config, index) is None and not config.layer_arguments[index]:
+    if users_prefix(config, index) is None:
         with torch.device("meta"):
             return layer_class(config.layer_kinds[index])(config)
     layer, _ = built_on_cpu(config, index, seed=index)

@@ -12,10 +12,11 @@ from .cache import LayerCache, in_order
 from .config import LilmConfig
 from .documents import Documents
 from .importing import import_class
-from .projection import Projection
 from .rope import Rotation, rotation_at
 
 INIT_STD = 0.02
+# Below this many weights, waking the other threads costs more than they save.
+_WORTH_SHARING = 1 << 17
 #: Extra loss terms by name, each a mean over tokens.
 Terms = dict[str, Tensor]
 
@@ -50,6 +51,29 @@ class RMSNorm(nn.RMSNorm):
         return x
 
 
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear`, on every core even for a single row, which torch may run on one thread."""
+    is_one_row = x.numel() == x.size(-1) and not torch.is_grad_enabled()
+    is_large = weight.is_cpu and weight.numel() >= _WORTH_SHARING
+    if not (is_one_row and is_large and x.dtype == weight.dtype == torch.float32):
+        return F.linear(x, weight)
+    threads = torch.get_num_threads()
+    if not 1 < threads <= len(weight):
+        return F.linear(x, weight)
+    even = len(weight) // threads * threads
+    shares = weight[:even].unflatten(0, (threads, -1))
+    out = torch.bmm(x.reshape(1, 1, -1).expand(threads, 1, -1), shares.mT).view(*x.shape[:-1], -1)
+    return out if even == len(weight) else torch.cat((out, F.linear(x, weight[even:])), dim=-1)
+
+
+class Projection(nn.Linear):
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, self.weight)
+
+
 class BranchOutput(Projection):
     """The projection that ends a residual branch. It starts smaller than the others."""
 
@@ -70,18 +94,6 @@ class SwiGLU(nn.Module):
 FEED_FORWARDS: dict[str, type[nn.Module]] = {"swiglu": SwiGLU}
 
 
-def feed_forward_class(kind: str) -> type[nn.Module]:
-    """The class that `feed_forward` names. This may import it, so it must be the user's choice."""
-    if kind in FEED_FORWARDS:
-        return FEED_FORWARDS[kind]
-    if "." not in kind:
-        raise ValueError(f"feed_forward is {kind!r}. Give swiglu or a class path such as mine.Mlp.")
-    found = import_class(kind)
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        raise ValueError(f"feed_forward is {kind}, which is not a subclass of nn.Module.")
-    return found
-
-
 class Block(nn.Module):
     """A pre-norm layer: a token mixer, then a feed-forward network. Subclasses supply the mixer.
 
@@ -90,6 +102,7 @@ class Block(nn.Module):
     """
 
     kinds: ClassVar[dict[str, type["Block"]]] = {}
+    is_built_in: ClassVar[bool] = False
     #: Whether `mix_documents` and `mixing_flops` were written for this very mixer.
     knows_documents: ClassVar[bool] = False
     knows_flops: ClassVar[bool] = False
@@ -97,8 +110,9 @@ class Block(nn.Module):
     roles: dict[str, str] = {}  # noqa: RUF012 - replaced, never changed
     _methods_with_tokens: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls, kind: str | None = None) -> None:
+    def __init_subclass__(cls, kind: str | None = None, built_in: bool = False) -> None:
         """Note what the subclass defines. `kind` is a short name for it in `layer_types`."""
+        cls.is_built_in = built_in
         if kind:
             Block.kinds[kind] = cls
 
@@ -135,20 +149,19 @@ class Block(nn.Module):
 
     def mix(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Map (B, T, n_embd) to the same shape, with no position seeing a later one."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no method mix(self, x, rotation).")
 
     def mixing_flops(self, seq_len: int) -> int:
         """A token's FLOPs, forward and backward, in products that have no `hidden` weight."""
         return 0
 
-    def cannot_isolate(self) -> str | None:
-        """The reason why the layer cannot be run on packed documents, or None if it can."""
-        if type(self).forward is Block.forward or self.knows_documents:
-            return None
-        return (
-            f"{type(self).__name__} has a forward of its own, which could leak between documents."
-            "\nOverride mix in its place, or write mix_documents too."
-        )
+    def require_packable(self) -> None:
+        """Refuse a layer that cannot be run on packed documents."""
+        if type(self).forward is not Block.forward and not self.knows_documents:
+            raise ValueError(
+                f"{type(self).__name__} has a forward of its own, which could leak between "
+                "documents.\nOverride mix in its place, or write mix_documents too."
+            )
 
     def mix_documents(self, x: Tensor, rotation: Rotation, documents: Documents) -> Tensor:
         """`mix` for rows of several documents, each of which must come out as it would alone.
@@ -247,3 +260,31 @@ def _apart(documents: Documents, causal: Callable[..., Tensor], *inputs: Tensor)
     is_compiling = torch.compiler.is_compiling()
     apart = torch.compiler.disable(documents.apart) if is_compiling else documents.apart
     return apart(causal, *inputs)
+
+
+def layer_class(kind: str) -> type[Block]:
+    """The class that `layer_types` names. This may import it, so it must be the user's choice."""
+    return Block.kinds.get(kind) or _import_subclass("layer_types", kind, Block)
+
+
+def feed_forward_class(kind: str) -> type[nn.Module]:
+    """The class that `feed_forward` names. This may import it, so it must be the user's choice."""
+    return FEED_FORWARDS.get(kind) or _import_subclass("feed_forward", kind, nn.Module)
+
+
+def _import_subclass(key: str, path: str, base: type) -> type[Any]:
+    found = import_class(path) if "." in path else None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        known = ", ".join(Block.kinds if base is Block else FEED_FORWARDS)
+        raise ValueError(
+            f"{key} has {path!r}. Give {known} or the path of a subclass of {base.__name__}, "
+            "such as mine.Mine."
+        )
+    return found
+
+
+def users_prefix(config: LilmConfig, index: int) -> str | None:
+    """How the names of the user's parameters in a layer begin. None if it is all ours."""
+    if not layer_class(config.layer_kinds[index]).is_built_in:
+        return ""
+    return "mlp." if config.has_user_feed_forward else None

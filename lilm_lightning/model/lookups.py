@@ -42,9 +42,8 @@ class Lookups(nn.Module):
 
     def first_gains(self) -> Tensor:
         """The first values of `gains`, which are the only weights here that do not start at 0."""
-        return torch.tensor(_FIRST_GAINS, device="cpu").repeat_interleave(self.match_length)[
-            :, None
-        ]
+        by_guess = torch.tensor(_FIRST_GAINS, device="cpu")
+        return by_guess.repeat_interleave(self.match_length)[:, None]
 
     def find(self, ids: Tensor, is_first: Tensor | None, cache: LayerCache | None) -> Found:
         """Find each token's bigram and guesses. `is_first` marks where packed documents begin."""

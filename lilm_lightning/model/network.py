@@ -1,6 +1,5 @@
 """The whole model, and what training asks of it."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
@@ -12,16 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .attention import AttentionBlock  # noqa: F401 - it defines the kind `attention`
 from .cache import Cache
 from .config import LilmConfig
-from .counted_flops import layer_flops
+from .convolution import ConvBlock  # noqa: F401 - it defines the kind `conv`
+from .counted_flops import count_flops
 from .documents import Documents
 from .initialisation import build_layer, initial_state
-from .layers import Block, RMSNorm, Terms, Tokens, feed_forward_class, split_terms
+from .layers import Block, RMSNorm, Terms, Tokens, feed_forward_class, layer_class, split_terms
 from .lookups import Lookups
 from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
-from .user_mixers import contents, first_alike, layer_class, plain_attributes
+from .user_mixers import contents, plain_attributes
 
 RECONFIGURABLE = tuple(
     field.name for field in fields(LilmConfig) if "stage" in getattr(field.type, "__metadata__", ())
@@ -114,21 +115,20 @@ class LilmModel(nn.Module):
 
     def finer_role(self, parameter: nn.Parameter) -> str:
         """What a parameter of the role `other` is: the `head`, an `embedding` table or a `gain`."""
-        tables = (self.embed_tokens, self.lookups.bigrams if self.lookups else None)
         if parameter is self.head.weight:
             return "head"
-        return (
-            "embedding" if any(table and parameter is table.weight for table in tables) else "gain"
-        )
+        tables = (self.embed_tokens, self.lookups.bigrams if self.lookups else None)
+        is_table = any(table and parameter is table.weight for table in tables)
+        return "embedding" if is_table else "gain"
 
     def flops_per_token(self, seq_len: int) -> int:
         """A token's FLOPs in matrix products, forward and backward, in rows of `seq_len`."""
         config, hidden = self.config, set(self.parameter_roles()["hidden"])
-        layers = sum(
-            count * layer_flops(self.blocks[index], hidden, config, index, seq_len)
-            for index, count in Counter(first_alike(config)).items()
-        )
-        return layers + 6 * (self.head_rows or config.vocab_size) * config.n_embd
+        head = 6 * (self.head_rows or config.vocab_size) * config.n_embd
+        if config.has_user_layers:
+            return head + count_flops(self.blocks, hidden, config, seq_len)
+        mixing = sum(block.mixing_flops(seq_len) for block in self.blocks)
+        return head + 6 * sum(weight.numel() for weight in hidden) + mixing
 
     @contextmanager
     def collect_terms(self) -> Iterator[Terms]:
@@ -263,8 +263,7 @@ class LilmModel(nn.Module):
             shapes = tuple(labels.shape), tuple(input_ids.shape)
             raise ValueError(f"documents has the shape {shapes[0]}, and input_ids {shapes[1]}.")
         for block in self.blocks:
-            if problem := block.cannot_isolate():
-                raise ValueError(problem)
+            block.require_packable()
         documents = Documents(labels)
         if self.config.n_attn_layers and has_kernel(self.final_norm.weight, self.config.head_dim):
             documents.block_mask = block_mask(documents.starts)

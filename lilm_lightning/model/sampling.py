@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .cache import Cache
+from .layers import project
 from .network import LilmModel
-from .projection import project
 
 
 @dataclass(frozen=True)

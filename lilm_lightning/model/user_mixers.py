@@ -16,37 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from .attention import AttentionBlock
 from .config import LilmConfig
-from .convolution import ConvBlock
-from .importing import import_class
-from .layers import Block, Tokens, feed_forward_class
-
-
-def layer_class(kind: str) -> type[Block]:
-    """The class that `layer_types` names. This may import it, so it must be the user's choice."""
-    if kind in Block.kinds:
-        return Block.kinds[kind]
-    if "." not in kind:
-        raise ValueError(
-            f"layer_types has {kind!r}, which is not among {sorted(Block.kinds)} and is no class "
-            "path such as mine.Decay."
-        )
-    found = import_class(kind)
-    if not (isinstance(found, type) and issubclass(found, Block)):
-        raise ValueError(f"layer_types has {kind}, which is not a subclass of Block.")
-    return found
-
-
-def has_user_mixer(config: LilmConfig, index: int) -> bool:
-    return layer_class(config.layer_kinds[index]) not in (AttentionBlock, ConvBlock)
-
-
-def users_prefix(config: LilmConfig, index: int) -> str | None:
-    """How the names of the user's parameters in a layer begin. None if it is all ours."""
-    if has_user_mixer(config, index):
-        return ""
-    return "mlp." if config.has_user_feed_forward else None
+from .layers import Block, Tokens, feed_forward_class, users_prefix
+from .layers import layer_class as layer_class
 
 
 def first_alike(config: LilmConfig) -> list[int]:
@@ -64,13 +36,6 @@ def _arguments(config: LilmConfig, index: int) -> dict[str, Any]:
 def trial_tokens(x: Tensor, config: LilmConfig) -> Tokens:
     """Tokens for trying a layer on the random stream `x`. Each changes only if its own x does."""
     return Tokens((x[..., 0].abs() * 1e6).long() % config.vocab_size, x.flip(-1))
-
-
-def is_imported(kind: str) -> bool:
-    """Whether `layer_class` would find it without running any code."""
-    module, _, name = kind.rpartition(".")
-    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    return kind in Block.kinds or (isinstance(found, type) and issubclass(found, Block))
 
 
 @contextmanager
@@ -109,10 +74,13 @@ def contents(value: Any) -> Iterator[Any]:
 def built_on_cpu(config: LilmConfig, index: int, seed: int) -> tuple[Block, set[str]]:
     """The layer as its `__init__` leaves it, and the Linear weights that this did not set."""
     kind, arguments = config.layer_kinds[index], _arguments(config, index)
-    make, mlp_kind = layer_class(kind), config.feed_forward_kind
-    _require_arguments(make, config, arguments, f"{kind} in layer_types")
-    mlp_class, mlp_arguments = feed_forward_class(mlp_kind), config.feed_forward_arguments
-    _require_arguments(mlp_class, config, mlp_arguments, f"{mlp_kind} in feed_forward")
+    make, described = layer_class(kind), describe_layer(config, index)
+    mlp_class = feed_forward_class(config.feed_forward_kind)
+    try:
+        inspect.signature(make).bind(config, **arguments)
+        inspect.signature(mlp_class).bind(config, **config.feed_forward_arguments)
+    except TypeError as error:
+        raise ValueError(f"The init_args of {described} do not fit: {error}.") from error
     states: dict[Tensor, Tensor] = {}
 
     def note(module: nn.Module, name: str, parameter: Tensor) -> None:
@@ -121,15 +89,13 @@ def built_on_cpu(config: LilmConfig, index: int, seed: int) -> tuple[Block, set[
 
     with seeded(seed), torch.device("cpu"), register_module_parameter_registration_hook(note):
         layer = make(config, **arguments)
-    if not hasattr(layer, "norm1"):
-        raise ValueError(f"The __init__ of {kind} must call super().__init__(config).")
     # A class that goes by a short `kind` keeps the older and looser rules, as its runs have them.
     is_by_path = "." in kind or config.has_user_feed_forward
+    _require_unshared(layer, described, allows_alias=not is_by_path)
     if is_by_path:
+        _require_trainable(layer, described)
         layer.roles = _roles_by_shape(layer, config, index, states.keys()) | layer.roles
-    _require_sound(layer, describe_layer(config, index))
-    if is_by_path:
-        _require_trainable(layer, describe_layer(config, index))
+    _require_known_roles(layer, described)
     return layer, {
         name
         for name, weight in layer.named_parameters()
@@ -142,18 +108,9 @@ def describe_layer(config: LilmConfig, index: int) -> str:
     kind = config.layer_kinds[index]
     if not config.has_user_feed_forward:
         return kind
-    if has_user_mixer(config, index):
-        return f"{kind} with {config.feed_forward_kind}"
-    return config.feed_forward_kind
-
-
-def _require_arguments(
-    make: type, config: LilmConfig, arguments: dict[str, Any], named: str
-) -> None:
-    try:
-        inspect.signature(make).bind(config, **arguments)
-    except TypeError as error:
-        raise ValueError(f"The init_args of {named} do not fit: {error}.") from error
+    if layer_class(kind).is_built_in:
+        return config.feed_forward_kind
+    return f"{kind} with {config.feed_forward_kind}"
 
 
 def _roles_by_shape(
@@ -182,35 +139,32 @@ def _is_torchs_own(weight: Tensor, state: Tensor) -> bool:
     return torch.equal(drawn, weight)
 
 
-def _require_sound(layer: Block, kind: str) -> None:
-    if type(layer).mix is Block.mix and type(layer).forward is Block.forward:
-        raise ValueError(f"{kind} has no method mix(self, x, rotation).")
-    held = [weight for module in layer.modules() for weight in module.parameters(recurse=False)]
-    if len(set(held)) < len(held):
-        raise ValueError(
-            f"Two modules of {kind} share a parameter, and sharding would part them. Keep it in "
-            "one module, and use it twice."
-        )
+def _require_unshared(layer: Block, kind: str, *, allows_alias: bool) -> None:
+    """Refuse a parameter with two names. `allows_alias` lets a whole module have two."""
+    names: dict[Tensor, str] = {}
+    for path, module in layer.named_modules(remove_duplicate=allows_alias):
+        for name, parameter in module.named_parameters(path, False, remove_duplicate=allows_alias):
+            if (first := names.setdefault(parameter, name)) != name:
+                raise ValueError(
+                    f"{kind} holds {first} again as {name}, which sharding and exports cannot "
+                    "follow. Keep it under one name, and use it twice."
+                )
+
+
+def _require_known_roles(layer: Block, kind: str) -> None:
     parameters = dict(layer.named_parameters())
     for name, role in layer.roles.items():
-        if name not in parameters:
-            raise ValueError(f"The roles of {kind} have {name!r}, which is no parameter of it.")
-        is_matrices = parameters[name].ndim in (2, 3)
-        if role not in ("other", "no_decay") and not (role == "hidden" and is_matrices):
+        is_matrices = name in parameters and parameters[name].ndim in (2, 3)
+        allowed = ("hidden", "other", "no_decay") if is_matrices else ("other", "no_decay")
+        if name not in parameters or role not in allowed:
             raise ValueError(
-                f"The roles of {kind} make {name} {role!r}. A role is other, no_decay, or for a "
-                "matrix or a stack of them, hidden."
+                f"The roles of {kind} make {name!r} {role!r}. Name a parameter of it, and give "
+                "other, no_decay, or for a matrix or a stack of them, hidden."
             )
 
 
 def _require_trainable(layer: Block, kind: str) -> None:
-    names: dict[Tensor, str] = {}
-    for name, parameter in layer.named_parameters(remove_duplicate=False):
-        if (first := names.setdefault(parameter, name)) != name:
-            raise ValueError(
-                f"{kind} holds {first} again as {name}, which an export cannot store. Keep its "
-                "module under one name, and call it twice."
-            )
+    for name, parameter in layer.named_parameters():
         if parameter.is_complex():
             raise ValueError(
                 f"The parameter {name} of {kind} is complex, which the optimizers cannot train. "

@@ -7,17 +7,18 @@ in the state folder. Nothing here may change: it must give the values that those
 import ast
 import hmac
 import symtable
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import platformdirs
 
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.model import import_class
-from lilm_lightning.runs.user_code import imported_modules, is_installed, source_file
 
 #: By module and number, what counts of each statement.
 _Found = dict[tuple[str, int], set[str]]
+#: Gives the local modules and files that a statement imports, given its own module and file.
+_Imports = Callable[[ast.AST, str, Path], Iterable[tuple[str, Path]]]
 
 
 def is_signed_here(settings_json: str, signature: str) -> bool:
@@ -30,17 +31,19 @@ def is_signed_here(settings_json: str, signature: str) -> bool:
     return bool(key) and signature == f"{digest(key.hex())}:{code}"
 
 
-def statement_hash(classes: Iterable[type | str]) -> str | None:
+def statement_hash(
+    classes: Iterable[type | str], source_file: Callable[[str], Path | None], imports: _Imports
+) -> str | None:
     """The value that a `code.*` tag would have had for these classes, as their files are now."""
     found: _Found = {}
     for entry in classes:
         kind = import_class(entry) if isinstance(entry, str) else entry
         if file := source_file(kind.__module__):
-            _collect(kind.__module__, file, kind.__qualname__.partition(".")[0], found)
+            _collect(kind.__module__, file, kind.__qualname__.partition(".")[0], imports, found)
     return digest(sorted(text for texts in found.values() for text in texts)) if found else None
 
 
-def _collect(module: str, file: Path, name: str | None, found: _Found) -> None:
+def _collect(module: str, file: Path, name: str | None, imports: _Imports, found: _Found) -> None:
     """Add the statements of a module that `name` depends on, or all if it is None."""
     statements, wanted, count = _statements(file), {name, "*"}, 0
     while count < (count := len(wanted)):
@@ -54,9 +57,8 @@ def _collect(module: str, file: Path, name: str | None, found: _Found) -> None:
                 _texts(statement, wanted if name else None)
             )
             if is_new:
-                for other in imported_modules(statement, module, file):
-                    if (source := source_file(other)) and not is_installed(source):
-                        _collect(other, source, None, found)
+                for other, source in imports(statement, module, file):
+                    _collect(other, source, None, imports, found)
 
 
 def _texts(statement: ast.stmt, wanted: set[str | None] | None) -> Iterator[str]:

@@ -7,23 +7,77 @@ indirectly. Installed libraries are not followed. Comments and layout do not cou
 import ast
 import sys
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
+from typing import Any
 
+from lilm_lightning.config.layers import class_paths
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.model import import_class
+from lilm_lightning.model.layers import layer_class
+from lilm_lightning.runs.facts import RunFacts
 
 _FRAMEWORKS = ("lilm_lightning", "torch", "lightning")
 _LIBRARY_FOLDERS = [sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
 
 
-def source_hash(classes: Iterable[type | str]) -> str | None:
-    """A hash of the source of these classes or class paths, or None if none is a user's."""
-    files = source_files(classes)
-    code = {module: ast.unparse(ast.parse(file.read_bytes())) for module, file in files.items()}
-    return digest(code) if code else None
+def code_hashes(settings: Mapping[str, Any], stored: Iterable[RunFacts] = ()) -> dict[str, str]:
+    """A hash for each setting that names a class of the user's. This imports those classes.
+
+    Args:
+        settings: An experiment's whole settings.
+        stored: The runs that it may be the same as. Where one has the older kind of hash and
+            that still fits the source, the value is kept, so that the run keeps its identity.
+    """
+    codes = [facts.code for facts in stored]
+    hashes = {}
+    for key, classes in _classes_by_setting(settings).items():
+        files = source_files(classes)
+        if source := {name: ast.unparse(_parse(file)) for name, file in files.items()}:
+            earlier = {code[key] for code in codes if key in code}
+            hashes[key] = _as_stored(digest(source), earlier, classes)
+    return hashes
+
+
+def has_edited_layers(config: Mapping[str, Any], facts: RunFacts) -> bool:
+    """Whether the source of a trained model's layers differs from what its run recorded."""
+    now = code_hashes({"model": {"config": config}}, [facts])
+    return any(facts.code.get(key, value) != value for key, value in now.items())
+
+
+def _as_stored(current: str, earlier: set[str], classes: list[type | str]) -> str:
+    if not earlier - {current}:
+        return current
+    from lilm_lightning.runs.migrate_user_code import statement_hash
+
+    older = statement_hash(classes, _source_file, _local_imports)
+    return older if older in earlier else current
+
+
+def _classes_by_setting(settings: Mapping[str, Any]) -> dict[str, list[type | str]]:
+    model, stages = settings["model"], settings.get("stages") or {}
+    named = {
+        "model.optimizer": model.get("optimizer"),
+        "model.schedule": model.get("schedule"),
+        "model.objective": model.get("objective"),
+        "trainer.callbacks": settings.get("trainer", {}).get("callbacks"),
+        "stages": [stage.get("model.schedule") for stage in stages.values()],
+    }
+    for name, stage in stages.items():
+        named[f"stages.{name}.model.objective"] = stage.get("model.objective")
+    classes: dict[str, list[type | str]] = {
+        key: list(class_paths(value)) for key, value in named.items()
+    }
+    for key in ("layer_types", "feed_forward"):
+        value = model["config"].get(key) or []
+        entries = value if isinstance(value, list) else [value]
+        names = [entry if isinstance(entry, str) else entry["class_path"] for entry in entries]
+        classes[f"model.config.{key}"] = [name for name in names if "." in name]
+        if key == "layer_types":  # A user's Block may also go by a short name.
+            classes[f"model.config.{key}"] += [layer_class(n) for n in names if "." not in n]
+    return classes
 
 
 def source_files(classes: Iterable[type | str], packages: Collection[str] = ()) -> dict[str, Path]:
@@ -38,21 +92,21 @@ def source_files(classes: Iterable[type | str], packages: Collection[str] = ()) 
         else:
             modules.append(entry.__module__)
     # A class's own file counts even if it is installed.
-    files = {module: file for module in modules if (file := source_file(module))}
+    files = {module: file for module in modules if (file := _source_file(module))}
     unread = list(files)
     while unread:
         module = unread.pop()
         package = module.rpartition(".")[0]  # Its __init__.py runs first.
-        tree = ast.parse(files[module].read_bytes())
-        for other in (package, *imported_modules(tree, module, files[module])):
-            file = None if other in files else source_file(other)
-            if file and (other.partition(".")[0] in packages or not is_installed(file)):
+        imported = _imported_modules(_parse(files[module]), module, files[module])
+        for other in (package, *imported):
+            file = None if other in files else _source_file(other)
+            if file and (other.partition(".")[0] in packages or not _is_installed(file)):
                 files[other] = file
                 unread.append(other)
     return files
 
 
-def source_file(module: str) -> Path | None:
+def _source_file(module: str) -> Path | None:
     """The Python file of a module, imported yet or not. None for lilm, torch and Lightning."""
     package = module.partition(".")[0]
     if not module or package in _FRAMEWORKS:
@@ -60,18 +114,29 @@ def source_file(module: str) -> Path | None:
     with suppress(ImportError, ValueError, AttributeError):
         # Finding a submodule imports its package, which is not worth it for a library.
         origin = getattr(find_spec(package), "origin", None)
-        if origin and module not in sys.modules and is_installed(Path(origin)):
+        if origin and module not in sys.modules and _is_installed(Path(origin)):
             return None
         file = getattr(find_spec(module), "origin", None) or ""
         return Path(file) if file.endswith(".py") else None
     return None
 
 
-def is_installed(file: Path) -> bool:
+def _is_installed(file: Path) -> bool:
     return "site-packages" in file.parts or any(map(file.is_relative_to, _LIBRARY_FOLDERS))
 
 
-def imported_modules(code: ast.AST, module: str, file: Path) -> Iterator[str]:
+def _parse(file: Path) -> ast.Module:
+    return ast.parse(file.read_bytes())
+
+
+def _local_imports(code: ast.AST, module: str, file: Path) -> Iterator[tuple[str, Path]]:
+    """The modules that `code` imports and that are not installed, each with its file."""
+    for other in _imported_modules(code, module, file):
+        if (source := _source_file(other)) and not _is_installed(source):
+            yield other, source
+
+
+def _imported_modules(code: ast.AST, module: str, file: Path) -> Iterator[str]:
     """The names that `code` imports. Those after `from ... import` may turn out to be no module."""
     for node in ast.walk(code):
         if isinstance(node, ast.Import):

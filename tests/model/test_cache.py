@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from lilm_lightning.model import Cache, LilmModel
-from lilm_lightning.model.layers import Block, BranchOutput
-from lilm_lightning.model.projection import project
+from lilm_lightning.model.layers import Block, BranchOutput, project
 from lilm_lightning.model.rope import rotate
 from tests import golden
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from lilm_lightning.errors import UserError
+from lilm_lightning.evaluation import layer_check
 from lilm_lightning.model import Cache, LilmModel
 from lilm_lightning.model.attention import AttentionBlock
 from lilm_lightning.model.layers import Block, BranchOutput, SwiGLU
-from lilm_lightning.training import mixer_check
 from tests import documents
 from tests.processes import EXACT, REPOSITORY, fit, fit_on
 from tests.records import assert_agree, curve, only_run
@@ -136,7 +136,7 @@ def loss_and_gradients(model, ids, **inputs):
 def test_packed_documents_come_out_as_they_would_alone(options):
     model, (ids, labels) = documents.build(**options), documents.batch(0, 40)
     documents.assert_same(*(documents.with_gradients(model, ids, labels, p) for p in (True, False)))
-    mixer_check.check(model.config, 24, torch.device("cpu"), packs=True)
+    layer_check._check_at_length(model.config, 24, torch.device("cpu"), packs=True)
 
 
 @each_model
@@ -226,17 +226,19 @@ def test_a_replaced_mlp_that_mixes_tokens_still_keeps_documents_apart():
 )
 def test_the_check_refuses(options, message):
     with pytest.raises(UserError, match=message):
-        mixer_check.check(replace(documents.CONFIG, **options), 24, torch.device("cpu"), packs=True)
+        layer_check._check_at_length(
+            replace(documents.CONFIG, **options), 24, torch.device("cpu"), packs=True
+        )
 
 
 @pytest.mark.parametrize(
     ("feed_forward", "message"),
     [
-        ("relu", "Give swiglu or a class path"),
-        ("math.pi", "not a subclass of nn.Module"),
+        ("relu", "Give swiglu or the path"),
+        ("math.pi", "a subclass of Module"),
         ("nowhere.Mlp", "No module named 'nowhere'"),
-        (here("Experts", cuont=2), "in feed_forward do not fit.*'cuont'"),
-        (["swiglu"], "a mapping with a class_path"),
+        (here("Experts", cuont=2), "Experts do not fit.*'cuont'"),
+        (["swiglu"], "feed_forward has .* a class_path and its init_args"),
     ],
     ids=str,
 )

@@ -11,9 +11,9 @@ import pytest
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs import trust
-from lilm_lightning.runs.code_hashes import code_hashes
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
+from lilm_lightning.runs.user_code import code_hashes
 from lilm_lightning.start.inheritance import to_train
 
 FILES = {

@@ -44,10 +44,6 @@ class Misnamed(Own):
     roles = {"gains": "other"}  # noqa: RUF012
 
 
-class Unmixed(Block):
-    pass
-
-
 class OtherAttention(AttentionBlock):
     pass
 
@@ -168,18 +164,17 @@ def test_numpys_and_pythons_draws_are_the_same_wherever_the_model_is_built():
     [
         ("nowhere.Decay", "No module named 'nowhere'"),
         (f"{__name__}.Absent", "test_user_mixers.py has no Absent"),
-        ("torch.nn.Linear", "not a subclass of Block"),
+        ("torch.nn.Linear", "a subclass of Block"),
         ("../mine.py", "no class path"),
-        (f"{__name__}.Tied", "share a parameter"),
-        (f"{__name__}.Misnamed", "'gains', which is no parameter"),
-        (f"{__name__}.Unmixed", "has no method mix"),
+        (f"{__name__}.Tied", "scaled.weight again as out.weight"),
+        (f"{__name__}.Misnamed", "'gains' 'other'. Name a parameter"),
         ({"class_path": f"{__name__}.Own", "init_args": {"strat": 1}}, "'strat'"),
         ({"class_path": "conv", "init_args": {"size": 1}}, "'size'"),
         ({"class_path": f"{__name__}.Own", "start": 1}, "its init_args"),
         *((holding(w), "plain attribute held") for w in ("alias", "unregistered", "product")),
         (holding("twice"), "out.weight again as held.weight"),
         (holding("complex"), "held of .* is complex"),
-        (3, "a list of names"),
+        (3, "layer_types has 3. Give a name"),
     ],
     ids=str,
 )

@@ -8,8 +8,8 @@ from torch import nn
 
 from lilm_lightning import LilmModule
 from lilm_lightning.errors import UserError
+from lilm_lightning.evaluation import layer_check
 from lilm_lightning.model.layers import Block, BranchOutput
-from lilm_lightning.training import mixer_check
 from tests import mixers  # noqa: F401 - registers their kinds
 from tests.processes import REPOSITORY
 from tests.training.test_module import CONFIG, data, trainer
@@ -90,6 +90,10 @@ class IgnoresPadding(Mixer):
         return self.mix(cache.extend("inputs", x, 1), rotation)[:, -x.size(1) :]
 
 
+class Unmixed(Block):
+    pass
+
+
 def config(kind="Mixer", **arguments):
     path = kind if "." in kind or kind.islower() else f"{__name__}.{kind}"
     named = {"class_path": path, "init_args": arguments}
@@ -97,7 +101,7 @@ def config(kind="Mixer", **arguments):
 
 
 def check(config, length=300, packs=False):
-    mixer_check.check(config, length, torch.device("cpu"), packs=packs)
+    layer_check._check_at_length(config, length, torch.device("cpu"), packs=packs)
 
 
 @pytest.mark.parametrize("how", PEEKING)
@@ -125,13 +129,14 @@ def test_real_mixers_pass_at_any_length(monkeypatch, kind, length):
 @pytest.mark.parametrize(
     ("tried", "message"),
     [
-        (config("IgnoresDocuments"), "does not keep documents apart: the mix_documents"),
-        (config(how="length"), "does not keep documents apart: the length"),
+        (config("IgnoresDocuments"), "does not keep documents apart"),
+        (config(how="length"), "does not keep documents apart"),
         (config("Forgetful"), "piece by piece"),
         (config("IgnoresPadding"), "after padding"),
-        (config(how="shape"), "(?s)fails when it is tried.*test_mixer_check.py"),
+        (config(how="shape"), "(?s)fails when it is tried.*test_layer_check.py"),
+        (config("Unmixed"), "Unmixed has no method mix"),
     ],
-    ids=["documents", "length", "cache", "padding", "shape"],
+    ids=["documents", "length", "cache", "padding", "shape", "no mix"],
 )
 def test_other_faults_are_named(tried, message):
     with pytest.raises(UserError, match=message):
