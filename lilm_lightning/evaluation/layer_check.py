@@ -24,10 +24,10 @@ from lilm_lightning.model import Cache, LilmConfig
 from lilm_lightning.model.documents import Documents
 from lilm_lightning.model.layers import Block, split_terms, users_prefix
 from lilm_lightning.model.rope import rotation_at
-from lilm_lightning.model.user_mixers import (
-    built_on_cpu,
+from lilm_lightning.model.user_layers import (
+    build_on_cpu,
     describe_layer,
-    first_alike,
+    first_identical,
     seeded,
     trial_tokens,
 )
@@ -54,7 +54,7 @@ def check_layers(config: LilmConfig, data: LilmDataModule, device: torch.device)
 
 def _check_at_length(config: LilmConfig, length: int, device: torch.device, *, packs: bool) -> None:
     device = torch.device("cpu") if device.type == "meta" else device
-    for index in sorted(set(first_alike(config))):
+    for index in sorted(set(first_identical(config))):
         if users_prefix(config, index) is None:
             continue
         with _exact_and_isolated(device), torch.no_grad():
@@ -97,7 +97,7 @@ class _Trial:
         self.other = self._noise(*self.x.shape) + self._noise(config.n_embd)
         # A recurrence may blow up under much noise, or under any in what it starts with.
         for in_zeros, in_others in ((0.5, 0.5), (0.5, 0.02), (0.1, 0.0)):
-            self.layer = built_on_cpu(config, index, seed=0)[0].to(device)
+            self.layer = build_on_cpu(config, index, seed=0)[0].to(device)
             # A frozen one, such as a mask, stays what it is.
             self.weights = [weight for weight in self.layer.parameters() if weight.requires_grad]
             for weight in self.weights:
@@ -162,7 +162,7 @@ class _Trial:
         for row in (0, 1):
             changed = x.clone()
             changed[1 - row] = self.other[1 - row]
-            if _moved(self.added(changed, positions, *rest), before, _LEAK)[row].any():
+            if _changed(self.added(changed, positions, *rest), before, _LEAK)[row].any():
                 raise UserError(
                     f"{self.subject} is not causal: {when}, one row of a batch depends on "
                     "another, or on an earlier call.\nTake no statistics over the batch, as "
@@ -173,7 +173,7 @@ class _Trial:
             cuts = pair.expand(2).to(x.device)
             is_later = columns >= cuts[:, None]
             after = self.added(self.other.where(is_later[..., None], x), positions, *rest)
-            for row, token in (_moved(after, before, _LEAK) & ~is_later).nonzero()[:1].tolist():
+            for row, token in (_changed(after, before, _LEAK) & ~is_later).nonzero()[:1].tolist():
                 raise UserError(
                     f"{self.subject} is not causal: {when}, its output at token {token} "
                     f"changes with the tokens from {int(cuts[row])} on.\nIt would read the answer. "
@@ -197,13 +197,13 @@ class _Trial:
             for x, ends in zip(self.x, rows, strict=True)
         ]
         together = self.added(self.x, packed.positions, None, packed)
-        leaks = bool(_moved(together, torch.stack(alone), _DISAGREEMENT).any())
+        leaks = bool(_changed(together, torch.stack(alone), _DISAGREEMENT).any())
         if self.layer.knows_documents:  # In training too, where dropout forbids that comparison.
             self.layer.train()
             is_odd = (labels % 2 == 1)[..., None]
             inputs = self.x, self.other.where(is_odd, self.x)
             first, second = (self.added(x, packed.positions, None, packed) for x in inputs)
-            leaks = leaks or bool((_moved(second, first, _LEAK) & ~is_odd[..., 0]).any())
+            leaks = leaks or bool((_changed(second, first, _LEAK) & ~is_odd[..., 0]).any())
             self.layer.eval()
         if leaks:
             raise UserError(
@@ -238,7 +238,7 @@ class _Trial:
                 if part.numel():
                     positions = cache.advance(mask, mask if padding else None)
                     found.append(self.added(part, positions, cache.for_layer(0)))
-            if (_moved(torch.cat(found, dim=1), wanted, _DISAGREEMENT) & real).any():
+            if (_changed(torch.cat(found, dim=1), wanted, _DISAGREEMENT) & real).any():
                 how = "after padding (see cache.real)" if padding else "piece by piece"
                 return f"its outputs {how} differ from those for a whole row"
         return None
@@ -248,7 +248,7 @@ def _is_scalar(term: Any) -> bool:
     return isinstance(term, Tensor) and term.ndim == 0
 
 
-def _moved(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+def _changed(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
     """Whether each token's output has changed. NaN counts as a change."""
     sizes = expected.norm(dim=-1)
     stayed: Tensor = (found - expected).norm(dim=-1) <= tolerance * sizes.maximum(sizes.median())

@@ -18,7 +18,7 @@ from .attention import AttentionBlock
 from .config import LilmConfig
 from .layers import Block
 from .rope import rotation_at
-from .user_mixers import built_on_cpu, describe_layer, first_alike, seeded, trial_tokens
+from .user_layers import build_on_cpu, describe_layer, first_identical, seeded, trial_tokens
 
 # Beyond this length, the cost of a token is taken to grow as it did from half of it.
 _LONGEST = 1024
@@ -30,7 +30,7 @@ def count_flops(
     """The FLOPs of all the layers of a model with these `hidden` weights."""
     return sum(
         count * _layer_flops(layers[index], hidden, config, index, seq_len)
-        for index, count in Counter(first_alike(config)).items()
+        for index, count in Counter(first_identical(config)).items()
     )
 
 
@@ -61,7 +61,7 @@ def _count(config: LilmConfig, index: int, seq_len: int, *, only_mlp: bool) -> i
     """Run a copy of the layer forward. The backward pass is taken to cost twice as much."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    layer = built_on_cpu(config, index, seed=index)[0].eval()
+    layer = build_on_cpu(config, index, seed=index)[0].eval()
     aten = torch.ops.aten
     formulas = {aten.convolution: _convolution_flops, aten._grouped_mm: _grouped_flops}
 

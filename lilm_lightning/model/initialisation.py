@@ -18,7 +18,7 @@ from .layers import (
     users_prefix,
 )
 from .lookups import Lookups
-from .user_mixers import built_on_cpu
+from .user_layers import build_on_cpu
 
 
 def build_layer(config: LilmConfig, index: int) -> Block:
@@ -30,7 +30,7 @@ def build_layer(config: LilmConfig, index: int) -> Block:
     if users_prefix(config, index) is None:
         with torch.device("meta"):
             return layer_class(config.layer_kinds[index])(config)
-    layer, _ = built_on_cpu(config, index, seed=index)
+    layer, _ = build_on_cpu(config, index, seed=index)
     for module in layer.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
@@ -62,7 +62,7 @@ def initial_state(
         for index in range(config.n_layer)
         if (prefix := users_prefix(config, index)) is not None
     }
-    unset = {f"layers.{i}.{name}" for i in users for name in built_on_cpu(config, i, seed=i)[1]}
+    unset = {f"layers.{i}.{name}" for i in users for name in build_on_cpu(config, i, seed=i)[1]}
     drawn = set()
     for name, parameter in model.named_parameters():
         path, _, leaf = name.rpartition(".")
@@ -80,7 +80,7 @@ def initial_state(
         yield name, weight
     for index in users:
         seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
-        layer, _ = built_on_cpu(config, index, seed)
+        layer, _ = build_on_cpu(config, index, seed)
         saved = layer.state_dict()
         for name, value in (*layer.named_parameters(), *layer.named_buffers()):
             if name in saved and f"layers.{index}.{name}" not in drawn:

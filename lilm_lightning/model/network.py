@@ -22,7 +22,7 @@ from .layers import Block, RMSNorm, Terms, Tokens, feed_forward_class, layer_cla
 from .lookups import Lookups
 from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
-from .user_mixers import contents, plain_attributes
+from .user_layers import leaves, plain_attributes
 
 RECONFIGURABLE = tuple(
     field.name for field in fields(LilmConfig) if "stage" in getattr(field.type, "__metadata__", ())
@@ -187,7 +187,7 @@ class LilmModel(nn.Module):
                     setattr(layer.get_submodule(path), leaf, buffer.to(layer.get_buffer(name)))
             for path, module in rebuilt.named_modules():
                 for key, value in plain_attributes(module).items():
-                    if all(type(item) in _SETTINGS for item in contents(value)):
+                    if all(type(item) in _SETTINGS for item in leaves(value)):
                         setattr(layer.get_submodule(path), key, value)
 
     def gradient_checkpointing_enable(self) -> None:

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.ngrams import GUESSES
 from lilm_lightning.model.rope import rotation_at
-from lilm_lightning.model.user_mixers import built_on_cpu, first_alike, seeded, trial_tokens
+from lilm_lightning.model.user_layers import build_on_cpu, first_identical, seeded, trial_tokens
 from lilm_lightning.objectives import chunked_loss as loss
 
 # How many tokens a user's feed-forward network is tried on.
@@ -80,7 +80,7 @@ def lookup_bytes(config: LilmConfig, precision: str) -> int:
 
 def _traced_mix(config: LilmConfig, index: int, length: int, is_mixed: bool) -> float | None:
     """The bytes that a user's mixer saves of a token, or None if it needs real values."""
-    layer = built_on_cpu(config, index, seed=index)[0]
+    layer = build_on_cpu(config, index, seed=index)[0]
 
     def mix(x: Tensor) -> None:
         rotation = rotation_at(torch.arange(length), config.head_dim, config.rope_theta)
@@ -96,7 +96,7 @@ def _traced_mlp(config: LilmConfig, is_mixed: bool) -> float | None:
 
     It is run on real values, by which a router chooses its experts.
     """
-    mlp = built_on_cpu(config, 0, seed=0)[0].mlp
+    mlp = build_on_cpu(config, 0, seed=0)[0].mlp
     with seeded(0):
         return _saved_per_token(mlp, _MLP_TOKENS, config.n_embd, is_mixed)
 
@@ -134,7 +134,7 @@ def pass_bytes(
     """The memory of a pass over a micro-batch of (rows, length)."""
     wide, narrow = value_bytes(precision)
     tokens, width = shape[0] * shape[1], config.n_embd
-    firsts = first_alike(config)
+    firsts = first_identical(config)
     mixers = {
         index: mixer_bytes(config, index, shape[1], precision, compiles=compiles, isolates=isolates)
         for index in set(firsts)

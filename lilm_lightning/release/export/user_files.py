@@ -16,8 +16,7 @@ from types import ModuleType
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig
-from lilm_lightning.model.layers import feed_forward_class
-from lilm_lightning.model.user_mixers import layer_class
+from lilm_lightning.model.layers import feed_forward_class, layer_class
 from lilm_lightning.runs.user_code import absolute_origin, source_files
 
 _PACKAGE = "lilm_lightning"

@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .config import LilmConfig
-from .layers import Block, Tokens, feed_forward_class, users_prefix
-from .layers import layer_class as layer_class
+from .layers import Block, Tokens, feed_forward_class, layer_class, users_prefix
 
 
-def first_alike(config: LilmConfig) -> list[int]:
+def first_identical(config: LilmConfig) -> list[int]:
     """For each layer, the index of the first that is built from the same class and arguments."""
     layers = [(kind, _arguments(config, i)) for i, kind in enumerate(config.layer_kinds)]
     return [layers.index(layer) for layer in layers]
@@ -42,7 +41,7 @@ def trial_tokens(x: Tensor, config: LilmConfig) -> Tokens:
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of torch's CPU, Python and NumPy, and restore them afterwards."""
     numpy = sys.modules.get("numpy")
-    pythons, numpys = random.getstate(), numpy and numpy.random.get_state()
+    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -51,27 +50,27 @@ def seeded(seed: int) -> Iterator[None]:
                 numpy.random.seed(seed)
             yield
     finally:
-        random.setstate(pythons)
+        random.setstate(python_state)
         if numpy:
-            numpy.random.set_state(numpys)
+            numpy.random.set_state(numpy_state)
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds beside its parameters, buffers and children."""
-    torchs = vars(nn.Module())
-    return {name: value for name, value in vars(module).items() if name not in torchs}
+    of_any_module = vars(nn.Module())
+    return {name: value for name, value in vars(module).items() if name not in of_any_module}
 
 
-def contents(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> Iterator[Any]:
     """The leaves of a nest of lists, tuples and dicts."""
     if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from contents(item)
+            yield from leaves(item)
     else:
         yield value
 
 
-def built_on_cpu(config: LilmConfig, index: int, seed: int) -> tuple[Block, set[str]]:
+def build_on_cpu(config: LilmConfig, index: int, seed: int) -> tuple[Block, set[str]]:
     """The layer as its `__init__` leaves it, and the Linear weights that this did not set."""
     kind, arguments = config.layer_kinds[index], _arguments(config, index)
     make, described = layer_class(kind), describe_layer(config, index)
@@ -99,7 +98,7 @@ def built_on_cpu(config: LilmConfig, index: int, seed: int) -> tuple[Block, set[
     return layer, {
         name
         for name, weight in layer.named_parameters()
-        if weight in states and weight.requires_grad and _is_torchs_own(weight, states[weight])
+        if weight in states and weight.requires_grad and _has_default_init(weight, states[weight])
     }
 
 
@@ -132,7 +131,7 @@ def _roles_by_shape(
     return roles | {f"mlp.{name}": role for name, role in getattr(layer.mlp, "roles", {}).items()}
 
 
-def _is_torchs_own(weight: Tensor, state: Tensor) -> bool:
+def _has_default_init(weight: Tensor, state: Tensor) -> bool:
     """Whether a weight is still as nn.Linear drew it from this random state."""
     drawn = torch.empty_like(weight)
     nn.init.kaiming_uniform_(drawn, math.sqrt(5), generator=torch.Generator().set_state(state))
@@ -183,7 +182,7 @@ def _require_trainable(layer: Block, kind: str) -> None:
         if isinstance(module, nn.RNNBase) or vars(module).get("_forward_pre_hooks"):
             continue
         for name, value in plain_attributes(module).items():
-            if any(map(is_out_of_reach, contents(value))):
+            if any(map(is_out_of_reach, leaves(value))):
                 raise ValueError(
                     f"{kind} keeps weights in the plain attribute {f'{path}.{name}'.lstrip('.')}, "
                     "where they would be neither trained nor saved. Use nn.Parameter, "
