@@ -11,6 +11,7 @@ import torch
 
 from lilm_lightning.checkpoints.averaging import Average, average_up_to
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
+from lilm_lightning.config.roles import limit
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
@@ -86,7 +87,15 @@ class TrainedModel:
 
 
 def _empty_model(checkpoint: Checkpoint) -> LilmModel:
+    """Build the model on the meta device. The file may be anyone's, so its sizes are checked."""
     try:
+        for key, size in checkpoint.config.items():
+            if (most := limit(f"model.config.{key}")) and (size or 0) > most:
+                raise ValueError(f"{key} is {size:,}, and the limit is {most:,}.")
+        # A tensor can repeat one stored number to any shape.
+        claimed = sum(weight.numel() for weight in checkpoint.state_dict.values())
+        if claimed > checkpoint.path.stat().st_size:
+            raise ValueError(f"the file is too small for the {claimed:,} weights that it claims.")
         with torch.device("meta"):
             return LilmModel(LilmConfig(**checkpoint.config))
     except Exception as error:  # A user's layer can raise anything.

@@ -114,6 +114,7 @@ def test_published_keys_that_change_nothing_are_let_through(kind):
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"hidden_size": "16"}, "model cannot be brought in"),
         ("llama", {"num_attention_heads": 0}, "model cannot be brought in"),
+        ("llama", {"num_hidden_layers": 10**9}, "more than 1,024 layers"),
         ("llama", {"num_hidden_layers": 3}, "model.layers.2.* is absent"),
         ("llama", {"num_hidden_layers": 1}, "no place for model.layers.1"),
         ("llama", {"intermediate_size": 8}, r"is \(24, 16\), and should be \(8, 16\)"),

@@ -1,4 +1,4 @@
-"""A checkpoint from someone else runs no code and writes nowhere."""
+"""A checkpoint from someone else runs no code, writes nowhere and cannot exhaust the machine."""
 
 import sys
 from pathlib import Path
@@ -57,12 +57,23 @@ def test_scores_are_not_written_through_a_link(run, command):
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
+        ({"n_layer": 10**12}, "n_layer is 1,000,000,000,000"),
+        ({"max_seq_len": 10**15}, "max_seq_len is"),
         ({"n_embd": 2**17, "vocab_size": 2**24}, "do not fit the model"),
         ({"n_layer": "many"}, "Cannot build"),
     ],
     ids=str,
 )
-def test_a_config_that_does_not_suit_the_weights_is_refused(run, command, sizes, message):
+def test_absurd_sizes_are_refused(run, command, sizes, message):
     flag = edited(run, lambda content: content["hyper_parameters"]["config"].update(sizes))
     assert message in command("export", flag, "--out=out", code=1).err
     assert not Path("out").exists()
+
+
+def test_weights_that_the_file_does_not_hold_are_refused(run, command):
+    def inflate(content):
+        content["hyper_parameters"]["config"]["vocab_size"] = 2**20
+        for key in ("model.embed_tokens.weight", "model.lm_head.weight"):
+            content["state_dict"][key] = torch.zeros(1).expand(2**20, 32)
+
+    assert "too small" in command("export", edited(run, inflate), "--out=out", code=1).err

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lilm_lightning.checkpoints.hub.layout import ARCHITECTURES
+from lilm_lightning.config.roles import limit
 from lilm_lightning.model import LilmConfig
 
 # What transformers takes for a key that the file leaves out.
@@ -71,6 +72,8 @@ def _unsupported(given: dict[str, Any]) -> Iterator[str]:
         return f"{key}: {json.dumps(value)[:80]}"
 
     kind, rope = given["model_type"], _rope(given)
+    if (most := limit("model.config.n_layer")) and given["num_hidden_layers"] > most:
+        yield f"more than {most:,} layers"
     # Early checkpoints spell it LLaMA or LFM2.
     classes = given.get("architectures")
     if classes and ARCHITECTURES[kind].lower() not in map(str.lower, classes):
