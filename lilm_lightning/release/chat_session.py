@@ -12,7 +12,7 @@ from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.cache import Cache
-from lilm_lightning.model.projection import project
+from lilm_lightning.model.layers import project
 from lilm_lightning.model.sampling import Sampling
 from lilm_lightning.release.generation import DEFAULT_NEW_TOKENS
 from lilm_lightning.release.trained import TrainedModel

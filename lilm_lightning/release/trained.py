@@ -15,9 +15,9 @@ from lilm_lightning.config.roles import limit
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.runs.code_hashes import has_edited_layers
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.trust import own_layer_classes, require_trusted
+from lilm_lightning.runs.user_code import has_edited_layers
 
 
 @dataclass

@@ -9,8 +9,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from lilm_lightning.model.cache import Cache
 from lilm_lightning.model.config import LilmConfig
+from lilm_lightning.model.layers import project
 from lilm_lightning.model.network import LilmModel
-from lilm_lightning.model.projection import project
 
 _FIELDS = [field.name for field in fields(LilmConfig)]
 
