@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -84,6 +85,26 @@ def peak_memory_gb(device: torch.device) -> float | None:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def host_memory() -> float:
+    """Give the bytes of memory of this machine, or of the container that this runs in."""
+    if sys.platform == "win32":
+        return float("inf")
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with suppress(OSError, ValueError):  # A container's limit, or the word `max`.
+        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(sizes)
+
+
+def process_memory_limit() -> float:
+    """Give the bytes that `ulimit` allows a process, which may be infinite."""
+    if sys.platform == "win32":
+        return float("inf")
+    import resource
+
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min((n for n in limits if n != resource.RLIM_INFINITY), default=float("inf"))
 
 
 def seed_device(device: torch.device, seed: int) -> None:

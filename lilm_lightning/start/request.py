@@ -292,28 +292,45 @@ def _skip_batches_once(request: Request) -> None:
 
 
 def _keep_retention(request: Request) -> None:
-    """Keep and upload as many checkpoints as the run did, unless a flag says otherwise.
+    """Keep and upload as many checkpoints as the run did, unless the user now says otherwise.
 
-    Any other value may be a default or an old file's, and obeying it would delete checkpoints.
+    They say so with a flag, or with a value in a file that none of the run's files has had. Any
+    other value may be a default or an old file's, and obeying it would delete checkpoints.
     """
-    settings, saved = request.settings, request.saved
-    if saved.folder is None:
+    settings, run = request.settings, request.saved.folder
+    if run is None:
         return
-    record = saved.folder.facts().retention
+    record = _stored_retention(run)
+    in_files = given_keys(request.line.file_layers)
     for key in keys_with("retention"):
-        before = record[key][0] if key in record else saved.settings.get(key)
-        if not before or key in request.line.flags:
+        before, seen = record.get(key, (request.saved.settings.get(key), []))
+        now, old_values = getattr(settings, key), [None, *seen, run.settings().get(key)]
+        is_edited = key in record and in_files.get(key) not in old_values
+        if not before or is_edited or key in request.line.flags:
             continue
-        now = getattr(settings, key)
-        keeps_fewer = not now or (before % now != 0 if key == "keep_every" else now < before)
+        keeps_fewer = now != before if key == "keep_every" else now < before
         if keeps_fewer:
             setattr(settings, key, before)
             request.notes.append(f"{key} stays {before}, as the run had it. --{key} changes it.")
 
 
-def retention_record(settings: Settings) -> dict[str, Any]:
-    """Give the retention settings as a run stores them: in pairs, of which the first counts."""
-    return {key: [getattr(settings, key), []] for key in keys_with("retention")}
+def retention_record(request: Request) -> dict[str, Any]:
+    """Give each retention setting's value, and all the values that the run's files have had."""
+    run, record = request.saved.folder, {}
+    earlier = _stored_retention(run) if run else {}
+    for key in keys_with("retention"):
+        _, seen = earlier.get(key, (None, []))
+        in_files = [layer[key] for layer in request.line.file_layers if layer.get(key) is not None]
+        record[key] = [getattr(request.settings, key), list(dict.fromkeys([*seen, *in_files]))]
+    return record
+
+
+def _stored_retention(run: RunFolder) -> dict[str, tuple[Any, list[Any]]]:
+    """Read a run's `retention_record`. Earlier releases stored the files' values by file."""
+    return {
+        key: (value, list(seen.values()) if isinstance(seen, dict) else seen)
+        for key, (value, seen) in run.facts().retention.items()
+    }
 
 
 def _require_trusted_layers(request: Request) -> None:

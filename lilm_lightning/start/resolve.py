@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.roles import is_under, keys_with
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
@@ -56,9 +58,9 @@ class Branch:
 
 @dataclass
 class Done:
-    """Train nothing, as `run` is complete."""
+    """Train nothing. `run` is None if the result is a checkpoint in the middle of a longer run."""
 
-    run: RunFolder
+    run: RunFolder | None
     reason: str
 
 
@@ -71,6 +73,7 @@ def resolve_start(
         return New(new_run_facts(request, experiment))
 
     run, changes = checkpoint.run, _changes(request, experiment, checkpoint)
+    overruled = _overruled_by_stages(experiment, checkpoint)
     last_stage = training.timeline.stages[-1].name
     length = f"stages.{last_stage}.steps" if last_stage else "trainer.max_steps or max_epochs"
 
@@ -81,17 +84,29 @@ def resolve_start(
             return Done(run, f"{run.path} is already complete. To go on, raise {length}.")
         facts = _with_origin_of(run, experiment, new_run_facts(request, experiment))
         reason = f"Continuing {run.path} from step {checkpoint.step}."
-        return Resume(run, checkpoint, facts, [reason])
+        return Resume(run, checkpoint, facts, [reason, *overruled])
 
+    is_on_path = leads_to(experiment, checkpoint) and not request.settings.data["skip_batches"]
+    was_longer = request.saved.settings.get("trainer", {}).get("max_steps", 0) > training.steps
+    if request.settings.stages and was_longer and is_on_path and checkpoint.step == training.steps:
+        reason = f"These stages are already complete: they end at step {checkpoint.step}."
+        return Done(None, f"{reason}\nTo use the result, give --ckpt_path {checkpoint.path}")
     if checkpoint.step >= training.steps:
         problem = f"{checkpoint.path} is at step {checkpoint.step}, so no steps are left to train."
         fix = f"Raise {length}, take an earlier checkpoint, or drop --ckpt_path."
         raise UserError("\n".join([problem, *changes, fix]))
-    is_on_path = leads_to(experiment, checkpoint) and not request.settings.data["skip_batches"]
+
     facts = new_run_facts(request, experiment, is_on_path=is_on_path)
+    facts.steps_under_earlier_settings = _steps_under_earlier_settings(experiment, checkpoint)
     because = ", as these settings changed:" if changes else "."
-    reason = f"Starting a new run from {checkpoint.path}{because}"
-    return Branch(checkpoint, facts, [reason, *changes, *_lr_jump(checkpoint, training, peak_lr)])
+    reasons = [
+        f"Starting a new run from {checkpoint.path}{because}",
+        *changes,
+        *_lr_jump(checkpoint, training, peak_lr),
+        *_steps_left_to_stages(training, facts.steps_under_earlier_settings or 0),
+        *overruled,
+    ]
+    return Branch(checkpoint, facts, reasons)
 
 
 def experiment_of(checkpoint: Checkpoint) -> Experiment:
@@ -141,6 +156,7 @@ def _with_origin_of(run: RunFolder, experiment: Experiment, facts: RunFacts) -> 
         parent_experiment=own.parent_experiment,
         parent_run=own.parent_run,
         parent_checkpoint=own.parent_checkpoint,
+        steps_under_earlier_settings=own.steps_under_earlier_settings,
     )
     facts.experiment_id = identity(Experiment(experiment.settings, facts))
     return facts
@@ -208,3 +224,54 @@ def _lr_jump(checkpoint: Checkpoint, training: Training, peak_lr: float | None) 
     if smooth := next(filter(is_smooth, checkpoint.earlier()), None):
         return [f"{jump} To avoid that, go on from --ckpt_path {smooth.path}"]
     return [f"{jump} No kept checkpoint avoids that."]
+
+
+def _steps_under_earlier_settings(experiment: Experiment, checkpoint: Checkpoint) -> int | None:
+    """Count the steps of a staged run that were trained under other settings than it now has."""
+    if not experiment.settings.get("stages"):
+        return None
+    if leads_to(experiment, checkpoint) or leads_to(experiment, checkpoint, "schedules"):
+        return checkpoint.facts.steps_under_earlier_settings
+    return checkpoint.step
+
+
+def _steps_left_to_stages(training: Training, taken: int) -> list[str]:
+    """Say how many steps are left to each stage that had begun under earlier settings."""
+    shares = [
+        f"{max(stage.end - taken, 0)} of the {stage.end - stage.start} steps of {stage.name}"
+        for stage in training.timeline.stages
+        if stage.end and stage.start < taken
+    ]
+    if not shares:
+        return []
+    return [f"Steps 1 to {taken} stay as they were taken. These settings get {', '.join(shares)}."]
+
+
+def _overruled_by_stages(experiment: Experiment, checkpoint: Checkpoint) -> list[str]:
+    """Warn of each changed setting that the remaining steps take from a stage instead."""
+    first, *later = experiment.require_training().timeline.stages
+    begun = [stage.name for stage in later if stage.start <= checkpoint.step]
+    if not begun:
+        return []
+    saved = experiment_of(checkpoint)
+    changed = list(differences(saved, experiment))
+    # An identity leaves out the micro-batch size, which a stage may set too.
+    then, now = flatten(saved.settings), flatten(experiment.settings)
+    sizes = [key for key in then | now if key.endswith("micro_batch_size")]
+    changed += [key for key in sizes if then.get(key) != now.get(key)]
+
+    def has_changed(section: str) -> bool:
+        return any(is_under(key, [section]) for key in changed)
+
+    warnings = []
+    for key in keys_with("stage"):
+        setters = [name for name in begun if key in experiment.settings["stages"][name]]
+        # In an identity, data.train has the sources of all stages.
+        outer = first.key(key) if key == "data.train" else key
+        # A stage's own value may follow the outer one, as with `stage:` among its sources.
+        if setters and has_changed(outer) and not has_changed(f"stages.{setters[-1]}.{key}"):
+            warnings.append(
+                f"warning: {key} has changed, but stages.{setters[-1]} goes over it in the steps "
+                f"that remain. To change those, give --stages.{setters[-1]}.{key}."
+            )
+    return warnings

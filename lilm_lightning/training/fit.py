@@ -17,8 +17,9 @@ from lilm_lightning.data.batches.timeline import warmup_of
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.identity import Experiment, checkpoint_hashes
+from lilm_lightning.runs.identity import Experiment, Training, checkpoint_hashes
 from lilm_lightning.runs.mlflow.background import BackgroundSync
+from lilm_lightning.start.memory import require_memory
 from lilm_lightning.start.request import Request, retention_record
 from lilm_lightning.start.resolve import Branch, Done, New, Resume, resolve_start
 from lilm_lightning.start.rewind import rewind_past_edits
@@ -41,11 +42,13 @@ def fit(arguments: list[str] | dict[str, Any]) -> int:
         # The settings, and the checkpoint or the weights to start from.
         request = read_request("fit", arguments)
         settings, recorder = request.settings, Recorder()
+        _pin_while_preparing(request)
 
         # The data, and the model, which has no weights yet.
         data = build_data(request)
         trainer = build_trainer(settings, loggers=[RecordLogger(recorder)])
         slurm_job.check_layout(trainer)
+        require_memory(request, data, trainer)
         module, experiment = prepare_experiment(request, data, trainer.world_size)
         if settings.stages and rewind_past_edits(request, experiment):
             data = build_data(request)
@@ -79,6 +82,15 @@ def fit(arguments: list[str] | dict[str, Any]) -> int:
     return session.exit_code
 
 
+def _pin_while_preparing(request: Request) -> None:
+    """Keep the file to start from. Tokenizing takes long enough for a live run to delete it."""
+    checkpoint = request.checkpoint
+    if checkpoint and checkpoint.run and checkpoint.run.status() == "RUNNING":
+        retention.pin(checkpoint.path)
+    if request.weights:
+        retention.pin(request.weights.path)
+
+
 def _claim(resume: Resume, request: Request) -> None:
     """Become the only writer of the run that continues."""
     resume.run.claim()
@@ -109,14 +121,24 @@ def _plan_run(
         del plan.settings["ckpt_path"]
     else:
         plan.facts.epochs = data.epochs_per_source(training.steps)
-        for stage in training.timeline.stages if settings.stages else ():
-            plan.facts.stage_steps[stage.name] = f"steps {stage.start + 1} to {stage.end}"
-    plan.facts.retention = retention_record(settings)
+        plan.facts.stage_steps |= _stage_steps(training, start.facts)
+    plan.facts.retention = retention_record(request)
     plan.facts.upload_checkpoints = settings.upload_checkpoints
     # A staged run is one curve, whichever run took its first steps.
     if isinstance(start, Branch) and (settings.stages or start.checkpoint.settings.get("stages")):
         plan.curves_from = start.checkpoint.run
     return plan
+
+
+def _stage_steps(training: Training, facts: RunFacts) -> dict[str, str]:
+    """Describe each stage's steps, for its tag."""
+    taken, shown = facts.steps_under_earlier_settings or 0, {}
+    for stage in training.timeline.stages:
+        if stage.end is not None:
+            shown[stage.name] = f"steps {stage.start + 1} to {stage.end}"
+            if stage.start < taken:
+                shown[stage.name] += f", up to {min(taken, stage.end)} under earlier settings"
+    return shown
 
 
 def _warnings(request: Request, experiment: Experiment, module: LilmModule) -> list[str]:
@@ -168,6 +190,8 @@ def _report_done(done: Done, request: Request) -> None:
     """Print the results of a run that is already complete."""
     run, link, syncs = done.run, None, False
     print(done.reason)
+    if run is None:
+        return
     if run.info().status != "FINISHED":  # It died between its last checkpoint and saying so.
         run.claim()
         run.update("FINISHED")

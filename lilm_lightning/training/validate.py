@@ -10,6 +10,7 @@ from lilm_lightning.checkpoints.averaging import average_up_to
 from lilm_lightning.checkpoints.checkpoint_file import ReplacingWeights
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
+from lilm_lightning.start.memory import require_memory
 from lilm_lightning.start.resolve import new_run_facts
 from lilm_lightning.training import slurm_job
 from lilm_lightning.training.build import build_data, plan_new_run, prepare_experiment, read_request
@@ -38,6 +39,7 @@ def score(command: str, arguments: list[str]) -> int:
             raise UserError(f"There is no text to score.\nGive it with --data.{split} FILE.")
         trainer = build_trainer(settings)
         slurm_job.check_layout(trainer)
+        require_memory(request, data, trainer)
         module, experiment = prepare_experiment(request, data)
         notes = data.notes()
 

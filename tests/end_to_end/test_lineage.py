@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 
+from lilm_lightning.runs.run_folder import RunFolder
 from tests.processes import callback, lightning
 from tests.records import (
     assert_identical,
@@ -44,17 +45,38 @@ def test_retention_keeps_what_was_started_from_the_end_of_the_plateau_and_multip
     assert saved_steps(only_run("tiny")) == [4, 6, 9, 11, 18, 22]
 
 
-def test_a_resume_keeps_as_many_as_before_until_a_flag_says_otherwise(fit):
+def test_the_checkpoint_of_a_live_run_is_kept_before_the_text_is_read(fit):
+    fit(stop(4), code=143)
+    run = RunFolder(only_run("tiny"))
+    run.claim()
+    run.update("RUNNING")
+    Path("broken.jsonl").write_text("{")
+    said = fit("--ckpt_path=tiny", "--name=child", "--data.train=broken.jsonl", code=1).stderr
+    assert "broken.jsonl" in said
+    assert (run.path / "kept" / "step-0000004").exists()
+
+
+def test_a_resume_keeps_as_many_as_before_until_a_flag_or_an_edit_says_otherwise(fit):
     Path("keep.yaml").write_text("keep_checkpoints: 2")
     same = ["--config=keep.yaml", "--trainer.max_steps=16", "--data.val_fraction=0", LAST]
     fit(*same, "--keep_checkpoints=100", stop(6), code=143)
     fit(*same, stop(10), code=143)
     assert saved_steps(only_run("tiny")) == [2, 4, 6, 8, 10]
     Path("keep.yaml").write_text("keep_checkpoints: 3")
-    assert "keep_checkpoints stays 100" in fit(*same, stop(12), code=143).stderr
-    assert saved_steps(only_run("tiny")) == [2, 4, 6, 8, 10, 12]
+    fit(*same, stop(12), code=143)
+    assert saved_steps(only_run("tiny")) == [8, 10, 12]
     fit(*same, "--keep_checkpoints=1")
     assert saved_steps(only_run("tiny")) == [16]
+
+
+def test_a_value_that_a_file_has_had_before_deletes_no_checkpoint(fit):
+    same = ["--config=keep.yaml", "--checkpoint_every=1", "--trainer.max_steps=8", LAST]
+    for step, count in (1, 1), (2, 2), (4, 50):
+        Path("keep.yaml").write_text(f"keep_checkpoints: {count}")
+        fit(*same, stop(step), code=143)
+    Path("keep.yaml").write_text("keep_checkpoints: 2")
+    assert "keep_checkpoints stays 50" in fit(*same).stderr
+    assert saved_steps(only_run("tiny")) == list(range(1, 9))
 
 
 def test_extending_names_the_jump_and_the_checkpoint_that_avoids_it(fit):
@@ -228,6 +250,15 @@ def test_test_scores_the_mean_of_the_last_checkpoints(fit):
     by_hand, newest = ([*curve(run, "test/loss").values()] for run in runs("tiny-test"))
     averaged = [*curve(only_run("tiny-test-average2"), "test/loss").values()]
     assert averaged == pytest.approx(by_hand, abs=1e-6) and averaged != pytest.approx(newest)
+
+
+def test_a_resume_without_the_yaml_does_not_make_it_look_edited(fit):
+    Path("keep.yaml").write_text("keep_checkpoints: 1")
+    same = ["--config=keep.yaml", "--data.val_fraction=0", "--trainer.max_steps=8"]
+    fit(*same, "--keep_checkpoints=9", stop(2), code=143)
+    lightning("fit", "--ckpt_path=tiny", stop(4), code=143)
+    fit(*same, LAST)
+    assert saved_steps(only_run("tiny")) == [2, 4, 6, 8]
 
 
 def test_last_passes_over_a_dead_child_once_its_parent_has_gone_on(fit):

@@ -209,7 +209,7 @@ def test_a_skip_that_an_edit_goes_back_beyond_is_reported_and_comes_nowhere_else
 
 
 @pytest.mark.parametrize("is_kept", [True, False])
-def test_a_plain_run_that_gains_stages_goes_back_if_a_checkpoint_fits(is_kept):
+def test_a_plain_run_that_gains_stages_goes_back_or_says_what_is_passed_over(is_kept):
     schedule = "{class_path: WarmupStableDecay, warmup_steps: 2, decay_fraction: 0}"
     config = tiny_experiment(f"validate_every: 1\nmodel.schedule: {schedule}")
     stages = "--stages={main: {steps: 4}, anneal: {steps: 5, data.train: b.jsonl}}"
@@ -218,11 +218,32 @@ def test_a_plain_run_that_gains_stages_goes_back_if_a_checkpoint_fits(is_kept):
     lightning("fit", config, stages, LAST)
     if is_kept:
         lightning("fit", config, stages, "--name=alone")
-        assert "Branching from step 4" in said
+        assert "Branching from step 4" in said and "stay as they were" not in said
         assert_identical(runs("tiny")[-1], only_run("alone"))
     else:
-        assert "step-0000006.ckpt, as these settings changed" in said
-        assert info(runs("tiny")[-1])["tags"]["stage.anneal"] == "steps 5 to 9"
+        assert "0 of the 4 steps of main, 3 of the 5 steps of anneal" in said
+        lightning("fit", config, stages, LAST, "--stages.more.steps=1")
+        for run in runs("tiny")[1:]:
+            tag = info(run)["tags"]["stage.anneal"]
+            assert tag == "steps 5 to 9, up to 6 under earlier settings"
+
+
+def test_a_change_that_the_remaining_stages_go_over_names_the_flag_that_works(fit):
+    fit("--stages.long.model.optimizer.lr=0.005", "--keep_every=9", stop(9), code=143)
+    start = f"--ckpt_path={checkpoints(only_run('tiny'))[-1]}"
+
+    def named(*flags):
+        said = lightning("fit", start, "--trainer.callbacks=null", *flags).stderr
+        return re.findall(r"To change those, give --(.*)\.", said)
+
+    assert named("--data.micro_batch_size=1") == ["stages.anneal.data.micro_batch_size"]
+    changes = ["--model.optimizer.lr=1e-5", "--data.train=c.jsonl"]
+    changes.append("--model.config.attn_dropout_p=0.3")
+    assert named(*changes) == ["stages.anneal.data.train", "stages.long.model.optimizer.lr"]
+    Path("moved.jsonl").write_text(Path("a.jsonl").read_text())
+    assert named("--stages.long.model.optimizer.lr=1e-5", "--data.train=moved.jsonl") == []
+    rates = [curve(run, "train/lr")[10] for run in runs("tiny")]
+    assert rates[-1] == pytest.approx(rates[0] * 1e-5 / 0.005)
 
 
 STARRED = {"shape_key": "***"}
@@ -264,13 +285,13 @@ def test_isolating_documents_counts_from_the_first_stage_that_it_alters(flags, f
     assert_identical(runs("tiny")[-1], only_run("alone"))
 
 
-def test_stages_that_are_cut_back_to_a_saved_step_name_its_file(fit):
+def test_stages_that_are_cut_back_to_a_saved_step_are_complete(fit):
     fit("--keep_every=6", stop(9), code=143)
     run = only_run("tiny")
     before = info(run)
     for step, more in (7, []), (6, ["--stages.long.steps=2"]):
-        said = fit(LAST, "--stages.anneal=null", *more, code=1).stderr
-        assert "no steps are left" in said and f"step-{step:07d}.ckpt" in said
+        said = fit(LAST, "--stages.anneal=null", *more).stdout
+        assert "already complete" in said and f"step-{step:07d}.ckpt" in said
     assert info(only_run("tiny")) == before
 
 
