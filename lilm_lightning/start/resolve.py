@@ -27,6 +27,7 @@ from lilm_lightning.start.request import Request
 
 # A rate that changes by less than this fraction does not jump.
 _SAME_LR = 0.01
+_EARLIER_STEPS_TAG = "stages.taken_otherwise"
 
 
 @dataclass
@@ -97,13 +98,14 @@ def resolve_start(
         raise UserError("\n".join([problem, *changes, fix]))
 
     facts = new_run_facts(request, experiment, is_on_path=is_on_path)
-    facts.steps_under_earlier_settings = _steps_under_earlier_settings(experiment, checkpoint)
+    if taken := _count_earlier_steps(experiment, checkpoint):
+        facts.labels = facts.labels | {_EARLIER_STEPS_TAG: str(taken)}
     because = ", as these settings changed:" if changes else "."
     reasons = [
         f"Starting a new run from {checkpoint.path}{because}",
         *changes,
         *_lr_jump(checkpoint, training, peak_lr),
-        *_steps_left_to_stages(training, facts.steps_under_earlier_settings or 0),
+        *_steps_left_to_stages(training, taken),
         *overruled,
     ]
     return Branch(checkpoint, facts, reasons)
@@ -156,8 +158,9 @@ def _with_origin_of(run: RunFolder, experiment: Experiment, facts: RunFacts) -> 
         parent_experiment=own.parent_experiment,
         parent_run=own.parent_run,
         parent_checkpoint=own.parent_checkpoint,
-        steps_under_earlier_settings=own.steps_under_earlier_settings,
     )
+    if taken := steps_under_earlier_settings(own):
+        facts.labels = facts.labels | {_EARLIER_STEPS_TAG: str(taken)}
     facts.experiment_id = identity(Experiment(experiment.settings, facts))
     return facts
 
@@ -226,12 +229,17 @@ def _lr_jump(checkpoint: Checkpoint, training: Training, peak_lr: float | None) 
     return [f"{jump} No kept checkpoint avoids that."]
 
 
-def _steps_under_earlier_settings(experiment: Experiment, checkpoint: Checkpoint) -> int | None:
-    """Count the steps of a staged run that were trained under other settings than it now has."""
+def steps_under_earlier_settings(facts: RunFacts) -> int:
+    """Read how many steps of a staged run were trained under other settings than it now has."""
+    return int(facts.to_tags().get(_EARLIER_STEPS_TAG, 0))
+
+
+def _count_earlier_steps(experiment: Experiment, checkpoint: Checkpoint) -> int:
+    """Count the steps up to the checkpoint that these stages would have taken otherwise."""
     if not experiment.settings.get("stages"):
-        return None
+        return 0
     if leads_to(experiment, checkpoint) or leads_to(experiment, checkpoint, "schedules"):
-        return checkpoint.facts.steps_under_earlier_settings
+        return steps_under_earlier_settings(checkpoint.facts)
     return checkpoint.step
 
 

@@ -21,7 +21,14 @@ from lilm_lightning.runs.identity import Experiment, Training, checkpoint_hashes
 from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.start.memory import require_memory
 from lilm_lightning.start.request import Request, retention_record
-from lilm_lightning.start.resolve import Branch, Done, New, Resume, resolve_start
+from lilm_lightning.start.resolve import (
+    Branch,
+    Done,
+    New,
+    Resume,
+    resolve_start,
+    steps_under_earlier_settings,
+)
 from lilm_lightning.start.rewind import rewind_past_edits
 from lilm_lightning.training import slurm_job, summary
 from lilm_lightning.training.build import (
@@ -132,7 +139,7 @@ def _plan_run(
 
 def _stage_steps(training: Training, facts: RunFacts) -> dict[str, str]:
     """Describe each stage's steps, for its tag."""
-    taken, shown = facts.steps_under_earlier_settings or 0, {}
+    taken, shown = steps_under_earlier_settings(facts), {}
     for stage in training.timeline.stages:
         if stage.end is not None:
             shown[stage.name] = f"steps {stage.start + 1} to {stage.end}"
