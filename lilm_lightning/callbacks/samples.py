@@ -20,9 +20,6 @@ from lilm_lightning.model.sampling import Sampling, next_tokens
 if TYPE_CHECKING:
     from lilm_lightning.training.module import LilmModule
 
-# The same draws at every step, so that what changes in the samples is the model.
-_SAMPLING = Sampling(temperature=0.8, seed=0)
-
 
 class Samples(Callback):
     """Continues each prompt, and writes artifacts/samples/step-N.txt in the run folder.
@@ -62,7 +59,9 @@ class Samples(Callback):
             return
         tokenizer = module.data.tokenizers.at(trainer.global_step)
         prompts, count = self._plan(module, tokenizer)
-        steps = next_tokens(module.model, prompts, _SAMPLING, tokenizer.vocab_size)
+        # The same draws at every step, so that what changes in the samples is the model.
+        sampling = Sampling(temperature=0.8, seed=0)
+        steps = next_tokens(module.model, prompts, sampling, tokenizer.vocab_size)
         # Every new length would be compiled anew. No rank stops early, or FSDP would wait for it.
         with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.val_step_context():
             rows = zip(*islice(steps, count), strict=True)

@@ -1,9 +1,13 @@
 """Finding the steps whose loss jumps, and keeping a way back to before them."""
 
 import statistics
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import asdict, dataclass, field
+from itertools import islice, pairwise
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from lilm_lightning.checkpoints.retention import pin
 from lilm_lightning.runs.run_folder import RunFolder
@@ -30,7 +34,7 @@ class SpikeDetector:
     steps_in_spike: int = 0
 
     def exceeded_level(self, loss: float) -> float | None:
-        """Takes the next loss. If that is a spike, gives the level that it has left."""
+        """Take the next loss. If it is a spike, return the level that it has left."""
         if self.steps_in_spike == _LONGEST_SPIKE:  # It has not come back, so this is the new level.
             self.recent, self.steps_in_spike = [], 0
         if len(self.recent) >= _FEWEST_STEPS:
@@ -50,6 +54,65 @@ class SpikeDetector:
         deviation = statistics.fmean(changes) / 1.128  # For normal noise, the standard deviation.
         # Few steps say little about the noise.
         return _DEVIATIONS * deviation * (1 + 4 / len(changes))
+
+
+@dataclass(frozen=True)
+class StepLosses:
+    step: int
+    logs: bool
+    #: The data and the settings. Only losses with the same are compared.
+    conditions: str
+    #: The sources of a mixture. Empty if there is only one.
+    sources: list[str]
+    #: On the device: the loss, each source's summed loss, and each source's scored tokens.
+    totals: Tensor
+
+
+class LossHistory:
+    """Finds spikes and each source's loss. They do not depend on when it is read."""
+
+    def __init__(
+        self,
+        conditions: str = "",
+        detector: dict[str, Any] | None = None,
+        unlogged_sources: list[str] | None = None,
+    ) -> None:
+        self.unread: list[StepLosses] = []
+        self._conditions = conditions
+        self._detector = SpikeDetector(**detector or {})
+        self._unlogged_sources = unlogged_sources or []
+
+    def state(self) -> dict[str, Any]:
+        """Return the arguments that build it again."""
+        return {
+            "conditions": self._conditions,
+            "detector": asdict(self._detector),
+            "unlogged_sources": list(self._unlogged_sources),
+        }
+
+    def read(self) -> dict[int, dict[str, float]]:
+        """Return the metrics of the unread steps, by step. It waits for the device, once."""
+        steps, self.unread = self.unread, []
+        values = iter(torch.cat([losses.totals for losses in steps]).tolist() if steps else ())
+        metrics = {s.step: self._metrics(s, list(islice(values, len(s.totals)))) for s in steps}
+        return {step: found for step, found in metrics.items() if found}
+
+    def _metrics(self, losses: StepLosses, totals: list[float]) -> dict[str, float]:
+        if losses.conditions != self._conditions:
+            self._conditions, self._detector = losses.conditions, SpikeDetector()
+        loss, count = totals[0], len(losses.sources)
+        level = self._detector.exceeded_level(loss)
+        metrics = {} if level is None else {SPIKE_LOSS: loss, USUAL_LOSS: level}
+        if losses.logs or level is not None:
+            self._unlogged_sources = list(losses.sources)
+        # A source with no row in a step that logs is logged at the next step that has one.
+        for name, nats, tokens in zip(
+            losses.sources, totals[1:], totals[1 + count :], strict=False
+        ):
+            if tokens and name in self._unlogged_sources:
+                metrics[f"train/{name}/loss"] = nats / tokens
+                self._unlogged_sources.remove(name)
+        return metrics
 
 
 @dataclass
@@ -81,7 +144,7 @@ def checkpoint_before(spike: Spike, run: RunFolder) -> tuple[int, Path] | None:
 
 
 def pin_checkpoints_before_spikes(run: RunFolder) -> None:
-    """Call it before pruning. Only a few are pinned, so that spikes cannot fill the disk."""
+    """Keep the checkpoints before the first few spikes for good. Call it before pruning."""
     before = filter(None, (checkpoint_before(spike, run) for spike in spikes_of(run)))
     for _, path in sorted(set(before))[:_MOST_PINNED]:
         pin(path)

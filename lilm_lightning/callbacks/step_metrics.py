@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lilm_lightning import hardware
 from lilm_lightning.callbacks.diagnostics import Diagnostics
-from lilm_lightning.callbacks.loss_history import LossHistory, StepLosses
+from lilm_lightning.callbacks.spikes import LossHistory, StepLosses
 from lilm_lightning.model.network import RECONFIGURABLE
 
 if TYPE_CHECKING:

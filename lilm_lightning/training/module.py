@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -29,13 +29,14 @@ from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.data import Batch, LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.errors import Diverged, UserError
+from lilm_lightning.evaluation.layer_check import check_layers
 from lilm_lightning.evaluation.scoring import Scoring
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.objectives import NextToken, Objective
 from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule
 from lilm_lightning.optim.shards import local_grad_norms
 from lilm_lightning.runs.trust import require_trusted
-from lilm_lightning.training import mixer_check, strategies
+from lilm_lightning.training import strategies
 from lilm_lightning.training.optimizer import RunOptimizer, StepGuard
 from lilm_lightning.training.starting_point import StartingPoint
 from lilm_lightning.training.step import StepTotals, split
@@ -181,14 +182,9 @@ class LilmModule(LightningModule):
 
     def check_mixers(self, data: LilmDataModule, device: torch.device) -> None:
         """Try a user's layers at each length that they will train on, once the data is prepared."""
-        if self._has_checked_layers or not self.config.has_user_layers:
-            return
-        packs = data.isolate_documents
-        if packs is None:
-            packs = any(text.is_packed for text in data.prepared.train.values())
-        for length, stage in {stage.seq_len: stage for stage in data.timeline.stages}.items():
-            mixer_check.check(replace(self.config, **stage.model), length, device, packs=packs)
-        self._has_checked_layers = True
+        if self.config.has_user_layers and not self._has_checked_layers:
+            check_layers(self.config, data, device)
+            self._has_checked_layers = True
 
     def configure_callbacks(self) -> list[Callback]:
         # Lightning is about to refuse gradient_clip_val for a module that steps by itself. Ours
