@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import docstring_parser
 
-from lilm_lightning.config import roles
-from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.layers import CLASS_KEYS, class_path_of
 from lilm_lightning.config.parser import argument_parser, blame, parse
+from lilm_lightning.config.settings import FIELDS, SECTIONS, default, keys_with
 from lilm_lightning.config.trainer_checks import ACCELERATORS, REFUSED_KEYS, STRATEGIES
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.model import import_class
 
 # Lightning's keys that an experiment commonly sets, with what they mean here.
@@ -55,7 +55,7 @@ def shows_help(command: str, description: str | None, words: Sequence[str]) -> b
         if flag == "--trainer.help":
             _print_keys(command, "docs/lightning.md explains these.", _other_trainer_keys(), {})
             return True
-        if flag.endswith(".help") and (key := flag[2:].removesuffix(".help")) in roles.FIELDS:
+        if flag.endswith(".help") and (key := flag[2:].removesuffix(".help")) in FIELDS:
             _print_class_help(key, value or ("" if following.startswith("-") else following))
             return True
     return False
@@ -63,21 +63,21 @@ def shows_help(command: str, description: str | None, words: Sequence[str]) -> b
 
 def _usual_keys(command: str) -> list[str]:
     if command != "fit":
-        return list(roles.keys_with("scoring", command))
-    ours = [key for key in roles.FIELDS if key != "average" and not key.startswith("trainer.")]
+        return list(keys_with("scoring", command))
+    ours = [key for key in FIELDS if key != "average" and not key.startswith("trainer.")]
     return [*ours, *_COMMON_TRAINER_KEYS]
 
 
 def _other_trainer_keys() -> list[str]:
     left_out = {*_COMMON_TRAINER_KEYS, *(f"trainer.{key}" for key in REFUSED_KEYS)}
-    return [key for key in roles.FIELDS if key.startswith("trainer.") and key not in left_out]
+    return [key for key in FIELDS if key.startswith("trainer.") and key not in left_out]
 
 
 def _texts() -> dict[str, str]:
     """Give each key's meaning, from the docstring of the class that declares it."""
     texts = {
         prefix + entry.arg_name: entry.description or ""
-        for prefix, declarer in roles.SECTIONS.items()
+        for prefix, declarer in SECTIONS.items()
         for documented in (declarer, declarer.__init__)  # type: ignore[misc]
         for entry in docstring_parser.parse(inspect.getdoc(documented) or "").params
     }
@@ -92,12 +92,12 @@ def _print_keys(command: str, description: str, keys: list[str], texts: dict[str
     defaults = flatten(parse([]).as_dict()) | {"name": None}
     entries = {}
     for key in keys:
-        default = defaults.get(key)
+        value = defaults.get(key)
         is_checkpoints = command != "fit" and key.startswith("data.")
-        if default in (None, []) or is_checkpoints:
+        if value in (None, []) or is_checkpoints:
             entries[f"--{key}"] = texts.get(key, "")
         else:
-            shown = default.rpartition(".")[2] if isinstance(default, str) else json.dumps(default)
+            shown = value.rpartition(".")[2] if isinstance(value, str) else json.dumps(value)
             entries[f"--{key}={shown}"] = texts.get(key, "")
     width = max(shutil.get_terminal_size((120, 50)).columns, 80)
     indent = " " * min(width // 3, 40)
@@ -110,7 +110,7 @@ def _print_keys(command: str, description: str, keys: list[str], texts: dict[str
 
 def _print_class_help(key: str, name: str) -> None:
     if key in CLASS_KEYS:
-        name = class_path_of(key, name or roles.default(key))
+        name = class_path_of(key, name or default(key))
     with blame(key):
         if "." in name:
             import_class(name)

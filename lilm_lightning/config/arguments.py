@@ -12,7 +12,7 @@ from typing import Any, Union, get_args, get_origin
 import yaml
 
 from lilm_lightning.config.layers import SOURCE_KEYS, TRAINER_CLASS_KEYS, Layer
-from lilm_lightning.config.roles import FIELDS, is_under, outside_stage
+from lilm_lightning.config.settings import FIELDS, is_under, outside_stage
 from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact

@@ -19,11 +19,15 @@ from typing import Any
 
 import torch
 
-from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.roles import DEFAULT_CLASSES, SECTIONS, is_under, outside_stage
-from lilm_lightning.config.settings import ClassSpec
+from lilm_lightning.config.settings import (
+    DEFAULT_CLASSES,
+    SECTIONS,
+    ClassSpec,
+    is_under,
+    outside_stage,
+)
 from lilm_lightning.config.sizing import SHAPE, SIZE, TOKENS
-from lilm_lightning.config.yaml_file import suggestion
+from lilm_lightning.config.yaml_file import flatten, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
 

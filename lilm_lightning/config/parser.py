@@ -27,8 +27,7 @@ from lightning.pytorch.utilities import LightningEnum
 from torch.optim import Optimizer
 from yaml.representer import SafeRepresenter
 
-from lilm_lightning.config import roles, sizing, stage_settings
-from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config import sizing, stage_settings
 from lilm_lightning.config.layers import (
     CLASS_KEYS,
     SOURCE_KEYS,
@@ -39,8 +38,16 @@ from lilm_lightning.config.layers import (
     given_keys,
     merge,
 )
-from lilm_lightning.config.settings import TRAINER_DEFAULTS, ModelSettings, Settings, root_folder
-from lilm_lightning.config.yaml_file import local_path, suggestion
+from lilm_lightning.config.settings import (
+    FIELDS,
+    TRAINER_DEFAULTS,
+    ModelSettings,
+    Settings,
+    default,
+    limit,
+    root_folder,
+)
+from lilm_lightning.config.yaml_file import flatten, local_path, suggestion
 from lilm_lightning.data import Source
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
@@ -79,7 +86,7 @@ def peek(layers: Sequence[Layer]) -> Lookup:
     def text(key: str) -> str | None:
         return None if given.get(key) is None else str(given[key])
 
-    optimizer = text("model.optimizer") or roles.default("model.optimizer")
+    optimizer = text("model.optimizer") or default("model.optimizer")
     return Lookup(
         name=text("name"),
         ckpt_path=text("ckpt_path"),
@@ -156,7 +163,7 @@ def argument_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="lightning fit", exit_on_error=False, parser_mode="lilm", dump_header=None
     )
-    for key, field in roles.FIELDS.items():
+    for key, field in FIELDS.items():
         if key not in CLASS_KEYS and not key.startswith("trainer."):
             parser.add_argument(f"--{key}", type=field.type, default=field.default)
     classes = {
@@ -211,7 +218,7 @@ def _explain(complaint: str) -> UserError:
     if unknown:
         key = ".".join([*path, *filter(None, unknown.groups())])
         options = [f"{source}.{field.name}" for source in SOURCE_KEYS for field in fields(Source)]
-        known = ["model", "data", "trainer", "model.optimizer.lr", *roles.FIELDS, *options]
+        known = ["model", "data", "trainer", "model.optimizer.lr", *FIELDS, *options]
         hint = suggestion(key, known) or "`lightning fit --help` lists the settings."
         return UserError(f"There is no setting {key}.\n{hint}")
     if not path:
@@ -232,7 +239,7 @@ def _reasons(complaint: str) -> str:
 def _check(settings: Settings) -> None:
     """Refuse, before any work, what has the right type but no machine can meet."""
     for key, value in flatten(settings.as_dict()).items():
-        most = roles.limit(key)
+        most = limit(key)
         if most and str(value).isdecimal() and int(value) > most:
             raise UserError(f"{key} is {int(value):,}, and the limit is {most:,}.\nGive less.")
         if value is None and not _takes_null(key):
@@ -250,6 +257,6 @@ def _check(settings: Settings) -> None:
 
 def _takes_null(key: str) -> bool:
     """Say whether a key's type has None. jsonargparse lets None pass for any type."""
-    if key not in roles.FIELDS or key == "model.config.vocab_size":
+    if key not in FIELDS or key == "model.config.vocab_size":
         return True
-    return NoneType in get_args(roles.FIELDS[key].type)
+    return NoneType in get_args(FIELDS[key].type)

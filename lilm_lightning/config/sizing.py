@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from lilm_lightning.config import roles
+from lilm_lightning.config.settings import limit
 from lilm_lightning.errors import UserError
 
 SIZE, TOKENS = "size", "tokens_per_parameter"
@@ -42,7 +42,7 @@ def shape(size: int, given: Mapping[str, Any]) -> dict[str, int]:
 
 def _require_in_range(name: str, value: int, *, like: str) -> None:
     """Refuse a value below 1, or above the limit of the key `like`."""
-    most = roles.limit(like) or sys.maxsize
+    most = limit(like) or sys.maxsize
     if not 1 <= value <= most:
         raise UserError(f"{name} is {value:,}.\nIt must be from 1 to {most:,}.")
 

@@ -13,10 +13,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.layers import Layer, as_list, class_path_of, given_keys, merge
-from lilm_lightning.config.roles import is_under, keys_with
-from lilm_lightning.config.settings import ClassSpec, Settings
+from lilm_lightning.config.settings import ClassSpec, Settings, is_under, keys_with
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.data.batches.timeline import Pool, Stage
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.errors import UserError

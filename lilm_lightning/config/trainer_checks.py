@@ -13,8 +13,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.serve import ServableModuleValidator
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lilm_lightning.config import roles
-from lilm_lightning.config.settings import Settings
+from lilm_lightning.config.settings import Settings, default
 from lilm_lightning.config.yaml_file import local_path
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
@@ -152,7 +151,7 @@ def _shards(trainer: dict[str, Any], parts: list[Part]) -> bool:
 
 def _check_keys(trainer: dict[str, Any], parts: list[Part]) -> None:
     for key, instead in REFUSED_KEYS.items():
-        if trainer[key] != roles.default(f"trainer.{key}"):
+        if trainer[key] != default(f"trainer.{key}"):
             raise _refusal(f"trainer.{key}", instead)
     for key in ("max_steps", "max_epochs"):
         if trainer[key] == 0:

@@ -1,8 +1,11 @@
-"""Reading what users type: YAML files, paths and misspelt names. It imports nothing heavy."""
+"""Settings as users type them: YAML files, dotted keys, paths and misspelt names.
+
+It imports nothing heavy, as `lightning --help` and the process that sends to MLflow use it.
+"""
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +49,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if content is not None and not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of the form `key: value`.")
     return content or {}
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Give nested settings the keys that are typed as flags, such as `model.optimizer.lr`."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        key = re.sub(r"\.(class_path|init_args)(?=\.|$)", "", f"{prefix}{name}")
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat
 
 
 def local_path(key: str, text: str) -> Path:

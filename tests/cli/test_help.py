@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from lilm_lightning.cli.main import COMMANDS, main
-from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.parser import parse
 from lilm_lightning.config.trainer_checks import REFUSED_KEYS
+from lilm_lightning.config.yaml_file import flatten
 
 
 def keys_and_defaults(shown):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lilm_lightning.config import roles
+from lilm_lightning.config import settings as declarations
 from lilm_lightning.config.arguments import CommandLine
 from lilm_lightning.config.parser import instantiate, parse, peek
 from lilm_lightning.config.stage_settings import timeline_stages
@@ -138,12 +138,14 @@ def test_a_new_key_counts_toward_the_experiment_but_not_at_its_default(own_class
     now = parsed().as_dict()
     before = parsed().as_dict()
     del before["model"]["objective"], before["model"]["config"]["feed_forward"]
-    assert roles.deciding_values(now) == roles.deciding_values(before)
-    changed = roles.deciding_values(parsed("--model.objective=own_classes.ZLoss").as_dict())
+    assert declarations.deciding_values(now) == declarations.deciding_values(before)
+    changed = declarations.deciding_values(parsed("--model.objective=own_classes.ZLoss").as_dict())
     assert changed["model.objective.weight"] == 1e-4
 
 
 def test_every_role_on_a_field_is_one_that_the_table_explains():
-    declared = {role for field in roles.FIELDS.values() for role in field.roles}
-    rows = [line.split("|")[1] for line in roles.__doc__.splitlines() if line.startswith("|")]
+    declared = {role for field in declarations.FIELDS.values() for role in field.roles}
+    rows = [
+        line.split("|")[1] for line in declarations.__doc__.splitlines() if line.startswith("|")
+    ]
     assert declared <= {role.strip() for row in rows for role in row.split(",")}

@@ -8,8 +8,8 @@ import pytest
 
 from lilm_lightning import LilmConfig
 from lilm_lightning.cli.main import main
-from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.roles import deciding_values
+from lilm_lightning.config.settings import deciding_values
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.training.build import read_request
 from tests.processes import EXPERIMENTS, SMOKE, fit, lightning
 from tests.records import curve, only_run
