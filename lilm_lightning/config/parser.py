@@ -239,9 +239,7 @@ def _reasons(complaint: str) -> str:
 def _check(settings: Settings) -> None:
     """Refuse, before any work, what has the right type but no machine can meet."""
     for key, value in flatten(settings.as_dict()).items():
-        most = limit(key)
-        if most and str(value).isdecimal() and int(value) > most:
-            raise UserError(f"{key} is {int(value):,}, and the limit is {most:,}.\nGive less.")
+        _require_at_most(key, value, limit(key))
         if value is None and not _takes_null(key):
             raise UserError(f"{key} is empty.\nGive a value, or leave the key out.")
     name, seed = settings.name, settings.seed_everything
@@ -251,6 +249,8 @@ def _check(settings: Settings) -> None:
         raise UserError(f"seed_everything is {seed}. Give a number from 0 to {2**32 - 1}.")
     if (tokens := settings.tokens_per_parameter) is not None and not 0 < tokens < math.inf:
         raise UserError(f"{sizing.TOKENS} is {tokens:g}.\nGive a number above 0, as in 20.")
+    if bpe := re.fullmatch(r"bpe: ?(\d+)", str(settings.data["tokenizer"])):
+        _require_at_most("The size in data.tokenizer", bpe[1], limit("model.config.vocab_size"))
     root_folder(settings.trainer["default_root_dir"])
     local_path("LILM_CACHE", os.environ.get("LILM_CACHE", ""))
 
@@ -260,3 +260,10 @@ def _takes_null(key: str) -> bool:
     if key not in FIELDS or key == "model.config.vocab_size":
         return True
     return NoneType in get_args(FIELDS[key].type)
+
+
+def _require_at_most(key: str, value: Any, most: int | None) -> None:
+    if most is not None and str(value).isdecimal() and int(value) > most:
+        raise UserError(
+            f"{key} is {int(value):,}, and the limit is {most:,}.\nGive a smaller number."
+        )

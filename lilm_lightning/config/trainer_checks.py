@@ -1,6 +1,7 @@
 """Refusing the Trainer's keys, callbacks, loggers, plug-ins and strategies that cannot work here.
 
-Each would do nothing, or the wrong thing. The tables of docs/lightning.md give each one's reason.
+Each would do nothing, or the wrong thing. A refusal names it and says what to use instead. The
+tables of docs/lightning.md give the reasons.
 """
 
 import re
@@ -24,62 +25,69 @@ Part = tuple[type, dict[str, Any]]
 STRATEGIES = ("auto", "ddp", "fsdp", "fsdp_hybrid")
 ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "mps")
 
-#: The keys that must stay at their defaults, each with what takes its place, if anything does.
+#: The keys that must stay at their defaults, each with the advice.
 REFUSED_KEYS = {
-    "accumulate_grad_batches": "data.batch_size and data.micro_batch_size",
-    "val_check_interval": "validate_every",
-    "check_val_every_n_epoch": "validate_every",
-    "limit_train_batches": "trainer.max_steps",
-    "overfit_batches": "a source's max_tokens",
-    "min_epochs": "trainer.min_steps",
-    "barebones": None,
-    "enable_autolog_hparams": None,
-    "limit_predict_batches": None,
-    "model_registry": None,
-    "reload_dataloaders_every_n_epochs": None,
-    "sync_batchnorm": None,
-    "use_distributed_sampler": None,
+    "accumulate_grad_batches": "Set data.batch_size and data.micro_batch_size.",
+    "val_check_interval": "Set validate_every, in optimizer steps.",
+    "check_val_every_n_epoch": "Set validate_every, in optimizer steps.",
+    "limit_train_batches": "Set trainer.max_steps, or a source's max_tokens.",
+    "overfit_batches": "Give a source a small max_tokens.",
+    "min_epochs": "Set trainer.min_steps.",
+    "reload_dataloaders_every_n_epochs": "Each epoch has a new order already.",
+    "use_distributed_sampler": "Each rank takes its own share already.",
+    "barebones": "Set trainer.logger, enable_checkpointing and enable_progress_bar.",
+    "limit_predict_batches": "It has no effect, as nothing runs Trainer.predict.",
+    "sync_batchnorm": "The model has no batch norm.",
+    "enable_autolog_hparams": "A run always records its settings.",
+    "model_registry": "Use `lightning export --register NAME`.",
 }
-_REFUSED_CLASSES = (
-    accelerators.XLAAccelerator,
-    callbacks.BaseFinetuning,
-    callbacks.BasePredictionWriter,
-    callbacks.BatchSizeFinder,
-    callbacks.GradientAccumulationScheduler,
-    callbacks.LearningRateFinder,
-    callbacks.ModelPruning,
-    callbacks.OnExceptionCheckpoint,
-    callbacks.SpikeDetection,
-    callbacks.StochasticWeightAveraging,
-    callbacks.ThroughputMonitor,
-    loggers.MLFlowLogger,
-    plugins.BitsandbytesPrecision,
-    plugins.CheckpointIO,
-    plugins.DeepSpeedPrecision,
-    plugins.FSDPPrecision,
-    plugins.TorchSyncBatchNorm,
-    plugins.TransformerEnginePrecision,
-    plugins.XLAPrecision,
-    profilers.XLAProfiler,
-    strategies.DeepSpeedStrategy,
-    strategies.FSDPStrategy,
-    strategies.ModelParallelStrategy,
-    strategies.SingleDeviceStrategy,
-    strategies.XLAStrategy,
-    SaveConfigCallback,
-    ServableModuleValidator,
-    XLAEnvironment,
-)
-# A class that works, one of its arguments, and the only values with which it does.
-_LIMITED_ARGUMENTS: list[tuple[type, str, tuple[Any, ...]]] = [
-    (callbacks.ModelCheckpoint, "every_n_epochs", (0, 1)),
-    (callbacks.ModelCheckpoint, "save_on_train_epoch_end", (False,)),
-    (callbacks.ModelCheckpoint, "save_on_exception", (False,)),
-    (callbacks.EarlyStopping, "check_on_train_epoch_end", (False,)),
-    (callbacks.Timer, "interval", ("step",)),
-    (callbacks.LearningRateMonitor, "logging_interval", ("step",)),
-    (callbacks.EMAWeightAveraging, "update_starting_at_epoch", ()),
-    (strategies.DDPStrategy, "start_method", ("popen",)),
+
+_USE_AVERAGE = "--average K when you test or export"
+_USE_FSDP = "Use trainer.strategy fsdp, which shards with FSDP2."
+_USE_MIXED = "Use trainer.precision bf16-mixed."
+_NO_TPU = "Use a CPU or a GPU."
+_SAVES_ITSELF = "A stopped run saves by itself. For crashes, lower checkpoint_every."
+_AFTER_VALIDATIONS = "It then acts after each validation."
+_REFUSED_CLASSES: dict[type, str] = {
+    callbacks.BaseFinetuning: "Use model.init_from with a lower model.optimizer.lr.",
+    callbacks.BasePredictionWriter: "Use sample_prompts or `lightning generate`.",
+    callbacks.BatchSizeFinder: "`lightning plan --gpu NAME` says which micro-batch size fits.",
+    callbacks.GradientAccumulationScheduler: "Change data.batch_size in `stages`.",
+    callbacks.LearningRateFinder: "Try several learning rates with `lightning sweep`.",
+    callbacks.ModelPruning: "Prune the trained model with torch.nn.utils.prune.",
+    callbacks.OnExceptionCheckpoint: _SAVES_ITSELF,
+    callbacks.SpikeDetection: "A run lists its loss spikes by itself when it ends.",
+    callbacks.StochasticWeightAveraging: f"Use EMAWeightAveraging, or {_USE_AVERAGE}.",
+    callbacks.ThroughputMonitor: "Read perf/tokens_per_second and perf/mfu, which every run logs.",
+    SaveConfigCallback: "Every run writes config.yaml into its folder.",
+    ServableModuleValidator: "Use `lightning export --mlflow`.",
+    loggers.MLFlowLogger: "Every run goes to MLflow already. Set MLFLOW_TRACKING_URI.",
+    plugins.CheckpointIO: "Checkpoints are written atomically and in the background already.",
+    plugins.BitsandbytesPrecision: _USE_MIXED,
+    plugins.DeepSpeedPrecision: _USE_MIXED,
+    plugins.FSDPPrecision: _USE_MIXED,
+    plugins.TransformerEnginePrecision: _USE_MIXED,
+    plugins.TorchSyncBatchNorm: "The model has no batch norm.",
+    strategies.DeepSpeedStrategy: _USE_FSDP,
+    strategies.FSDPStrategy: _USE_FSDP,
+    strategies.ModelParallelStrategy: _USE_FSDP,
+    strategies.SingleDeviceStrategy: "Set trainer.devices to 1, or to a list such as [2].",
+    strategies.XLAStrategy: _NO_TPU,
+    accelerators.XLAAccelerator: _NO_TPU,
+    plugins.XLAPrecision: _NO_TPU,
+    profilers.XLAProfiler: _NO_TPU,
+    XLAEnvironment: _NO_TPU,
+}
+# A class that works, one of its arguments, the only values with which it does, and the advice.
+_LIMITED_ARGUMENTS: list[tuple[type, str, tuple[Any, ...], str]] = [
+    (callbacks.ModelCheckpoint, "every_n_epochs", (0, 1), "Use every_n_train_steps or keep_every."),
+    (callbacks.ModelCheckpoint, "save_on_train_epoch_end", (False,), _AFTER_VALIDATIONS),
+    (callbacks.ModelCheckpoint, "save_on_exception", (False,), _SAVES_ITSELF),
+    (callbacks.EarlyStopping, "check_on_train_epoch_end", (False,), _AFTER_VALIDATIONS),
+    (callbacks.Timer, "interval", ("step",), "Use `step`."),
+    (callbacks.LearningRateMonitor, "logging_interval", ("step",), "Use `step`."),
+    (callbacks.EMAWeightAveraging, "update_starting_at_epoch", (), "Use update_starting_at_step."),
+    (strategies.DDPStrategy, "start_method", ("popen",), "Use `popen`."),
 ]
 _LOGGED = re.compile(
     r"val/(.+/|answer_)?(loss|tokens)|val/(.+/)?(perplexity|bits_per_byte)|(train|perf)/.+|step"
@@ -106,10 +114,10 @@ def check_trainer(settings: Settings, command: str, saved: dict[str, Any] | None
         )
     if command in ("validate", "test"):
         if limit == 0:
-            raise _refusal(f"`lightning {command}` with trainer.limit_{split}_batches 0")
+            raise _refusal(f"trainer.limit_{split}_batches 0", "Nothing would be scored.")
         return
     if _shards(trainer, parts) and _has(parts, callbacks.WeightAveraging):
-        raise _refusal("WeightAveraging under FSDP")
+        raise _refusal("WeightAveraging of sharded weights", f"Use ddp, or {_USE_AVERAGE}.")
     _check_monitors(parts, validates=bool(sources) and limit != 0)
     _check_half_weights(trainer, saved or {})
     can_upload = trainer["logger"] is not False and trainer["enable_checkpointing"] is not False
@@ -120,14 +128,14 @@ def check_trainer(settings: Settings, command: str, saved: dict[str, Any] | None
         )
 
 
-def is_refused(kind: type) -> bool:
-    """Say whether a class is refused. Its subclasses are too, apart from lilm's own and theirs."""
-    is_ours = any(base.__module__.startswith("lilm_lightning.") for base in kind.__mro__)
-    return issubclass(kind, _REFUSED_CLASSES) and not is_ours
+def advice_if_refused(kind: type) -> str | None:
+    """Say what replaces a refused class. Its subclasses are refused too, apart from lilm's own."""
+    if any(base.__module__.startswith("lilm_lightning.") for base in kind.__mro__):
+        return None
+    return next((_REFUSED_CLASSES[base] for base in kind.__mro__ if base in _REFUSED_CLASSES), None)
 
 
-def _refusal(what: str, instead: str | None = None) -> UserError:
-    advice = f"Use {instead}." if instead else "docs/lightning.md says why, and what to use."
+def _refusal(what: str, advice: str) -> UserError:
     return UserError(f"{what} does not work with lilm.\nRemove it. {advice}")
 
 
@@ -150,29 +158,29 @@ def _shards(trainer: dict[str, Any], parts: list[Part]) -> bool:
 
 
 def _check_keys(trainer: dict[str, Any], parts: list[Part]) -> None:
-    for key, instead in REFUSED_KEYS.items():
+    for key, advice in REFUSED_KEYS.items():
         if trainer[key] != default(f"trainer.{key}"):
-            raise _refusal(f"trainer.{key}", instead)
+            raise _refusal(f"trainer.{key}", advice)
     for key in ("max_steps", "max_epochs"):
         if trainer[key] == 0:
             raise UserError(f"trainer.{key} is 0.\nGive at least 1, or -1 for no such limit.")
     for key, known in (("strategy", STRATEGIES), ("accelerator", ACCELERATORS)):
         if isinstance(name := trainer[key], str) and name not in known:
-            raise _refusal(f"trainer.{key} {name}", f"{', '.join(known)} or a class_path")
+            raise _refusal(f"trainer.{key} {name}", f"Use {', '.join(known)} or a class_path.")
     if "transformer-engine" in str(trainer["precision"]):
-        raise _refusal(f"trainer.precision {trainer['precision']}", "bf16-mixed")
+        raise _refusal(f"trainer.precision {trainer['precision']}", _USE_MIXED)
     if trainer["max_time"] and _has(parts, callbacks.Timer):
-        raise _refusal("trainer.max_time beside a Timer", "the Timer's duration")
+        raise _refusal("trainer.max_time beside a Timer", "Give the Timer a duration.")
     if trainer["inference_mode"] and _shards(trainer, parts):
-        raise _refusal("trainer.inference_mode under FSDP")
+        raise _refusal("trainer.inference_mode under FSDP", "It breaks the gathering of weights.")
 
 
 def _check_part(kind: type, arguments: dict[str, Any]) -> None:
-    if is_refused(kind):
-        raise _refusal(kind.__name__)
-    for base, name, allowed in _LIMITED_ARGUMENTS:
+    if advice := advice_if_refused(kind):
+        raise _refusal(kind.__name__, advice)
+    for base, name, allowed, advice in _LIMITED_ARGUMENTS:
         if issubclass(kind, base) and arguments.get(name) not in (None, *allowed):
-            raise _refusal(f"{kind.__name__}'s `{name}: {arguments[name]}`")
+            raise _refusal(f"{kind.__name__}'s `{name}: {arguments[name]}`", advice)
     if issubclass(kind, callbacks.ModelCheckpoint) and arguments.get("dirpath"):
         local_path(f"{kind.__name__}'s dirpath", str(arguments["dirpath"]))
 
@@ -186,7 +194,7 @@ def _check_monitors(parts: list[Part], *, validates: bool) -> None:
             continue
         monitor = arguments.get("monitor")
         if monitor and not (logs_more or _LOGGED.fullmatch(monitor)):
-            raise _refusal(f"{kind.__name__}'s `monitor: {monitor}`", "val/loss or train/loss")
+            raise _refusal(f"{kind.__name__}'s `monitor: {monitor}`", "Use val/loss or train/loss.")
         has_own_trigger = any(map(arguments.get, ("every_n_train_steps", "train_time_interval")))
         if not validates and (not has_own_trigger or str(monitor).startswith("val/")):
             raise UserError(

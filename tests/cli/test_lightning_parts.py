@@ -13,7 +13,7 @@ from lightning.pytorch import plugins
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from lilm_lightning.config.parser import parse
-from lilm_lightning.config.trainer_checks import check_trainer, is_refused
+from lilm_lightning.config.trainer_checks import advice_if_refused, check_trainer
 from lilm_lightning.errors import UserError
 from tests.processes import EXACT, QUICK, REPOSITORY, callback, fit, lightning
 from tests.records import assert_identical, checkpoints, curve, load, only_run, saved_steps
@@ -64,7 +64,7 @@ def test_the_table_has_every_class_that_lightning_ships_with_its_true_outcome():
     assert len(kinds) > 60
     assert {kind.__name__ for kind in kinds} - outcomes.keys() == set()
     for kind in kinds - {plugins.HalfPrecision}:
-        assert (outcomes[kind.__name__] == "Refused") == is_refused(kind), kind
+        assert (outcomes[kind.__name__] == "Refused") == bool(advice_if_refused(kind)), kind
 
 
 def test_the_page_has_every_key_of_the_trainer():
@@ -75,48 +75,39 @@ def test_the_page_has_every_key_of_the_trainer():
 @pytest.mark.parametrize(
     ("settings", "shown"),
     [
-        (
-            [flag("callbacks", part("StochasticWeightAveraging", swa_lrs=0.1))],
-            "StochasticWeightAveraging does not work",
-        ),
+        ([flag("callbacks", part("StochasticWeightAveraging", swa_lrs=0.1))], "--average"),
         ([flag("callbacks", part("tests.cli.part_probes.OwnAveraging"))], "OwnAveraging does not"),
-        ([flag("callbacks", part("tests.cli.part_probes.OwnFinetuning"))], "OwnFinetuning"),
-        ([flag("callbacks", part("LearningRateFinder"))], "LearningRateFinder"),
-        ([flag("callbacks", part("BatchSizeFinder"))], "BatchSizeFinder"),
-        (
-            [flag("callbacks", part("GradientAccumulationScheduler", scheduling={0: 2}))],
-            "Accumulation",
-        ),
-        ([flag("callbacks", part("ModelPruning", pruning_fn="l1_unstructured"))], "ModelPruning"),
-        ([flag("callbacks", part("OnExceptionCheckpoint", dirpath="x"))], "OnExceptionCheckpoint"),
-        ([flag("callbacks", part("SpikeDetection"))], "SpikeDetection"),
-        (
-            [flag("callbacks", part("ThroughputMonitor", batch_size_fn="builtins.len"))],
-            "Throughput",
-        ),
+        ([flag("callbacks", part("tests.cli.part_probes.OwnFinetuning"))], "init_from"),
+        ([flag("callbacks", part("LearningRateFinder"))], "lightning sweep"),
+        ([flag("callbacks", part("BatchSizeFinder"))], "lightning plan"),
+        ([flag("callbacks", part("GradientAccumulationScheduler", scheduling={0: 2}))], "stages"),
+        ([flag("callbacks", part("ModelPruning", pruning_fn="l1_unstructured"))], "prune"),
+        ([flag("callbacks", part("OnExceptionCheckpoint", dirpath="x"))], "checkpoint_every"),
+        ([flag("callbacks", part("SpikeDetection"))], "spikes"),
+        ([flag("callbacks", part("ThroughputMonitor", batch_size_fn="builtins.len"))], "perf/mfu"),
         ([flag("callbacks", part("Timer", interval="epoch"))], "interval: epoch"),
         ([flag("callbacks", part("Timer")), "--trainer.max_time=00:01:00:00"], "beside a Timer"),
-        ([flag("callbacks", part("ModelCheckpoint", every_n_epochs=2))], "every_n_epochs: 2"),
-        ([flag("callbacks", part("ModelCheckpoint", save_on_exception=True))], "save_on_exception"),
+        ([flag("callbacks", part("ModelCheckpoint", every_n_epochs=2))], "keep_every"),
+        ([flag("callbacks", part("ModelCheckpoint", save_on_exception=True))], "by itself"),
         ([flag("callbacks", part("ModelCheckpoint")), "--data.val_fraction=0"], "has none"),
         ([flag("callbacks", part("EarlyStopping", monitor="val_loss"))], "Use val/loss"),
-        ([flag("callbacks", part("EMAWeightAveraging", update_starting_at_epoch=1))], "at_epoch"),
-        ([flag("callbacks", part("EMAWeightAveraging")), "--trainer.strategy=fsdp"], "under FSDP"),
-        ([flag("logger", part("MLFlowLogger"))], "MLFlowLogger"),
-        ([flag("plugins", part("AsyncCheckpointIO"))], "CheckpointIO does not"),
-        ([flag("plugins", part("TorchCheckpointIO"))], "CheckpointIO does not"),
+        ([flag("callbacks", part("EMAWeightAveraging", update_starting_at_epoch=1))], "at_step"),
+        ([flag("callbacks", part("EMAWeightAveraging")), "--trainer.strategy=fsdp"], "sharded"),
+        ([flag("logger", part("MLFlowLogger"))], "MLFLOW_TRACKING_URI"),
+        ([flag("plugins", part("AsyncCheckpointIO"))], "atomically"),
+        ([flag("plugins", part("TorchCheckpointIO"))], "atomically"),
         ([flag("plugins", part("HalfPrecision"))], "bf16-mixed"),
-        ([flag("strategy", part("DDPStrategy", checkpoint_io=part("TorchCheckpointIO")))], "IO"),
+        ([flag("strategy", part("DDPStrategy", checkpoint_io=part("TorchCheckpointIO")))], "atom"),
         ([flag("strategy", part("DDPStrategy", start_method="spawn"))], "start_method"),
-        ([flag("strategy", part("FSDPStrategy"))], "Strategy does not"),
-        ([flag("strategy", part("DeepSpeedStrategy"))], "Strategy does not"),
-        ([flag("strategy", part("ModelParallelStrategy"))], "ModelParallelStrategy"),
+        ([flag("strategy", part("FSDPStrategy"))], "FSDP2"),
+        ([flag("strategy", part("DeepSpeedStrategy"))], "FSDP2"),
+        ([flag("strategy", part("ModelParallelStrategy"))], "FSDP2"),
         (["--trainer.precision=bf16-true"], "gains never move"),
         (["--trainer.precision=16-true"], "gains never move"),
         (["--trainer.precision=transformer-engine"], "bf16-mixed"),
-        (["--trainer.model_registry=x"], "trainer.model_registry"),
-        (["--trainer.sync_batchnorm=true"], "trainer.sync_batchnorm"),
-        (["--trainer.limit_predict_batches=2"], "trainer.limit_predict_batches"),
+        (["--trainer.model_registry=x"], "--register"),
+        (["--trainer.sync_batchnorm=true"], "no batch norm"),
+        (["--trainer.limit_predict_batches=2"], "no effect"),
         (["--trainer.max_epochs=0"], "at least 1"),
         (["--trainer.fast_dev_run=-1"], "In trainer"),
         (["--trainer.inference_mode=true", "--trainer.strategy=fsdp"], "inference_mode"),

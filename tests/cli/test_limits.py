@@ -24,6 +24,7 @@ def written():
         "--model.config.kernel_size=100000000",
         "--data.batch_size=1000000000",
         "--data.seq_len=1000000000000",
+        "--data.tokenizer=bpe:1000000000000",
         "--trainer.devices=100000",
         f"--trainer.max_steps={10**30}",
     ],
