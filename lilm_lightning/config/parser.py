@@ -264,6 +264,4 @@ def _takes_null(key: str) -> bool:
 
 def _require_at_most(key: str, value: Any, most: int | None) -> None:
     if most is not None and str(value).isdecimal() and int(value) > most:
-        raise UserError(
-            f"{key} is {int(value):,}, and the limit is {most:,}.\nGive a smaller number."
-        )
+        raise UserError(f"{key} is {int(value):,}, and the limit is {most:,}.\nGive less.")

@@ -15,7 +15,7 @@ from typing import Any
 
 from lilm_lightning.config.layers import Layer, as_list, class_path_of, given_keys, merge
 from lilm_lightning.config.settings import ClassSpec, Settings, is_under, keys_with
-from lilm_lightning.config.yaml_file import flatten
+from lilm_lightning.config.yaml_file import flatten, suggestion
 from lilm_lightning.data.batches.timeline import Pool, Stage
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.errors import UserError
@@ -98,8 +98,11 @@ def _checked_keys(name: str, steps: Any, changes: Layer) -> list[str]:
         if value is None and key in allowed and key != "data.micro_batch_size":
             raise UserError(f"stages.{name}.{key} is empty.\nGive a value, or leave the key out.")
         if not is_under(key, allowed):
-            keys = ", ".join(("steps", *allowed))
-            raise UserError(f"stages.{name} cannot change {key}.\nA stage takes {keys}.")
+            keys = ("steps", *allowed)
+            hint = "" if "." in key else suggestion(key, keys)
+            raise UserError(
+                f"stages.{name} cannot change {key}. {hint}\nA stage takes {', '.join(keys)}."
+            )
     if type(steps) is not int or steps < 1:
         raise UserError(f"stages.{name}.steps is {steps!r}.\nGive a whole number of at least 1.")
     return [key for key in allowed if any(is_under(found, [key]) for found in given)]
