@@ -37,6 +37,7 @@ from lilm_lightning.training.build import (
     plan_new_run,
     prepare_experiment,
     read_request,
+    settle_length,
 )
 from lilm_lightning.training.module import LilmModule
 from lilm_lightning.training.session import Session
@@ -53,6 +54,7 @@ def fit(arguments: list[str] | dict[str, Any]) -> int:
 
         # The data, and the model, which has no weights yet.
         data = build_data(request)
+        settle_length(request, data)  # The Trainer takes its max_steps from the settings.
         trainer = build_trainer(settings, loggers=[RecordLogger(recorder)])
         slurm_job.check_layout(trainer)
         require_memory(request, data, trainer)
