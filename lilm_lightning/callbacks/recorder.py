@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
 from lilm_lightning.checkpoints.retention import Retention
-from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.errors import UserError
 from lilm_lightning.hardware import hardware_tags
 from lilm_lightning.redaction import redact

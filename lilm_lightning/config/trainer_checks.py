@@ -12,6 +12,7 @@ from lightning.fabric.plugins.environments.xla import XLAEnvironment
 from lightning.pytorch import accelerators, callbacks, loggers, plugins, profilers, strategies
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.serve import ServableModuleValidator
+from lightning.pytorch.strategies.xla import XLAStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lilm_lightning.config.settings import Settings, default
@@ -72,7 +73,7 @@ _REFUSED_CLASSES: dict[type, str] = {
     strategies.FSDPStrategy: _USE_FSDP,
     strategies.ModelParallelStrategy: _USE_FSDP,
     strategies.SingleDeviceStrategy: "Set trainer.devices to 1, or to a list such as [2].",
-    strategies.XLAStrategy: _NO_TPU,
+    XLAStrategy: _NO_TPU,
     accelerators.XLAAccelerator: _NO_TPU,
     plugins.XLAPrecision: _NO_TPU,
     profilers.XLAProfiler: _NO_TPU,

@@ -59,7 +59,7 @@ class LilmConfig:
             of your own as `mine.Experts`, or with `class_path` and `init_args`.
     """
 
-    # The marks say what a setting affects, and how large it may be. See config/roles.py.
+    # The marks say what a setting affects, and how large it may be. See config/settings.py.
     vocab_size: Annotated[int, ("limit", 2**24)] = 49152
     n_layer: Annotated[int, ("limit", 2**10)] = 16
     n_embd: Annotated[int, ("limit", 2**17)] = 1024

@@ -100,7 +100,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
     check_trainer_anywhere(settings)
     layout = layout_of(trainer, assumed)
     speed = speed_of(layout, assumed)
-    data.accumulation(layout.world_size)
+    data.require_divisible_batches(layout.world_size)
     opens_data = prepare or epochs.is_quick_to_prepare(data)
     if (trainer["max_epochs"] or 0) > 0 and not opens_data:
         raise UserError("trainer.max_epochs needs the size of the data.\nAdd --prepare.")
@@ -162,7 +162,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
             s.seconds * (s.communication.slowdown if s.communication else 1) for s in stages
         ),
         stages=stages,
-        rates={n: peak * data.timeline.rate(n, module.schedule, steps) for n in sorted(drawn)},
+        rates={n: peak * data.timeline.lr_factor(n, module.schedule, steps) for n in sorted(drawn)},
         exports=export_outlook(module.model.config, data.tokenizer if knows_tokenizer else None),
     )
 

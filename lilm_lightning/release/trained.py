@@ -11,7 +11,7 @@ import torch
 
 from lilm_lightning.checkpoints.averaging import Average, average_up_to
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
-from lilm_lightning.config.roles import limit
+from lilm_lightning.config.settings import limit
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel

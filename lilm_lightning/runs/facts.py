@@ -68,6 +68,8 @@ class RunFacts:
     stage_mixtures: dict[str, Any] = _tag("data.stages", _JSON, dict)
     #: By stage, its steps in words.
     stage_steps: dict[str, str] = _tag("stage.*", _TEXT, dict)
+    #: How many steps of a staged run were trained under other settings than it now has.
+    steps_under_earlier_settings: int | None = _tag("stages.taken_otherwise", _INT)
 
     # The checkpoint that the run branched from.
     parent_run: str | None = _tag("parent.run")

@@ -1,7 +1,7 @@
 """Whether two runs are the same, in whole or up to a step.
 
 Resuming, stages, studies and `compare` all ask `identity`. A setting counts as its role in
-config/roles.py says. Data, first weights and users' code count by their content, which the run's
+config/settings.py says. Data, first weights and users' code count by their content, which the run's
 facts hold. Run folders, checkpoints and studies store these hashes, so their values never change.
 """
 
@@ -13,14 +13,14 @@ from typing import Any, Literal, Self
 
 from xxhash import xxh3_128
 
-from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.roles import (
+from lilm_lightning.config.settings import (
     decides_result,
     deciding_values,
     default,
     has_role,
     is_under,
 )
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.data import LilmDataModule, Tokenizer
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.token_cache import digest
@@ -56,7 +56,7 @@ class Training:
 
     def lr_factor(self, step: int) -> float:
         """The rate of a step, counted from 1, as a multiple of the optimizer's `lr`."""
-        return self.timeline.rate(step, self.schedule, self.steps)
+        return self.timeline.lr_factor(step, self.schedule, self.steps)
 
     def milestones(self) -> list[int]:
         """The steps to keep for good: the last of each stage, and the last before each decay."""

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from lilm_lightning.config.layers import class_paths
-from lilm_lightning.config.roles import DEFAULT_CLASSES, FIELDS, has_role, keys_with
+from lilm_lightning.config.settings import DEFAULT_CLASSES, FIELDS, has_role, keys_with
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.redaction import without_redacted

@@ -13,8 +13,7 @@ from lilm_lightning.checkpoints.compatibility import config_defaults
 from lilm_lightning.config.arguments import CommandLine
 from lilm_lightning.config.layers import given_keys
 from lilm_lightning.config.parser import Lookup, parse, peek
-from lilm_lightning.config.roles import is_under, keys_with
-from lilm_lightning.config.settings import Settings
+from lilm_lightning.config.settings import Settings, is_under, keys_with
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.network import RECONFIGURABLE
 from lilm_lightning.runs import trust

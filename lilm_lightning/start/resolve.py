@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.roles import is_under, keys_with
+from lilm_lightning.config.settings import is_under, keys_with
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
@@ -27,7 +27,6 @@ from lilm_lightning.start.request import Request
 
 # A rate that changes by less than this fraction does not jump.
 _SAME_LR = 0.01
-_EARLIER_STEPS_TAG = "stages.taken_otherwise"
 
 
 @dataclass
@@ -98,8 +97,8 @@ def resolve_start(
         raise UserError("\n".join([problem, *changes, fix]))
 
     facts = new_run_facts(request, experiment, is_on_path=is_on_path)
-    if taken := _count_earlier_steps(experiment, checkpoint):
-        facts.labels = facts.labels | {_EARLIER_STEPS_TAG: str(taken)}
+    taken = _count_earlier_steps(experiment, checkpoint)
+    facts.steps_under_earlier_settings = taken or None
     because = ", as these settings changed:" if changes else "."
     reasons = [
         f"Starting a new run from {checkpoint.path}{because}",
@@ -158,9 +157,8 @@ def _with_origin_of(run: RunFolder, experiment: Experiment, facts: RunFacts) -> 
         parent_experiment=own.parent_experiment,
         parent_run=own.parent_run,
         parent_checkpoint=own.parent_checkpoint,
+        steps_under_earlier_settings=own.steps_under_earlier_settings,
     )
-    if taken := steps_under_earlier_settings(own):
-        facts.labels = facts.labels | {_EARLIER_STEPS_TAG: str(taken)}
     facts.experiment_id = identity(Experiment(experiment.settings, facts))
     return facts
 
@@ -229,17 +227,12 @@ def _lr_jump(checkpoint: Checkpoint, training: Training, peak_lr: float | None) 
     return [f"{jump} No kept checkpoint avoids that."]
 
 
-def steps_under_earlier_settings(facts: RunFacts) -> int:
-    """Read how many steps of a staged run were trained under other settings than it now has."""
-    return int(facts.to_tags().get(_EARLIER_STEPS_TAG, 0))
-
-
 def _count_earlier_steps(experiment: Experiment, checkpoint: Checkpoint) -> int:
     """Count the steps up to the checkpoint that these stages would have taken otherwise."""
     if not experiment.settings.get("stages"):
         return 0
     if leads_to(experiment, checkpoint) or leads_to(experiment, checkpoint, "schedules"):
-        return steps_under_earlier_settings(checkpoint.facts)
+        return checkpoint.facts.steps_under_earlier_settings or 0
     return checkpoint.step
 
 

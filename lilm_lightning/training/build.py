@@ -22,9 +22,9 @@ from lilm_lightning.config.trainer_checks import check_trainer
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import parameter_groups
-from lilm_lightning.runs.code_hashes import code_hashes
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, Training
+from lilm_lightning.runs.user_code import code_hashes
 from lilm_lightning.start.request import SCORING, Request, facts_of_first_weights, parse_request
 from lilm_lightning.training.module import LilmModule
 from lilm_lightning.training.starting_point import StartingPoint
@@ -81,7 +81,7 @@ def prepare_experiment(
 ) -> tuple[LilmModule, Experiment]:
     """Build the module, tokenize the text, and describe the experiment that they make."""
     if request.command not in SCORING:
-        data.accumulation(world_size)  # Refuses a batch that the devices cannot share.
+        data.require_divisible_batches(world_size)
     data.tokenizers.ask_servers()
     module = build_module(request, data)
     data.prepare(request.command)

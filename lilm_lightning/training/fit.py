@@ -21,14 +21,7 @@ from lilm_lightning.runs.identity import Experiment, Training, checkpoint_hashes
 from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.start.memory import require_memory
 from lilm_lightning.start.request import Request, retention_record
-from lilm_lightning.start.resolve import (
-    Branch,
-    Done,
-    New,
-    Resume,
-    resolve_start,
-    steps_under_earlier_settings,
-)
+from lilm_lightning.start.resolve import Branch, Done, New, Resume, resolve_start
 from lilm_lightning.start.rewind import rewind_past_edits
 from lilm_lightning.training import slurm_job, summary
 from lilm_lightning.training.build import (
@@ -62,7 +55,7 @@ def fit(arguments: list[str] | dict[str, Any]) -> int:
         if settings.stages and rewind_past_edits(request, experiment):
             data = build_data(request)
             module, experiment = prepare_experiment(request, data, trainer.world_size)
-        module.check_mixers(data, trainer.strategy.root_device)
+        module.check_layers(data, trainer.strategy.root_device)
 
         # The run to write to. Text counts by its content, so this is known only now.
         start = resolve_start(request, experiment, peak_lr(module))
@@ -141,7 +134,7 @@ def _plan_run(
 
 def _stage_steps(training: Training, facts: RunFacts) -> dict[str, str]:
     """Describe each stage's steps, for its tag."""
-    taken, shown = steps_under_earlier_settings(facts), {}
+    taken, shown = facts.steps_under_earlier_settings or 0, {}
     for stage in training.timeline.stages:
         if stage.end is not None:
             shown[stage.name] = f"steps {stage.start + 1} to {stage.end}"

@@ -153,7 +153,9 @@ class LilmModule(LightningModule):
     def _set_lr(self) -> None:
         """Give the optimizer the learning rate of the next step."""
         total = self.trainer.max_steps
-        factor = self.data.timeline.rate(min(self.global_step + 1, total), self.schedule, total)
+        factor = self.data.timeline.lr_factor(
+            min(self.global_step + 1, total), self.schedule, total
+        )
         self._optimizer.scale_lr(self.trainer.optimizers[0], factor)
 
     def _without_autocast(self) -> AbstractContextManager[Any]:
@@ -180,7 +182,7 @@ class LilmModule(LightningModule):
         start.set_up_data(data, scores_only=not data.has_split("train"))
         start.set_up_model(self.model, data, reads_weights=reads_weights)
 
-    def check_mixers(self, data: LilmDataModule, device: torch.device) -> None:
+    def check_layers(self, data: LilmDataModule, device: torch.device) -> None:
         """Try a user's layers at each length that they will train on, once the data is prepared."""
         if self.config.has_user_layers and not self._has_checked_layers:
             check_layers(self.config, data, device)
@@ -209,8 +211,8 @@ class LilmModule(LightningModule):
                 "accumulate_grad_batches follows from the data module's batch_size and "
                 "micro_batch_size. Set those instead."
             )
-        data.accumulation(trainer.world_size)  # Refuses a batch that the ranks cannot share.
-        self.check_mixers(data, trainer.strategy.root_device)
+        data.require_divisible_batches(trainer.world_size)
+        self.check_layers(data, trainer.strategy.root_device)
         if not data.has_split("val"):
             trainer.limit_val_batches = 0
 

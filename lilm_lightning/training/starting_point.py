@@ -62,12 +62,12 @@ class StartingPoint:
         if source and source.kind in ("run", "imported"):
             _use_saved_tokenizer(data, source)
         if source and self.resumes:
-            data.go_on_from(source.history_to_resume(data, scores_only=scores_only))
+            data.resume_from(source.history_to_resume(data, scores_only=scores_only))
         elif source:
             _match_tokenizer(data, source)
-            data.go_on_from(source.history_for_new_run(data, scores_only=scores_only))
+            data.resume_from(source.history_for_new_run(data, scores_only=scores_only))
         elif self._history or data.inherited:
-            data.go_on_from(self._history and self._history.for_new_run())
+            data.resume_from(self._history and self._history.for_new_run())
         self._data = data
 
     def set_up_model(

@@ -189,7 +189,7 @@ def test_a_short_corpus_and_an_indivisible_batch_are_refused(corpus):
     with pytest.raises(UserError, match=r"data\.train is not set"):
         LilmDataModule().prepare("fit")
     with pytest.raises(UserError, match=r"among 4 devices\. Use 8 or 12"):
-        LilmDataModule(batch_size=10).accumulation(4)
+        LilmDataModule(batch_size=10).require_divisible_batches(4)
 
 
 @pytest.mark.parametrize(

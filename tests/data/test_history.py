@@ -28,7 +28,7 @@ TEXTS, NEW = random_documents(300), random_documents(100, seed=1)
 
 def module(train, after=None, **options):
     data = LilmDataModule(train, **{"seq_len": 32, "val_fraction": 0.05} | options)
-    data.go_on_from(after)
+    data.resume_from(after)
     data.prepare("fit")
     return data
 
@@ -81,7 +81,7 @@ def test_a_bpe_models_text_is_known_in_another_form():
     parent = module(write("a.txt", TEXTS), tokenizer="bpe:400")
     child = LilmDataModule(write("b.jsonl", TEXTS + NEW), seq_len=32, val_fraction=0.1)
     child.use_tokenizer(parent.tokenizer)
-    child.go_on_from(saved(parent))
+    child.resume_from(saved(parent))
     assert_unread(child, parent)
 
 
@@ -222,7 +222,7 @@ def test_white_space_and_headings_hide_no_text_under_any_tokenizer(family, form)
         parent.use_tokenizer(tokenizer_of(family))
     child = LilmDataModule(write("b.jsonl", changed), seq_len=32, val_fraction=0.2)
     child.use_tokenizer(parent.tokenizer)
-    child.go_on_from(saved(parent))
+    child.resume_from(saved(parent))
     trained = "".join(text_of(parent, training_tokens(parent)).split())
     ends = ["".join(text.split())[-150:] for text in held_out_texts(child)]
     assert ends and not [end for end in ends if end in trained]

@@ -166,7 +166,7 @@ def test_an_end_of_text_inside_a_conversation_does_not_divide_it():
     assert len(one_pass(data)) + len(val := held_out(data)) == len(DIALOGUES)
     # Nor in the copy of the hold-out that a checkpoint carries.
     child = LilmDataModule(write_dialogues("one.jsonl", [["x", "y"]]), chat_template="t.jinja")
-    child.go_on_from(data.history_at(3))
+    child.resume_from(data.history_at(3))
     assert sorted(held_out(child)) == sorted(val)
 
 

@@ -354,7 +354,7 @@ def test_a_mistake_in_any_stage_is_refused_before_step_1(fit, flag, shown):
 
 def test_a_batch_that_a_later_stage_cannot_divide_is_found_at_once(fit):
     with pytest.raises(UserError, match=r"stages\.long\.data\.batch_size 6"):
-        data_of("--config=tiny.yaml").accumulation(4)
+        data_of("--config=tiny.yaml").require_divisible_batches(4)
 
 
 def test_inspect_shows_each_steps_rows_through_stages_and_branches(fit, command):

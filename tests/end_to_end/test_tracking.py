@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 from tests.end_to_end.servers import mlflow_server
 from tests.processes import SMOKE, Command, callback, fit, free_port, lightning, wait_until

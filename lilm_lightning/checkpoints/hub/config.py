@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lilm_lightning.checkpoints.hub.layout import ARCHITECTURES
-from lilm_lightning.config.roles import limit
+from lilm_lightning.config.settings import limit
 from lilm_lightning.model import LilmConfig
 
 # What transformers takes for a key that the file leaves out.

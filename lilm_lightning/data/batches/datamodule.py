@@ -136,7 +136,7 @@ class LilmDataModule(LightningDataModule):
         self.tokenizers.use_timeline(self.timeline)
         self._prepared = self._plan = None
 
-    def go_on_from(self, history: History | None) -> None:
+    def resume_from(self, history: History | None) -> None:
         """Read on from where a model stands, and keep its hold-out."""
         self.inherited = history
         self._prepared = self._plan = None
@@ -284,12 +284,10 @@ class LilmDataModule(LightningDataModule):
             for name, (content, _) in self.prepared.windows(stage).items()
         }
 
-    def accumulation(self, world_size: int, step: int = 0) -> int:
-        """Count each device's micro-batches after so many steps, and check every stage's."""
-        counts = {
-            stage.name: len(stage.micro_batches(world_size)) for stage in self.timeline.stages
-        }
-        return counts[self.timeline.after(step).name]
+    def require_divisible_batches(self, world_size: int) -> None:
+        """Refuse a batch, of any stage, that so many devices cannot share evenly."""
+        for stage in self.timeline.stages:
+            stage.micro_batches(world_size)
 
     def train_batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """Return a rank's whole share of the batch of a step, counted from 0."""

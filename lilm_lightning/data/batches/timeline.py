@@ -123,7 +123,7 @@ class Timeline:
         for (schedule, start), stop in zip(begun, stops, strict=True):
             yield schedule, start, stop - start
 
-    def rate(self, step: int, first: Schedule, total: int) -> float:
+    def lr_factor(self, step: int, first: Schedule, total: int) -> float:
         """Return the learning rate of a step, counted from 1, as a multiple of `lr`."""
         begun = [entry for entry in self.schedules(first, total) if entry[1] < max(step, 1)]
         schedule, start, length = begun[-1]
@@ -132,7 +132,7 @@ class Timeline:
         if not start:
             return peak * schedule.factor(step, length)
         # A later schedule takes over at the rate where the one before has ended.
-        before, schedule = self.rate(start, first, total), copy.copy(schedule)
+        before, schedule = self.lr_factor(start, first, total), copy.copy(schedule)
         names_rate = self.after(start).lr_ratio is not None
         if before and not names_rate and not schedule.warmup_steps:
             schedule.warmup_steps = 0

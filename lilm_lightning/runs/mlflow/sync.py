@@ -16,7 +16,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Param, Run, RunTag
 from mlflow.utils.uri import is_local_uri
 
-from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.mlflow import tracked_run
 from lilm_lightning.runs.mlflow.checkpoints import send_checkpoints, upload_state

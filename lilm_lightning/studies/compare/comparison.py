@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Literal
 
 from lilm_lightning.config.layers import CLASS_KEYS
-from lilm_lightning.config.roles import decides_result, default, outside_stage
+from lilm_lightning.config.settings import decides_result, default, outside_stage
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.compare import fairness, statistics

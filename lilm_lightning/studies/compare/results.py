@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.yaml_file import suggestion
+from lilm_lightning.config.yaml_file import flatten, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.identity import SEED, Experiment, differences
 from lilm_lightning.runs.run_folder import RunFolder

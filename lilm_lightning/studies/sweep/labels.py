@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.redaction import redact
 
 

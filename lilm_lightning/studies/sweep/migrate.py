@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import SEED, Experiment, differences

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lilm_lightning.config.flat_settings import flatten
+from lilm_lightning.config.yaml_file import flatten
 
 Settings = dict[str, Any]
 

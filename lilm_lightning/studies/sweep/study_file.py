@@ -11,8 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.config.flat_settings import flatten
-from lilm_lightning.config.yaml_file import read_yaml, suggestion
+from lilm_lightning.config.yaml_file import flatten, read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.studies.sweep.labels import label, numbered, shown

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from lilm_lightning.checkpoints import retention
-from lilm_lightning.config.flat_settings import flatten
 from lilm_lightning.config.layers import merge
-from lilm_lightning.config.roles import decides_result, is_under
+from lilm_lightning.config.settings import decides_result, is_under
 from lilm_lightning.config.sizing import SIZE, TOKENS
+from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
