@@ -27,7 +27,7 @@ KINDS = {
 }
 MODEL = replace(CONFIG, n_layer=2, n_conv_layers=1)
 SHAPES = 4  # Of the matrices in its layers.
-SMALL = 20  # Bytes: the losses, the gradient's norm and the vote to stop.
+SMALL = 8  # Bytes: the loss and the gradient's norm.
 
 
 def reduce_bucket(_, bucket):
