@@ -94,6 +94,8 @@ def resolve_start(
     if checkpoint.step >= training.steps:
         problem = f"{checkpoint.path} is at step {checkpoint.step}, so no steps are left to train."
         fix = f"Raise {length}, take an earlier checkpoint, or drop --ckpt_path."
+        if (request.settings.trainer["max_epochs"] or 0) > 0:
+            fix += " With --trainer.max_steps -1, max_epochs alone counts."
         raise UserError("\n".join([problem, *changes, fix]))
 
     facts = new_run_facts(request, experiment, is_on_path=is_on_path)

@@ -70,7 +70,8 @@ def build_module(request: Request, data: LilmDataModule) -> LilmModule:
     # A plan is not worth the download of a model.
     is_remote = request.weights is not None and request.weights.kind == "imported"
     reads_weights = not (is_remote and request.command == "plan")
-    start = StartingPoint(request.source, resumes=request.checkpoint is not None, data=data)
+    resumes, rows = request.checkpoint is not None, settings.model.config["vocab_size"]
+    start = StartingPoint(request.source, resumes, data=data, vocab_size=rows)
     module.start_from(start, data, reads_weights=reads_weights)
     peak_lr(module)  # Refuses the optimizer's settings now, and not after the data is prepared.
     return module

@@ -27,6 +27,7 @@ class StartingPoint:
         resumes: Whether the run goes on at their step, and does not count from 0.
         history: What weights without a `source` have read, as after an earlier `fit`.
         data: The data module, if it is already set up for these weights.
+        vocab_size: Of new weights, before any chat tokens. By default, the tokenizer's.
     """
 
     def __init__(
@@ -35,11 +36,12 @@ class StartingPoint:
         resumes: bool = False,
         history: History | None = None,
         data: LilmDataModule | None = None,
+        vocab_size: int = 0,
     ) -> None:
         self.source, self.resumes, self._history = source, resumes, history
         #: How the vocabulary gains chat tokens. `set_up_model` works it out.
         self.growth = VocabularyGrowth(LilmConfig())
-        self._data = data
+        self._data, self._vocab_size = data, vocab_size
 
     def __deepcopy__(self, _: Any) -> Self:
         """Share it with a copy of the module, such as WeightAveraging makes."""
@@ -78,8 +80,10 @@ class StartingPoint:
         Without `reads_weights`, first weights are checked by their config, and not downloaded.
         """
         _require_model_fits_data(model.config, data)
-        source, step = self.source, self.source.step if self.source and self.resumes else 0
-        self.growth = VocabularyGrowth.of(model.config, data, source.vocab_size if source else 0)
+        source = self.source
+        step = source.step if source and self.resumes else 0
+        rows = source.vocab_size if source else self._vocab_size
+        self.growth = VocabularyGrowth.of(model.config, data, rows)
         if source and reads_weights and not self.resumes:
             source.weights_for(self.growth.model_before(model))
         elif source:

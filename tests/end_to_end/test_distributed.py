@@ -127,7 +127,7 @@ def test_one_ranks_bad_gradient_skips_the_step_on_all(strategy):
 def test_a_failed_save_ends_every_rank():
     settings = ["--checkpoint_every=2", callback("LimitFileSize", step=3)]
     first, second = fit_on("fsdp", 2, *settings, code=1)
-    assert "Cannot write" in first.stderr and not second.stderr
+    assert "Cannot write" in first.stderr and "Another rank has failed" in second.stderr
     assert len(checkpoints(only_run())) == 1
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from lilm_lightning.runs.run_folder import RunFolder
 from tests.fault_probes import probe
-from tests.processes import PATIENCE, QUICK, callback, start_fit, wait_until
+from tests.processes import PATIENCE, QUICK, start_fit, wait_until
 from tests.records import info, only_run, saved_steps
 
 DEAF = probe("DeafAfter", step=3)
@@ -38,12 +38,6 @@ def test_a_rank_that_is_killed_ends_the_others():
     killed.wait(-9)
     assert "Another rank has failed or was killed" in ended([first, third])[0]
     assert info(only_run())["status"] == "FAILED"
-
-
-def test_a_write_that_fails_on_rank_0_ends_every_rank():
-    faults = ["--checkpoint_every=2", callback("LimitFileSize", step=3)]
-    assert "File too large" in ended(start_fit("fsdp", 2, *faults))[0]
-    assert saved_steps(only_run()) == [2] and info(only_run())["status"] == "FAILED"
 
 
 @pytest.mark.slow
