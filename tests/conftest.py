@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -32,8 +33,15 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("COLUMNS", "80")  # Or what is printed depends on how pytest was started.
     monkeypatch.setenv("PYTHONPATH", str(processes.REPOSITORY))
-    environment = dict(os.environ)
+    # Finding a user's class adds the working folder, and processes inherit this list.
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    environment, modules = dict(os.environ), set(sys.modules)
     yield
+    for name in sys.modules.keys() - modules:  # The next test may have a file of the same name.
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(
+            f"{tmp_path}/"
+        ):
+            del sys.modules[name]
     processes.end_leftovers()
     os.environ.clear()
     os.environ.update(environment)

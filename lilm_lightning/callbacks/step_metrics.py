@@ -98,7 +98,7 @@ class StepMetrics(Callback):
             shared.pop(key, None)
         self._metrics = self._step_metrics(module)
         shared.update(as_tensors(self._metrics))
-        if module.totals.count:
+        if module.totals.has_loss:
             self._note_losses(module)
         if module.totals.logs:
             self._log_step(module)
@@ -129,7 +129,7 @@ class StepMetrics(Callback):
     def _step_metrics(self, module: "LilmModule") -> dict[str, Tensor | float]:
         progress, timeline = module.progress, module.data.timeline
         metrics: dict[str, Tensor | float] = {}
-        if module.totals.count:
+        if module.totals.has_loss:
             metrics |= {f"train/{name}": term for name, term in module.totals.terms.items()}
             metrics["train/perplexity"] = module.totals.terms["loss"].exp()
         if progress.lr is not None:

@@ -129,8 +129,9 @@ def print_config(settings: Settings) -> None:
     """Print the settings as a config file that gives the same experiment."""
     shown = settings.as_dict()
     shown.update(ckpt_path=settings.ckpt_path, tags=settings.tags)
+    # The shape has followed from `size` already.
+    shown |= {sizing.SIZE: None, sizing.TOKENS: settings.tokens_per_parameter}
     if settings.tokens_per_parameter:  # The length has yet to follow from it.
-        shown[sizing.TOKENS] = settings.tokens_per_parameter
         shown["trainer"]["max_steps"] = -1
     print(yaml.safe_dump(redact(shown), sort_keys=False, allow_unicode=True), end="")
 

@@ -105,9 +105,16 @@ class _Trial:
                 spread = (in_others if weight.any() else in_zeros) / fan_in**0.5
                 weight.add_(spread * self._noise(*weight.shape))
             self.buffers = {name: value.clone() for name, value in self.layer.named_buffers()}
+            self.layer.mlp.register_forward_hook(self._require_same_shape)
             if self._is_finite():
                 return
         raise UserError(f"{self.subject} gives inf or NaN on {length:,} random tokens.")
+
+    def _require_same_shape(self, _: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        """Refuse a feed-forward network's output of another shape, which might even broadcast."""
+        found, wanted = tuple(split_terms(output)[0].shape), tuple(inputs[0].shape)
+        if found != wanted:
+            raise UserError(f"{self.subject} maps {wanted} to {found}.\nGive the same shape.")
 
     def _is_finite(self) -> bool:
         return bool(self.added(self.x).square().isfinite().all())
@@ -132,9 +139,24 @@ class _Trial:
                 f"{self.subject} gives loss terms of the wrong form.\nReturn the output and a "
                 "dict, in which each term is a mean: a tensor with no dimension."
             )
+        self.terms = terms
         return out - x
 
+    def _require_mean_terms(self) -> None:
+        """Refuse a loss term that doubles with the rows, as it would with the micro-batch."""
+        self.added(self.x)
+        once = self.terms
+        self.added(self.x.repeat(2, 1, 1))
+        for name, term in once.items():
+            if term != 0 and abs(self.terms[name] / term - 2) < 0.2:
+                raise UserError(
+                    f"{self.subject} gives its term {name!r} as a sum over the rows.\n"
+                    "Give a mean, or it would depend on the micro-batch size."
+                )
+
     def check(self, packs: bool) -> None:
+        if self.terms:
+            self._require_mean_terms()
         self._require_always_causal(packs)
         if packs:
             self._require_documents_apart()

@@ -18,9 +18,9 @@ class Objective:
         """Change or add to this device's share of a step, before it is split into micro-batches."""
         return batch
 
-    def count(self, batch: Batch) -> float:
-        """Return what the step's sums are divided by, counted over all devices."""
-        return batch["step_targets"]
+    def count(self, batch: Batch) -> Tensor | float:
+        """Count what the terms are means over, in this device's share. The devices' are added."""
+        return (batch["targets"] != IGNORE_INDEX).sum()
 
     def loss(self, model: LilmModel, batch: Batch) -> dict[str, Tensor]:
         """Return named terms, each summed over the micro-batch. The main one is named `loss`."""

@@ -36,10 +36,9 @@ from lilm_lightning.objectives import NextToken, Objective
 from lilm_lightning.optim import AdamW, Cosine, ParameterGroups, Schedule
 from lilm_lightning.optim.shards import local_grad_norms
 from lilm_lightning.runs.trust import require_trusted
-from lilm_lightning.training import strategies
+from lilm_lightning.training import step, strategies
 from lilm_lightning.training.optimizer import RunOptimizer, StepGuard
 from lilm_lightning.training.starting_point import StartingPoint
-from lilm_lightning.training.step import StepTotals, split
 
 
 class LilmModule(LightningModule):
@@ -78,7 +77,7 @@ class LilmModule(LightningModule):
         self.progress = Progress()
         self.guard = StepGuard(torch.device("cpu"))
         #: Of the step under way, or else of the last one.
-        self.totals = StepTotals()
+        self.totals = step.StepTotals()
         #: Of the last validation or test.
         self.scores: dict[str, float] = {}
         self._optimizer = RunOptimizer()
@@ -113,14 +112,15 @@ class LilmModule(LightningModule):
         """Take one optimizer step on this rank's share of its batch, and return the step's loss."""
         objective, model = self.stage.objective or self.objective, self.model
         self._seed_device("prepare")
-        batch = objective.prepare(model, batch)
-        self.totals = StepTotals(
-            len(self.data.source_names("train")),
-            count=objective.count(batch),
+        batch = step.prepare(objective, model, batch)
+        self.totals = step.StepTotals(
+            count=step.count_over_ranks(objective, batch),
+            rows=len(batch["inputs"]) * self.trainer.world_size,
+            sources=len(self.data.source_names("train")),
             logs=logs_step(self.trainer, self.global_step + 1),
         )
         sizes = self.stage.split_rows(len(batch["inputs"]))
-        for index, (micro_batch, is_last) in enumerate(split(batch, sizes)):
+        for index, (micro_batch, is_last) in enumerate(step.split(batch, sizes)):
             self._seed_device("dropout", index)
             with strategies.sync_gradients(self.trainer.strategy, model, is_last, len(sizes)):
                 terms = self.totals.loss_terms(objective, model, micro_batch)
@@ -128,6 +128,7 @@ class LilmModule(LightningModule):
                     # The ranks' gradients are averaged, and each rank has a share of the mean.
                     loss = torch.stack(list(terms.values())).sum() * self.trainer.world_size
                     self.manual_backward(loss)
+        step.require_no_trained_weights(objective)
         self._clip_and_step()
         return self.totals.terms["loss"]
 

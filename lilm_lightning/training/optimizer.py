@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lilm_lightning.checkpoints import optimizer_state
 from lilm_lightning.checkpoints.vocabulary import TRAINED_WEIGHTS
-from lilm_lightning.errors import Diverged
+from lilm_lightning.errors import Diverged, UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.optim import AdamW, Muon, ParameterGroups, ScaledMuon, parameter_groups
 from lilm_lightning.optim.averaged_weights import AveragedWeights
@@ -37,7 +37,10 @@ class RunOptimizer:
         self, make: Callable[[ParameterGroups], Optimizer], model: LilmModel, strategy: Strategy
     ) -> Optimizer:
         """Make the optimizer, with the state that `load` has taken."""
-        optimizer = make(parameter_groups(model))
+        try:
+            optimizer = make(parameter_groups(model))
+        except ValueError as error:
+            raise UserError(f"model.optimizer cannot train this model: {error}") from error
         if type(optimizer) not in (AdamW, Muon, ScaledMuon):
             shards = getattr(strategy, "shards", 1)
             check_optimizer(make, parameter_groups(model), strategy.root_device, shards)

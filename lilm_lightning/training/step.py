@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lilm_lightning.data import IGNORE_INDEX, Batch
 from lilm_lightning.data.batches.loaders import LossStats
@@ -23,6 +23,26 @@ _METRIC_NAMES = {
     *("perplexity", "lr", "grad_norm", "max_logit"),
     *("tokens", "flops", "stage", "skipped_steps"),
 }
+
+
+def prepare(objective: Objective, model: LilmModel, batch: Batch) -> Batch:
+    """Have the objective prepare a step's batch, and keep the list of scored places true."""
+    targets, version = batch["targets"], batch["targets"]._version
+    batch = objective.prepare(model, batch)
+    if batch["targets"] is not targets or targets._version != version:
+        batch.pop("scored", None)
+    return batch
+
+
+def count_over_ranks(objective: Objective, batch: Batch) -> Tensor | int:
+    """Return what the step's sums are divided by. Every rank must call this."""
+    kind = type(objective)
+    if kind.prepare is Objective.prepare and kind.count is Objective.count:
+        return batch["step_targets"]  # The loader has counted them, which spares a collective.
+    count = batch["inputs"].new_zeros((), dtype=torch.float32) + objective.count(batch)
+    if dist.is_initialized():
+        dist.all_reduce(count)
+    return count.where(count > 0, 1)
 
 
 def split(batch: Batch, sizes: Sequence[int]) -> Iterator[tuple[Batch, bool]]:
@@ -48,9 +68,13 @@ def split(batch: Batch, sizes: Sequence[int]) -> Iterator[tuple[Batch, bool]]:
 class StepTotals:
     """Adds up a step's loss terms, and the loss of each source if there are several."""
 
-    def __init__(self, sources: int = 1, *, count: float = 1, logs: bool = False) -> None:
-        #: What the objective's sums are divided by. Labels may leave no token, and so no loss.
-        self.count = count
+    def __init__(
+        self, count: Tensor | int = 1, rows: int = 1, sources: int = 1, *, logs: bool = False
+    ) -> None:
+        """`count` and `rows` are those of the whole step, over all ranks."""
+        #: Labels may leave a step no token to score.
+        self.has_loss = isinstance(count, Tensor) or count > 0
+        self._count, self._rows = count if self.has_loss else 1, rows
         self.logs = logs
         self._sources = sources if sources > 1 else 0
         #: Each term's mean over the step. Until `reduce`, this rank's share of it.
@@ -65,8 +89,8 @@ class StepTotals:
         with model.collect_terms() as layer_means, self._watching(model, batch):
             sums = objective.loss(model, batch)
         _check_terms(objective, sums, layer_means)
-        share_of_rows = len(batch["inputs"]) / batch["step_rows"]
-        terms = {name: total / (self.count or 1) for name, total in sums.items()}
+        share_of_rows = len(batch["inputs"]) / self._rows
+        terms = {name: total / self._count for name, total in sums.items()}
         terms |= {name: mean * share_of_rows for name, mean in layer_means.items()}
         for name, term in terms.items():
             self.terms[name] = term.detach() + self.terms.get(name, 0)
@@ -134,6 +158,20 @@ class StepTotals:
         if self.by_source is not None:
             self.by_source = packed[1 + len(names) :].view_as(self.by_source)
         return packed[0].sqrt() if shards > 1 else norm
+
+
+def require_no_trained_weights(objective: Objective) -> None:
+    """Refuse an objective whose own weights have got gradients, which nothing would apply."""
+    held = [value for value in vars(objective).values() if isinstance(value, Tensor | nn.Module)]
+    if isinstance(objective, nn.Module):
+        held.append(objective)
+    for value in held:
+        weights = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(weight.is_leaf and weight.grad is not None for weight in weights):
+            raise UserError(
+                f"{type(objective).__name__} has weights of its own, which would be neither "
+                "trained nor saved.\nPut them in a layer, or call requires_grad_(False)."
+            )
 
 
 def _check_terms(objective: Objective, sums: Any, layer_means: dict[str, Tensor]) -> None:

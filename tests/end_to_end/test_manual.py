@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -145,10 +144,8 @@ def test_the_examples_of_using_a_model(command, capfd):
     assert "generated_text" in capfd.readouterr().out
 
 
-def test_the_first_mixer(request):
-    request.addfinalizer(lambda: sys.modules.pop("mine", None))
-    sys.modules.pop("mine", None)
-    Path("mine.py").write_text(*examples("docs/mixers.md", "python"))
+def test_the_first_mixer():
+    Path("mine.py").write_text(examples("docs/mixers.md", "python")[0])
     lightning("init")
     train, generate, *_ = commands_of("docs/mixers.md", "lightning")
     lightning(*train, "--trainer.max_steps=2", "--trainer.logger=false")

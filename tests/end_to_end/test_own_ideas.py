@@ -1,6 +1,7 @@
 """The examples of docs/your-own-ideas.md, in every way that a run can be made and used."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -64,6 +65,24 @@ def test_any_layout_gives_the_same_and_fsdp_resumes_exactly(term):
     fit_on("fsdp", 2, *same, callback("Signal", step=3), code=143)
     fit_on("fsdp", 2, *same, "--ckpt_path=last")
     assert_identical(only_run(), only_run("fsdp"))
+
+
+NO_SPACES = """
+from lilm_lightning.objectives import NextToken
+
+class NoSpaces(NextToken):
+    def prepare(self, model, batch):
+        return batch | {"targets": batch["targets"].masked_fill(batch["targets"] == 32, -100)}
+"""
+
+
+def test_the_tokens_that_prepare_leaves_are_counted_over_all_ranks():
+    Path("masked.py").write_text(NO_SPACES)
+    same = [*SHORT, "--model.objective=masked.NoSpaces"]
+    fit(*same, "--name=alone")
+    fit_on("ddp", 2, *same, "--data.micro_batch_size=4")
+    assert curve(only_run())[1] == pytest.approx(math.log(257), abs=0.1)
+    assert_term_agrees("loss", "smoke")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A user's objective under a plain Trainer, against steps that are worked out by hand."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from lightning.pytorch import Callback
 
 from lilm_lightning import LilmDataModule, LilmModule
 from lilm_lightning.errors import UserError
+from lilm_lightning.model.layers import SwiGLU
 from lilm_lightning.objectives import NextToken, Objective, cross_entropy, token_log_probs
 from lilm_lightning.optim import Cosine, Muon
 from tests.dialogues import random_dialogues, write_dialogues
@@ -70,7 +72,7 @@ def test_prepare_sees_the_whole_step_and_what_it_adds_is_split_with_the_rows():
             return batch | {"weights": torch.arange(5.0), "names": list("abcde"), "whole": "x"}
 
         def count(self, batch):
-            return batch["step_rows"]
+            return len(batch["inputs"])
 
         def loss(self, model, batch):
             seen.append(("".join(batch["names"]), batch["weights"].tolist(), batch["whole"]))
@@ -99,6 +101,59 @@ def test_terms_of_another_form_are_refused(terms, shown):
 
     with pytest.raises(UserError, match=shown):
         trainer(max_steps=1).fit(LilmModule(CONFIG, objective=Faulty()), data())
+
+
+def test_targets_that_prepare_scores_anew_are_scored_and_counted():
+    class PromptsToo(NextToken):
+        def prepare(self, model, batch):
+            batch["targets"][:, :3] = batch["inputs"][:, 1:4]
+            return batch
+
+    texts, fitted = conversations(micro_batch_size=2), trainer(max_steps=1)
+    module = LilmModule(replace(CONFIG, vocab_size=259, max_seq_len=200), objective=PromptsToo())
+    model = copy.deepcopy(module.model)
+    fitted.fit(module, texts)
+    batch = PromptsToo().prepare(model, texts.train_batch(0))
+    logits = model(batch["inputs"], documents=batch["documents"])
+    expected = F.cross_entropy(logits.mT, batch["targets"]).item()
+    assert fitted.callback_metrics["train/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_objective_may_hold_only_frozen_weights(is_frozen):
+    class Scaled(NextToken):
+        def __init__(self):
+            self.scale = torch.nn.Linear(1, 1).requires_grad_(not is_frozen)
+
+        def loss(self, model, batch):
+            return {"loss": self.scale(cross_entropy(model, batch)[None])[0]}
+
+    with nullcontext() if is_frozen else pytest.raises(UserError, match="weights of its own"):
+        (fitted := trainer(max_steps=1)).fit(LilmModule(CONFIG, objective=Scaled()), data())
+    assert fitted.global_step == is_frozen
+
+
+class OneChannel(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.out = torch.nn.Linear(config.n_embd, 1)
+
+    def forward(self, x):
+        return self.out(x)
+
+
+class SummedTerm(SwiGLU):
+    def forward(self, x):
+        return super().forward(x), {"size": x.square().sum()}
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("OneChannel", r"to \(2, 16, 1\)"), ("SummedTerm", "'size' as a sum")]
+)
+def test_a_feed_forward_network_that_would_train_wrongly_is_refused(name, shown):
+    module = LilmModule(replace(CONFIG, feed_forward=f"{__name__}.{name}"))
+    with pytest.raises(UserError, match=shown):
+        trainer(max_steps=1).fit(module, data())
 
 
 def test_only_the_loss_runs_under_autocast():

@@ -39,8 +39,6 @@ class Batch(TypedDict):
     sources: NotRequired[torch.Tensor]
     #: In training: the scored tokens of the whole step, over all ranks and micro-batches.
     step_targets: NotRequired[int]
-    #: In training: the rows of the whole step, over all ranks.
-    step_rows: NotRequired[int]
     #: In a micro-batch: where the loss leaves what it finds.
     stats: NotRequired[LossStats]
     #: In evaluation: the number of the batch's source.
@@ -115,7 +113,7 @@ class TrainLoader:
             self._write(self.sources[name], window, *_row(batch, row))
         if any(text.is_packed for text in texts):
             _find_scored(batch, self.pin)
-        batch["step_rows"], batch["step_targets"] = segment.batch_size, segment.batch_size * length
+        batch["step_targets"] = segment.batch_size * length
         if any(text.corpus.has_labels for text in texts):
             batch["step_targets"] = sum(
                 _count_targets(self.sources[name], window, length)
