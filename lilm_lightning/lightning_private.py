@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import _LoggerConnector
 
@@ -69,6 +70,16 @@ def leave_signals_alone(trainer: Trainer) -> None:
     """Turn off Lightning's SIGTERM handling, which saves nothing and makes the host wait."""
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+
+def check_time_alone(timer: Timer) -> None:
+    """Stop a Timer's broadcast after each step, at which the host waits for the device."""
+
+    def check(trainer: Trainer) -> None:
+        left = timer.time_remaining()
+        trainer.should_stop |= left is not None and left <= 0
+
+    timer._check_time_remaining = check  # type: ignore[method-assign]
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:

@@ -145,6 +145,20 @@ class Watch(Callback):
         Path(f"watch-{trainer.global_rank}.json").write_text(json.dumps(self.seen))
 
 
+class OwnBuffer(Callback):
+    """Gives each rank's buffer a value of its own, and appends what the step then finds."""
+
+    def setup(self, trainer, module, stage):
+        module.register_buffer("own", torch.zeros(1), persistent=False)
+
+    def on_train_batch_start(self, trainer, module, *_):
+        module.own.fill_(trainer.global_step + 100 * trainer.global_rank)
+
+    def on_before_backward(self, trainer, module, _):
+        with Path(f"buffer-{trainer.global_rank}").open("a") as file:
+            file.write(f"{int(module.own)} ")
+
+
 class LogOwnMetric(Callback):
     def on_train_batch_end(self, trainer, module, *_):
         module.log("own/answer [x]", 42.0)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from lilm_lightning.callbacks.step_counting import data_of
 
@@ -28,8 +27,9 @@ class HangTimeout(Callback):
         self.allow_slow_work(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        may_compile = trainer.global_step in (self._first_step, *data_of(trainer).timeline.ends)
-        if may_compile:
+        # A GPU may queue the second step while another rank still compiles the first.
+        starts = (self._first_step, *data_of(trainer).timeline.ends)
+        if any(trainer.global_step - start in (0, 1) for start in starts):
             self.allow_slow_work(trainer)
         else:
             self._set(trainer, self._seconds)
@@ -51,5 +51,6 @@ class HangTimeout(Callback):
 
     def _set(self, trainer: Trainer, seconds: float) -> None:
         faulthandler.dump_traceback_later(seconds, file=2)
-        for group in (dist.group.WORLD, *getattr(trainer.strategy, "process_groups", ())):
-            _set_pg_timeout(timedelta(seconds=seconds + _SECONDS_TO_PRINT_STACKS), group)
+        groups: list[Any] = [dist.group.WORLD, *getattr(trainer.strategy, "process_groups", ())]
+        for group in groups:
+            group.set_timeout(timedelta(seconds=seconds + _SECONDS_TO_PRINT_STACKS))

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from lilm_lightning.callbacks.step_counting import data_of
+from lilm_lightning.callbacks.step_counting import data_of, logs_step
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -45,7 +45,9 @@ class StepProgress(ProgressBar):
             return
         now = time.monotonic()
         if self._bar is not None:
-            self._bar.set_description_str(self._describe(trainer), refresh=False)
+            # The loss of any other step would make the host wait for a GPU.
+            if pl_module.device.type == "cpu" or logs_step(trainer, trainer.global_step):
+                self._bar.set_description_str(self._describe(trainer), refresh=False)
             self._bar.update()
         elif now - self._last_line > _SECONDS_BETWEEN_LINES or self._is_done(trainer):
             self._last_line = now

@@ -6,7 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
 from torch import Tensor
+
+from lilm_lightning import lightning_private
+from lilm_lightning.callbacks.step_counting import callbacks_of
 
 
 class StopVote(Callback):
@@ -23,10 +27,13 @@ class StopVote(Callback):
         self.received_signal = received_signal
         #: The signal that all ranks have agreed to stop for, or 0.
         self.signal = 0
-        self._asked_to_end = False
+        self._asked_to_end = self._agreed_to_end = False
         self._in_flight: tuple[Tensor, torch.Event] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, Timer):
+                lightning_private.check_time_alone(callback)
         self._vote(trainer, waits=True)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -42,7 +49,8 @@ class StopVote(Callback):
         if trainer.world_size > 1:
             wishes = self._maximum_over_ranks(wishes, trainer.strategy.root_device, waits)
         self.signal = self.signal or wishes[0]
-        trainer.should_stop = bool(wishes[1])
+        self._agreed_to_end |= bool(wishes[1])
+        trainer.should_stop = self._agreed_to_end
 
     def _maximum_over_ranks(self, own: list[int], device: torch.device, waits: bool) -> list[int]:
         # Filled on the device, since a copy from the host would wait for it.

@@ -79,8 +79,7 @@ def fit(arguments: list[str] | dict[str, Any]) -> int:
             print(redact("\n".join(notes)), file=sys.stderr, flush=True)
         session.resume_command = request.line.resuming
         ckpt_path = request.checkpoint.path if request.checkpoint else None
-        saves = settings.trainer["enable_checkpointing"] is not False
-        session.fit(trainer, module, data, ckpt_path, recorder, settings, saves=saves)
+        session.fit(trainer, module, data, ckpt_path, recorder, settings)
     return session.exit_code
 
 

@@ -149,6 +149,7 @@ class LilmModule(LightningModule):
         )
 
     def on_train_batch_end(self, *_: Any) -> None:
+        strategies.sync_buffers_next(self.trainer.strategy)
         self._set_lr()
 
     def _set_lr(self) -> None:
@@ -244,6 +245,8 @@ class LilmModule(LightningModule):
     def on_fit_start(self) -> None:
         scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         self.guard = StepGuard(self.device, int(self.guard.skipped), scales_loss=scales_loss)
+        for stage in self.data.timeline.stages:
+            step.move_to_device(stage.objective or self.objective, self.device)
         strategies.make_ddp_repeatable(self.trainer.strategy)
         self._set_lr()
 
@@ -303,14 +306,15 @@ class LilmModule(LightningModule):
         trainer = self.trainer
         self._scoring.add(batch)
         # Not at the epoch's end, where callbacks come first and would read the last one's scores.
-        if trainer.sanity_checking:
-            if batch_idx + 1 == sum(trainer.num_sanity_val_batches):
-                self._compute_scores()
-        elif batch_idx + 1 == sum(trainer.num_val_batches):
+        is_trial = trainer.sanity_checking
+        batches = trainer.num_sanity_val_batches if is_trial else trainer.num_val_batches
+        if batch_idx + 1 < sum(batches):
+            return
+        if not is_trial:
             is_fitting = trainer.state.fn == TrainerFn.FITTING
             later = self.data.later_loaders(self.global_step, is_fitting=is_fitting)
             self._scoring.add_later(later, trainer.strategy.batch_to_device)
-            self._compute_scores()
+        self._compute_scores()
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self._scoring.add(batch)

@@ -28,6 +28,7 @@ from lilm_lightning.callbacks.recorder import Recorder
 from lilm_lightning.callbacks.samples import Samples
 from lilm_lightning.callbacks.step_counting import callbacks_of
 from lilm_lightning.callbacks.stop_vote import StopVote
+from lilm_lightning.config.settings import Settings
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.errors import Diverged, Stopped, UserError
 from lilm_lightning.redaction import redact
@@ -42,7 +43,7 @@ _TIMED_OUT = re.compile(r"Timed out waiting")
 
 
 class Hung(UserError):
-    pass
+    """A collective has timed out. The run's record names the failure by this class."""
 
 
 class Session:
@@ -83,13 +84,12 @@ class Session:
         data: LilmDataModule,
         ckpt_path: Path | None,
         recorder: Recorder,
-        settings: Any,
-        *,
-        saves: bool = True,
+        settings: Settings,
     ) -> None:
         """Add a run's callbacks around the user's own, train, and close the run."""
         vote = StopVote(lambda: self._signals.received)
         hang_timeout = HangTimeout(settings.hang_timeout) if trainer.world_size > 1 else None
+        saves = settings.trainer["enable_checkpointing"] is not False
         checkpointing = Checkpointing(
             recorder, vote, hang_timeout, every=settings.checkpoint_every, enabled=saves
         )

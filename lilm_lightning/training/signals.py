@@ -51,8 +51,9 @@ class StopSignals:
         with self._reclaiming():
             yield
         # After a stop they stay, so that a second signal cannot change the exit code.
-        for number, handler in before.items() if not self.received else ():
-            signal.signal(number, handler or signal.SIG_DFL)
+        if not self.received:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
 
     @contextmanager
     def _reclaiming(self) -> Iterator[None]:

@@ -160,12 +160,26 @@ class StepTotals:
         return packed[0].sqrt() if shards > 1 else norm
 
 
+def _held_by(objective: Objective) -> dict[str, Tensor | nn.Module]:
+    # An objective that is a module keeps these apart from its plain attributes.
+    held = dict(vars(objective))
+    for registry in ("_parameters", "_buffers", "_modules"):
+        held |= held.get(registry, {})
+    return {name: value for name, value in held.items() if isinstance(value, Tensor | nn.Module)}
+
+
+def move_to_device(objective: Objective, device: torch.device) -> None:
+    """Move the tensors and modules that an objective holds, such as a frozen teacher."""
+    for name, value in _held_by(objective).items():
+        if isinstance(value, nn.Parameter):
+            value.data = value.data.to(device)
+        else:
+            setattr(objective, name, value.to(device))
+
+
 def require_no_trained_weights(objective: Objective) -> None:
     """Refuse an objective whose own weights have got gradients, which nothing would apply."""
-    held = [value for value in vars(objective).values() if isinstance(value, Tensor | nn.Module)]
-    if isinstance(objective, nn.Module):
-        held.append(objective)
-    for value in held:
+    for value in _held_by(objective).values():
         weights = value.parameters() if isinstance(value, nn.Module) else [value]
         if any(weight.is_leaf and weight.grad is not None for weight in weights):
             raise UserError(

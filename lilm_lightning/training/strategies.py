@@ -52,6 +52,12 @@ def sync_gradients(
     return nullcontext()
 
 
+def sync_buffers_next(strategy: Strategy) -> None:
+    """Have DDP send rank 0's buffers before the next step. Under manual optimization it stops."""
+    if isinstance(strategy.model, DistributedDataParallel):
+        strategy.model.require_forward_param_sync = True
+
+
 def release_weights(model: LilmModel) -> None:
     """Free the weights that FSDP leaves gathered after forward passes with no backward pass."""
     for unit in model.modules():

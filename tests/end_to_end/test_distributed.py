@@ -131,6 +131,11 @@ def test_a_failed_save_ends_every_rank():
     assert len(checkpoints(only_run())) == 1
 
 
+def test_ddp_starts_each_step_with_rank_0s_buffers():
+    fit_on("ddp", 2, "--trainer.max_steps=3", callback("OwnBuffer"))
+    assert Path("buffer-1").read_text() == Path("buffer-0").read_text() == "0 1 2 "
+
+
 def test_an_indivisible_batch_is_refused_before_any_rank_starts():
     refused = fit("--trainer.strategy=ddp", "--trainer.devices=5", code=1)
     assert "10 or 15" in refused.stderr

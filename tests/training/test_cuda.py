@@ -19,6 +19,7 @@ from lilm_lightning.release.generation import generate
 from lilm_lightning.release.likelihood import log_likelihoods
 from tests import documents, golden
 from tests.dialogues import random_dialogues, write_dialogues
+from tests.ideas import EXPERTS, Z_LOSS, save_ideas
 from tests.processes import EXACT, REPOSITORY, callback, fit, fit_on, lightning, start_ranks
 from tests.records import assert_agree, assert_identical, curve, only_run, saved_steps
 from tests.texts import RACE_OPTIONS, tiny_experiment
@@ -146,6 +147,16 @@ def test_mixed_precision_tracks_the_cpu_and_never_waits(optimizer, precision, co
     assert_agree(only_run("gpu"), only_run(), 0.05)
 
 
+@pytest.mark.parametrize("precision", [LOW, "16-mixed"])
+def test_a_compiled_z_loss_and_experts_track_the_cpu_and_never_wait(precision):
+    save_ideas()
+    same = [*EXACT, Z_LOSS, EXPERTS, "--trainer.max_steps=8", "--trainer.log_every_n_steps=4"]
+    fit(*same)
+    fast = [f"--trainer.precision={precision}", "--model.compile=true"]
+    fit(*same, *ONE_GPU, *fast, probe("ForbidWaiting", steps=[3, 5, 6, 7]), "--name=gpu")
+    assert_agree(only_run("gpu"), only_run(), 0.05)
+
+
 def test_float16_overflows_are_skipped_across_a_resume():
     same = [*EXACT, *ONE_GPU, "--trainer.precision=16-mixed"]
     same += [callback("Poison", steps=list(range(2, 14)))]
@@ -185,6 +196,7 @@ def test_nccl_agrees_with_the_cpu_and_never_waits(strategy, optimizer, precision
     same += [f"--model.optimizer={optimizer}", "--trainer.log_every_n_steps=4"]
     fit(*same)
     own = [CUDA, f"--trainer.precision={precision}", probe("ForbidWaiting", steps=[5, 6, 7])]
+    own += ["--trainer.max_time=01:00:00:00"]
     fit_on(strategy, min(2, GPUS), *same, *own, "--name=gpu")
     assert_agree(only_run("gpu"), only_run(), tolerance)
     for key in ("grad_norm/layer_0", "weight_norm/head", "update_norm/layer_1", "train/max_logit"):

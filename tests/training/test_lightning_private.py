@@ -3,12 +3,13 @@
 import ast
 import inspect
 import signal
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, Timer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
@@ -108,6 +109,15 @@ def test_dump_checkpoint():
     events_of(fitting := trainer())
     fitting.save_checkpoint("saved.ckpt", weights_only=False)
     assert repr(private.dump_checkpoint(fitting)) == repr(torch.load("saved.ckpt"))
+
+
+def test_check_time_alone():
+    fitting = trainer(callbacks=(timer := Timer(timedelta(microseconds=1))))
+    private.check_time_alone(timer)
+    sent = []
+    fitting.strategy.broadcast = lambda value, src=0: sent.append(value) or value
+    assert events_of(fitting)[:2] == [1, "validation"]
+    assert not any(isinstance(value, bool) for value in sent)
 
 
 def test_shard_over():

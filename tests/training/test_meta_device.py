@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from lilm_lightning import LilmModule
 from lilm_lightning.callbacks.step_counting import ValidateEvery
+from lilm_lightning.objectives import NextToken, token_log_probs
 from lilm_lightning.optim import AdamW, Muon
 from tests import mixers  # noqa: F401 - registers their kinds
 from tests.training.test_module import CONFIG, TEXT, data
@@ -52,7 +53,7 @@ class Boundary(TorchFunctionMode, Callback):
         return function(*args, **kwargs)
 
 
-def fit(optimizer, *callbacks):
+def fit(optimizer, *callbacks, objective=None):
     Path("other.txt").write_text(TEXT.upper()[::-1], encoding="utf-8")
     config = replace(CONFIG, n_layer=3, layer_types=["conv", "attention", "decayed"])
     boundary = Boundary()
@@ -69,7 +70,7 @@ def fit(optimizer, *callbacks):
         callbacks=[boundary, ValidateEvery(), *callbacks],
     )
     fitted.strategy.teardown = lambda: None  # It would move the weights to the host.
-    module = LilmModule(replace(config, resid_dropout_p=0.1), optimizer)
+    module = LilmModule(replace(config, resid_dropout_p=0.1), optimizer, objective=objective)
     texts = data(train=["train.txt", "other.txt"], batch_size=2, micro_batch_size=1)
     with pytest.MonkeyPatch.context() as patch, boundary:
         patch.setattr("lilm_lightning.training.optimizer.StepGuard.check", lambda *_: None)
@@ -81,6 +82,24 @@ def fit(optimizer, *callbacks):
 @pytest.mark.parametrize("optimizer", [AdamW, Muon])
 def test_nothing_is_made_on_the_host_or_read_between_logging_steps(optimizer):
     boundary = fit(optimizer)
+    assert boundary.reads - {0} == {1, 3, 5}
+    assert not boundary.mixed
+
+
+class Weighted(NextToken):
+    def __init__(self):
+        self.weights = torch.ones(257)
+
+    def prepare(self, model, batch):
+        return batch | {"weights": self.weights[batch["targets"]]}
+
+    def loss(self, model, batch):
+        log_probs, log_sums = token_log_probs(model, batch)
+        return {"loss": -(batch["weights"] * log_probs).sum(), "z": log_sums.square().sum()}
+
+
+def test_nor_by_an_objective_that_prepares_and_holds_a_tensor():
+    boundary = fit(AdamW, objective=Weighted())
     assert boundary.reads - {0} == {1, 3, 5}
     assert not boundary.mixed
 
