@@ -79,7 +79,7 @@ def _ours(module: LilmModule) -> tuple[nn.Module, LossOf]:
     return module.model, loss_of
 
 
-def _reference(path: str, config: LilmConfig, compiled: bool) -> tuple[nn.Module, LossOf]:
+def build_reference(path: str, config: LilmConfig, compiled: bool) -> tuple[nn.Module, LossOf]:
     spec = importlib.util.spec_from_file_location("lilm_reference", path)
     source = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(source)
@@ -113,7 +113,9 @@ def _transformers(kind: str, config: LilmConfig) -> tuple[nn.Module, LossOf]:
     return model, lambda x, y: F.cross_entropy(model(x).logits.flatten(0, 1), y.flatten())
 
 
-def _nanochat(options: Namespace, config: LilmConfig, flops: int) -> tuple[nn.Module, LossOf, int]:
+def build_nanochat(
+    options: Namespace, config: LilmConfig, flops: int
+) -> tuple[nn.Module, LossOf, int]:
     """At our width and with full attention, as deep as brings its FLOPs nearest to ours."""
     os.environ["NANOCHAT_DTYPE"] = "bfloat16" if "bf16" in options.precision else "float32"
     sys.path.insert(0, options.nanochat)
@@ -190,9 +192,9 @@ def measure(name: str, options: Namespace) -> dict[str, float]:
             if name == "bare-loop":
                 model, loss_of = _ours(module)
             elif name.startswith("reference"):
-                model, loss_of = _reference(options.reference, config, name != "reference")
+                model, loss_of = build_reference(options.reference, config, name != "reference")
             elif name == "nanochat":
-                model, loss_of, flops = _nanochat(options, config, flops)
+                model, loss_of, flops = build_nanochat(options, config, flops)
             else:
                 is_litgpt = name == "litgpt"
                 model, loss_of = (
