@@ -21,6 +21,8 @@ GPU_CHUNK_LOGITS = 2**28
 _CPU_PRODUCT_ROWS = 2048
 # A GPU's fast products need aligned sizes, which vocabularies such as 257 or 50,257 are not.
 _VOCABULARY_MULTIPLE = {"cuda": 64}
+#: Makes logits of hidden states and the head's weight, as `F.linear` does.
+Linear = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -31,6 +33,8 @@ class LossDetails:
     #: Whether other batches have other numbers of tokens, for which one graph must serve.
     length_varies: bool = False
     wants_max_logit: bool = False
+    #: For `summed_loss`.
+    linear: Linear = F.linear
     #: In the shape of the targets, and 0 where they are not scored.
     token_losses: Tensor | None = None
     max_logit: Tensor | None = None
@@ -72,8 +76,10 @@ def _padded(head: Tensor) -> Tensor:
     return F.pad(head, (0, 0, 0, extra)) if extra else head
 
 
-def _logits(hidden: Tensor, padded_head: Tensor, vocabulary: int) -> Tensor:
-    logits = hidden @ padded_head.T
+def _logits(
+    hidden: Tensor, padded_head: Tensor, vocabulary: int, linear: Linear = F.linear
+) -> Tensor:
+    logits = linear(hidden, padded_head)
     if len(padded_head) > vocabulary:
         logits[:, vocabulary:].fill_(-torch.inf)  # No probability, and so no gradient.
     return logits
@@ -147,7 +153,7 @@ class _SummedLoss(torch.autograd.Function):
         head_grad = torch.zeros_like(weight, dtype=torch.promote_types(head.dtype, torch.float32))
         loss, losses, largest = head_grad.new_zeros(()), [], []
         for rows in _chunks(hidden, head):
-            logits = _logits(hidden[rows], weight, len(head))
+            logits = _logits(hidden[rows], weight, len(head), details.linear)
             if details.wants_max_logit:
                 largest.append(logits.amax())
             wanted = flat_targets[rows]

@@ -34,13 +34,14 @@ class NextToken(Objective):
         return {"loss": cross_entropy(model, batch)}
 
 
-def cross_entropy(model: LilmModel, batch: Batch) -> Tensor:
-    """Return the cross-entropy, summed over the batch's scored tokens."""
+def cross_entropy(model: LilmModel, batch: Batch, linear: chunked_loss.Linear = F.linear) -> Tensor:
+    """Return the cross-entropy, summed over the scored tokens. `linear` makes the logits."""
     scored, stats = _ScoredTokens(batch), batch.get("stats")
     details = chunked_loss.LossDetails(
         compiled=model.is_compiled,
         length_varies="scored" in batch,
         wants_max_logit=bool(stats and stats.wants_max_logit),
+        linear=linear,
     )
 
     def read_out(hidden: Tensor, head: Tensor) -> Tensor:
