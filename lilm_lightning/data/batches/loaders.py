@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lilm_lightning.data.batches.conversation_rows import IGNORE_INDEX as IGNORE_INDEX
 from lilm_lightning.data.batches.conversation_rows import evaluation_rows, training_rows
 from lilm_lightning.data.batches.history import History
+from lilm_lightning.data.batches.read_ahead import read_ahead
 from lilm_lightning.data.batches.selection import EvalText, Selection
 from lilm_lightning.data.batches.timeline import Timeline
 
@@ -47,13 +48,20 @@ class Batch(TypedDict):
     text_bytes: NotRequired[int]
 
 
-def _empty_batch(rows: int, seq_len: int, pin: bool, isolates: bool) -> Batch:
-    shape = 2 + isolates, rows, seq_len
-    inputs, targets, *rest = torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=pin)
+def _empty_batch(rows: int, seq_len: int, isolates: bool) -> Batch:
+    # By NumPy, since torch would start a team of threads for each thread that reads ahead.
+    arrays = np.zeros((2 + isolates, rows, seq_len), np.int64)
+    inputs, targets, *rest = map(torch.from_numpy, arrays)
     batch: Batch = {"inputs": inputs, "targets": targets}
     if isolates:
         batch["documents"] = rest[0]
     return batch
+
+
+def _pinned(batch: Batch) -> Batch:
+    """Pin a batch. The training thread does it, since a new thread would use the first GPU."""
+    pinned = {k: v.pin_memory() for k, v in batch.items() if isinstance(v, torch.Tensor)}
+    return cast(Batch, {**batch, **pinned})
 
 
 def _isolates(text: EvalText, setting: bool | None) -> bool:
@@ -66,11 +74,10 @@ def _row(batch: Batch, row: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[An
     return batch["inputs"].numpy()[row], batch["targets"].numpy()[row], documents
 
 
-def _find_scored(batch: Batch, pin: bool) -> None:
+def _find_scored(batch: Batch) -> None:
     """List the scored places on the host, so that the loss need not wait for the device."""
     loss_mask = batch["targets"].numpy() != IGNORE_INDEX
-    places = torch.from_numpy(np.flatnonzero(loss_mask))
-    batch["scored"] = places.pin_memory() if pin else places
+    batch["scored"] = torch.from_numpy(np.flatnonzero(loss_mask))
     batch["scored_counts"] = loss_mask.sum(axis=1).tolist()
 
 
@@ -89,8 +96,8 @@ class TrainLoader:
     isolate_documents: bool | None = None
 
     def __iter__(self) -> Iterator[Batch]:
-        for step in count(self.current_step()):
-            yield self.batch(step)
+        for batch in read_ahead(self.batch, count(self.current_step())):
+            yield _pinned(batch) if self.pin else batch
 
     def batch(self, step: int) -> Batch:
         """Return this rank's share of a step, counted from 0."""
@@ -105,14 +112,14 @@ class TrainLoader:
         texts = [self.sources[name] for name in segment.names]
         # For all batches of a stage alike, so that a compiled model sees one kind.
         isolates = any(_isolates(text, self.isolate_documents) for text in texts)
-        batch = _empty_batch(rows, length, self.pin, isolates)
-        batch["sources"] = torch.empty(rows, dtype=torch.int64, device="cpu", pin_memory=self.pin)
-        numbers = batch["sources"].numpy()
+        batch = _empty_batch(rows, length, isolates)
+        numbers = np.empty(rows, np.int64)
+        batch["sources"] = torch.from_numpy(numbers)
         for row, (name, window) in enumerate(windows(self.rank * rows, rows)):
             numbers[row] = names.index(name)
             self._write(self.sources[name], window, *_row(batch, row))
         if any(text.is_packed for text in texts):
-            _find_scored(batch, self.pin)
+            _find_scored(batch)
         batch["step_targets"] = segment.batch_size * length
         if any(text.corpus.has_labels for text in texts):
             batch["step_targets"] = sum(
@@ -183,14 +190,18 @@ class EvalLoader:
         return sum(self._rounds)
 
     def __iter__(self) -> Iterator[Batch]:
-        for number, rounds in enumerate(self._rounds):
-            for turn in range(rounds):
-                yield self._batch(number, turn * self.world_size + self.rank)
+        places = (
+            (number, turn * self.world_size + self.rank)
+            for number, rounds in enumerate(self._rounds)
+            for turn in range(rounds)
+        )
+        for batch in read_ahead(lambda place: self._batch(*place), places):
+            yield _pinned(batch) if self.pin else batch
 
     def _batch(self, number: int, position: int) -> Batch:
         source = self.sources[number]
         isolates = _isolates(source, self.isolate_documents)
-        batch = _empty_batch(self.rows, self.seq_len, self.pin, isolates)
+        batch = _empty_batch(self.rows, self.seq_len, isolates)
         batch["inputs"].numpy()[:] = source.tokenizer.eot_id
         batch["targets"].numpy()[:] = IGNORE_INDEX
         write = self._write_conversations if source.is_packed else self._write_windows
@@ -204,7 +215,7 @@ class EvalLoader:
         rows, tokenizer = self.packed[number], self.sources[number].tokenizer
         for row in range(first, min(first + self.rows, len(rows))):
             rows.write(row, *_row(batch, row - first))
-        _find_scored(batch, self.pin)
+        _find_scored(batch)
         answers = batch["targets"].numpy().ravel()[batch["scored"].numpy()]
         return int(tokenizer.token_bytes[answers].sum()) if tokenizer.byte_level else None
 

@@ -214,11 +214,13 @@ class Corpus:
         if position >= len(self.stream):
             return self.size
         number = bisect_right(self._token_edges, position) - 1
-        if self._loaded is None or self._loaded[0] != number:
+        loaded = self._loaded  # Another thread that reads ahead may replace it.
+        if loaded is None or loaded[0] != number:
             first = [self._token_edges[number], self._size_edges[number]]
             rows = load_index(self._indexes[number][0])[:, [TOKENS, SIZE]]
-            self._loaded = number, np.ascontiguousarray(np.vstack([first, rows]).cumsum(axis=0).T)
-        starts, sizes = self._loaded[1]
+            totals = np.ascontiguousarray(np.vstack([first, rows]).cumsum(axis=0).T)
+            loaded = self._loaded = number, totals
+        starts, sizes = loaded[1]
         row = int(starts.searchsorted(position, side="right")) - 1
         start, before = int(starts[row]), int(sizes[row])
         if position == start:
