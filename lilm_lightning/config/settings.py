@@ -1,7 +1,7 @@
 """The settings of a command, and what each of them affects.
 
 Each key is declared once, with its type, default, meaning and roles: here, in `LilmConfig` or in
-the signature of `LilmDataModule`. The roles are the marks in its `Annotated`.
+`DataSettings`. The roles are the marks in its `Annotated`.
 
 A key decides the result, and so counts toward the experiment, unless a role says otherwise.
 
@@ -40,7 +40,7 @@ from jsonargparse.typing import PositiveInt
 from lightning.pytorch import Trainer
 
 from lilm_lightning.config.yaml_file import flatten, local_path
-from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.settings import DataSettings
 from lilm_lightning.model import LilmConfig
 
 #: A `class_path` and, if the class takes any, its `init_args`.
@@ -151,7 +151,7 @@ SECTIONS: dict[str, type] = {
     "": Settings,
     "model.config.": LilmConfig,
     "model.": ModelSettings,
-    "data.": LilmDataModule,
+    "data.": DataSettings,
     "trainer.": Trainer,
 }
 #: The keys that are chosen by class, each with its default.

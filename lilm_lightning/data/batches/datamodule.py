@@ -1,11 +1,11 @@
-"""The LightningDataModule: the `data` section of an experiment."""
+"""The LightningDataModule."""
 
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
@@ -16,11 +16,10 @@ from lilm_lightning.data.batches.prepared import PreparedData, TokenizerChoice
 from lilm_lightning.data.batches.selection import EvalText
 from lilm_lightning.data.batches.timeline import Stage, Timeline
 from lilm_lightning.data.read.source import Source, named_sources
+from lilm_lightning.data.settings import DataSettings
 from lilm_lightning.data.tokens.preparation import prepare_share
 from lilm_lightning.data.tokens.tokenizer import Tokenizer
 from lilm_lightning.errors import UserError
-
-Sources = str | Source | list[str | Source] | None
 
 _SPLITS_OF_COMMAND = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}
 
@@ -39,74 +38,35 @@ class SourceSummary:
 class LilmDataModule(LightningDataModule):
     """Tokenizes corpora once, and computes each step's batch from the seed and the history.
 
-    Args:
-        train: A file, folder, glob, URL, Hub data set or `python-stdlib`, or a list of them.
-        val: Validation sources. By default, part of `train`.
-        test: Test sources.
-        val_fraction: The part of `train` to hold out when there is no `val`. 0 holds out nothing.
-        val_max_bytes: The most text to hold out, over all sources. `null` sets no limit.
-        tokenizer: `bytes`, a Hub model, a `tokenizer.json`, or `bpe:SIZE` to train a BPE.
-        seq_len: Tokens per sequence.
-        batch_size: Sequences per optimizer step, over all devices.
-        micro_batch_size: The most sequences on a device at once. By default, its whole share.
-        test_stride: Tokens between test windows. Fewer than `seq_len` give more context.
-        skip_batches: Batches to pass over after a checkpoint.
-        isolate_documents: Keep each token from seeing other documents in its row. By default it
-            is on for conversations, and off for plain text.
-        chat_template: A Jinja file, a model's name or `chatml`. By default the tokenizer's own,
-            or else ChatML.
-        chat_template_kwargs: The template's arguments, such as `{enable_thinking: false}`.
+    Its arguments are the fields of `DataSettings`, in data/settings.py.
     """
 
-    def __init__(
-        self,
-        train: Annotated[Sources, "content", "piecewise", "stage"] = None,
-        val: Annotated[Sources, "content", "piecewise", "validate"] = None,
-        test: Annotated[Sources, "content", "piecewise", "test"] = None,
-        val_fraction: float = 0.01,
-        val_max_bytes: int | None = 4_000_000,
-        tokenizer: Annotated[str, "content"] = "bytes",
-        seq_len: Annotated[int, "stage", "scoring", ("limit", 2**24)] = 2048,
-        batch_size: Annotated[int, "stage", "scoring", ("limit", 2**20)] = 8,
-        micro_batch_size: Annotated[int | None, "speed", "stage", "scoring"] = None,
-        test_stride: Annotated[int | None, "test"] = None,
-        skip_batches: Annotated[int, "content"] = 0,
-        isolate_documents: Annotated[bool | None, "piecewise"] = None,
-        chat_template: Annotated[str | None, "content"] = None,
-        chat_template_kwargs: Annotated[dict[str, Any] | None, "content"] = None,
-    ) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        counts = {"seq_len": seq_len, "batch_size": batch_size}
-        limits = {"micro_batch_size": micro_batch_size, "val_max_bytes": val_max_bytes}
-        for key, value in (counts | {k: v for k, v in limits.items() if v is not None}).items():
-            if not isinstance(value, int) or value < 1:
-                raise UserError(f"data.{key} must be a positive whole number, not {value!r}.")
-        if not 0 <= val_fraction < 1:
-            raise UserError(f"data.val_fraction must be from 0 to below 1, not {val_fraction}.")
-        if test_stride is not None and not 1 <= test_stride <= seq_len:
-            raise UserError(f"data.test_stride must be from 1 to {seq_len}, not {test_stride}.")
-        if skip_batches < 0:
-            raise UserError(f"data.skip_batches must be at least 0, not {skip_batches}.")
-        self.tokenizer_setting = os.fspath(tokenizer)
-        self.seq_len = seq_len
-        self.test_stride = test_stride
-        self.batch_size = batch_size
-        self.micro_batch_size = micro_batch_size
-        self.skip_batches = skip_batches
-        self.isolate_documents = isolate_documents
-        settings = {"train": train, "val": val, "test": test}
+        given = DataSettings(*args, **kwargs)
+        self.tokenizer_setting = os.fspath(given.tokenizer)
+        self.seq_len = given.seq_len
+        self.test_stride = given.test_stride
+        self.batch_size = given.batch_size
+        self.micro_batch_size = given.micro_batch_size
+        self.skip_batches = given.skip_batches
+        self.isolate_documents = given.isolate_documents
+        settings = {"train": given.train, "val": given.val, "test": given.test}
         self._sources = {split: named_sources(value, split) for split, value in settings.items()}
-        only = Stage("", 0, None, self._sources["train"], seq_len, batch_size, micro_batch_size)
+        sizes = self.seq_len, self.batch_size, self.micro_batch_size
+        only = Stage("", 0, None, self._sources["train"], *sizes)
         self.timeline = Timeline([only])
         self._hold_out = None
+        val_fraction, val_max_bytes = given.val_fraction, given.val_max_bytes
         if only.train and not self._sources["val"] and val_fraction:
             share = val_max_bytes and -(-val_max_bytes // len(only.train))
             self._hold_out = HoldOut(val_fraction, share)
         self.holds_out = self._hold_out is not None
         self.hold_out_settings = {"val_fraction": val_fraction, "val_max_bytes": val_max_bytes}
         scored = {split: self._sources[split] for split in ("val", "test")}
+        template = given.chat_template, given.chat_template_kwargs
         self.tokenizers = TokenizerChoice(
-            tokenizer, chat_template, chat_template_kwargs, self.timeline, scored, self._hold_out
+            given.tokenizer, *template, self.timeline, scored, self._hold_out
         )
         #: What the weights had read before this run. None for new ones.
         self.inherited: History | None = None
