@@ -32,7 +32,8 @@ from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from lilm_lightning.hardware import device_name
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.model.decoding import TokenRow, decode
+from lilm_lightning.model.sampling import Sampling
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.export.to_gguf import export_gguf
 
@@ -49,7 +50,8 @@ def tokenizer_of_size(size: int) -> Tokenizer:
 
 def our_speed(model: LilmModel, context: int, tokens: int) -> float:
     size = model.config.vocab_size
-    stream = next_tokens(model, torch.randint(size, (1, context)).tolist(), Sampling(0), size)
+    row = TokenRow(torch.randint(size, (context,)).tolist(), room=3 + tokens)
+    stream = decode(model, [row], Sampling(0))
     for _ in range(3):  # The context, and two tokens to warm up.
         next(stream)
     start = time.perf_counter()

@@ -1,9 +1,7 @@
 """Text that the model writes at each validation, to show what its loss means."""
 
-from itertools import islice
 from typing import TYPE_CHECKING, cast
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -15,7 +13,8 @@ from lilm_lightning.data.tokens.chat_format import Answer, format_of
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
-from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.model.decoding import generate
+from lilm_lightning.model.sampling import Sampling
 
 if TYPE_CHECKING:
     from lilm_lightning.training.module import LilmModule
@@ -54,25 +53,29 @@ class Samples(Callback):
         # Before the scoring, whose end frees the weights that FSDP has gathered.
         module, run = cast("LilmModule", pl_module), self._recorder.run
         is_training = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
-        takes_part = trainer.is_global_zero or isinstance(trainer.strategy, ModelParallelStrategy)
-        if not (run and is_training and takes_part):
+        is_sharded = isinstance(trainer.strategy, ModelParallelStrategy)
+        if not (run and is_training and (trainer.is_global_zero or is_sharded)):
             return
         tokenizer = module.data.tokenizers.at(trainer.global_step)
         rows, count = self._plan(module, tokenizer)
         # The same draws at every step, so that what changes in the samples is the model.
         sampling = Sampling(temperature=0.8, seed=0)
-        steps = next_tokens(module.model, [row.ids for row in rows], sampling, tokenizer.vocab_size)
-        # Every new length would be compiled anew. No rank stops early, or FSDP would wait for it.
-        with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.val_step_context():
-            for tokens in islice(steps, count):
-                for row, token in zip(rows, tokens, strict=True):
-                    row.add(token)
+        with trainer.precision_plugin.val_step_context():
+            written = generate(
+                module.model,
+                [row.ids for row in rows],
+                count,
+                sampling,
+                # No rank may stop early, or FSDP would wait for it.
+                stop_ids=() if is_sharded else tokenizer.stop_ids,
+                vocab_size=tokenizer.vocab_size,
+            )
         if not trainer.is_global_zero:
             return
         kind = "answer" if tokenizer.chat else "continuation"
         sections = [
-            f"--- prompt ---\n{prompt}\n--- {kind} ---\n{row.text}\n"
-            for prompt, row in zip(self._prompts, rows, strict=True)
+            f"--- prompt ---\n{prompt}\n--- {kind} ---\n{row.extend(new.tokens)}\n"
+            for prompt, row, new in zip(self._prompts, rows, written, strict=True)
         ]
         path = run.artifacts / "samples" / f"step-{trainer.global_step:07d}.txt"
         write_text(path, "\n".join(sections))

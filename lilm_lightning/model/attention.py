@@ -92,7 +92,7 @@ class GroupedQueryAttention(nn.Module):
             q,
             k,
             v,
-            attn_mask=None if is_causal else _visible(new, total, cache.real, x.device),
+            attn_mask=None if is_causal else _visible(new, total, cache, x.device),
             dropout_p=self.dropout_p if self.training else 0.0,
             is_causal=is_causal,
         )
@@ -116,10 +116,11 @@ def can_share_keys(v: Tensor) -> bool:
     return is_16_bit and is_ampere and v.size(-1) <= _WIDEST_FLASH_HEAD
 
 
-def _visible(new: int, total: int, real: Tensor | None, device: torch.device) -> Tensor | None:
+def _visible(new: int, total: int, cache: LayerCache, device: torch.device) -> Tensor | None:
     """Which of all the tokens each of the last `new` may see. None if that is every one."""
-    if new == 1 and real is None:
-        return None
+    real = cache.real
+    if new == 1 and not cache.has_new_padding:
+        return None if real is None else real[:, None, None]
     keys = torch.arange(total, device=device)
     queries = keys[-new:, None]
     if real is None:

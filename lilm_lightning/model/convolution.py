@@ -50,7 +50,7 @@ class CausalConv(nn.Module):
             cache.keep("inputs", tokens[:, length:].clone())
             return self.forward(tokens)
 
-        if cache.real is not None:
+        if cache.real is not None and cache.has_new_padding:
             # The padding moves to the front, where the earlier inputs put it out of reach.
             real = F.pad(cache.real[:, -length:], (reach, 0), value=True)
             return in_order(filtered, inputs, later=real)[:, reach:]

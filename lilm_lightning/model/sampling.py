@@ -1,15 +1,24 @@
-"""Choosing the next token, again and again."""
+"""Choosing the next token from its logits, on their device.
 
+Each row has a random stream of its own, so its neighbours in a batch play no part. A token is drawn
+by the Gumbel-max trick, which a rounding error in the logits hardly ever sways, whereas it would
+shift every boundary of a cumulative sum. The trick is used twice, for a block of the vocabulary and
+then within that, so that it takes only 2 * sqrt(vocab_size) random numbers.
+"""
+
+import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from random import Random
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .cache import Cache
-from .layers import project
-from .network import LilmModel
+_COLDEST = 1e-30  # Below this, a temperature could round to 0 in float32.
+_USUAL_NUCLEUS = 256
 
 
 @dataclass(frozen=True)
@@ -18,8 +27,8 @@ class Sampling:
 
     Args:
         temperature: Divides the logits. 0 always takes the likeliest token.
-        top_k: Keep only this many of the likeliest tokens. 0 keeps all.
-        top_p: Keep only the likeliest tokens that together reach this probability.
+        top_k: Keep only this many of the likeliest tokens, and any that tie. 0 keeps all.
+        top_p: Keep only the likeliest tokens that together reach this probability, likewise.
         seed: Makes the draws repeatable.
     """
 
@@ -38,56 +47,66 @@ class Sampling:
             if not holds:
                 raise ValueError(f"{name} is {getattr(self, name)!r}, but must be {rule}.")
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        """Of (B, vocab_size) logits, for a temperature above 0."""
-        # In float64 and relative to the best, so that no temperature overflows.
-        scores = (logits - logits.amax(-1, keepdim=True)).double() / self.temperature
-        if 0 < self.top_k < scores.size(-1):
-            best = scores.topk(self.top_k)
-            scores = torch.full_like(scores, -math.inf).scatter(-1, best.indices, best.values)
-        if self.top_p < 1:
-            ranked, order = scores.softmax(-1).sort(descending=True)
-            surplus = ranked.cumsum(-1) - ranked >= self.top_p
-            scores = scores.masked_fill(surplus.scatter(-1, order, surplus), -math.inf)
-        return scores.softmax(-1)
+    def seeds_for(self, prompts: Iterable[Sequence[int]]) -> list[int]:
+        """A seed for each prompt, from `seed`, its tokens, and how often it has come before."""
+        seed = Random().getrandbits(64) if self.seed is None else self.seed
+        seen: Counter[int] = Counter()
+        seeds = []
+        for prompt in prompts:
+            text = " ".join(map(str, (seed, *prompt)))
+            first = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+            seeds.append(first + seen[first])
+            seen[first] += 1
+        return seeds
 
-    def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+    def choose(self, logits: Tensor, streams: Sequence[Random]) -> Tensor:
+        """Draw a token for each row of (B, vocab_size) float32 logits, from that row's stream."""
         if self.temperature == 0:
             return logits.argmax(-1)
-        # On the CPU, so that a seed gives the same draws on every device.
-        probabilities = self.probabilities(logits.cpu().float())
-        return torch.multinomial(probabilities, 1, generator=generator)[:, 0]
+        side = math.isqrt(logits.size(-1) - 1) + 1
+        noise = _exponential(streams, 2 * side).to(logits.device, non_blocking=True)
+        weights = F.pad(self._weights(logits), (0, side * side - logits.size(-1)))
+        blocks = weights.unflatten(-1, (side, side))
+        block = (blocks.sum(-1) / noise[:, :side]).argmax(-1)
+        within = blocks[torch.arange(len(blocks), device=blocks.device), block]
+        return block * side + (within / noise[:, side:]).argmax(-1)
+
+    def log_probs(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """Of (B,) tokens, at the temperature (1 if that is 0), but before `top_k` and `top_p`."""
+        return self._scaled(logits).log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+
+    def _scaled(self, logits: Tensor) -> Tensor:
+        if self.temperature in (0, 1):
+            return logits
+        # Relative to the best, so that no temperature overflows.
+        return (logits - logits.amax(-1, keepdim=True)).div_(max(self.temperature, _COLDEST))
+
+    def _weights(self, logits: Tensor) -> Tensor:
+        """Each token's chance, up to a factor."""
+        scores = self._scaled(logits)
+        if 0 < self.top_k < logits.size(-1):
+            scores = scores.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -math.inf)
+        weights = scores.softmax(-1)
+        if self.top_p < 1:
+            weights.masked_fill_(weights < _least_in_nucleus(weights, self.top_p), 0)
+        return weights
 
 
-def left_padded(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-    """Token ids as one batch, and the mask that is False for its padding."""
-    longest = max(map(len, rows))
-    ids = torch.tensor([[-1] * (longest - len(row)) + list(row) for row in rows])
-    return ids.clamp(min=0), ids >= 0
-
-
-@torch.no_grad()
-def next_tokens(
-    model: LilmModel, prompts: Sequence[Sequence[int]], sampling: Sampling, vocab_size: int
-) -> Iterator[list[int]]:
-    """A token for each prompt, at the cost of one forward pass, for as long as the caller asks.
-
-    Args:
-        model: In eval mode.
-        prompts: At least one token each.
-        sampling: How to choose. The global random state is neither read nor changed.
-        vocab_size: The tokenizer's. The model may have more rows, which stand for no text.
-    """
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
-    device, cache = model.head.weight.device, Cache()
-    ids, real = left_padded(prompts)
-    mask = None if real.all() else real.to(device)
-
-    def last_logits(hidden: Tensor, head: Tensor) -> Tensor:
-        return project(hidden[:, -1], head[:vocab_size])
-
+def _least_in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    """The probability of the token with which each row's likeliest reach `top_p`, as (B, 1)."""
+    # Sorting the whole vocabulary can take as long as the model does, and is seldom needed.
+    count, size = _USUAL_NUCLEUS, probabilities.size(-1)
     while True:
-        logits = model(ids.to(device), last_logits, cache=cache, mask=mask)
-        ids, mask = sampling.choose(logits, generator)[:, None], None
-        yield ids[:, 0].tolist()
+        best = probabilities.topk(min(count, size)).values
+        is_short = best.cumsum(-1) < top_p
+        if count >= size or not is_short[:, -1].any():
+            return best.gather(-1, is_short[:, :-1].sum(-1, keepdim=True))
+        count *= 16
+
+
+def _exponential(streams: Sequence[Random], count: int) -> Tensor:
+    """(B, count) positive draws. They are made on the CPU, to be the same for every device."""
+    random = bytearray().join(stream.randbytes(4 * count) for stream in streams)
+    integers = torch.frombuffer(random, dtype=torch.int32).view(-1, count)
+    uniform = (integers.double() + 0.5) / 2**32 + 0.5
+    return uniform.log().neg().float()

@@ -5,16 +5,15 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from lilm_lightning.data.read.messages import Message
 from lilm_lightning.data.tokens.chat_format import Answer, format_of
 from lilm_lightning.data.tokens.continuation import DEFAULT_NEW_TOKENS
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.cache import Cache
-from lilm_lightning.model.layers import project
 from lilm_lightning.model.sampling import Sampling
-from lilm_lightning.release.generation import DEFAULT_SAMPLING
+from lilm_lightning.model.steps import next_logits
+from lilm_lightning.release.generation import DEFAULT_SAMPLING, write
 from lilm_lightning.release.trained import TrainedModel
 
 
@@ -50,10 +49,6 @@ class Chat:
             raise UserError(f"max_new_tokens is {max_new_tokens}, but must be at least 1.")
         self._max_new_tokens = max_new_tokens or DEFAULT_NEW_TOKENS
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._generator = torch.Generator()
-        self._generator.manual_seed(
-            self._generator.seed() if sampling.seed is None else sampling.seed
-        )
         self.forgotten, self.was_cut = 0, False
         self.clear()
         self._truncate([{"role": "user", "content": "?"}])  # Before the user has typed.
@@ -82,7 +77,7 @@ class Chat:
         room = self._trained.model.config.max_seq_len + 1 - len(prompt)
         answer = Answer(self._format, prompt, limit=min(self._max_new_tokens, room))
         try:
-            yield from answer.pieces(self._decode(prompt))
+            yield from answer.pieces(self._write(answer))
         finally:
             self.was_cut = not answer.is_open and not answer.has_ended
             if answer.text or not answer.is_open:
@@ -118,32 +113,22 @@ class Chat:
             )
         return turns[start:], prompt
 
-    def _decode(self, prompt: list[int]) -> Iterator[int]:
+    def _write(self, answer: Answer) -> Iterator[None]:
+        """Add the answer's tokens one by one, reading only what no kept cache holds."""
         # A convolution cannot be wound back. A template may rewrite an answer once it is history,
         # and a sampled text can be split in another way, so the state before it is kept as well.
+        model, prompt = self._trained.model, list(answer.ids)
         usable = [p for p in self._prefixes if p.ids == prompt[: min(len(p.ids), len(prompt) - 1)]]
-        prefix = max(usable, key=lambda p: len(p.ids), default=_Prefix([], Cache()))
+        cache = max(usable, key=lambda p: len(p.ids)).cache if usable else Cache()
         # A prefix is listed only while no pass is changing it, as Ctrl-C can end one half-way.
         self._prefixes = []
         controls = (n for n, token in enumerate(prompt[:-1], 1) if token in self._format.spellings)
-        if (header := max(controls, default=0)) > len(prefix.ids):
-            self._forward(prefix, prompt[len(prefix.ids) : header])
-        before, new = deepcopy(prefix), prompt[len(prefix.ids) :]
-        while True:
-            self._prefixes = [before]
-            logits = self._forward(prefix, new)
-            self._prefixes = [before, prefix]
-            new = self._sampling.choose(logits, self._generator).tolist()
-            yield new[0]
-
-    @torch.no_grad()
-    def _forward(self, prefix: _Prefix, ids: list[int]) -> Tensor:
-        """Add `ids` to the prefix, and give the logits of the next token."""
-        model, size = self._trained.model, self._trained.tokenizer.vocab_size
-        logits: Tensor = model(
-            torch.tensor([ids], device=model.head.weight.device),
-            lambda hidden, head: project(hidden[:, -1], head[:size]),
-            cache=prefix.cache,
-        )
-        prefix.ids.extend(ids)
-        return logits
+        if header := prompt[cache.length : max(controls, default=0)]:
+            next_logits(model, torch.tensor([header], device=model.head.weight.device), cache, 1)
+        before = _Prefix(prompt[: cache.length], deepcopy(cache))
+        self._prefixes = [before]
+        for _ in write(self._trained, [answer], self._sampling, cache=cache):
+            self._prefixes = [before, _Prefix(answer.ids[:-1], cache)]
+            yield
+            if answer.is_open:
+                self._prefixes = [before]

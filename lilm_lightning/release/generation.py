@@ -1,15 +1,14 @@
 """Continuing texts and answering conversations, in batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from lilm_lightning.data.read.messages import Message
 from lilm_lightning.data.tokens.chat_format import Answer, format_of
 from lilm_lightning.data.tokens.continuation import Continuation, require_utf8, token_limit
 from lilm_lightning.data.tokens.prompts import document_start, require_plain
-from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.model.decoding import Token, decode
+from lilm_lightning.model.sampling import Sampling
 from lilm_lightning.release.trained import TrainedModel
 
 DEFAULT_SAMPLING = Sampling()
@@ -25,7 +24,7 @@ def generate(
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list of strings.")
     rows = [_continuation(trained, prompt, max_new_tokens) for prompt in prompts]
-    return complete(trained, rows, sampling, trained.model.config.max_seq_len)
+    return complete(trained, rows, sampling)
 
 
 def stream(
@@ -36,8 +35,7 @@ def stream(
 ) -> Iterator[str]:
     """Give the continuation of a prompt, a few characters at a time as it is written."""
     row = _continuation(trained, prompt, max_new_tokens)
-    steps = next_tokens(trained.model, [row.ids], sampling, trained.tokenizer.vocab_size)
-    return row.pieces(token for (token,) in steps)
+    return row.pieces(write(trained, [row], sampling))
 
 
 def answer(
@@ -55,29 +53,19 @@ def answer(
     length = trained.model.config.max_seq_len
     prompts = [chat_format.prompt(conversation, tools) for conversation in conversations]
     rows = [Answer(chat_format, p, limit=token_limit(p, max_new_tokens, length)) for p in prompts]
-    return complete(trained, rows, sampling, length)
+    return complete(trained, rows, sampling)
 
 
-def complete(
-    trained: TrainedModel, rows: Sequence[Continuation], sampling: Sampling, length: int
-) -> list[str]:
-    """Decode the rows as one batch, and give their texts.
+def write(
+    trained: TrainedModel, rows: Sequence[Continuation], sampling: Sampling, **options: Any
+) -> Iterator[Token]:
+    """Run `decode`, with its `options`, on the tokens that the tokenizer has."""
+    return decode(trained.model, rows, sampling, vocab_size=trained.tokenizer.vocab_size, **options)
 
-    The model sees `length` tokens at most. A row loses its start only once it has more.
-    """
-    while active := [row for row in rows if row.is_open]:
-        for row in active:
-            if len(row.ids) > length:
-                del row.ids[: -int(max(length + 1 - row.left, (length + 1) // 2))]
-        windows = [row.ids for row in active]
-        steps = next_tokens(trained.model, windows, sampling, trained.tokenizer.vocab_size)
-        for tokens in islice(steps, length + 1 - max(map(len, windows))):
-            for row, token in zip(active, tokens, strict=True):
-                row.add(token)
-            if not any(row.is_open for row in active):
-                break
-        if sampling.seed is not None:
-            sampling = replace(sampling, seed=(sampling.seed + 1) % 2**64)
+
+def complete(trained: TrainedModel, rows: Sequence[Continuation], sampling: Sampling) -> list[str]:
+    for _ in write(trained, rows, sampling):
+        pass
     return [row.text for row in rows]
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 from collections import Counter, defaultdict
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -16,7 +15,7 @@ from lilm_lightning.data.tokens.chat_format import Answer, format_of
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.data.tokens.prompts import document_start, require_plain
 from lilm_lightning.model.sampling import Sampling
-from lilm_lightning.release.generation import complete
+from lilm_lightning.release.generation import write
 from lilm_lightning.release.likelihood import log_likelihoods
 from lilm_lightning.release.trained import TrainedModel
 
@@ -156,18 +155,18 @@ class HarnessModel(LM):  # type: ignore[misc]
         answers: dict[int, str] = {}
         with tqdm(total=len(requests), desc="Generating", disable=None, leave=False) as progress:
             for (count, sampling, stops), group in alike.items():
-                group.sort(key=lambda index: -len(requests[index].args[0]))
-                for start in range(0, len(group), self._batch_size):
-                    indexes = group[start : start + self._batch_size]
-                    # Repeatable, yet a task that asks twice gets two different answers.
-                    seeded = replace(sampling, seed=indexes[0] << 32)
-                    texts = self._answer([requests[i] for i in indexes], count, seeded, stops)
-                    answers.update(zip(indexes, texts, strict=True))
-                    progress.update(len(indexes))
+                asked = [requests[index] for index in group]
+                texts = self._answer(asked, count, sampling, stops, progress)
+                answers.update(zip(group, texts, strict=True))
         return [answers[index] for index in range(len(requests))]
 
     def _answer(
-        self, requests: list[Any], count: int, sampling: Sampling, stops: tuple[str, ...]
+        self,
+        requests: list[Any],
+        count: int,
+        sampling: Sampling,
+        stops: tuple[str, ...],
+        progress: Any,
     ) -> list[str]:
         tokenizer, length = self._trained.tokenizer, self._trained.seq_len
         prompts = [self._tokens(request, request.args[0], is_scored=False) for request in requests]
@@ -179,12 +178,14 @@ class HarnessModel(LM):  # type: ignore[misc]
                 rows.append(Continuation(writer, prompt, stops, count))
             else:
                 rows.append(_FinalAnswer(writer, prompt, stops, count, free=length))
-        texts = complete(self._trained, rows, sampling, length)
+        sizes = {"batch_size": self._batch_size, "batch_tokens": self._batch_size * length}
+        for token in write(self._trained, rows, sampling, window=length, **sizes):
+            progress.update(not rows[token.row].is_open)
         for request, prompt, row in zip(requests, prompts, rows, strict=True):
             task, document = _document(request)
             self.room[task][document] = length + 1 - len(prompt)
-            self.long_answers[task] += len(prompt) <= length and row.ids[: len(prompt)] != prompt
-        return texts
+            self.long_answers[task] += len(prompt) <= length < len(row.ids) - 1
+        return [row.text for row in rows]
 
 
 class _FinalAnswer(Answer):
@@ -213,5 +214,6 @@ def _document(request: Any) -> tuple[Any, Any]:
 def _generation_settings(asked: dict[str, Any]) -> tuple[int, Sampling, tuple[str, ...]]:
     settings = normalize_gen_kwargs(asked)
     temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
-    sampling = Sampling(temperature, settings.get("top_k") or 0, settings.get("top_p") or 1.0)
+    # Repeatable, yet a task that asks twice gets two different answers.
+    sampling = Sampling(temperature, settings.get("top_k") or 0, settings.get("top_p") or 1.0, 0)
     return max(settings["max_gen_toks"], 1), sampling, tuple(settings["until"])

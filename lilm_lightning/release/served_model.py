@@ -27,45 +27,38 @@ class Continuer:
         self._model = model.to("cuda" if torch.cuda.is_available() else "cpu")
         stops = model.generation_config.eos_token_id
         self.stop_ids: list[int] = stops if isinstance(stops, list) else [stops]
-        # A server answers in threads, and transformers draws from the global random state.
+        unused = model.generation_config.suppress_tokens
+        self._vocab_size = min(unused) if unused else model.config.vocab_size
+        # A server answers in threads, and each batch takes its own memory.
         self._lock = threading.Lock()
 
     def predict(self, model_input: Any, params: dict[str, Any]) -> list[str]:
         """Answer each request. MLflow gives every parameter, and plain prompts as a column."""
+        most, rows = params["max_new_tokens"], list[Continuation]()
         if self.chat is None:
-            texts = model_input.iloc[:, 0]
-            asked = [(Continuation(self, self._encoder.encode(t).ids), params) for t in texts]
+            for text in model_input.iloc[:, 0]:
+                prompt = self._encoder.encode(text).ids
+                rows.append(Continuation(self, prompt, limit=self._limit(prompt, most)))
         else:
-            asked = []
             for request in _conversations(_plain(model_input)):
                 chat_format = format_of(self, request.get("chat_template_kwargs"))
                 prompt = chat_format.prompt(request["messages"], request.get("tools"))
-                asked.append((Answer(chat_format, prompt), params | _length(request)))
+                # These are the names that OpenAI's clients have for it.
+                own = request.get("max_completion_tokens") or request.get("max_tokens")
+                rows.append(Answer(chat_format, prompt, limit=self._limit(prompt, own or most)))
         with self._lock:
-            return [self._complete(row, **settings) for row, settings in asked]
-
-    def _complete(
-        self,
-        row: Continuation,
-        max_new_tokens: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        seed: int,
-    ) -> str:
-        tokens = torch.tensor([row.ids], device=self._model.device)
-        length = self._model.config.max_seq_len
-        sampling = {"temperature": float(temperature), "top_k": int(top_k), "top_p": float(top_p)}
-        with torch.random.fork_rng(enabled=seed >= 0):
-            if seed >= 0:
-                torch.manual_seed(seed)
-            (ids,) = self._model.generate(
-                input_ids=tokens,
-                attention_mask=torch.ones_like(tokens),
-                max_new_tokens=token_limit(row.ids, int(max_new_tokens) or None, length),
-                **(sampling if temperature else {"do_sample": False}),
+            self._model.complete_rows(
+                rows,
+                self._vocab_size,
+                temperature=float(params["temperature"]),
+                top_k=int(params["top_k"]),
+                top_p=float(params["top_p"]),
+                seed=int(params["seed"]) if params["seed"] >= 0 else None,
             )
-        return "".join(row.pieces(ids[len(row.ids) :].tolist()))
+        return [row.text for row in rows]
+
+    def _limit(self, prompt: list[int], max_new_tokens: int) -> int:
+        return token_limit(prompt, int(max_new_tokens) or None, self._model.config.max_seq_len)
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -98,12 +91,6 @@ def _conversations(given: Any) -> list[dict[str, Any]]:
             raise ValueError('Give {"messages": [{"role": "user", "content": "..."}]}.')
         requests.append(request)
     return requests
-
-
-def _length(request: dict[str, Any]) -> dict[str, Any]:
-    """Read `max_new_tokens` under the names that OpenAI's clients have for it."""
-    most = request.get("max_completion_tokens") or request.get("max_tokens")
-    return {"max_new_tokens": most} if most else {}
 
 
 def _load_pyfunc(folder: str) -> Continuer:

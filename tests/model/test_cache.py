@@ -57,7 +57,7 @@ def model(request, monkeypatch):
 
 
 def in_pieces(model, sizes, mask=None):
-    cache = Cache()
+    cache = Cache(capacity=4)  # which it outgrows
     masks = [None] * len(sizes) if mask is None else mask.split(sizes, dim=1)
     pieces = zip(TOKENS.split(sizes, dim=1), masks, strict=True)
     return torch.cat([model(ids, cache=cache, mask=real) for ids, real in pieces], dim=1)
@@ -90,9 +90,10 @@ def test_padding_changes_nothing(model):
             assert_close(logits[mask], alone)
 
 
+@pytest.mark.parametrize(("capacity", "rows"), [(0, [2, 0]), (12, [2, 2, 1, 0]), (12, [1, 0])])
 @torch.no_grad()
-def test_rows_can_be_reordered_and_repeated(model):
-    cache, mask, rows = Cache(), mask_of("left"), torch.tensor([2, 2, 1, 0])
+def test_rows_can_be_reordered_and_repeated(model, capacity, rows):
+    cache, mask, rows = Cache(capacity=capacity), mask_of("left"), torch.tensor(rows)
     model(TOKENS[:, :11], cache=cache, mask=mask[:, :11])
     cache.select(rows)
     assert_close(model(TOKENS[rows, 11:], cache=cache), model(TOKENS, mask=mask)[rows, 11:])

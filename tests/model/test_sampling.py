@@ -1,18 +1,15 @@
-from itertools import islice
+from random import Random
 
 import pytest
 import torch
 
-from lilm_lightning.model.sampling import Sampling, next_tokens
-from tests import golden
+from lilm_lightning.model.sampling import Sampling
 
 LOGITS = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()
-PROMPTS = [[5], [1, 2, 3, 4, 5, 6], [7, 8]]
 
 
-def sample(prompts, vocab_size=golden.CONFIG.vocab_size, **settings):
-    steps = next_tokens(golden.model(), prompts, Sampling(**settings), vocab_size)
-    return torch.tensor(list(islice(steps, 8))).T.tolist()
+def draws(sampling, logits, count):
+    return sampling.choose(logits.expand(count, -1), [Random(seed) for seed in range(count)])
 
 
 @pytest.mark.parametrize(
@@ -21,6 +18,7 @@ def sample(prompts, vocab_size=golden.CONFIG.vocab_size, **settings):
         ({}, [1, 4, 2, 3]),
         ({"temperature": 0.5}, [1, 16, 4, 9]),
         ({"temperature": 1e-300}, [0, 1, 0, 0]),
+        ({"temperature": 1e300, "top_k": 2}, [0, 1, 0, 1]),
         ({"temperature": 0}, [0, 1, 0, 0]),
         ({"top_k": 2}, [0, 4, 0, 3]),
         ({"top_k": 99}, [1, 4, 2, 3]),
@@ -30,7 +28,7 @@ def sample(prompts, vocab_size=golden.CONFIG.vocab_size, **settings):
     ],
 )
 def test_tokens_are_drawn_as_the_settings_say(settings, weights):
-    drawn = Sampling(**settings).choose(LOGITS.expand(20_000, -1), torch.Generator().manual_seed(0))
+    drawn = draws(Sampling(**settings), LOGITS, 20_000)
     shares = (drawn.bincount(minlength=4) / len(drawn)).tolist()
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], rel=0.05)
 
@@ -44,29 +42,19 @@ def test_an_impossible_setting_is_named(wrong):
         Sampling(**wrong)
 
 
-def test_a_greedy_batch_matches_full_passes_on_each_prompt():
-    model = golden.model()
-    for prompt, continuation in zip(PROMPTS, sample(PROMPTS, temperature=0), strict=True):
-        logits = model(torch.tensor([prompt + continuation]))[0, len(prompt) - 1 : -1]
-        assert logits.argmax(-1).tolist() == continuation
+@pytest.mark.parametrize("top_p", [1, 0.9, 0.3])
+def test_a_vocabulary_of_many_blocks_is_drawn_from_exactly(top_p):
+    logits = torch.randn(1, 700, generator=torch.Generator().manual_seed(0))
+    ranked, order = logits[0].softmax(-1).sort(descending=True)
+    is_kept = ranked.cumsum(0) - ranked < top_p
+    counts = draws(Sampling(top_p=top_p), logits, 20_000).bincount(minlength=700)[order]
+    assert counts[~is_kept].sum() == 0
+    expected = 20_000 * ranked[is_kept] / ranked[is_kept].sum()
+    chi_square, cells = ((counts[is_kept] - expected) ** 2 / expected).sum(), len(expected)
+    assert abs(chi_square - cells) < 4 * (2 * cells) ** 0.5
 
 
-def test_only_the_seed_decides_the_draws():
-    assert sample(PROMPTS, seed=1) == sample(PROMPTS, seed=1) != sample(PROMPTS, seed=2)
-    torch.manual_seed(0)
-    first = sample(PROMPTS)
-    torch.manual_seed(0)
-    assert sample(PROMPTS) != first
-
-
-def test_the_global_random_state_is_left_alone():
-    steps = next_tokens(golden.model(), PROMPTS, Sampling(), golden.CONFIG.vocab_size)
-    before = torch.get_rng_state()
-    next(steps)
-    assert torch.equal(torch.get_rng_state(), before)
-    assert torch.is_grad_enabled()
-
-
-@pytest.mark.parametrize("temperature", [0, 5])
-def test_ids_beyond_the_tokenizer_are_never_chosen(temperature):
-    assert max(map(max, sample(PROMPTS, vocab_size=3, temperature=temperature, seed=0))) < 3
+def test_rounding_hardly_ever_changes_a_draw():
+    logits, noise = torch.randn(2, 1, 49152, generator=torch.Generator().manual_seed(0))
+    exact, rounded = (draws(Sampling(), each, 300) for each in (logits, logits + 1e-3 * noise))
+    assert (exact != rounded).sum() <= 2

@@ -8,7 +8,7 @@ import select
 import subprocess
 import sys
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import takewhile
 from pathlib import Path
 
 import mlflow.pyfunc
@@ -23,11 +23,11 @@ from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
-from lilm_lightning.model.sampling import next_tokens
 from lilm_lightning.release import Chat, Sampling, TrainedModel
 from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
 from lilm_lightning.runs.mlflow.logged_model import _copy_with_imports
+from tests import decoding
 from tests.chats import encoded, turns, with_template
 from tests.processes import PATIENCE, fit, wait_until
 from tests.records import curve, only_run
@@ -64,15 +64,9 @@ def chat_run(tmp_path_factory):
 def from_the_start(trained, messages, count):
     tokenizer = trained.tokenizer
     prompt = encoder_of(tokenizer).prompt(messages)
-    steps = islice(next_tokens(trained.model, [prompt], GREEDY, tokenizer.vocab_size), count)
-    new = takewhile(lambda token: token not in tokenizer.stop_ids, (row[0] for row in steps))
+    steps = decoding.greedy(trained.model, prompt, count, tokenizer.vocab_size)
+    new = takewhile(lambda token: token not in tokenizer.stop_ids, steps)
     return tokenizer.decode(new).rstrip("\ufffd")
-
-
-def count_reads(trained):
-    reads = []
-    trained.model.register_forward_pre_hook(lambda _, inputs: reads.append(inputs[0].numel()))
-    return reads
 
 
 @pytest.mark.parametrize("template", [None, "headers", "brackets", "thinking"])
@@ -97,14 +91,14 @@ def test_the_templates_space_before_an_answer_is_no_part_of_it(template, written
 
 def test_no_token_is_read_twice(chat_run):
     trained = TrainedModel.load(chat_run)
-    chat, reads = Chat(trained, sampling=GREEDY), count_reads(trained)
+    chat, reads = Chat(trained, sampling=GREEDY), decoding.count_reads(trained.model)
     chat.reply("hi")
     assert not chat.was_cut
     chat = Chat(trained, None, 12, GREEDY)
     reads.clear()
     assert [chat.reply("hi"), chat.reply("and?")] == ["naïve ☕", "more"]
     whole = encoder_of(trained.tokenizer).prompt(LESSONS[0][:3], begun="more")
-    assert sum(reads) == len(whole)
+    assert sum(length for _, length in reads) == len(whole)
 
 
 def test_a_long_history_loses_its_oldest_exchanges_and_keeps_the_system_message():

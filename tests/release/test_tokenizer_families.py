@@ -2,7 +2,6 @@
 
 import math
 import random
-from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,12 +13,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLan
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
-from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.model.sampling import Sampling
 from lilm_lightning.release import generate, stream
 from lilm_lightning.release.evaluation import evaluate
 from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
 from lilm_lightning.release.served_model import Continuer
+from tests.decoding import greedy
 from tests.release.families import FAMILIES, LOSSLESS, SENTENCES, tokenizer_of
 from tests.release.models import DOCUMENT, untrained
 from tests.release.test_evaluate import write_tasks
@@ -86,8 +86,7 @@ def test_generating_and_streaming_give_the_whole_text(tokenizer):
     texts = generate(trained, prompts, 12, GREEDY)
     for prompt, text in zip(prompts, texts, strict=True):
         ids = [tokenizer.eot_id, *tokenizer.encode(prompt)]
-        steps = next_tokens(trained.model, [ids], GREEDY, tokenizer.vocab_size)
-        new = [*(token for (token,) in islice(steps, 12)), tokenizer.eot_id]
+        new = [*greedy(trained.model, ids, 12, tokenizer.vocab_size), tokenizer.eot_id]
         assert (
             text == continued(tokenizer, ids, new) == "".join(stream(trained, prompt, 12, GREEDY))
         )
@@ -186,11 +185,16 @@ def test_a_served_model_reads_and_writes_text_as_generate_does(tokenizer, monkey
     start = [tokenizer.eot_id, *tokenizer.encode(prompt)]
     reply = tokenizer.encode(f"{prompt}☕🙂 the sea")[len(start) - 1 :]
 
-    def write(input_ids, max_new_tokens, **_):
-        assert input_ids.tolist() == [start]
-        return torch.tensor([start + reply[:max_new_tokens]])
+    def write(rows, *_, **__):
+        assert rows[0].ids == start
+        rows[0].extend(reply)
 
-    monkeypatch.setattr(served._model, "generate", write)
+    settings = {"temperature": 2.0, "top_k": 0, "top_p": 0.9, "seed": 5}
+    prompts, trained = [prompt, "a"], untrained(tokenizer, max_seq_len=64)
+    sampled = served.predict(pd.DataFrame(prompts), settings | {"max_new_tokens": 9})
+    assert sampled == generate(trained, prompts, 9, Sampling(**settings))
+
+    monkeypatch.setattr(served._model, "complete_rows", write)
     for count in range(1, len(reply) + 1):
         params = {"max_new_tokens": count, "temperature": 0, "top_k": 0, "top_p": 1, "seed": -1}
         expected = continued(tokenizer, start, reply[:count])

@@ -123,7 +123,7 @@ def test_a_model_that_writes_what_it_was_taught_is_asked_as_in_training(style, f
                     tokenizer, prompt
                 )
                 assert chat_format.prompt(shown, tools) == prompt
-                text = "".join(Answer(chat_format, prompt).pieces(reply))
+                text = Answer(chat_format, prompt).extend(reply)
                 message = {"role": "assistant", "content": text}
             shown.append(message)
 

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -14,10 +13,12 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.model.sampling import Sampling, next_tokens
 from lilm_lightning.release.export.modeling_lilm import LilmForCausalLM, LilmPreTrainedConfig
 from lilm_lightning.release.export.to_folder import export
-from tests import mixers  # noqa: F401 - registers their kinds
+from tests import (
+    decoding,
+    mixers,  # noqa: F401 - registers their kinds
+)
 from tests.release.models import DOCUMENT, untrained
 
 OUT = Path("out")
@@ -51,8 +52,7 @@ def test_a_left_padded_batch_matches_our_model(options):
         expected = trained.model(torch.tensor([ids]))[0]
         torch.testing.assert_close(logits[-len(ids) :], expected, atol=1e-4, rtol=0)
 
-    steps = next_tokens(trained.model, prompts, Sampling(temperature=0), 257)
-    expected = torch.tensor(list(islice(steps, 10))).T
+    expected = torch.tensor([decoding.greedy(trained.model, ids, 10, 257) for ids in prompts])
     greedy = {**batch, "max_new_tokens": 10, "do_sample": False}
     lengths = []
     model.model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].size(1)))

@@ -3,7 +3,6 @@
 import json
 import statistics
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lilm_lightning.data import IGNORE_INDEX
-from lilm_lightning.model.sampling import Sampling, next_tokens
+from lilm_lightning.model.sampling import Sampling
 from lilm_lightning.objectives.chunked_loss import LossDetails, summed_loss, token_losses
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.generation import generate
@@ -124,14 +123,6 @@ def test_the_loss_kernel_passes_on_what_is_not_finite(bad):
     losses, gradient = loss_and_gradient(logits, torch.tensor([3, 4]).cuda())
     assert losses.isfinite().tolist() == [[False], [True]]
     assert gradient.isfinite().all(1).tolist() == [False, True]
-
-
-def test_sampling_builds_no_cudnn_plan():
-    model = golden.model().cuda()
-    with torch.autocast("cuda", torch.float16), torch.profiler.profile() as profile:
-        list(islice(next_tokens(model, [[1, 2, 3]], Sampling(), model.config.vocab_size), 8))
-    attention = {event.name for event in profile.events() if "attention" in event.name}
-    assert attention and not any("cudnn" in name for name in attention)
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ class ChatFormat:
         except UserError:
             return ""
         scored = Continuation(self, ids[: loss_mask.argmax()].tolist())
-        return "".join(scored.pieces(ids[loss_mask].tolist()))
+        return scored.extend(ids[loss_mask].tolist())
 
 
 class Answer(Continuation):

@@ -4,7 +4,7 @@
 byte, which a small model often writes.
 """
 
-import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -44,7 +44,7 @@ class Continuation:
         tokenizer: _Tokenizer,
         prompt: Sequence[int],
         stops: Sequence[str] = (),
-        limit: float = math.inf,
+        limit: int = sys.maxsize,
         free: int = 0,
     ) -> None:
         self.ids, self.left, self._free = list(prompt), limit, free
@@ -62,15 +62,24 @@ class Continuation:
     def is_open(self) -> bool:
         return self.left > 0 and not self.has_ended
 
-    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Take tokens for as long as it is open, and yield the text that they add."""
+    @property
+    def room(self) -> int:
+        """The most tokens that it may still take."""
+        return self.left + (0 if self.text else self._free) if self.is_open else 0
+
+    def extend(self, tokens: Iterable[int]) -> str:
+        """Take tokens for as long as it is open, and return the text so far."""
         for token in tokens:
-            known = len(self.text)
             self.add(token)
+        return self.text
+
+    def pieces(self, steps: Iterable[object]) -> Iterator[str]:
+        """Run steps that add tokens to it, and yield the text that they add."""
+        known = len(self.text)
+        for _ in steps:
             if new := self.text[known:]:
+                known = len(self.text)
                 yield new
-            if not self.is_open:
-                return
 
     def add(self, token: int) -> None:
         if not self.is_open:

@@ -1,5 +1,6 @@
 """A lilm model for transformers. The network itself is in the files that this one imports."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -9,8 +10,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 
 from lilm_lightning.model.cache import Cache
 from lilm_lightning.model.config import LilmConfig
+from lilm_lightning.model.decoding import Row, decode
 from lilm_lightning.model.layers import project
 from lilm_lightning.model.network import LilmModel
+from lilm_lightning.model.sampling import Sampling
 
 _FIELDS = [field.name for field in fields(LilmConfig)]
 
@@ -71,6 +74,8 @@ class LilmBackbone(LilmModel):
         **kwargs: Any,
     ) -> Any:
         """`attention_mask` is (B, cached + new tokens), and decides the positions too."""
+        if "read_out" in kwargs:  # lilm's own decoding calls it as the plain network.
+            return super().forward(input_ids, cache=cache, **kwargs)
         for name in ("inputs_embeds", "output_attentions", "output_hidden_states"):
             if kwargs.get(name) is not None and kwargs[name] is not False:
                 raise ValueError(f"A lilm model does not take {name}.")
@@ -119,6 +124,11 @@ class LilmForCausalLM(PreTrainedModel, GenerationMixin):
         super().initialize_weights()  # type: ignore[no-untyped-call]
         # Loading leaves the buffers that the weights file lacks as empty memory.
         self.model.rebuild_unsaved(self.model.config)
+
+    def complete_rows(self, rows: Sequence[Row], vocab_size: int, **sampling: Any) -> None:
+        """Finish the rows with lilm's own decoding, as a served model does."""
+        for _ in decode(self.model, rows, Sampling(**sampling), vocab_size=vocab_size):
+            pass
 
     def get_output_embeddings(self) -> nn.Module:
         head: nn.Module = self.model.head
