@@ -1,3 +1,4 @@
+import json
 import signal
 import sys
 from collections.abc import Generator, Iterator
@@ -6,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from lilm_lightning.cli.generate import checked_sampling, load_and_announce, read_tools, show
+from lilm_lightning.data.read.messages import Conversation
 from lilm_lightning.errors import UserError
-from lilm_lightning.release import Chat
+from lilm_lightning.release import Chat, Sampling, TrainedModel
+from lilm_lightning.release.batch_answers import Defaults, answer_in_order
+from lilm_lightning.release.questions import read_questions
 
 _WELCOME = (
     "Ctrl-C stops an answer, /new starts again, and /exit or Ctrl-D leaves. "
@@ -19,6 +23,7 @@ def command(
     *,
     ckpt_path: str,
     prompt: str | None = None,
+    batch: Path | None = None,
     system: str | None = None,
     tools: Path | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
@@ -36,13 +41,21 @@ def command(
 
     Args:
         prompt: Answer this one message and leave. Without it, each line of input is a message.
+        batch: Answer each conversation in this file, and print the answers as JSON Lines.
         system: A system message, which the model sees before every other.
         tools: A JSON file of tools that the model may call. Answer a call with `/tool RESULT`.
         chat_template_kwargs: Arguments of the chat template, as in '{"enable_thinking": false}'.
         max_new_tokens: The most in one answer. By default 256.
     """
     sampling = checked_sampling(temperature, top_k, top_p, seed)
+    if batch is not None and prompt is not None:
+        raise UserError("Give either --batch or --prompt.")
+    questions = read_questions(batch) if batch else None
     trained = load_and_announce(ckpt_path, name, device, average, mixer)
+    if questions:
+        defaults = Defaults(system, read_tools(tools), chat_template_kwargs)
+        _answer_all(trained, questions, defaults, max_new_tokens, sampling)
+        return
     chat = Chat(trained, system, max_new_tokens, sampling, read_tools(tools), chat_template_kwargs)
     results: list[str] = []
     if prompt is not None:
@@ -54,6 +67,38 @@ def command(
             text = line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
             if text.strip():
                 _send(chat, text, results)
+
+
+def _answer_all(
+    trained: TrainedModel,
+    questions: list[Conversation],
+    defaults: Defaults,
+    max_new_tokens: int | None,
+    sampling: Sampling,
+) -> None:
+    reported, errors = 0, []
+
+    def report(result: dict[str, Any]) -> None:
+        nonlocal reported
+        show(json.dumps(result, ensure_ascii=False) + "\n")
+        reported += 1
+        if "error" in result:
+            errors.append(result["error"])
+
+    # A scheduler ends a job with SIGTERM, and the finished answers should be written then too.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        answer_in_order(trained, questions, defaults, max_new_tokens, sampling, report)
+    except KeyboardInterrupt:
+        _note(f"Only {reported:,} of {len(questions):,} rows are written. Each has its `row`.")
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if errors:
+        raise UserError(
+            f"{len(errors):,} of {len(questions):,} rows have an `error` in place of an answer. "
+            f"The first is {errors[0]}"
+        )
 
 
 def _converse(chat: Chat, results: list[str]) -> None:

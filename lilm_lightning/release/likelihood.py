@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from lilm_lightning.data.tokens.continuation import require_utf8
+from lilm_lightning.data.tokens.prompts import document_start
+from lilm_lightning.errors import UserError
 from lilm_lightning.release.trained import TrainedModel
 
 _LOGIT_ROWS = 512
@@ -20,6 +23,24 @@ class _Window(NamedTuple):
     # One more than the model reads. The last `scored` of them count.
     tokens: list[int]
     scored: int
+
+
+def score(trained: TrainedModel, texts: Sequence[str], batch_size: int = 16) -> list[float]:
+    """Give each text's loss: the mean cross-entropy of its tokens, in nats.
+
+    A text is read as the start of a document, and no end-of-text token is added to it.
+    """
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+        raise TypeError("texts must be a list of strings.")
+    requests = []
+    for index, text in enumerate(texts):
+        require_utf8(text)
+        start, *tokens = document_start(trained.tokenizer, text)
+        if not tokens:
+            raise UserError(f"texts[{index}] has no tokens, and so no loss. Leave it out.")
+        requests.append(([start], tokens))
+    scores = zip(log_likelihoods(trained, requests, batch_size), requests, strict=True)
+    return [-total / len(tokens) for (total, _), (_, tokens) in scores]
 
 
 def log_likelihoods(

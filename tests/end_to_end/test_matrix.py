@@ -13,7 +13,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lilm_lightning import LilmDataModule
-from lilm_lightning.release import Chat, Sampling, TrainedModel, answer
+from lilm_lightning.release import Chat, Sampling, TrainedModel, answer, score
 from tests.dialogues import random_dialogues, write_dialogues
 from tests.ideas import EXPERTS, Z_LOSS, save_ideas
 from tests.processes import callback, lightning
@@ -184,6 +184,10 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         words = ["--prompt=ab", "--max_new_tokens=8", "--seed=1"]
         direct = command("generate", f"--ckpt_path={checkpoints(run)[-1]}", *words).out
         assert direct and command("generate", given, *words).out == direct
+        trained, texts = TrainedModel.load(path), random_documents(3, seed=9)
+        losses = score(trained, texts)
+        assert losses == pytest.approx([score(trained, [text])[0] for text in texts], abs=1e-5)
+        assert np.mean(losses) == pytest.approx(loss, abs=1)
     elif action == "chat":
         chats = write_dialogues("more.jsonl", random_dialogues(30, 1, most_turns=1, most_words=2))
         longer = ["--data.seq_len=96", "--model.config.max_seq_len=96", "--stages=null"]
@@ -196,6 +200,10 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         tuned, sampling = TrainedModel.load("tuned"), Sampling(seed=1)
         chat = Chat(tuned, None, 8, sampling)
         assert [chat.reply("ab")] == answer(tuned, ["ab"], 8, sampling) == [reply]
+        Path("asked.txt").write_text("ba ab\nab\n")
+        lines = command("chat", "--ckpt_path=tuned", "--batch=asked.txt", *words[1:]).out
+        answers = [json.loads(line)["answer"] for line in lines.split("\n")[:-1]]
+        assert answers == answer(tuned, ["ba ab", "ab"], 8, sampling) and answers[1] == reply
         if source == "chats":  # ChatML's wrapping of a result takes more than these 96 tokens.
             chat.reply(tool_results=["c"])
             assert [message["role"] for message in chat.messages[-2:]] == ["tool", "assistant"]
