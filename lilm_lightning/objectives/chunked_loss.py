@@ -128,7 +128,7 @@ def _fused_scoring(hidden: Tensor) -> Any:
     return _compiled_loss_and_gradient()
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
     elif total.is_cuda and torch.cuda.get_device_capability(total.device)[0] >= 8:
@@ -165,7 +165,7 @@ class _SummedLoss(torch.autograd.Function):
             loss += chunk_losses.sum()
             losses.append(chunk_losses)
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
-            _add_product(head_grad, logits_grad.T, hidden[rows])
+            add_product(head_grad, logits_grad.T, hidden[rows])
             del logits_grad  # Or the next chunk's logits would be made beside it.
         details.token_losses = torch.cat(losses).view_as(targets)
         details.max_logit = torch.stack(largest).amax().float() if largest else None
@@ -233,6 +233,6 @@ class _LogProbs(torch.autograd.Function):
                 log_sum_grad[rows],
             )
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
-            _add_product(head_grad, logits_grad.T, hidden[rows])
+            add_product(head_grad, logits_grad.T, hidden[rows])
             del logits_grad
         return hidden_grad, head_grad[: len(head)], None, None
