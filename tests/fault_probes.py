@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback
 
-from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
+from lilm_lightning.checkpoints.checkpoint_io import AtomicCheckpointIO
 
 
 class Misbehave(Callback):

@@ -22,7 +22,7 @@ from lilm_lightning.callbacks.step_counting import callbacks_of, is_due
 from lilm_lightning.callbacks.stop_vote import StopVote
 from lilm_lightning.checkpoints.background_writer import BackgroundWriter, HostCopy
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
+from lilm_lightning.checkpoints.checkpoint_io import AtomicCheckpointIO
 from lilm_lightning.errors import Diverged, Stopped
 from lilm_lightning.optim.shards import whole
 

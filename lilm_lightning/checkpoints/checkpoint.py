@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from torch import Tensor
 from xxhash import xxh3_128
@@ -43,13 +43,16 @@ from lilm_lightning.checkpoints.own_export import (
     exported_tokenizer_for,
     safetensors_at,
 )
-from lilm_lightning.data import History, LilmDataModule, Tokenizer
+from lilm_lightning.data import History, Tokenizer
 from lilm_lightning.data.batches.prepared import CorpusChanged
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import DamagedFile, UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from lilm_lightning.data import LilmDataModule
 
 __all__ = ["RUNS", "Checkpoint", "NoCheckpoint"]
 _TIMING = ("before_validation", "callbacks_keep_state", "ending")
@@ -197,7 +200,7 @@ class Checkpoint:
 
     @staticmethod
     def complete(
-        content: dict[str, Any], config: dict[str, Any], data: LilmDataModule, **counts: Any
+        content: dict[str, Any], config: dict[str, Any], data: "LilmDataModule", **counts: Any
     ) -> None:
         """Add our entries to what Lightning saves. `counts` are fields of this class."""
         step = content["global_step"]
@@ -331,13 +334,13 @@ class Checkpoint:
             return self.source.history()
         return History.from_state(self.history_state) if self.history_state else None
 
-    def history_to_resume(self, data: LilmDataModule, *, scores_only: bool = False) -> History:
+    def history_to_resume(self, data: "LilmDataModule", *, scores_only: bool = False) -> History:
         """Give the history for `data` to go on from. `scores_only` needs no training text."""
         if self.history:
             return self.history
         return History(self.step) if scores_only else migrate.history_of_format_1(self, data)
 
-    def history_for_new_run(self, data: LilmDataModule, *, scores_only: bool = False) -> History:
+    def history_for_new_run(self, data: "LilmDataModule", *, scores_only: bool = False) -> History:
         """Give the history for a run from these weights, which counts steps anew but reads on."""
         history = History()
         if self.source and not (self.history or scores_only):

@@ -1,18 +1,12 @@
-"""The checkpoint file: one format for every strategy, written atomically and checked when read."""
+"""Reading a checkpoint file, which has one format for every strategy, and checking it."""
 
 import pickle
 import zipfile
-from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch.plugins import CheckpointIO
-from lightning_utilities.core.apply_func import apply_to_collection
-
-from lilm_lightning.atomic import replacing
-from lilm_lightning.errors import DamagedFile, Diverged, UserError
+from lilm_lightning.errors import DamagedFile, UserError
 
 WEIGHTS_ALONE = "Give it as --model.init_from to fit, validate or test. Others need the run."
 
@@ -22,6 +16,8 @@ def read_torch_file(path: Path) -> Any:
 
     Tensors are mapped, not read, so a rank's memory holds only the parts that it takes.
     """
+    import torch  # `compare` finds runs through this file, and reads no weights.
+
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     try:
@@ -68,38 +64,3 @@ def is_damaged(path: Path) -> bool:
     except DamagedFile:
         return True
     return False
-
-
-class AtomicCheckpointIO(CheckpointIO):
-    """Writes a checkpoint only whole, and only if its numbers have stayed finite."""
-
-    #: The keys of the weights that were not finite from the start, such as a mask of -inf.
-    never_finite: Collection[str] = ()
-
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
-    ) -> None:
-        def require_finite(tensor: torch.Tensor) -> None:
-            if not tensor.isfinite().all():
-                step = checkpoint["global_step"]
-                raise Diverged(f"the weights or the optimizer state are non-finite at step {step}")
-
-        weights = [w for key, w in checkpoint["state_dict"].items() if key not in self.never_finite]
-        states = [saved["state"] for saved in checkpoint.get("optimizer_states", ())]
-        apply_to_collection([weights, states], torch.Tensor, require_finite)
-        with replacing(Path(path)) as file:
-            try:
-                torch.save(checkpoint, file)
-            except RuntimeError as error:
-                # torch hides a full disk behind its failure to close the archive.
-                if isinstance(error.__context__, OSError):
-                    raise error.__context__ from None
-                raise
-
-    def load_checkpoint(
-        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        return read_checkpoint(Path(path))
-
-    def remove_checkpoint(self, path: str | Path) -> None:
-        Path(path).unlink(missing_ok=True)

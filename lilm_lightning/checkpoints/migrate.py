@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lilm_lightning.checkpoints import retention
-from lilm_lightning.data import History, LilmDataModule
+from lilm_lightning.data import History
 from lilm_lightning.data.batches.prepared import CorpusChanged
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.data.tokens.migrate import MISREAD_HINT, read_as_format_1
@@ -24,6 +24,7 @@ from lilm_lightning.runs.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lilm_lightning.checkpoints.checkpoint import Checkpoint
+    from lilm_lightning.data import LilmDataModule
 
 CHECKPOINT_FORMAT = 3
 EXPORT_FORMAT = 3
@@ -72,7 +73,7 @@ def pin_parents_of_format_1(run: RunFolder, root: Path) -> None:
             retention.pin(run.path / "checkpoints" / Path(child.parent_checkpoint).name)
 
 
-def history_of_format_1(checkpoint: "Checkpoint", data: LilmDataModule) -> History:
+def history_of_format_1(checkpoint: "Checkpoint", data: "LilmDataModule") -> History:
     """Work out what a checkpoint has read, for a run that goes on with `data`.
 
     Format 1 read `step * batch_size` windows of the corpus that its settings name.
@@ -104,7 +105,7 @@ def local_history_of_format_1(checkpoint: "Checkpoint") -> History | None:
     return _replay_without_download(checkpoint, _saved_sources(checkpoint), needed=())
 
 
-def warn_of_unknown_history(weights: object, data: LilmDataModule) -> None:
+def warn_of_unknown_history(weights: object, data: "LilmDataModule") -> None:
     if data.holds_out:
         print(
             f"warning: {weights} does not say what it was trained on, so the hold-out may be text "
@@ -144,6 +145,8 @@ def _replay_without_download(
 
 def _replay(checkpoint: "Checkpoint", changes: Mapping[str, Any]) -> History | None:
     """Compute the history from the saved settings, or None if they now give other tokens."""
+    from lilm_lightning.data import LilmDataModule  # Loading a checkpoint needs no Lightning.
+
     settings = {**checkpoint.settings["data"], **changes}
     old = LilmDataModule(**{key: value for key, value in settings.items() if key != "test"})
     old.use_tokenizer(checkpoint.tokenizer)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from lilm_lightning.atomic import replacing
+from lilm_lightning.cli.importing import heavy_imports
 from lilm_lightning.errors import UserError
 
 
@@ -43,11 +44,9 @@ def command(
     if report and report.suffix not in (".html", ".htm"):
         raise UserError(f"--report is {report}.\nGive an .html file.")
 
-    from lilm_lightning.checkpoints.finding import RUNS
-    from lilm_lightning.studies.compare import comparison, results, tables
-    from lilm_lightning.studies.compare.plots import draw_tuning
-    from lilm_lightning.studies.compare.report import main_plot, write_report
-    from lilm_lightning.studies.sweep.parent_run import send_artifacts
+    with heavy_imports():
+        from lilm_lightning.checkpoints.finding import RUNS
+        from lilm_lightning.studies.compare import comparison, results, tables
 
     study = results.find_study(names[0]) if len(names) == 1 else None
     compared = comparison.compare(
@@ -61,6 +60,11 @@ def command(
     if flops and not compared.is_ladder:
         raise UserError("--flops extrapolates a study that has a ladder.\nLeave it out.")
     print(tables.FORMATS[format](compared), end="", flush=True)
+
+    with heavy_imports():  # The table has not waited for matplotlib.
+        from lilm_lightning.studies.compare.plots import draw_tuning
+        from lilm_lightning.studies.compare.report import main_plot, write_report
+        from lilm_lightning.studies.sweep.parent_run import send_artifacts
 
     for flag, image_path, draw, what in (
         ("plot", plot, main_plot, "curves"),

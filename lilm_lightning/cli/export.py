@@ -1,10 +1,8 @@
 from pathlib import Path
 from typing import Literal
 
-from lilm_lightning.cli.generate import load_and_announce
+from lilm_lightning.cli.importing import heavy_imports
 from lilm_lightning.errors import UserError
-from lilm_lightning.release.export.to_folder import TRANSFORMERS, export
-from lilm_lightning.release.export.to_gguf import export_gguf, names_a_gguf
 
 
 def command(
@@ -31,6 +29,11 @@ def command(
         mlflow: Also log it as an MLflow model of its run.
         register: Log it, and register it as a version of the model of this name.
     """
+    with heavy_imports():
+        from lilm_lightning.cli.generate import load_and_announce
+        from lilm_lightning.release.export.to_folder import TRANSFORMERS, export
+        from lilm_lightning.release.export.to_gguf import export_gguf, names_a_gguf
+
     format = format or ("gguf" if names_a_gguf(out) else "lilm")
     if dtype == "q8_0" and format != "gguf":
         raise UserError("--dtype q8_0 needs --format gguf. A folder takes f32 or bf16.")

@@ -10,10 +10,8 @@ from collections.abc import Sequence
 import docstring_parser
 
 from lilm_lightning.config.layers import CLASS_KEYS, class_path_of
-from lilm_lightning.config.parser import argument_parser, blame, parse
 from lilm_lightning.config.settings import FIELDS, SECTIONS, default, keys_with
-from lilm_lightning.config.trainer_checks import ACCELERATORS, REFUSED_KEYS, STRATEGIES
-from lilm_lightning.config.yaml_file import flatten
+from lilm_lightning.config.trainer_settings import ACCELERATORS, REFUSED_KEYS, STRATEGIES
 from lilm_lightning.model import import_class
 
 # Lightning's keys that an experiment commonly sets, with what they mean here.
@@ -78,8 +76,7 @@ def _texts() -> dict[str, str]:
     texts = {
         prefix + entry.arg_name: entry.description or ""
         for prefix, declarer in SECTIONS.items()
-        for documented in (declarer, declarer.__init__)  # type: ignore[misc]
-        for entry in docstring_parser.parse(inspect.getdoc(documented) or "").params
+        for entry in docstring_parser.parse(inspect.getdoc(declarer) or "").params
     }
     for key in texts:
         if key.startswith("model.config."):  # They are many, so each gets one sentence.
@@ -89,12 +86,11 @@ def _texts() -> dict[str, str]:
 
 
 def _print_keys(command: str, description: str, keys: list[str], texts: dict[str, str]) -> None:
-    defaults = flatten(parse([]).as_dict()) | {"name": None}
     entries = {}
     for key in keys:
-        value = defaults.get(key)
+        value = None if key == "model.config.vocab_size" else default(key)
         is_checkpoints = command != "fit" and key.startswith("data.")
-        if value in (None, []) or is_checkpoints:
+        if value in (None, "", [], {}) or is_checkpoints:
             entries[f"--{key}"] = texts.get(key, "")
         else:
             shown = value.rpartition(".")[2] if isinstance(value, str) else json.dumps(value)
@@ -109,6 +105,8 @@ def _print_keys(command: str, description: str, keys: list[str], texts: dict[str
 
 
 def _print_class_help(key: str, name: str) -> None:
+    from lilm_lightning.config.parser import argument_parser, blame
+
     if key in CLASS_KEYS:
         name = class_path_of(key, name or default(key))
     with blame(key):

@@ -1,18 +1,16 @@
 """The `lightning` command: it finds the subcommand, and reports errors without their secrets.
 
-Nothing heavy is imported before the subcommand is known.
+Nothing heavy is imported here, nor for a subcommand's help.
 """
 
-import atexit
-import gc
 import os
 import re
 import sys
 import traceback
 from importlib import import_module
 from importlib.metadata import version
-from types import ModuleType
 
+from lilm_lightning.cli.importing import heavy_imports
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -41,18 +39,6 @@ _LESS_MEMORY = (
 )
 
 
-def _load(command: str) -> ModuleType:
-    # torch and Lightning import millions of objects that never die. Sparing the collector from
-    # scanning them saves a quarter of the start-up, and pauses in training.
-    gc.disable()
-    try:
-        return import_module(f"lilm_lightning.cli.{command}")
-    finally:
-        gc.freeze()
-        gc.enable()
-        atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks at the exit.
-
-
 def _overview() -> str:
     return "\n".join(
         [
@@ -73,7 +59,9 @@ def _run(name: str = "--help", *words: str) -> int:
         raise UserError(f"There is no command {name}.\n{hint}")
     from lilm_lightning.cli import flags
 
-    return flags.call(name, _load(name).command, list(words))
+    with heavy_imports():
+        command = import_module(f"lilm_lightning.cli.{name}").command
+    return flags.call(name, command, list(words))
 
 
 def main(arguments: list[str] | None = None) -> int:

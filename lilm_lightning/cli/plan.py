@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from lilm_lightning.atomic import replacing
+from lilm_lightning.cli.importing import heavy_imports
+from lilm_lightning.config.arguments import checked_line
 from lilm_lightning.errors import UserError
 
 
@@ -45,19 +47,22 @@ def command(
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot is {plot}.\nGive a .png, .svg or .pdf file.")
 
-    from lilm_lightning.plan.charts import image
-    from lilm_lightning.plan.cost import estimate
-    from lilm_lightning.plan.cost_sheet import cost_sheet
-    from lilm_lightning.plan.devices import Assumptions
-    from lilm_lightning.training.build import read_request
+    with heavy_imports():
+        line = checked_line(settings)
+        from lilm_lightning.plan.cost import estimate
+        from lilm_lightning.plan.cost_sheet import cost_sheet
+        from lilm_lightning.plan.devices import Assumptions
+        from lilm_lightning.training.build import read_request
 
     assumed = Assumptions(gpu, tflops, mfu, memory_gb, network_gbps, link_gbps)
-    cost = estimate(read_request("plan", list(settings)), assumed, prepare=prepare)
+    cost = estimate(read_request("plan", line), assumed, prepare=prepare)
     if format == "json":
         print(json.dumps({k: v for k, v in asdict(cost).items() if k != "rates"}, indent=2))
     else:
         encoding = sys.stdout.encoding
         print(cost_sheet(cost).encode(encoding, "replace").decode(encoding))
     if plot:
+        from lilm_lightning.plan.charts import image
+
         with replacing(plot) as file:
             file.write(image(cost, plot.suffix[1:].lower()))

@@ -1,8 +1,9 @@
 import os
 import re
 
+from lilm_lightning.cli.importing import heavy_imports
+from lilm_lightning.config.arguments import checked_line
 from lilm_lightning.errors import UserError
-from lilm_lightning.training.build import build_data, read_request
 
 
 def _part(text: str) -> tuple[int, int]:
@@ -28,7 +29,10 @@ def command(*settings: str, part: str | None = None) -> None:
             each task does its own by default.
     """
     share = _part_of_slurm_array() if part is None else _part(part)
-    data = build_data(read_request("prepare", list(settings)))
+    with heavy_imports():
+        line = checked_line(settings)
+        from lilm_lightning.training.build import build_data, read_request
+    data = build_data(read_request("prepare", line))
     summaries = data.prepare(part=share)
     rows = [("split", "source", "documents", "tokens", "bytes/token")]
     for source in summaries:

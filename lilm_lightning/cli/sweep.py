@@ -5,6 +5,8 @@ from pathlib import Path
 import yaml
 
 from lilm_lightning.cli import compare
+from lilm_lightning.cli.importing import heavy_imports
+from lilm_lightning.config.arguments import CommandLine
 from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import Stopped, UserError
 from lilm_lightning.escaping import printable
@@ -31,13 +33,14 @@ def command(
     if jobs is not None and jobs < 1:
         raise UserError(f"--jobs is {jobs}. Give at least 1.")
 
-    from lilm_lightning.config.arguments import CommandLine
-    from lilm_lightning.studies.sweep.local import LocalRunner
-    from lilm_lightning.studies.sweep.parent_run import parent_run
-    from lilm_lightning.studies.sweep.pool import Runner, log_progress
-    from lilm_lightning.studies.sweep.study_file import read_study, without_secrets
-    from lilm_lightning.studies.sweep.sweeper import Sweep
-    from lilm_lightning.training.signals import StopSignals, outliving_readers
+    with heavy_imports():
+        from lilm_lightning.studies.sweep.local import LocalRunner
+        from lilm_lightning.studies.sweep.parent_run import parent_run
+        from lilm_lightning.studies.sweep.pool import Runner
+        from lilm_lightning.studies.sweep.progress import log_progress
+        from lilm_lightning.studies.sweep.study_file import read_study, without_secrets
+        from lilm_lightning.studies.sweep.sweeper import Sweep
+        from lilm_lightning.training.signals import StopSignals, outliving_readers
 
     path, *overlays = config
     study = read_study(path)

@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+from lilm_lightning.cli.importing import heavy_imports
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.mlflow import waiting
 from lilm_lightning.runs.run_folder import RunFolder
@@ -22,8 +23,9 @@ def command(runs: list[Path] | None = None, *, checkpoints: bool = False) -> Non
         print("No run waits to be sent. To send others, name them or their folder.")
         return
 
-    from lilm_lightning.runs.mlflow.client import connected
-    from lilm_lightning.runs.mlflow.sync import sync
+    with heavy_imports():
+        from lilm_lightning.runs.mlflow.client import connected
+        from lilm_lightning.runs.mlflow.sync import sync
 
     with connected("record runs") as client:  # Or each run would wait for a server that is down.
         client.search_experiments(max_results=1)

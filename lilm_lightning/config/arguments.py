@@ -11,7 +11,14 @@ from typing import Any, Union, get_args, get_origin
 
 import yaml
 
-from lilm_lightning.config.layers import SOURCE_KEYS, TRAINER_CLASS_KEYS, Layer
+from lilm_lightning.config.layers import (
+    SOURCE_KEYS,
+    TRAINER_CLASS_KEYS,
+    Layer,
+    given_keys,
+    merge,
+    no_such_setting,
+)
 from lilm_lightning.config.settings import FIELDS, is_under, outside_stage
 from lilm_lightning.config.yaml_file import load_yaml, read_yaml
 from lilm_lightning.errors import UserError
@@ -61,6 +68,23 @@ class CommandLine:
             elif key != "ckpt_path" and redact(typed) == typed:
                 kept.append(typed)
         return " ".join(["lightning fit", *kept, shlex.join(["--ckpt_path", str(run)])])
+
+
+#: What a command is given: its words, read or not, or whole settings.
+Arguments = list[str] | CommandLine | dict[str, Any]
+
+
+def checked_line(words: Sequence[str]) -> CommandLine:
+    """Read a command's words, and refuse a mistyped key without the wait for Lightning's import."""
+    line = CommandLine(words)
+    given = given_keys(line.layers)
+    for key in given:
+        if not is_under(key.replace("+.", "."), FIELDS):
+            raise no_such_setting(key)
+    # The merge checks a class's arguments. With saved weights, their settings may name the class.
+    if not (given.get("ckpt_path") or given.get("model.init_from")):
+        merge(line.layers)
+    return line
 
 
 def _split_into_flags(arguments: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:

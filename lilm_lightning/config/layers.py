@@ -15,12 +15,12 @@ replaces the earlier one. Beyond that:
 import copy
 import inspect
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from typing import Any
-
-import torch
 
 from lilm_lightning.config.settings import (
     DEFAULT_CLASSES,
+    FIELDS,
     SECTIONS,
     ClassSpec,
     is_under,
@@ -28,6 +28,7 @@ from lilm_lightning.config.settings import (
 )
 from lilm_lightning.config.sizing import SHAPE, SIZE, TOKENS
 from lilm_lightning.config.yaml_file import flatten, suggestion
+from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
 
@@ -71,6 +72,13 @@ def given_keys(layers: Iterable[Layer]) -> dict[str, Any]:
     }
 
 
+def no_such_setting(key: str) -> UserError:
+    options = [f"{source}.{field.name}" for source in SOURCE_KEYS for field in fields(Source)]
+    known = ["model", "data", "trainer", "model.optimizer.lr", *FIELDS, *options]
+    hint = suggestion(key, known) or "`lightning fit --help` lists the settings."
+    return UserError(f"There is no setting {key}.\n{hint}")
+
+
 def class_specs(settings: Any) -> Iterator[ClassSpec]:
     """Yield every mapping with a `class_path` in nested settings."""
     if isinstance(settings, dict) and "class_path" in settings:
@@ -90,8 +98,11 @@ def class_path_of(key: str, name: str) -> str:
         return name
     path = f"{DEFAULT_CLASSES[key].rpartition('.')[0]}.{name}"
     is_ours = name in _CHOICES[key].split(", ")
-    if key == "model.optimizer" and not is_ours and hasattr(torch.optim, name):
-        return f"torch.optim.{name}"
+    if key == "model.optimizer" and not is_ours:
+        import torch
+
+        if hasattr(torch.optim, name):
+            return f"torch.optim.{name}"
     return path
 
 

@@ -13,7 +13,7 @@ import re
 from argparse import ArgumentError
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, make_dataclass
+from dataclasses import dataclass, make_dataclass
 from functools import cache
 from pathlib import Path
 from types import NoneType
@@ -30,7 +30,6 @@ from yaml.representer import SafeRepresenter
 from lilm_lightning.config import sizing, stage_settings
 from lilm_lightning.config.layers import (
     CLASS_KEYS,
-    SOURCE_KEYS,
     TRAINER_CLASS_KEYS,
     Layer,
     as_list,
@@ -38,18 +37,17 @@ from lilm_lightning.config.layers import (
     class_paths,
     given_keys,
     merge,
+    no_such_setting,
 )
 from lilm_lightning.config.settings import (
     FIELDS,
-    TRAINER_DEFAULTS,
     ModelSettings,
     Settings,
     default,
     limit,
     root_folder,
 )
-from lilm_lightning.config.yaml_file import flatten, load_yaml, local_path, suggestion
-from lilm_lightning.data import Source
+from lilm_lightning.config.yaml_file import flatten, load_yaml, local_path
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
 from lilm_lightning.optim import ParameterGroups, Schedule
@@ -179,7 +177,7 @@ def argument_parser() -> ArgumentParser:
     # A user's class may lack type annotations.
     parser.add_class_arguments(declared, "model", fail_untyped=False, as_group=False)
     parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False)
-    parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
+    parser.set_defaults({key: default(key) for key in FIELDS if key.startswith("trainer.")})
     parser.set_defaults({"model.config.vocab_size": None})  # It follows the tokenizer.
     return parser
 
@@ -218,11 +216,7 @@ def _explain(complaint: str) -> UserError:
         r"Group '(.+)' does not accept option '(.+?)'|Option '(.+)' is not accepted", complaint
     )
     if unknown:
-        key = ".".join([*path, *filter(None, unknown.groups())])
-        options = [f"{source}.{field.name}" for source in SOURCE_KEYS for field in fields(Source)]
-        known = ["model", "data", "trainer", "model.optimizer.lr", *FIELDS, *options]
-        hint = suggestion(key, known) or "`lightning fit --help` lists the settings."
-        return UserError(f"There is no setting {key}.\n{hint}")
+        return no_such_setting(".".join([*path, *filter(None, unknown.groups())]))
     if not path:
         return UserError(_reasons(complaint))
     detail = complaint.rpartition(f'Parser key "{path[-1]}":')[2]

@@ -1,7 +1,7 @@
 """The settings of a command, and what each of them affects.
 
-Each key is declared once, with its type, default, meaning and roles: here, in `LilmConfig` or in
-`DataSettings`. The roles are the marks in its `Annotated`.
+Each key is declared once, with its type, default, meaning and roles: here, in `LilmConfig`, in
+`DataSettings` or in `TrainerSettings`. The roles are the marks in its `Annotated`.
 
 A key decides the result, and so counts toward the experiment, unless a role says otherwise.
 
@@ -29,33 +29,21 @@ These may stand beside any of them:
 | ("limit", N) | is refused above N |
 """
 
-import inspect
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 from jsonargparse.typing import PositiveInt
-from lightning.pytorch import Trainer
 
+from lilm_lightning.config.trainer_settings import TrainerSettings
 from lilm_lightning.config.yaml_file import flatten, local_path
 from lilm_lightning.data.settings import DataSettings
 from lilm_lightning.model import LilmConfig
 
 #: A `class_path` and, if the class takes any, its `init_args`.
 ClassSpec = dict[str, Any]
-
-#: Where they differ from Lightning's.
-TRAINER_DEFAULTS = {
-    "default_root_dir": "runs",
-    "gradient_clip_val": 1.0,
-    "log_every_n_steps": 10,
-    "num_sanity_val_steps": 0,
-    "enable_model_summary": False,
-    # Tensors made in inference mode break FSDP's gathering.
-    "inference_mode": False,
-}
 
 
 @dataclass
@@ -142,7 +130,7 @@ class Settings:
 
 def root_folder(value: Any) -> Path:
     """Read the value of `trainer.default_root_dir`, which may be None."""
-    folder = value or TRAINER_DEFAULTS["default_root_dir"]
+    folder = value or TrainerSettings.default_root_dir
     return local_path("trainer.default_root_dir", str(folder))
 
 
@@ -152,7 +140,7 @@ SECTIONS: dict[str, type] = {
     "model.config.": LilmConfig,
     "model.": ModelSettings,
     "data.": DataSettings,
-    "trainer.": Trainer,
+    "trainer.": TrainerSettings,
 }
 #: The keys that are chosen by class, each with its default.
 DEFAULT_CLASSES = {
@@ -162,31 +150,6 @@ DEFAULT_CLASSES = {
 }
 
 _NOT_DECIDING = ("speed", "placement", "record", "label", "shorthand")
-
-# Lightning's signature cannot carry our roles.
-_TRAINER_ROLES: dict[str, tuple[Any, ...]] = {
-    "max_steps": ("piecewise", ("limit", 10**12)),
-    "max_epochs": ("piecewise", ("limit", 10**9)),
-    "min_steps": ("piecewise",),
-    "max_time": ("piecewise",),
-    "limit_val_batches": ("piecewise",),
-    "gradient_clip_val": (),
-    "gradient_clip_algorithm": (),
-    "precision": ("condition", "scoring"),
-    "callbacks": ("condition", "local"),
-    "accelerator": ("placement", "local", "scoring"),
-    "strategy": ("placement", "local", "scoring"),
-    "devices": ("placement", "local", "scoring", ("limit", 2**10)),
-    "num_nodes": ("placement", "local", "scoring", ("limit", 2**16)),
-    "default_root_dir": ("label", "local", "scoring"),
-    "logger": ("label", "local", "scoring"),
-    "log_every_n_steps": ("record",),
-    "deterministic": ("record",),
-    "enable_checkpointing": ("record",),
-    "enable_progress_bar": ("record",),
-    "num_sanity_val_steps": ("record",),
-}
-_OTHER_TRAINER_ROLES = ("record", "local")
 
 # Stored identities include these even at their defaults. No new key belongs here.
 _ALWAYS_IN_IDENTITY = (
@@ -205,7 +168,8 @@ class Field:
     limit: int | None = None
 
 
-def _field(annotation: Any, default: Any, marks: Iterable[Any] = ()) -> Field:
+def _field(annotation: Any, default: Any) -> Field:
+    marks: list[Any] = []
     if get_origin(annotation) is Annotated:
         annotation, *marks = get_args(annotation)
     options: dict[str, int] = dict(mark for mark in marks if isinstance(mark, tuple))
@@ -215,18 +179,11 @@ def _field(annotation: Any, default: Any, marks: Iterable[Any] = ()) -> Field:
 
 def _declared_fields() -> Iterator[tuple[str, Field]]:
     for prefix, declarer in SECTIONS.items():
-        factories = {}
-        if is_dataclass(declarer):
-            factories = {each.name: each.default_factory for each in fields(declarer)}
-        for name, parameter in inspect.signature(declarer).parameters.items():
-            key, default = prefix + name, parameter.default
-            if callable(factory := factories.get(name)):
-                default = factory()
-            if declarer is Trainer:
-                marks = _TRAINER_ROLES.get(name, _OTHER_TRAINER_ROLES)
-                yield key, _field(parameter.annotation, TRAINER_DEFAULTS.get(name, default), marks)
-            elif f"{key}." not in SECTIONS:
-                yield key, _field(parameter.annotation, DEFAULT_CLASSES.get(key, default))
+        for each in fields(declarer):
+            key = prefix + each.name
+            default = each.default if each.default_factory is MISSING else each.default_factory()
+            if f"{key}." not in SECTIONS:
+                yield key, _field(each.type, DEFAULT_CLASSES.get(key, default))
 
 
 #: Every key, such as `data.seq_len`. A class's arguments and a source's options lie under these.

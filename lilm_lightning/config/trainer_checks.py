@@ -16,32 +16,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lilm_lightning.config.layers import class_specs
 from lilm_lightning.config.settings import Settings, default
+from lilm_lightning.config.trainer_settings import ACCELERATORS, REFUSED_KEYS, STRATEGIES
 from lilm_lightning.config.yaml_file import local_path
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
 
 #: A class in the trainer's settings, and its arguments.
 Part = tuple[type, dict[str, Any]]
-
-STRATEGIES = ("auto", "ddp", "fsdp", "fsdp_hybrid")
-ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "mps")
-
-#: The keys that must stay at their defaults, each with the advice.
-REFUSED_KEYS = {
-    "accumulate_grad_batches": "Set data.batch_size and data.micro_batch_size.",
-    "val_check_interval": "Set validate_every, in optimizer steps.",
-    "check_val_every_n_epoch": "Set validate_every, in optimizer steps.",
-    "limit_train_batches": "Set trainer.max_steps, or a source's max_tokens.",
-    "overfit_batches": "Give a source a small max_tokens.",
-    "min_epochs": "Set trainer.min_steps.",
-    "reload_dataloaders_every_n_epochs": "Each epoch has a new order already.",
-    "use_distributed_sampler": "Each rank takes its own share already.",
-    "barebones": "Set trainer.logger, enable_checkpointing and enable_progress_bar.",
-    "limit_predict_batches": "It has no effect, as nothing runs Trainer.predict.",
-    "sync_batchnorm": "The model has no batch norm.",
-    "enable_autolog_hparams": "A run always records its settings.",
-    "model_registry": "Use `lightning export --register NAME`.",
-}
 
 _USE_AVERAGE = "--average K when you test or export"
 _USE_FSDP = "Use trainer.strategy fsdp, which shards with FSDP2."

@@ -5,11 +5,16 @@
 - `batches` holds out validation text, and computes each step's batch.
 """
 
-from lilm_lightning.data.batches.datamodule import LilmDataModule, SourceSummary
-from lilm_lightning.data.batches.history import History
-from lilm_lightning.data.batches.loaders import IGNORE_INDEX, Batch
-from lilm_lightning.data.read.source import Source
-from lilm_lightning.data.tokens.tokenizer import Tokenizer
+from typing import TYPE_CHECKING
+
+from lilm_lightning.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from lilm_lightning.data.batches.datamodule import LilmDataModule, SourceSummary
+    from lilm_lightning.data.batches.history import History
+    from lilm_lightning.data.batches.loaders import IGNORE_INDEX, Batch
+    from lilm_lightning.data.read.source import Source
+    from lilm_lightning.data.tokens.tokenizer import Tokenizer
 
 __all__ = [
     "IGNORE_INDEX",
@@ -20,3 +25,16 @@ __all__ = [
     "SourceSummary",
     "Tokenizer",
 ]
+
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "IGNORE_INDEX": "batches.loaders",
+        "Batch": "batches.loaders",
+        "History": "batches.history",
+        "LilmDataModule": "batches.datamodule",
+        "Source": "read.source",
+        "SourceSummary": "batches.datamodule",
+        "Tokenizer": "tokens.tokenizer",
+    },
+)

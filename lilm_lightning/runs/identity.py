@@ -9,7 +9,7 @@ import struct
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from xxhash import xxh3_128
 
@@ -21,14 +21,16 @@ from lilm_lightning.config.settings import (
     is_under,
 )
 from lilm_lightning.config.yaml_file import flatten
-from lilm_lightning.data import LilmDataModule, Tokenizer
-from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.token_cache import digest
-from lilm_lightning.optim import Schedule
 from lilm_lightning.redaction import STARS, redact
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.migrate_identity import upgrade_facts
 from lilm_lightning.runs.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from lilm_lightning.data import LilmDataModule
+    from lilm_lightning.data.batches.timeline import Stage
+    from lilm_lightning.optim import Schedule
 
 SEED = ("seed_everything",)
 #: The parts that say where a run began. Its checkpoints pass them on.
@@ -43,14 +45,14 @@ _ALWAYS_IN_CONDITIONS = (
 class Training:
     """What each step of an experiment reads, and at what learning rate. It needs prepared data."""
 
-    def __init__(self, data: LilmDataModule, schedule: Schedule, steps: int) -> None:
+    def __init__(self, data: "LilmDataModule", schedule: "Schedule", steps: int) -> None:
         self.timeline, self.schedule, self.steps = data.timeline, schedule, steps
         self.holds_out = data.holds_out
         self.stage_parts = [_stage_parts(data, stage) for stage in data.timeline.stages]
         # Control tokens come into use with the first conversation, so they count in its stage.
         tokenizer = data.tokenizer
         if tokenizer.added:
-            tokenizer = Tokenizer.from_state(tokenizer.state() | {"added": []})
+            tokenizer = tokenizer.from_state(tokenizer.state() | {"added": []})
         self.plain_tokenizer = tokenizer.fingerprint
         self._packed_rates = bytearray()
 
@@ -222,7 +224,7 @@ def _conditions(experiment: Experiment) -> dict[str, Any]:
     return found | {key: value for key, value in experiment.parts.items() if is_condition(key)}
 
 
-def _stage_parts(data: LilmDataModule, stage: Stage) -> list[Any]:
+def _stage_parts(data: "LilmDataModule", stage: "Stage") -> list[Any]:
     sizes: list[Any] = [stage.seq_len, stage.batch_size, stage.lr_ratio]
     if stage.start == data.tokenizers.chat_start:
         sizes.append(data.tokenizer.added)
@@ -233,7 +235,7 @@ def _stage_parts(data: LilmDataModule, stage: Stage) -> list[Any]:
     return [stage.start, sizes, config, data.prepared.mixture(stage)]
 
 
-def _overrides_isolation(data: LilmDataModule, stage: Stage) -> bool:
+def _overrides_isolation(data: "LilmDataModule", stage: "Stage") -> bool:
     """Whether `isolate_documents` departs from the default for a text that the stage reads."""
     if data.isolate_documents is None:
         return False
@@ -242,7 +244,7 @@ def _overrides_isolation(data: LilmDataModule, stage: Stage) -> bool:
     return any(text.is_packed != data.isolate_documents for text in texts)
 
 
-def _objective_of(stage: Stage, parts: dict[str, Any]) -> list[tuple[str, Any]]:
+def _objective_of(stage: "Stage", parts: dict[str, Any]) -> list[tuple[str, Any]]:
     """The class, arguments and source of the objective that a later stage names, if it does."""
     if not stage.start:
         return []
@@ -255,7 +257,7 @@ def _objective_of(stage: Stage, parts: dict[str, Any]) -> list[tuple[str, Any]]:
     )
 
 
-def _schedule_of(stage: Stage, settings: dict[str, Any]) -> Any:
+def _schedule_of(stage: "Stage", settings: dict[str, Any]) -> Any:
     if not stage.start:
         return settings["model"]["schedule"]
     return settings["stages"][stage.name].get("model.schedule")

@@ -11,7 +11,7 @@ from typing import Any
 from lilm_lightning.checkpoints.checkpoint import Checkpoint, NoCheckpoint
 from lilm_lightning.checkpoints.compatibility import config_defaults
 from lilm_lightning.checkpoints.finding import branch_point, saved_checkpoint
-from lilm_lightning.config.arguments import CommandLine
+from lilm_lightning.config.arguments import Arguments, CommandLine
 from lilm_lightning.config.layers import given_keys
 from lilm_lightning.config.parser import Lookup, parse, peek
 from lilm_lightning.config.settings import Settings, is_under, keys_with
@@ -76,13 +76,13 @@ class Request:
         _pin_init_from(self)
 
 
-def parse_request(command: str, arguments: list[str] | dict[str, Any]) -> Request:
+def parse_request(command: str, arguments: Arguments) -> Request:
     """Read a command's flags, or whole settings, and find what it starts from."""
     if isinstance(arguments, dict):
         line = CommandLine([])
         line.file_layers.append(arguments)
     else:
-        line = CommandLine(arguments)
+        line = arguments if isinstance(arguments, CommandLine) else CommandLine(arguments)
     asked = peek(line.layers)
     saved, found = _follow_ckpt_path(command, asked, line)
     inherited, notes = _inherited_settings(command, line, saved, found)

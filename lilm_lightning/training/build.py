@@ -7,7 +7,6 @@ is prepared only when the caller asks for that.
 from collections.abc import Iterable
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer, seed_everything
@@ -15,6 +14,7 @@ from lightning.pytorch import Trainer, seed_everything
 from lilm_lightning.callbacks.recorder import RunPlan
 from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.config import sizing
+from lilm_lightning.config.arguments import Arguments
 from lilm_lightning.config.parser import blame, instantiate, print_config
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.config.stage_settings import timeline_stages
@@ -33,7 +33,7 @@ from lilm_lightning.training.trainer import build_trainer, silence_announcements
 _MODULE_CLASSES = ("optimizer", "schedule", "objective")
 
 
-def read_request(command: str, arguments: list[str] | dict[str, Any]) -> Request:
+def read_request(command: str, arguments: Arguments) -> Request:
     """Read a command's flags, or whole settings, and refuse those that the Trainer cannot obey."""
     silence_announcements()
     request = parse_request(command, arguments)

@@ -6,12 +6,12 @@ text is tokenized. Every rank runs all of this, and only rank 0 writes and print
 
 import sys
 from functools import partial
-from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lilm_lightning.callbacks.recorder import Recorder, RecordLogger, RunPlan
 from lilm_lightning.checkpoints import migrate, retention
+from lilm_lightning.config.arguments import Arguments
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.timeline import warmup_of
 from lilm_lightning.errors import UserError
@@ -37,7 +37,7 @@ from lilm_lightning.training.session import Session
 from lilm_lightning.training.trainer import build_trainer
 
 
-def fit(arguments: list[str] | dict[str, Any]) -> int:
+def fit(arguments: Arguments) -> int:
     """Train as a command's flags or whole settings say, and give the exit code."""
     with Session() as session:
         # The settings, and the checkpoint or the weights to start from.

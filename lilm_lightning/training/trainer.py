@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import DDPStrategy
 
 from lilm_lightning.callbacks.progress_bar import StepProgress
-from lilm_lightning.checkpoints.checkpoint_file import AtomicCheckpointIO
+from lilm_lightning.checkpoints.checkpoint_io import AtomicCheckpointIO
 from lilm_lightning.config.layers import as_list
 from lilm_lightning.config.parser import blame, instantiate
 from lilm_lightning.config.settings import Settings

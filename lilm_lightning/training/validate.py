@@ -7,6 +7,7 @@ import sys
 
 from lilm_lightning.callbacks.recorder import Recorder
 from lilm_lightning.checkpoints.averaging import average_up_to
+from lilm_lightning.config.arguments import Arguments
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.start.memory import require_memory
@@ -17,7 +18,7 @@ from lilm_lightning.training.session import Session
 from lilm_lightning.training.trainer import build_trainer
 
 
-def score(command: str, arguments: list[str]) -> int:
+def score(command: str, arguments: Arguments) -> int:
     """Run `validate` or `test` as a command's flags say, and give the exit code."""
     with Session(requeues=False) as session:
         # The settings, and the weights to score.

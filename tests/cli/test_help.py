@@ -5,7 +5,7 @@ import yaml
 
 from lilm_lightning.cli.main import COMMANDS, main
 from lilm_lightning.config.parser import parse
-from lilm_lightning.config.trainer_checks import REFUSED_KEYS
+from lilm_lightning.config.trainer_settings import REFUSED_KEYS
 from lilm_lightning.config.yaml_file import flatten
 
 

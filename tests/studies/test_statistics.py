@@ -46,6 +46,28 @@ def test_pairing_finds_a_gap_far_below_the_spread_of_the_seeds():
     assert (unpaired.sign, unpaired.pairs) == (0, 0)
 
 
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("is_paired", [True, False])
+def test_the_t_tests_and_their_power_are_scipys(seed, is_paired):
+    random = np.random.default_rng(seed)
+    baseline = random.normal(size=random.integers(2, 9))
+    size = len(baseline) if is_paired else random.integers(2, 9)
+    variant = random.normal(random.normal(), random.uniform(0.1, 3), size)
+    found = difference(by_seed(baseline), by_seed(variant, first=0 if is_paired else 100), 1)
+    if is_paired:
+        test = stats.ttest_rel(variant, baseline)
+    else:
+        test = stats.ttest_ind(variant, baseline, equal_var=False)
+    assert found.p_value == pytest.approx(test.pvalue)
+    assert found.interval == pytest.approx(test.confidence_interval(0.96))
+    if is_paired and found.seeds_needed:
+        effect = abs(found.mean) / np.std(variant - baseline, ddof=1)
+        seeds = np.arange(size + 1, found.seeds_needed + 1)
+        power = stats.nct.sf(stats.t.isf(0.02, seeds - 1), seeds - 1, effect * np.sqrt(seeds))
+        assert (power[:-1] < 0.8).all()
+        assert power[-1] >= 0.8
+
+
 def test_more_comparisons_ask_for_more_evidence():
     scores = by_seed([1.0, 1.0, 1.0]), by_seed([1.10, 1.13, 1.07])
     alone, among_five = difference(*scores, 1), difference(*scores, 5)

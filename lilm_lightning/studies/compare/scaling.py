@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import scipy  # It imports its parts on first use, and only a ladder needs these.
 from numpy.typing import NDArray
-from scipy import optimize, special, stats
-from scipy.integrate import cumulative_trapezoid
+from scipy import special
 
 from lilm_lightning.studies.compare.statistics import (
     FALSE_WINNERS,
@@ -99,7 +99,7 @@ def forecast(
     means, rungs = np.array([np.mean(rung) for rung in scores]), len(scores)
     freedom = sum(len(rung) - 1 for rung in scores)
     squares = sum(np.var(rung) * len(rung) for rung in scores)
-    noises = squares / stats.chi2.ppf(_NOISE_QUANTILES, freedom) / min(map(len, scores))
+    noises = squares / scipy.stats.chi2.ppf(_NOISE_QUANTILES, freedom) / min(map(len, scores))
     # A gap between two variants can be level, and still lie off its line.
     step = max(abs(means[-1] - means[-2]), np.abs(means).max() if is_gap else 0, 1e-9)
     # The axes are the curve, the noise, the misfit, and the rungs with the target at the end.
@@ -127,7 +127,7 @@ def forecast(
             return float((weights * special.ndtr((value - centres) / widths)).sum()) - share
 
         reach = 4 * widths.max()
-        return float(optimize.brentq(excess, centres.min() - reach, centres.max() + reach))
+        return float(scipy.optimize.brentq(excess, centres.min() - reach, centres.max() + reach))
 
     return Forecast(target, quantile(0.5), (quantile(0.025), quantile(0.975)))
 
@@ -137,8 +137,9 @@ def _curves(logs: Array) -> Array:
     fine = np.union1d(np.linspace(logs[0], logs[-1], 64), logs)
     drifting = _EXPONENTS[:, None, None] * np.exp(-_DRIFTS[:, None] * fine)
     exponents = drifting.clip(_EXPONENTS[0], 1).reshape(-1, len(fine))
-    slopes = np.exp(-cumulative_trapezoid(exponents, fine, initial=0))
-    curves: Array = cumulative_trapezoid(slopes, fine, initial=0)[:, fine.searchsorted(logs)]
+    integrate = scipy.integrate.cumulative_trapezoid
+    slopes = np.exp(-integrate(exponents, fine, initial=0))
+    curves: Array = integrate(slopes, fine, initial=0)[:, fine.searchsorted(logs)]
     return curves / curves[:, [-2]]  # One scale for all, so that none is favoured.
 
 

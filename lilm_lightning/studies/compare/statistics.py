@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import special  # scipy.stats has the same distributions, and takes longer to import.
 
 #: The chance that equal variants get any winner, if the noise of seeds is normal. It is under
 #: the 5% that we promise, because with few seeds and other noise a t-test errs a little more.
@@ -42,7 +42,7 @@ def mean_interval(values: Sequence[float], level: float = 0.95) -> Interval | No
     if len(values) < 2:
         return None
     margin = (
-        stats.t.ppf((1 + level) / 2, len(values) - 1) * _spread(values) / math.sqrt(len(values))
+        special.stdtrit(len(values) - 1, (1 + level) / 2) * _spread(values) / math.sqrt(len(values))
     )
     mean = float(np.mean(values))
     return mean - float(margin), mean + float(margin)
@@ -73,10 +73,20 @@ def difference(baseline: Scores, variant: Scores, comparisons: int) -> Differenc
     if spread <= rounding:
         # Coarse scores, such as an accuracy, can tie by chance. That is no proof of no noise.
         return Difference(mean, pairs)
-    test = stats.ttest_1samp(gaps, 0) if pairs else stats.ttest_ind(ours, theirs, equal_var=False)
-    low, high = map(float, test.confidence_interval(1 - level))
+    error, freedom = _standard_error([gaps] if pairs else [ours, theirs])
+    margin = -float(special.stdtrit(freedom, level / 2)) * error
+    low, high = mean - margin, mean + margin
+    p_value = 2 * float(special.stdtr(freedom, -abs(mean) / error))
     needed = _seeds_needed(mean, spread, level, seeds) if low <= 0 <= high else None
-    return Difference(mean, pairs, (low, high), min(1.0, float(test.pvalue) * comparisons), needed)
+    return Difference(mean, pairs, (low, high), min(1.0, p_value * comparisons), needed)
+
+
+def _standard_error(samples: Sequence[Sequence[float]]) -> tuple[float, float]:
+    """The standard error of a mean, or of two means' difference, and Welch's degrees of freedom."""
+    variances = [_spread(sample) ** 2 / len(sample) for sample in samples]
+    shares = [variance / sum(variances) for variance in variances]
+    freedom = 1 / sum(share**2 / (len(s) - 1) for share, s in zip(shares, samples, strict=True))
+    return math.sqrt(sum(variances)), freedom
 
 
 def _spread(values: Sequence[float]) -> float:
@@ -90,7 +100,7 @@ def _seeds_needed(gap: float, spread: float, level: float, present: int) -> int 
     low, high = present, max(present, MOST_SEEDS) + 1
     while high - low > 1:
         seeds = (low + high) // 2
-        threshold = stats.t.isf(level / 2, seeds - 1)
-        power = stats.nct.sf(threshold, seeds - 1, abs(gap) / spread * math.sqrt(seeds))
+        threshold = -special.stdtrit(seeds - 1, level / 2)
+        power = 1 - special.nctdtr(seeds - 1, abs(gap) / spread * math.sqrt(seeds), threshold)
         low, high = (seeds, high) if power < POWER else (low, seeds)
     return high if high <= MOST_SEEDS else None

@@ -9,7 +9,7 @@ from lilm_lightning.locks import locked
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
-from lilm_lightning.studies.sweep.pool import log_progress
+from lilm_lightning.studies.sweep.progress import log_progress
 from lilm_lightning.studies.sweep.study_folder import StudyFolder
 
 

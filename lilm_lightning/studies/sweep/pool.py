@@ -4,16 +4,15 @@ A job that shares a trunk with an earlier one waits until that has saved the tru
 has ended without it. As a job waits only for earlier ones, the first can always run.
 """
 
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from lilm_lightning.errors import Stopped
-from lilm_lightning.escaping import printable
 from lilm_lightning.start.request import Request
 from lilm_lightning.studies.sweep.job import Job
+from lilm_lightning.studies.sweep.progress import log_progress
 from lilm_lightning.studies.sweep.study import Settings
 from lilm_lightning.studies.sweep.trial_dir import FAILED, FINAL_STATES
 from lilm_lightning.studies.sweep.trunks import is_ready
@@ -57,11 +56,6 @@ class Task:
     handle: Handle | None = None
     #: The task that trains its trunk.
     leader: "Task | None" = None
-
-
-def log_progress(*lines: str) -> None:
-    for line in lines:
-        print(printable(line), file=sys.stderr, flush=True)
 
 
 class Pool:

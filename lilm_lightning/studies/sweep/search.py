@@ -7,7 +7,8 @@ from typing import Any
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.job import Job
-from lilm_lightning.studies.sweep.pool import Task, log_progress
+from lilm_lightning.studies.sweep.pool import Task
+from lilm_lightning.studies.sweep.progress import log_progress
 from lilm_lightning.studies.sweep.study import Range, Search, Settings, Space, flat_key
 from lilm_lightning.studies.sweep.tuning import tuning_metric
 from lilm_lightning.studies.sweep.variants import ChangedDuringSweep

@@ -22,7 +22,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.start.request import Request
 from lilm_lightning.studies.sweep.job import Job
-from lilm_lightning.studies.sweep.pool import log_progress
+from lilm_lightning.studies.sweep.progress import log_progress
 from lilm_lightning.studies.sweep.resources import Resources, read_partition
 from lilm_lightning.studies.sweep.trial_dir import FINAL_STATES
 from lilm_lightning.training.build import build_data, check_trainer_anywhere, read_request

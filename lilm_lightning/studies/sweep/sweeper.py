@@ -15,11 +15,13 @@ from lilm_lightning.config.layers import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, identity
-from lilm_lightning.studies.sweep import migrate, tuning
+from lilm_lightning.studies.sweep import tuning
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import label
+from lilm_lightning.studies.sweep.migrate_versions import version_folder
 from lilm_lightning.studies.sweep.overview import overview
-from lilm_lightning.studies.sweep.pool import Pool, Runner, Task, log_progress
+from lilm_lightning.studies.sweep.pool import Pool, Runner, Task
+from lilm_lightning.studies.sweep.progress import log_progress
 from lilm_lightning.studies.sweep.study import (
     TUNING_SEED,
     Search,
@@ -196,7 +198,7 @@ class Sweep:
         version = f"{checked.version}-{copy + 1}" if copy else checked.version
         keys = {key for first, *_ in self._checked.values() for key in first.own_keys}
         old_folders = self._earlier.format_1_versions
-        return migrate.version_folder(self.folder.path, old_folders, version, checked, keys)
+        return version_folder(self.folder.path, old_folders, version, checked, keys)
 
     def _job(self, variant: Variant, entry: Entry) -> Job:
         checked = self._checker.get(variant, entry.choice)
