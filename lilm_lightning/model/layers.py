@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .cache import LayerCache, in_order
 from .config import LilmConfig
+from .cpu_products import is_faster_in_onednn, linear_in_onednn
 from .documents import Documents
 from .importing import import_class
 from .rope import Rotation, rotation_at
@@ -52,8 +53,10 @@ class RMSNorm(nn.RMSNorm):
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear`, on every core even for a single row, which torch may run on one thread."""
+    """`F.linear`, by a CPU's fastest way. torch may run a single row on only one thread."""
     is_one_row = x.numel() == x.size(-1) and not torch.is_grad_enabled()
+    if not is_one_row and is_faster_in_onednn(x, weight):
+        return linear_in_onednn(x, weight)
     is_large = weight.is_cpu and weight.numel() >= _WORTH_SHARING
     if not (is_one_row and is_large and x.dtype == weight.dtype == torch.float32):
         return F.linear(x, weight)

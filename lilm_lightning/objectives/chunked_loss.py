@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lilm_lightning.data import IGNORE_INDEX
+from lilm_lightning.model.cpu_products import is_faster_in_onednn
+from lilm_lightning.model.layers import project
 
 # Logits held at once. A GPU needs larger chunks to stay busy.
 CPU_CHUNK_LOGITS = 2**25
@@ -34,7 +36,7 @@ class LossDetails:
     length_varies: bool = False
     wants_max_logit: bool = False
     #: For `summed_loss`.
-    linear: Linear = F.linear
+    linear: Linear = project
     #: In the shape of the targets, and 0 where they are not scored.
     token_losses: Tensor | None = None
     max_logit: Tensor | None = None
@@ -77,7 +79,7 @@ def _padded(head: Tensor) -> Tensor:
 
 
 def _logits(
-    hidden: Tensor, padded_head: Tensor, vocabulary: int, linear: Linear = F.linear
+    hidden: Tensor, padded_head: Tensor, vocabulary: int, linear: Linear = project
 ) -> Tensor:
     logits = linear(hidden, padded_head)
     if len(padded_head) > vocabulary:
@@ -128,16 +130,23 @@ def _fused_scoring(hidden: Tensor) -> Any:
     return _compiled_loss_and_gradient()
 
 
+def _write_product(out: Tensor, left: Tensor, right: Tensor) -> None:
+    if is_faster_in_onednn(left, right.T):
+        out.copy_(project(left, right.T))
+    else:
+        torch.mm(left, right, out=out)
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
+    if total.dtype == left.dtype and not is_faster_in_onednn(left, right.T):
         total.addmm_(left, right)
     elif total.is_cuda and torch.cuda.get_device_capability(total.device)[0] >= 8:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        # The CPU widens a whole product before it adds it, so it gets pieces that fit its cache.
+        # The CPU makes a whole product before it adds it, so it gets pieces that fit its cache.
         size = _CPU_PRODUCT_ROWS if total.is_cpu else len(total)
         for part, rows in zip(total.split(size), left.split(size), strict=True):
-            part += rows @ right
+            part += project(rows, right.T)
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -164,7 +173,7 @@ class _SummedLoss(torch.autograd.Function):
             del logits
             loss += chunk_losses.sum()
             losses.append(chunk_losses)
-            torch.mm(logits_grad, weight, out=hidden_grad[rows])
+            _write_product(hidden_grad[rows], logits_grad, weight)
             add_product(head_grad, logits_grad.T, hidden[rows])
             del logits_grad  # Or the next chunk's logits would be made beside it.
         details.token_losses = torch.cat(losses).view_as(targets)
@@ -232,7 +241,7 @@ class _LogProbs(torch.autograd.Function):
                 target_grad[rows],
                 log_sum_grad[rows],
             )
-            torch.mm(logits_grad, weight, out=hidden_grad[rows])
+            _write_product(hidden_grad[rows], logits_grad, weight)
             add_product(head_grad, logits_grad.T, hidden[rows])
             del logits_grad
         return hidden_grad, head_grad[: len(head)], None, None

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lilm_lightning.data import IGNORE_INDEX, Batch
 from lilm_lightning.model import LilmModel
+from lilm_lightning.model.layers import project
 from lilm_lightning.objectives import chunked_loss
 
 # Fast products need aligned sizes, and a CPU builds a kernel for each size that it meets.
@@ -34,7 +35,7 @@ class NextToken(Objective):
         return {"loss": cross_entropy(model, batch)}
 
 
-def cross_entropy(model: LilmModel, batch: Batch, linear: chunked_loss.Linear = F.linear) -> Tensor:
+def cross_entropy(model: LilmModel, batch: Batch, linear: chunked_loss.Linear = project) -> Tensor:
     """Return the cross-entropy, summed over the scored tokens. `linear` makes the logits."""
     scored, stats = _ScoredTokens(batch), batch.get("stats")
     details = chunked_loss.LossDetails(
