@@ -1,5 +1,6 @@
 """Times the quickstart alone and beside one busy process, with three ways for threads to wait."""
 
+import argparse
 import json
 import os
 import statistics
@@ -12,9 +13,8 @@ QUICKSTART = Path(__file__).resolve().parents[1] / "experiments" / "quickstart.y
 WAITING = {
     "spin long, as is OpenMP's default": {"GOMP_SPINCOUNT": "300000"},
     "sleep at once": {"OMP_WAIT_POLICY": "PASSIVE"},
-    "spin briefly, as is lilm's default": {},
+    "spin unless the cores are shared, as is lilm's default": {},
 }
-ROUNDS = 3
 
 
 def speed(environment: dict[str, str]) -> float:
@@ -39,12 +39,15 @@ def alone_and_beside(environment: dict[str, str]) -> tuple[float, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
     print(
         "| waiting threads | alone, tokens/s | beside a busy process | share |\n"
         + "| --- " * 4
         + "|"
     )
-    rounds = [[alone_and_beside(way) for way in WAITING.values()] for _ in range(ROUNDS)]
+    rounds = [[alone_and_beside(way) for way in WAITING.values()] for _ in range(options.rounds)]
     for name, pairs in zip(WAITING, zip(*rounds, strict=True), strict=True):
         alone, beside = map(statistics.median, zip(*pairs, strict=True))
         print(f"| {name} | {alone:,.0f} | {beside:,.0f} | {beside / alone:.0%} |")

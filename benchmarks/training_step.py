@@ -10,13 +10,15 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import lilm_lightning  # noqa: F401 - sets OpenMP's waiting for every contender, ahead of torch
+import lilm_lightning  # noqa: F401 - asks for huge pages for every contender, ahead of torch
 
 # isort: split
 import torch
+import torch.nn.functional as F
 from contenders import measure
 
 from lilm_lightning import hardware
+from lilm_lightning.model.layers import project
 
 CONTENDERS = [
     "fit",
@@ -60,14 +62,15 @@ def parse() -> argparse.Namespace:
 
 
 def matmul_rate(device: torch.device, precision: str) -> float:
-    """FLOP/s of the best of several large square products."""
+    """FLOP/s of the best of several large square products, by the fastest library in torch."""
     size = 8192 if device.type == "cuda" else 2048
     dtype = torch.bfloat16 if "bf16" in precision else torch.float32
-    left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     times = []
-    for _ in range(10):
+    for linear in (F.linear, project) * 8:
         started = time.perf_counter()
-        torch.mm(left, right.T, out=out)
+        with torch.no_grad():
+            linear(left, right)
         torch.get_device_module(device).synchronize()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
@@ -76,6 +79,7 @@ def matmul_rate(device: torch.device, precision: str) -> float:
 def main() -> None:
     options = parse()
     device = torch.device(options.device)
+    hardware.keep_freed_memory()  # Or the matmul rate would pay for fresh pages.
     results: dict[str, list[dict[str, float]]] = {name: [] for name in options.only}
     rates = []
     for _ in range(options.rounds):

@@ -2,6 +2,7 @@
 
 import os
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,11 +12,14 @@ if TYPE_CHECKING:
 
 __all__ = ["LilmConfig", "LilmDataModule", "LilmModel", "LilmModule"]
 
-# OpenMP reads these as torch is imported. Threads that spin for long starve the one that they wait
-# for when another process wants a core. Waking them for each small operation is slow too.
-if "OMP_WAIT_POLICY" not in os.environ:
+# torch reads these as it starts.
+# Without the scheduler's counts, threads.py cannot tell when spinning would starve other threads.
+if not Path("/proc/self/schedstat").exists() and "OMP_WAIT_POLICY" not in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
+# Huge pages for large tensors, over which a CPU's step makes many passes.
+if Path("/sys/kernel/mm/transparent_hugepage").exists():
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _HOMES = {
     "LilmConfig": "model",

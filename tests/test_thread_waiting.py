@@ -1,21 +1,64 @@
-"""How OpenMP's threads wait, as the library that torch loads reports it."""
+"""How OpenMP's threads wait. Each case needs a process of its own, with two threads."""
 
 import os
-import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-
-@pytest.mark.skipif(sys.platform != "linux", reason="torch has another OpenMP elsewhere")
-@pytest.mark.parametrize(
-    ("given", "spins"),
-    [({}, 500), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "7"}, 7)],
+pytestmark = pytest.mark.skipif(
+    not Path("/proc/self/schedstat").exists() or len(os.sched_getaffinity(0)) < 2,
+    reason="needs Linux's scheduler counts and two cores",
 )
-def test_threads_spin_briefly_unless_told_otherwise(given, spins):
-    kept = {k: v for k, v in os.environ.items() if k not in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")}
-    command = [sys.executable, "-c", "import lilm_lightning, torch"]
-    environment = kept | given | {"OMP_DISPLAY_ENV": "VERBOSE"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)) == {str(spins)}
+
+START = """
+import os, resource, subprocess, sys, threading, time
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+from lilm_lightning import threads
+import torch
+torch.set_num_threads(2)
+"""
+
+
+def output_of(script, **given):
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "GOMP_"))}
+    command = [sys.executable, "-c", START + script]
+    done = subprocess.run(command, env=kept | given, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("given", "watchers"),
+    [({}, "1"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0"), ({"GOMP_SPINCOUNT": "7"}, "0")],
+)
+def test_one_watcher_starts_unless_the_user_chose_how_to_wait(given, watchers):
+    script = "threads.share_cores(); threads.share_cores(); print(threading.active_count() - 1)"
+    assert output_of(script, **given) == watchers
+
+
+def test_threads_sleep_beside_busy_processes_and_give_the_same_bits():
+    script = """
+x = torch.randn(1 << 18)
+expected = x.exp().sum()
+
+def sleeps():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    for _ in range(50):
+        assert x.exp().sum() == expected
+        sum(range(5000))  # Longer than a brief spin, and far shorter than a long one.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
+
+threads.share_cores()
+busy = f"import os\\nwhile os.getppid() == {os.getpid()}: pass"
+neighbours = [subprocess.Popen([sys.executable, "-c", busy]) for _ in range(2)]
+try:
+    while threading.active_count() < 3:
+        sleeps()
+    print(max(sleeps() for _ in range(5)))
+finally:
+    for neighbour in neighbours:
+        neighbour.kill()
+"""
+    assert int(output_of(script)) >= 50

@@ -14,7 +14,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lilm_lightning import hardware, lightning_private
+from lilm_lightning import hardware, lightning_private, threads
 from lilm_lightning.callbacks.diagnostics import Diagnostics
 from lilm_lightning.callbacks.stages import Stages
 from lilm_lightning.callbacks.step_counting import (
@@ -203,6 +203,8 @@ class LilmModule(LightningModule):
     def setup(self, stage: str) -> None:
         self.automatic_optimization = False
         trainer, data = self.trainer, self.data
+        if trainer.strategy.root_device.type == "cpu":
+            threads.share_cores()
         if not trainer.global_step:  # Or this Trainer goes on with its own run.
             self.start_from(self.start, data)
             data.prepare(stage)
