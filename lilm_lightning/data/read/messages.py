@@ -27,6 +27,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "environment"), "tool"),
     **dict.fromkeys(("tool_response", "function_response"), "tool"),
 }
+_PLAIN_ROLES = ("system", "user", "assistant")
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
 #: The keys by which a turn says whether it is trained on, and the value that means yes.
 _WEIGHTS = {
@@ -69,9 +70,15 @@ class Conversation(NamedTuple):
         yield from (json.dumps(tool, ensure_ascii=False, sort_keys=True) for tool in self.tools)
         for message in self.messages:
             yield message["role"]
-            yield from filter(None, (message.get("reasoning_content"), message["content"]))
-            for call in message.get("tool_calls", ()):
-                yield json.dumps(call["function"], ensure_ascii=False, sort_keys=True)
+            yield from texts_of(message)
+
+
+def texts_of(message: Message) -> list[str]:
+    """List a message's reasoning, content and tool calls."""
+    texts = list(filter(None, (message.get("reasoning_content"), message["content"])))
+    for call in message.get("tool_calls", ()):
+        texts.append(json.dumps(call["function"], ensure_ascii=False, sort_keys=True))
+    return texts
 
 
 class BadRecord(ValueError):
@@ -88,6 +95,10 @@ def conversation_of(
     try:
         context = list(turn_list(unscored))
         for number, turn in enumerate([*context, *turn_list(turns)], 1):
+            if role := _plain_role(turn):
+                messages.append({"role": role, "content": turn["content"]})
+                loss_mask.append(role == "assistant" and number > len(context))
+                continue
             try:
                 for message in filter(None, map(_message, _unpacked(turn))):
                     is_answer = message["role"] == "assistant" and number > len(context)
@@ -177,8 +188,10 @@ def turn_list(value: Any) -> Iterator[Message]:
             turn = parsed(turn, f"message {number}")
         if not isinstance(turn, dict):
             raise BadRecord(f"message {number} needs a role and content, but is {_shown(turn)}")
-        pair = next((keys for keys in _EXCHANGES if turn.keys() >= set(keys)), None)
-        if pair and first_filled(turn, "role", "from") is None:
+        has_role = turn.get("role") is not None or turn.get("from") is not None
+        pairs = () if has_role else [keys for keys in _EXCHANGES if turn.keys() >= set(keys)]
+        if pairs:
+            pair = pairs[0]
             if turn.get("system"):
                 yield {"role": "system", "content": turn["system"]}
             yield {"role": "user", "content": turn[pair[0]]}
@@ -205,6 +218,12 @@ def role_name(turn: Message) -> str:
 
 def role_of(turn: Message) -> str | None:
     return _ROLES.get(role_name(turn))
+
+
+def _plain_role(turn: Message) -> str | None:
+    """Return the role of a turn that is in OpenAI's shape already and has only text, as most do."""
+    is_plain = len(turn) == 2 and isinstance(turn.get("content"), str)
+    return turn["role"] if is_plain and turn.get("role") in _PLAIN_ROLES else None
 
 
 def _unpacked(turn: Message) -> Iterator[Message]:
@@ -361,7 +380,13 @@ def is_empty(value: Any) -> bool:
 
 def first_filled(mapping: Message, *keys: str) -> Any:
     """Return the first value among `keys` that is not empty, or else the first that is set."""
-    return min((mapping[k] for k in keys if mapping.get(k) is not None), key=is_empty, default=None)
+    first = None
+    for key in keys:
+        if (value := mapping.get(key)) is not None:
+            if not is_empty(value):
+                return value
+            first = value if first is None else first
+    return first
 
 
 def _shown(value: Any) -> str:

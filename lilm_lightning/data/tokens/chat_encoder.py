@@ -8,7 +8,7 @@ import re
 import secrets
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import compress, count
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from lilm_lightning.data.read.messages import Conversation, Message, conversation_of
-from lilm_lightning.data.tokens.backend import Ids, encode_with, without_control_tokens
+from lilm_lightning.data.tokens.backend import Encoder, Ids, without_control_tokens
 from lilm_lightning.data.tokens.chat_replies import prompt_and_reply, shared_length
 from lilm_lightning.data.tokens.chat_template import ChatTemplate, TemplateFault
 from lilm_lightning.errors import UserError
@@ -56,13 +56,17 @@ class ChatEncoder:
         self._inside_control = re.compile(
             "|".join(f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in guarded)
         )
-        self._beginnings = {token[:end] for token in guarded for end in range(1, len(token))}
-        self._longest = len(control[0])
+        beginnings = {token[:end] for token in guarded for end in range(1, len(token))}
+        self._beginnings = tuple(sorted(beginnings, key=len, reverse=True))
         # Secrets that no message holds. Neither reaches the ids, so they are the same every time.
         self._break, secret = secrets.token_hex(8), secrets.token_hex(8)
         self._aliases = {token: f"{secret}{number:05}" for number, token in enumerate(control)}
-        self._backend, self._ids = _with_aliases(tokenizer_json, self._aliases)
+        backend, self._real_ids = _with_aliases(tokenizer_json, self._aliases)
+        self._encoder = Encoder(backend)
         self._shown: set[tuple[Any, ...]] = set()
+        # Keys, roles and what follows the last answer are the same in every conversation.
+        self._escaped_text = lru_cache(maxsize=64)(self._escape)
+        self._encode_ending = lru_cache(maxsize=4)(self._encode)
 
     def unescaped(self, text: str, tokens: Collection[str]) -> str:
         """Return the text of a message in which these control tokens count as such."""
@@ -82,7 +86,8 @@ class ChatEncoder:
     def encode(self, conversation: Conversation) -> list[Masked]:
         """Return its sequences, in which the answers and the tokens that end them are targets."""
         try:
-            return [(np.array(ids), np.array(mask)) for ids, mask in self._sequences(conversation)]
+            sequences = self._sequences(conversation)
+            return [(np.array(ids, np.int64), np.array(mask, np.bool_)) for ids, mask in sequences]
         except TemplateFault as error:
             raise UserError(
                 f"{conversation.place}: the chat template cannot show this conversation: {error}. "
@@ -95,8 +100,10 @@ class ChatEncoder:
         mask: list[bool] = []
         text: str | None = ""  # What gives these ids, if any text does.
         stop = ""  # The token that ends them. What follows it is tokenized on its own.
-        for number in np.flatnonzero(conversation.loss_mask).tolist():
-            prompt, reply = prompt_and_reply(template, turns[: number + 1], tools)
+        whole = ""
+        for number in compress(count(), conversation.loss_mask):
+            whole = template.render(turns[: number + 1], tools)
+            prompt, reply = prompt_and_reply(template, turns[: number + 1], tools, whole)
             if text is None or not prompt.startswith(text):
                 yield ids, mask
                 ids, mask, text, stop = [], [], "", ""
@@ -111,15 +118,19 @@ class ChatEncoder:
             mask += [False] * len(context) + [True] * len(written)
             stop = self._control.findall(reply)[-1]
         # With what follows the last answer, the ids are those of the whole text where they can be.
-        if text is not None and (whole := template.render(turns, tools)).startswith(text):
-            ids += self._encode(stop + whole[len(text) :])[bool(stop) :]
+        if text is not None:
+            if not (whole and conversation.loss_mask[-1]):
+                whole = template.render(turns, tools)
+            if whole.startswith(text):
+                ids += self._encode_ending(stop + whole[len(text) :])[bool(stop) :]
         yield ids, mask + [False] * (len(ids) - len(mask))
 
     def _encode(self, text: str) -> list[int]:
         """Tokenize a text that the template has rendered."""
         aliased = self._control.sub(lambda match: self._aliases[match[0]], text)
-        (ids,) = encode_with(self._backend, [aliased.replace(self._break, "")])
-        return [self._ids.get(token, token) for token in ids.tolist()]
+        (ids,) = self._encoder.encode([aliased.replace(self._break, "")])
+        real: list[int] = self._real_ids.take(ids).tolist()
+        return real
 
     def _continuation(self, text: str) -> list[int]:
         """Tokenize a text without the space that many tokenizers put at the start of one."""
@@ -150,19 +161,19 @@ class ChatEncoder:
 
     def _escaped(self, value: Any) -> Any:
         """Put a break inside each control token, and inside the start of one at a text's end."""
-        if isinstance(value, list):
-            return [self._escaped(item) for item in value]
+        if isinstance(value, str):
+            return self._escaped_text(value)
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if not isinstance(value, str):
-            return value
-        if self._control.search(value):
-            value = self._inside_control.sub(self._break, value)
-        end = len(value.rstrip())
-        for start in range(max(0, end - self._longest), end):
-            if value[start:end] in self._beginnings:
-                return value[: start + 1] + self._break + value[start + 1 :]
-        return value
+        return list(map(self._escaped, value)) if isinstance(value, list) else value
+
+    def _escape(self, text: str) -> str:
+        if self._control.search(text):
+            text = self._inside_control.sub(self._break, text)
+        if not (body := text.rstrip()).endswith(self._beginnings):
+            return text
+        cut = len(body) - len(next(filter(body.endswith, self._beginnings))) + 1
+        return text[:cut] + self._break + text[cut:]
 
     def _require_shown(
         self, template: ChatTemplate, turns: list[Message], tools: list[Message]
@@ -200,10 +211,8 @@ class ChatEncoder:
             self._shown.add(shape)
 
 
-def _with_aliases(
-    tokenizer_json: str, aliases: dict[str, str]
-) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-    """Make a tokenizer that knows control tokens only by their aliases, with each real id.
+def _with_aliases(tokenizer_json: str, aliases: dict[str, str]) -> tuple[tokenizers.Tokenizer, Ids]:
+    """Make a tokenizer that knows control tokens only by their aliases, and map its ids back.
 
     Encoding the text between them piece by piece would give other ids, because many tokenizers
     treat the start of a text specially.
@@ -217,4 +226,7 @@ def _with_aliases(
         sides = {side: getattr(flags.get(token), side, False) for side in ("lstrip", "rstrip")}
         backend.add_tokens([tokenizers.AddedToken(alias, normalized=False, **sides)])
     ids = backend.get_vocab()
-    return backend, {ids[alias]: real[token] for token, alias in aliases.items()}
+    real_ids = np.arange(max(ids.values()) + 1)
+    for token, alias in aliases.items():
+        real_ids[ids[alias]] = real[token]
+    return backend, real_ids

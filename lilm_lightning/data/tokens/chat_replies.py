@@ -23,11 +23,13 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
 
 
 def prompt_and_reply(
-    template: ChatTemplate, turns: list[Message], tools: list[Message]
+    template: ChatTemplate, turns: list[Message], tools: list[Message], whole: str
 ) -> tuple[str, str]:
-    """Return both texts for the last of `turns`. The reply ends with its stop token."""
+    """Return both texts for the last of `turns`, which render as `whole`.
+
+    The reply ends with its stop token.
+    """
     *before, answer = turns
-    whole = template.render(turns, tools)
     if before:
         prompt = template.render(before, tools, True)
     else:
@@ -96,8 +98,7 @@ def _until_stop(template: ChatTemplate, text: str, number: int) -> str:
 
 def _holds(text: str, parts: list[str]) -> bool:
     """Say whether all the parts are in the text, but for white space, which templates trim."""
-    shown = "".join(text.split())
-    return all("".join(part.split()) in shown for part in parts)
+    return all(part in text or "".join(part.split()) in "".join(text.split()) for part in parts)
 
 
 def _no_room_for_reasoning(number: int) -> TemplateFault:

@@ -24,7 +24,7 @@ from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from lilm_lightning.atomic import replacing
 from lilm_lightning.data import token_cache
-from lilm_lightning.data.read.messages import Conversation
+from lilm_lightning.data.read.messages import Conversation, texts_of
 from lilm_lightning.data.tokens.corpus import DOCUMENT, OFFSET, TOKENS, Corpus, Index
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 
@@ -205,8 +205,7 @@ def _exchanges_of_messages(conversation: Conversation) -> Iterator[tuple[bytes, 
     """Yield each scored answer after all that came since the last answer, but system prompts."""
     question = b""
     for message, is_scored in zip(conversation.messages, conversation.loss_mask, strict=True):
-        role, *texts = conversation._replace(messages=[message], tools=[]).texts()
-        text = "\n".join(texts).encode()
+        role, text = message["role"], "\n".join(texts_of(message)).encode()
         if is_scored:
             yield question, text
         if role == "assistant":

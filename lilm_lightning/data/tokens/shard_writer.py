@@ -275,8 +275,12 @@ class ShardWriter:
     def _encoded(self, chunks: Iterator[Chunk], size: int) -> Iterator[_Encoded]:
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
             pending: deque[Future[_Encoded]] = deque()
-            for batch in batched_by_size(chunks, size):
-                pending.append(pool.submit(_encode, list(batch), self.tokenizer, self.reader))
+            for batch in map(list, batched_by_size(chunks, size)):
+                # A template runs in Python, where threads would only wait for each other.
+                if isinstance(batch[0].content, Conversation) and not pending:
+                    yield _encode(batch, self.tokenizer, self.reader)
+                    continue
+                pending.append(pool.submit(_encode, batch, self.tokenizer, self.reader))
                 if len(pending) >= _BATCHES_IN_FLIGHT:
                     yield pending.popleft().result()
             while pending:
@@ -339,7 +343,7 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer, reader: Reader) -> _Encode
     loss_mask = np.ones(len(ids), bool)
     for mask, end in zip(masks, index[:, TOKENS].cumsum().tolist(), strict=True):
         if mask is not None:
-            loss_mask[end - len(mask) - 1 : end] = np.concatenate([[False], mask])
+            loss_mask[end - len(mask) - 1], loss_mask[end - len(mask) : end] = False, mask
     hashes = _hashes(batch, index, ids, loss_mask, tokenizer)
     return _Encoded(ids, hashes, kinds, loss_mask, lost, is_altered)
 

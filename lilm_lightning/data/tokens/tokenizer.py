@@ -13,8 +13,8 @@ import tokenizers
 from numpy.typing import NDArray
 
 from lilm_lightning.data.token_cache import digest
+from lilm_lightning.data.tokens.backend import Encoder, without_control_tokens
 from lilm_lightning.data.tokens.backend import Ids as Ids
-from lilm_lightning.data.tokens.backend import encode_with, without_control_tokens
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
 from lilm_lightning.errors import UserError
 
@@ -291,7 +291,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(self._vocab.values()) + 1
         self.eot_id = self._vocab[eot_token]
         self._dropped: dict[str, bool] = {}
-        self._encoder = without_control_tokens(self._full)
+        self._encoder = Encoder(without_control_tokens(self._full))
         self.byte_level = (
             isinstance(self._full.decoder, tokenizers.decoders.ByteLevel)
             and self._full.normalizer is None
@@ -299,7 +299,7 @@ class HuggingFaceTokenizer(Tokenizer):
         )
 
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
-        return encode_with(self._encoder, texts)
+        return list(self._encoder.encode(texts))
 
     def token_id(self, spelling: str) -> int | None:
         return self._vocab.get(spelling)
@@ -335,7 +335,7 @@ class HuggingFaceTokenizer(Tokenizer):
         dropped = filter(self._drops, set(text))
         lost = sum(text.count(character) * len(character.encode()) for character in dropped)
         if self.unknown_id is not None and self.unknown_id in ids:
-            encoding = self._encoder.encode(text, add_special_tokens=False)
+            encoding = self._encoder.backend.encode(text, add_special_tokens=False)
             # Corpora such as WikiText hold the unknown token's own spelling.
             spelling = self._full.id_to_token(self.unknown_id)
             pairs = zip(encoding.ids, encoding.offsets, strict=True)
