@@ -12,9 +12,9 @@ from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.read.messages import conversation_of
 from lilm_lightning.data.token_cache import cache_root, digest, write_record
 from lilm_lightning.data.tokens import published
-from lilm_lightning.data.tokens.chat_encoder import encoder_of
+from lilm_lightning.data.tokens.chat_encoder import ChatEncoder, encoder_of
 from lilm_lightning.data.tokens.chat_setup import for_chat
-from lilm_lightning.data.tokens.chat_template import CHATML
+from lilm_lightning.data.tokens.chat_template import CHATML, ChatTemplate, TemplateFault
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from lilm_lightning.errors import UserError
@@ -295,3 +295,22 @@ def test_a_tokenizer_that_an_earlier_release_downloaded_gains_its_template(monke
     for _ in range(2):
         assert load_pretrained("owner/name").own_template.source == TEMPLATES["marked"]
     assert capsys.readouterr().err.count("cannot ask the Hub") == 1
+
+
+def test_short_reasoning_is_never_mistaken_for_the_secret_inside_a_control_token():
+    template = TEMPLATES["thinking"].replace("m.content if loop.last else ", "")
+    tokenizer = with_template(template)
+    messages = [*turns("q"), {"role": "assistant", "content": "<|im_end|>", "reasoning": "7"}]
+    for _ in range(20):  # Each has a secret of its own.
+        ((ids, mask),) = ChatEncoder(tokenizer.to_json(), tokenizer.chat).encode(
+            conversation_of(messages)
+        )
+        assert scored_texts(tokenizer, ids, mask)[0].startswith("<think>\n7\n</think>")
+
+
+@pytest.mark.parametrize("reach", ["messages.append(1)", "m.pop('role')", "m.__class__.mro()"])
+def test_the_sandbox_refuses_every_time(reach):
+    template = ChatTemplate(f"{{% for m in messages %}}{{{{ {reach} }}}}{{% endfor %}}")
+    for _ in range(2):
+        with pytest.raises(TemplateFault, match="unsafe"):
+            template.render([{"role": "user", "content": "a", "pop": 1, "__class__": 1}])

@@ -59,7 +59,9 @@ class ChatEncoder:
         beginnings = {token[:end] for token in guarded for end in range(1, len(token))}
         self._beginnings = tuple(sorted(beginnings, key=len, reverse=True))
         # Secrets that no message holds. Neither reaches the ids, so they are the same every time.
-        self._break, secret = secrets.token_hex(8), secrets.token_hex(8)
+        # The break has no digits, or a short answer such as 12 might be found inside it.
+        self._break = "".join(secrets.choice("jkqvwxz") for _ in range(24))
+        secret = secrets.token_hex(8)
         self._aliases = {token: f"{secret}{number:05}" for number, token in enumerate(control)}
         backend, self._real_ids = _with_aliases(tokenizer_json, self._aliases)
         self._encoder = Encoder(backend)
