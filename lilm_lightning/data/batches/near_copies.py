@@ -7,7 +7,7 @@ to judge the chunks that have any.
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -76,6 +76,7 @@ class HeldDocuments:
         if len(chosen) < len(self._documents) / 4:
             return held
 
+        @cache
         def families(count: int) -> Held:
             sample = Sample.of([self._hashes.of_documents(chosen[:count])])
             return _mostly(chunks, find_copies(chunks, [sample], boilerplate).is_copy, sizes)
@@ -90,6 +91,7 @@ class HeldDocuments:
             if count >= len(chosen) - 1 or size(count) >= target / 2:
                 break
             del chosen[count]  # Its copies would be most of the hold-out.
+            families.cache_clear()
         count = max(count, 1)
         if size(count) > max(target, corpus.size / 2):
             return held
