@@ -65,14 +65,20 @@ class AdamW(torch.optim.Optimizer):
             for group in self.param_groups:
                 params = [param for param in group["params"] if param.grad is not None]
                 if self.around_update:
-                    for alike in by_shape(params):
-                        with self.around_update(alike):
-                            self._update(group, alike)
+                    for batch in self._batches(group, params):
+                        with self.around_update(batch):
+                            self._update(group, batch)
                 elif params:
                     self._update(group, params)
         self.skip = self.around_update = None
         self._step_supports_amp_scaling = False
         return loss
+
+    def _batches(self, group: dict[str, Any], params: list[Any]) -> list[list[Any]]:
+        """Split a measured update. On a CPU, the copy of a single weight stays in the cache."""
+        if all(param.is_cpu for param in params):
+            return [[param] for param in params]
+        return by_shape(params)
 
     def _update(self, group: dict[str, Any], params: list[Any]) -> None:
         for param in params:

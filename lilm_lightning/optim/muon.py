@@ -52,6 +52,9 @@ class Muon(AdamW):
             elif adamw_lr is not None:
                 group["lr"] = adamw_lr
 
+    def _batches(self, group: dict[str, Any], params: list[Any]) -> list[list[Any]]:
+        return by_shape(params) if "momentum" in group else super()._batches(group, params)
+
     def _update(self, group: dict[str, Any], params: list[Any]) -> None:
         if "momentum" not in group:
             return super()._update(group, params)
