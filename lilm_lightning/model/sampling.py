@@ -69,7 +69,8 @@ class Sampling:
         blocks = weights.unflatten(-1, (side, side))
         block = (blocks.sum(-1) / noise[:, :side]).argmax(-1)
         within = blocks[torch.arange(len(blocks), device=blocks.device), block]
-        return block * side + (within / noise[:, side:]).argmax(-1)
+        tokens: Tensor = block * side + (within / noise[:, side:]).argmax(-1)
+        return tokens
 
     def log_probs(self, logits: Tensor, tokens: Tensor) -> Tensor:
         """Of (B,) tokens, at the temperature (1 if that is 0), but before `top_k` and `top_p`."""

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from lilm_lightning.data.tokens.continuation import require_utf8
 from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
+from lilm_lightning.model.layers import project
 from lilm_lightning.release.trained import TrainedModel
 
 _LOGIT_ROWS = 512
@@ -87,7 +88,7 @@ def _score(trained: TrainedModel, batch: list[_Window]) -> Sequence[Tensor]:
         parts = []
         chunks = hidden[is_scored].split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS)
         for rows, wanted in zip(*chunks, strict=True):
-            logits = F.linear(rows, head)
+            logits = project(rows, head)
             is_likeliest = logits[:, : trained.tokenizer.vocab_size].argmax(-1) == wanted
             losses = F.cross_entropy(logits, wanted, reduction="none")
             parts.append(torch.stack((-losses, is_likeliest), dim=-1))
