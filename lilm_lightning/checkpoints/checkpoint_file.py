@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from lilm_lightning.errors import DamagedFile, UserError
 
 WEIGHTS_ALONE = "Give it as --model.init_from to fit, validate or test. Others need the run."
+# Checksums are most of the time that a large file takes to open, and zlib lets go of the GIL.
+_THREADS = 8
 
 
 def read_torch_file(path: Path) -> Any:
@@ -42,9 +45,15 @@ def read_torch_file(path: Path) -> Any:
 @lru_cache(maxsize=8)
 def _verify_checksums(path: Path, *_version: int) -> None:
     # torch writes a checksum for each tensor, but does not look at it when loading.
-    with zipfile.ZipFile(path) as archive:
-        if entry := archive.testzip():
-            raise ValueError(f"wrong checksum in {entry}")
+    def verify(share: int) -> None:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist()[share::_THREADS]:
+                with archive.open(entry) as file:
+                    while file.read(2**20):  # At its end, a wrong checksum raises.
+                        pass
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(verify, range(_THREADS)))
 
 
 def is_checkpoint(content: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,4 +20,10 @@ def heavy_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks at the exit.
+
+
+@atexit.register
+def _unfreeze_for_triton() -> None:
+    """Its bindings report leaks unless everything is collected, which slows the exit."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

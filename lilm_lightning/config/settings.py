@@ -32,6 +32,7 @@ These may stand beside any of them:
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -204,6 +205,7 @@ def outside_stage(key: str) -> str:
     return re.sub(r"^stages\.[^.]+\.(?=(model|data)(\.|$))", "", key)
 
 
+@cache
 def has_role(key: str, *roles: str) -> bool:
     """Say whether a flat key, or a key that it lies under, has any of `roles`."""
     return any(is_under(spelling, keys_with(*roles)) for spelling in (key, outside_stage(key)))
@@ -214,6 +216,7 @@ def keys_with(*roles: str) -> tuple[str, ...]:
     return tuple(key for key, each in _WITH_ROLES.items() if not each.roles.isdisjoint(roles))
 
 
+@cache
 def decides_result(key: str) -> bool:
     """Say whether a flat key counts toward the experiment."""
     is_setting = is_under(key, ("model", "data", *FIELDS))

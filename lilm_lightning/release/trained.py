@@ -9,6 +9,7 @@ from typing import Self
 
 import torch
 
+from lilm_lightning import threads
 from lilm_lightning.checkpoints.averaging import Average, average_up_to
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
 from lilm_lightning.config.settings import limit
@@ -47,6 +48,8 @@ class TrainedModel:
             mixers: Classes of layers that may be imported, for someone else's checkpoint.
         """
         place = _usable_device(device)
+        if place.type == "cpu":
+            threads.share_cores()
         if name and ckpt_path != "last":
             raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
         newest = Checkpoint.find(ckpt_path, name=name, fetches=bool(name))

@@ -140,6 +140,8 @@ class RunFacts:
         """Set the first field that the tag fits, and say whether there was one."""
         for name, pattern, codec in _TAGGED_FIELDS:
             before, star, after = pattern.partition("*")
+            if not tag.startswith(before):
+                continue
             key = "(.+)" if star else ""
             if not (match := re.fullmatch(re.escape(before) + key + re.escape(after), tag)):
                 continue

@@ -180,10 +180,10 @@ def differences(
     """The parts in which two experiments differ, each with both values."""
     found = {}
     for key in one.parts | other.parts:
-        is_unknown = _is_unknown(one, key) or _is_unknown(other, key)
-        if one.parts.get(key) == other.parts.get(key) or is_unknown or is_under(key, ignoring):
+        if one.parts.get(key) == other.parts.get(key) or is_under(key, ignoring):
             continue
-        found[key] = one.parts.get(key, default(key)), other.parts.get(key, default(key))
+        if not (_is_unknown(one, key) or _is_unknown(other, key)):
+            found[key] = one.parts.get(key, default(key)), other.parts.get(key, default(key))
     return found
 
 

@@ -4,6 +4,7 @@ A folder is a run once it has a run.json, and it has one writer at a time. Secre
 its files are written.
 """
 
+import copy
 import json
 import math
 import re
@@ -11,6 +12,7 @@ import secrets
 import time
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -142,7 +144,7 @@ class RunFolder:
         return self.info().facts
 
     def settings(self) -> dict[str, Any]:
-        return atomic.read_with_spare(self.config_path, lambda b: dict(load_yaml(b)), _IF_DAMAGED)
+        return copy.deepcopy(atomic.read_with_spare(self.config_path, _parse_settings, _IF_DAMAGED))
 
     def update(
         self, status: Status, facts: RunFacts | None = None, error: BaseException | None = None
@@ -228,6 +230,11 @@ class RunFolder:
 
     def lock(self, purpose: str, timeout: float = math.inf) -> AbstractContextManager[None]:
         return locked(self.path / f".{purpose}.lock", timeout)
+
+
+@lru_cache(maxsize=1024)  # `compare` asks each run several times, and YAML is slow to parse.
+def _parse_settings(content: bytes) -> dict[str, Any]:
+    return dict(load_yaml(content))
 
 
 def redacted_yaml(settings: Any) -> str:
