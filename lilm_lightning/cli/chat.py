@@ -4,14 +4,16 @@ import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lilm_lightning.cli.generate import checked_sampling, load_and_announce, read_tools, show
+from lilm_lightning.cli.importing import heavy_imports
 from lilm_lightning.data.read.messages import Conversation
 from lilm_lightning.errors import UserError
-from lilm_lightning.release import Chat, Sampling, TrainedModel
-from lilm_lightning.release.batch_answers import Defaults, answer_in_order
-from lilm_lightning.release.questions import read_questions
+
+if TYPE_CHECKING:
+    from lilm_lightning.release import Chat, Sampling, TrainedModel
+    from lilm_lightning.release.batch_answers import Defaults
 
 _WELCOME = (
     "Ctrl-C stops an answer, /new starts again, and /exit or Ctrl-D leaves. "
@@ -47,6 +49,11 @@ def command(
         chat_template_kwargs: Arguments of the chat template, as in '{"enable_thinking": false}'.
         max_new_tokens: The most in one answer. By default 256.
     """
+    with heavy_imports():
+        from lilm_lightning.release import Chat
+        from lilm_lightning.release.batch_answers import Defaults
+        from lilm_lightning.release.questions import read_questions
+
     sampling = checked_sampling(temperature, top_k, top_p, seed)
     if batch is not None and prompt is not None:
         raise UserError("Give either --batch or --prompt.")
@@ -70,12 +77,14 @@ def command(
 
 
 def _answer_all(
-    trained: TrainedModel,
+    trained: "TrainedModel",
     questions: list[Conversation],
-    defaults: Defaults,
+    defaults: "Defaults",
     max_new_tokens: int | None,
-    sampling: Sampling,
+    sampling: "Sampling",
 ) -> None:
+    from lilm_lightning.release.batch_answers import answer_in_order
+
     reported, errors = 0, []
 
     def report(result: dict[str, Any]) -> None:
@@ -101,7 +110,7 @@ def _answer_all(
         )
 
 
-def _converse(chat: Chat, results: list[str]) -> None:
+def _converse(chat: "Chat", results: list[str]) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 - gives `input` its line editing and history
 
@@ -151,7 +160,7 @@ def _line(mark: str) -> str:
         return ""
 
 
-def _send(chat: Chat, text: str, results: list[str]) -> None:
+def _send(chat: "Chat", text: str, results: list[str]) -> None:
     """Send a message, or keep a tool's result in `results` until each call has one."""
     if text.startswith("/tool "):
         results.append(text.removeprefix("/tool "))
@@ -164,7 +173,7 @@ def _send(chat: Chat, text: str, results: list[str]) -> None:
     _answer(chat, pieces, end="\n")
 
 
-def _answer(chat: Chat, pieces: Generator[str, None, None], end: str) -> None:
+def _answer(chat: "Chat", pieces: Generator[str, None, None], end: str) -> None:
     with closing(pieces):
         for piece in pieces:
             show(piece)

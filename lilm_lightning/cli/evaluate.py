@@ -1,12 +1,15 @@
 import sys
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lilm_lightning.cli.generate import load_and_announce, read_tools
+from lilm_lightning.cli.importing import heavy_imports
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
-from lilm_lightning.release import score_record
-from lilm_lightning.release.evaluation import LABELS, Scores, evaluate
+
+if TYPE_CHECKING:
+    from lilm_lightning.release.evaluation import Scores
 
 
 def command(
@@ -44,6 +47,10 @@ def command(
     if not (names := tasks.replace(",", " ").split()):
         raise UserError("--tasks is empty. Give names, such as --tasks hellaswag,arc_easy.")
 
+    with heavy_imports():
+        from lilm_lightning.release import score_record
+        from lilm_lightning.release.evaluation import LABELS, evaluate
+
     trained = load_and_announce(ckpt_path, name, device, average, mixer)
     # Now, since a run that is still training may delete the checkpoint in the meantime.
     run, step = trained.run(), trained.checkpoint.step
@@ -58,7 +65,7 @@ def command(
         tools=read_tools(tools),
         chat_template_kwargs=chat_template_kwargs,
     )
-    print(_table(scores), flush=True)
+    print(_table(scores, LABELS), flush=True)
     if trained.checkpoint.kind == "imported":
         run = score_record.run_of_imported(trained)
     if run:
@@ -69,12 +76,12 @@ def command(
     print(printable("\n".join(notes), keep_newlines=True), file=sys.stderr)
 
 
-def _table(scores: Scores) -> str:
+def _table(scores: "Scores", left_out: Collection[str]) -> str:
     rows = [("task", "metric", "value", "stderr")]
     for task, metrics in scores.items():
         for metric, (value, stderr) in metrics.items():
             error = "-" if stderr is None else f"{stderr:.4f}"
-            if metric not in LABELS:
+            if metric not in left_out:
                 rows.append((printable(task), printable(metric), f"{value:.4f}", error))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     layout = "{{:<{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}".format(*widths)

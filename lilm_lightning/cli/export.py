@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Literal
 
+from lilm_lightning.cli.generate import load_and_announce
 from lilm_lightning.cli.importing import heavy_imports
 from lilm_lightning.errors import UserError
 
@@ -30,7 +31,6 @@ def command(
         register: Log it, and register it as a version of the model of this name.
     """
     with heavy_imports():
-        from lilm_lightning.cli.generate import load_and_announce
         from lilm_lightning.release.export.to_folder import TRANSFORMERS, export
         from lilm_lightning.release.export.to_gguf import export_gguf, names_a_gguf
 

@@ -1,9 +1,13 @@
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from lilm_lightning.cli.importing import heavy_imports
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
-from lilm_lightning.release import Sampling, TrainedModel, stream
+
+if TYPE_CHECKING:
+    from lilm_lightning.release import Sampling, TrainedModel
 
 
 def command(
@@ -26,6 +30,9 @@ def command(
         prompt: The text to continue. Without one, the model starts a new document.
         max_new_tokens: By default 256, or as many as max_seq_len leaves room for.
     """
+    with heavy_imports():
+        from lilm_lightning.release import stream
+
     sampling = checked_sampling(temperature, top_k, top_p, seed)
     trained = load_and_announce(ckpt_path, name, device, average, mixer)
     for text in stream(trained, prompt, max_new_tokens, sampling):
@@ -33,7 +40,9 @@ def command(
     show("\n" * sys.stdout.isatty())
 
 
-def checked_sampling(temperature: float, top_k: int, top_p: float, seed: int | None) -> Sampling:
+def checked_sampling(temperature: float, top_k: int, top_p: float, seed: int | None) -> "Sampling":
+    from lilm_lightning.release import Sampling
+
     try:
         return Sampling(temperature, top_k, top_p, seed)
     except ValueError as error:
@@ -56,8 +65,10 @@ def show(text: str) -> None:
 
 def load_and_announce(
     ckpt_path: str, name: str | None, device: str | None, average: int, mixer: list[str] | None
-) -> TrainedModel:
+) -> "TrainedModel":
     """Load the model, and say which checkpoints it took where the flags leave that open."""
+    from lilm_lightning.release import TrainedModel
+
     trained = TrainedModel.load(ckpt_path, name, device, average, mixer or ())
     if ckpt_path == "last":
         print(printable(f"Using {trained.checkpoint.path}"), file=sys.stderr)

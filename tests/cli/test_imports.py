@@ -32,7 +32,7 @@ def slow_imports(*words, code=0):
     return SLOW & set(json.loads(Path("modules.json").read_text())), done.stderr
 
 
-@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"generate", "chat", "evaluate"}))
+@pytest.mark.parametrize("name", COMMANDS)
 def test_a_help_imports_nothing_slow(name):
     assert slow_imports(name, "--help")[0] == set()
 
