@@ -17,6 +17,7 @@ torch.set_num_threads(1)
 # Most tests expect the CPU's exact numbers, and commands would take a GPU if they saw one.
 if not os.environ.get("LILM_TEST_CUDA"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
 # transformers imports an export's code from one folder for as long as the process lives.
 _exported_code = tempfile.TemporaryDirectory()
 os.environ["HF_MODULES_CACHE"] = _exported_code.name

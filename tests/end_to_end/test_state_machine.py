@@ -26,6 +26,7 @@ from tests.ideas import EXPERTS, save_ideas
 from tests.processes import callback, lightning
 from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, runs, saved_steps
+from tests.speedups import speedups
 from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
 
 EOT = 256
@@ -110,10 +111,15 @@ class Research(RuleBasedStateMachine):
         weights = {names[pick % len(names)]: weight for pick, weight in entries}
         return json.dumps([{"path": f"{name}.jsonl", "weight": w} for name, w in weights.items()])
 
-    def fit(self, *flags, change=None, start=0, stop=None, parent=None, is_export=False):
+    def fit(
+        self, *flags, change=None, start=0, stop=None, parent=None, is_export=False, fast=False
+    ):
         flags += tuple(f"--{key}={value}" for key, value in (change or {}).items())
         flags += ("--data.chat_template=terse.jinja", "--data.chat_template_kwargs={terse: true}")
         probes = [json.loads(callback("NoteReading").partition("=")[2])]
+        if fast:
+            changed = speedups("cast_once", "fused_sums", "fit_micro_batch")
+            probes.append(json.loads(changed.partition("=")[2]))
         if stop:
             signal = callback("Signal", step=start + 3, name=stop)
             probes.append(json.loads(signal.partition("=")[2]))
@@ -141,7 +147,8 @@ class Research(RuleBasedStateMachine):
     def begin(self, entries, stop, is_imported):
         start = {1: [EXPERTS], 2: RACE_OPTIONS, 3: []}[len(entries)]
         start = [f"--ckpt_path={imported_model()}"] if is_imported else start
-        self.fit("--config=tiny.yaml", f"--data.train={self.mixture(entries)}", *start, stop=stop)
+        flags = ["--config=tiny.yaml", f"--data.train={self.mixture(entries)}", *start]
+        self.fit(*flags, stop=stop, fast=EXPERTS not in start)
 
     @precondition(lambda self: self.unfinished())
     @rule(pick=picks, is_damaged=st.booleans())
@@ -202,7 +209,7 @@ class Research(RuleBasedStateMachine):
         flags.append(
             f"--stages.two.data.train={json.dumps(json.loads(self.mixture(second)) + replay)}"
         )
-        self.fit(*flags, f"--stages.two.data.batch_size={batch}", stop=stop)
+        self.fit(*flags, f"--stages.two.data.batch_size={batch}", stop=stop, fast=is_imported)
 
     @rule(pick=picks)
     def prune(self, pick):
