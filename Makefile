@@ -5,7 +5,7 @@ TORCH ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: quickstart install lint smoke test test-slow test-all test-cuda slurm test-slurm
+.PHONY: quickstart install lint smoke test test-slow test-all test-cuda benchmark-cuda slurm test-slurm
 
 quickstart: $(VENV)/.installed
 	$(BIN)/lightning fit --config experiments/quickstart.yaml
@@ -45,9 +45,15 @@ test-slurm: slurm
 test-cuda: export LILM_TEST_CUDA = 1
 test-cuda: $(VENV)/.installed
 	$(BIN)/pytest -n auto --maxprocesses 8 tests/training/test_cuda.py tests/training/test_saving.py -k "cuda and not full_size"
+	$(BIN)/pytest tests/model/test_decoding_cuda.py tests/speedups/test_kernels.py
 	$(BIN)/pytest tests/training/test_cuda.py -k full_size
 	$(if $(BENCHMARK),$(BIN)/python benchmarks/training_step.py --device cuda --batch-size 8 --steps 20 --rounds 1 $(BENCHMARK) >> cuda-figures.txt)
 	@test ! -f cuda-figures.txt || cat cuda-figures.txt
+
+# Leaves its tables in gpu-step/. Pass BENCHMARK="--reference FILE --nanochat FOLDER" for the peers.
+benchmark-cuda: $(VENV)/.installed
+	-$(BIN)/python benchmarks/gpu_step.py $(BENCHMARK)
+	$(BIN)/python benchmarks/decode.py --offline --device cuda --dtype bfloat16 --max-new-tokens 256 --rounds 2 | tee gpu-step/decode.md
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
