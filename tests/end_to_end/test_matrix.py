@@ -19,6 +19,7 @@ from tests.ideas import EXPERTS, Z_LOSS, save_ideas
 from tests.processes import callback, lightning
 from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
+from tests.speedups import speedups
 from tests.texts import RACE_OPTIONS, TINY, random_documents, tiny_experiment, write_documents
 
 AXES = (
@@ -117,7 +118,7 @@ def source_flags(kind, tokenizer, request):
         return [f"--data.train={both}", *template, Z_LOSS]
     mixture = "[{path: a.jsonl, weight: 2}, {path: b.jsonl, weight: 1}]"
     return {
-        "file": [],
+        "file": [speedups("cast_once", "fused_sums", "fit_micro_batch")],
         "imported": [],
         # With a user's mixer, which so meets every command and --ckpt_path without more cases.
         "folder": [
