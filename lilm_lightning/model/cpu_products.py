@@ -39,6 +39,16 @@ def is_faster_in_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.numel() * weight.size(0) >= _FEWEST_MULTIPLICATIONS
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
+        and (torch.compiler.is_compiling() or not _is_transformed())
+    )
+
+
+def _is_transformed() -> bool:
+    """Whether torch.func, forward-mode AD or a FLOP counter is at work. They need torch's own."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
     )
 
 

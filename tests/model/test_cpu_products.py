@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -56,11 +57,21 @@ def test_autocast_keeps_its_precision():
         assert project(torch.randn(5, 24), torch.randn(16, 24)).dtype == torch.bfloat16
 
 
-def test_with_onednn_turned_off_the_flop_counter_sees_the_product():
-    off = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    with off, FlopCounterMode(display=False) as counter:
+def test_the_flop_counter_sees_the_product():
+    with FlopCounterMode(display=False) as counter:
         project(torch.randn(5, 24), torch.randn(16, 24))
     assert counter.get_total_flops() == 2 * 5 * 24 * 16
+
+
+def test_torchs_other_ways_to_differentiate_work():
+    x, tangent, weight = torch.randn(5, 24), torch.randn(5, 24), torch.randn(16, 24)
+    gradient = torch.func.grad(lambda x: project(x, weight).sum())(x)
+    assert_close(gradient, weight.sum(0).expand_as(x))
+    _, derivative = torch.func.jvp(lambda x: project(x, weight), (x,), (tangent,))
+    assert_close(derivative, tangent @ weight.T)
+    with forward_ad.dual_level():
+        out = project(forward_ad.make_dual(x, tangent), weight)
+        assert_close(forward_ad.unpack_dual(out).tangent, tangent @ weight.T)
 
 
 @pytest.mark.parametrize("kind", ["summed_loss", "log_probs"])
