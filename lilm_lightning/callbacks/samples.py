@@ -60,16 +60,19 @@ class Samples(Callback):
         rows, count = self._plan(module, tokenizer)
         # The same draws at every step, so that what changes in the samples is the model.
         sampling = Sampling(temperature=0.8, seed=0)
-        with trainer.precision_plugin.val_step_context():
-            written = generate(
-                module.model,
-                [row.ids for row in rows],
-                count,
-                sampling,
-                # No rank may stop early, or FSDP would wait for it.
-                stop_ids=() if is_sharded else tokenizer.stop_ids,
-                vocab_size=tokenizer.vocab_size,
-            )
+        try:
+            with trainer.precision_plugin.val_step_context():
+                written = generate(
+                    module.model,
+                    [row.ids for row in rows],
+                    count,
+                    sampling,
+                    # No rank may stop early, or FSDP would wait for it.
+                    stop_ids=() if is_sharded else tokenizer.stop_ids,
+                    vocab_size=tokenizer.vocab_size,
+                )
+        except FloatingPointError:  # The run has diverged, which its own check will report.
+            return
         if not trainer.is_global_zero:
             return
         kind = "answer" if tokenizer.chat else "continuation"

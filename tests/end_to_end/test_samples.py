@@ -1,6 +1,6 @@
 import pytest
 
-from tests.processes import fit_on
+from tests.processes import fit, fit_on
 from tests.records import assert_identical, only_run
 
 
@@ -13,3 +13,10 @@ def test_samples_are_written_and_leave_the_training_as_it_is(strategy, ranks):
     samples = sorted(only_run().glob("artifacts/samples/*"))
     assert [path.name for path in samples] == ["step-0000002.txt", "step-0000004.txt"]
     assert samples[-1].read_bytes().startswith(b"--- prompt ---\ndef \n--- continuation ---\n")
+
+
+def test_a_run_whose_samples_are_not_finite_is_reported_as_diverged():
+    flags = ["--validate_every=1", '--sample_prompts=["def "]', "--model.optimizer.lr=1e30"]
+    stderr = fit(*flags, code=1).stderr
+    assert "diverged" in stderr
+    assert "Traceback" not in stderr
