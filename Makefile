@@ -53,7 +53,8 @@ test-cuda: $(VENV)/.installed
 # Leaves its tables in gpu-step/. Pass BENCHMARK="--reference FILE --nanochat FOLDER" for the peers.
 benchmark-cuda: $(VENV)/.installed
 	-$(BIN)/python benchmarks/gpu_step.py $(BENCHMARK)
-	$(BIN)/python benchmarks/decode.py --offline --device cuda --dtype bfloat16 --max-new-tokens 256 --rounds 2 | tee gpu-step/decode.md
+	$(BIN)/python benchmarks/decode.py --offline --device cuda --dtype bfloat16 --max-new-tokens 256 --rounds 2 > gpu-step/decode.md
+	@cat gpu-step/decode.md
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -39,6 +39,8 @@ ATTENTION = {
 _NOT_IN_THE_CALLBACK = {"today", "fp8_head", "no_mix_order", *ATTENTION}
 #: What a job's callback has found.
 _found: dict[str, Any] = {}
+#: A peer is built and compiled once, for all its jobs.
+_peers: dict[str, tuple[Any, ...]] = {}
 
 
 def run(job: Callable[..., None], variant: str, options: Namespace, *more: Any) -> dict[str, Any]:
@@ -177,6 +179,7 @@ class Clock(Callback):
             self.profile.stop()
             events = self.profile.key_averages()
             kernels = [event for event in events if event.device_type.name == "CUDA"]
+            kernels = [event for event in kernels if not event.is_user_annotation]
             _found["kernel_seconds"] = sum(each.self_device_time_total for each in kernels) / 1e6
             table = events.table("self_device_time_total", row_limit=60, max_name_column_width=120)
             self.path.write_text(table)
@@ -198,21 +201,20 @@ def _peer(
 ) -> tuple[torch.nn.Module, Callable[[], None]]:
     """A peer's model, and a function that takes one micro-batch through it and back."""
     is_nanochat = variant.startswith("nanochat")
-    if "built" not in vars(_peer):
+    if variant not in _peers:
         if is_nanochat:
             wanted = Namespace(**vars(options), precision="bf16-mixed", seq_len=step.length)
-            _peer.built = build_nanochat(wanted, step.config, step.flops)
+            _peers[variant] = build_nanochat(wanted, step.config, step.flops)
         else:
-            _peer.built = *build_reference(options.reference, step.config, True), step.flops
-    model, loss_of, _found["flops"] = _peer.built
+            _peers[variant] = *build_reference(options.reference, step.config, True), step.flops
+    model, loss_of, _found["flops"] = _peers[variant]
     model.to(options.device).train()
     shape = 2, _rows(variant, step), step.length
     ids = torch.randint(step.config.vocab_size, shape, device=options.device)
 
     def one_pass() -> None:
-        with torch.autocast(
-            options.device, torch.bfloat16, not is_nanochat
-        ):  # It casts for itself.
+        # nanochat casts for itself.
+        with torch.autocast(options.device, torch.bfloat16, enabled=not is_nanochat):
             loss = loss_of(*ids)
         (loss * ids.size(1) / step.batch).backward()
 

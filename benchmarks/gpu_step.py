@@ -38,6 +38,7 @@ WAVES = [
     [
         *("today", f"{BF16}+fit_micro_batch", "nanochat", f"{FP8}+fit_micro_batch"),
         *(BF16, FP8, "bf16_stream", "fp8_feed_forward", "fp8_head"),
+        "bf16_stream+cast_once+fused_sums",
     ],
     [
         *("reference", "cast_once", "fused_sums", "fit_micro_batch", "conv_kernel", "gate_kernel"),
@@ -45,7 +46,7 @@ WAVES = [
     ],
     ["nanochat+fit_micro_batch"],
 ]
-NOISE = "today, warmed up one step longer"
+NOISE = "today, again"
 # The most that a parameter's gradient may be off, as a share of its norm in float32.
 BF16_ERROR, FP8_ERROR = 0.05, 0.4
 COLUMNS = (
@@ -58,7 +59,8 @@ fails above {BF16_ERROR}, or {FP8_ERROR} with fp8. `rows` are those of a micro-b
 compared in FLOP/s. `GPU idle` is the share of a step outside the kernels of its micro-batches,
 so it includes the optimizer, and CUDA graphs could gain no more. The loss is the mean over the
 last quarter of the steps, on the same batches for all, with the standard error over those.
-`{NOISE}` shows how far a change of no account moves it.
+`{NOISE}` shows the noise: it is timed after the first wave, and its learning rate warms up
+one step longer.
 """
 
 
@@ -166,11 +168,14 @@ class Workers:
         except TimeoutError:
             return
         except Exception:
-            with (self._options.out / f"{variant}.log").open("a") as log:
+            with self.log(variant).open("a") as log:
                 traceback.print_exc(file=log)
             self.close(variant)  # After an error, its CUDA context may be of no more use.
             found = {"failure": f"in {job.__name__}: see its log"}
         self._results.add(row or variant, found)
+
+    def log(self, variant: str) -> Path:
+        return self._options.out / f"{variant}.log"
 
     def close(self, variant: str) -> None:
         if worker := self._of.pop(variant, None):
@@ -178,8 +183,22 @@ class Workers:
 
 
 def changes_numbers(variant: str) -> bool:
-    # One with another micro-batch would compile again. Its twin without that has its numbers.
+    # fit_micro_batch would compile again for the small steps, and does not alter the numbers.
     return ("bf16_stream" in variant or "fp8" in variant) and "fit_micro_batch" not in variant
+
+
+def time_wave(wave: list[str], workers: Workers, results: Results) -> None:
+    passed = [variant for variant in wave if not results.of[variant].get("failure")]
+    for variant in passed:
+        workers.run(gpu_jobs.time_steps, variant)
+    if "today" in passed:
+        workers.run(gpu_jobs.time_steps, "today", row=NOISE)
+    # One that did not fit while the others compiled gets a turn alone.
+    for variant in wave:
+        if variant not in passed and "out of memory" in workers.log(variant).read_text():
+            workers.run(gpu_jobs.check, variant)
+            if not results.of[variant]["failure"]:
+                workers.run(gpu_jobs.time_steps, variant)
 
 
 def compare_losses(wave: list[str], workers: Workers, results: Results, steps: int) -> None:
@@ -213,16 +232,14 @@ def main() -> int:
             jobs += [threads.submit(workers.run, gpu_jobs.check, variant) for variant in wave]
         for job in jobs:
             job.result()
-        for variant in wave:
-            if results.of[variant].get("failure"):  # Perhaps for want of memory, beside the others.
-                workers.run(gpu_jobs.check, variant)
-            if not results.of[variant].get("failure"):
-                workers.run(gpu_jobs.time_steps, variant)
+        time_wave(wave, workers, results)
         earlier = wave
     for process in multiprocessing.active_children():
         process.kill()
     print(f"\n{results.path.read_text()}" if results.path.exists() else "Nothing finished in time.")
-    return any(map(results.has_failed, results.of))
+    if untimed := [name for wave in waves for name in wave if "seconds" not in results.of[name]]:
+        print("To time the rest: --only today", *(name for name in untimed if name != "today"))
+    return bool(untimed) or any(map(results.has_failed, results.of))
 
 
 if __name__ == "__main__":
