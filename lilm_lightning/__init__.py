@@ -1,9 +1,10 @@
 """Pretrain small hybrid language models from one YAML file."""
 
 import os
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from lilm_lightning.lazy import lazy_names
 
 if TYPE_CHECKING:
     from lilm_lightning.data import LilmDataModule
@@ -27,10 +28,5 @@ _HOMES = {
     "LilmDataModule": "data",
     "LilmModule": "training",
 }
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `lightning --help` does not wait for torch.
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+# So that `lightning --help` does not wait for torch.
+__getattr__ = lazy_names(__name__, _HOMES)

@@ -43,8 +43,9 @@ def _watch(libraries: ctypes.CDLL, spare: int) -> None:
         seconds = _WATCH_SECONDS
         while _queued_share(seconds) > _MOST_QUEUED_SHARE:
             leader = threading.Thread(target=_hold_team, args=(libraries, spare), daemon=True)
-            leader.start()
-            leader.join()
+            with suppress(RuntimeError):  # No thread can start while Python exits.
+                leader.start()
+                leader.join()
             seconds = _TRIAL_SECONDS
 
 

@@ -116,7 +116,7 @@ class Cache:
         return LayerCache(self.layers[layer] if self._keeps else None, self)
 
     def select(self, rows: Tensor) -> None:
-        """Go on with these rows of the batch, in this order. One that stays in place is free."""
+        """Go on with these rows of the batch, in this order. Only those that move are copied."""
         if self.real is not None:
             self.real = self.real[rows]
         (moved,) = (rows != torch.arange(len(rows), device=rows.device)).nonzero(as_tuple=True)

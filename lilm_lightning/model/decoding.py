@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -82,17 +82,13 @@ def generate(
     sampling: Sampling,
     *,
     stop_ids: Collection[int] = (),
-    vocab_size: int | None = None,
-    seeds: Sequence[int] | None = None,
-    batch_size: int = BATCH_SIZE,
-    batch_tokens: int = BATCH_TOKENS,
-    cuda_graph: bool = False,
+    **options: Any,
 ) -> list[Completion]:
     """Continue each prompt, up to one of `stop_ids` or `max_new_tokens`, which may be one for each.
 
     The model may be in the middle of training: it runs without dropout and uncompiled. The ranks
     of a sharded model must make equally many passes, so give them equal prompts and no `stop_ids`.
-    `decode` explains the other arguments.
+    The `options` are those of `decode`, such as `vocab_size`, `seeds` and `batch_size`.
     """
     limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
     rows = [TokenRow(list(p), limit, stop_ids) for p, limit in zip(prompts, limits, strict=True)]
@@ -106,16 +102,7 @@ def generate(
         model.eval()
         if model.is_compiled:  # Every new shape would be compiled anew.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for token in decode(
-            model,
-            rows,
-            sampling,
-            vocab_size=vocab_size,
-            seeds=seeds,
-            batch_size=batch_size,
-            batch_tokens=batch_tokens,
-            cuda_graph=cuda_graph,
-        ):
+        for token in decode(model, rows, sampling, **options):
             completions[token.row].tokens.append(token.id)
             completions[token.row].log_probs.append(token.log_prob)
     return completions
@@ -170,7 +157,11 @@ def decode(
             state.capacity = length
             logits = _read(model, [job.seen for job in batch], state, vocab_size)
             count = length + 1 - state.length
-            steps = (GraphSteps if replays else Steps)(model, state, len(batch), vocab_size)
+            steps = (
+                GraphSteps(model, state, len(batch), vocab_size)
+                if replays
+                else Steps(model, state, vocab_size)
+            )
             yield from _write(batch, logits, steps, count, sampling)
             del state, steps  # Before the next batch allocates its own.
 
@@ -277,4 +268,8 @@ def _write(
 def _open_places(batch: list[_Job]) -> list[int]:
     """The places of the unfinished rows. The last fill the gaps, so that few have to move."""
     places = [place for place, job in enumerate(batch) if job.row.room > 0]
-    return [place if batch[place].row.room > 0 else places.pop() for place in range(len(places))]
+    kept = list(range(len(places)))
+    for place in range(len(kept)):
+        if batch[place].row.room <= 0:
+            kept[place] = places.pop()
+    return kept

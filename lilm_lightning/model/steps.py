@@ -26,7 +26,7 @@ def next_logits(
 class Steps:
     """Feeds a batch one token a row at a time, after the prompts that `cache` holds."""
 
-    def __init__(self, model: LilmModel, cache: Cache, rows: int, vocab_size: int | None) -> None:
+    def __init__(self, model: LilmModel, cache: Cache, vocab_size: int | None) -> None:
         self._model, self._cache, self._vocab_size = model, cache, vocab_size
 
     def select(self, rows: Tensor) -> None:
@@ -51,7 +51,7 @@ class GraphSteps(Steps):
 
     def __init__(self, model: LilmModel, cache: Cache, rows: int, vocab_size: int | None) -> None:
         device = model.head.weight.device
-        super().__init__(model, StaticCache(cache, rows, device), rows, vocab_size)
+        super().__init__(model, StaticCache(cache, rows, device), vocab_size)
         self._rows = torch.arange(rows, device=device)
         self._tokens = torch.zeros_like(self._rows)
         self._replay: Callable[[], Tensor] | None = None

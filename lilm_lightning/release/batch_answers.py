@@ -39,7 +39,7 @@ def answer_in_order(
 
     If it is interrupted, it first reports every answer that is complete.
     """
-    # A fault in these is no fault of a row.
+    # Try the defaults alone first: a fault in them would otherwise be blamed on every row.
     _start(trained, conversation_of([{"role": "user", "content": "?"}]), defaults, max_new_tokens)
     results: list[Answer | str] = []
     for question in questions:
@@ -53,7 +53,9 @@ def answer_in_order(
         rows = [row for row in group if isinstance(row, Answer)]
         try:
             steps = write(trained, rows, sampling, seeds=list(islice(seeds, len(rows))))
-            with tqdm(None, "Answering", len(results), False, disable=None, initial=first) as bar:
+            with tqdm(
+                desc="Answering", total=len(results), initial=first, leave=False, disable=None
+            ) as bar:
                 for token in steps:
                     bar.update(not rows[token.row].is_open)
         finally:

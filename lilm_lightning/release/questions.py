@@ -12,8 +12,8 @@ from lilm_lightning.data.read.source import Source, match_column
 from lilm_lightning.errors import UserError
 
 _QUESTIONS = ("prompt", "instruction")
-# The readers expect an answer beside a question, so each row is lent one.
-_LENT_ANSWER = {"output": "-"}
+# The readers expect an answer beside a question, so each row gets a placeholder.
+_PLACEHOLDER = {"output": "-"}
 # Its own answer, and what is said of that, play no part.
 _IGNORED = (
     *("completion", "output", "response", "answer", "chosen"),
@@ -31,13 +31,13 @@ class _QuestionColumns(Columns):
                 f"{place}: no column holds a question. Columns found: {repr(list(found))[:500]}. "
                 "Name it `prompt` for a user's text, or `messages` for a conversation."
             )
-        self._lent = {} if has_turns else _LENT_ANSWER
+        self._added = {} if has_turns else _PLACEHOLDER
         asked = [name for name in found if not match_column([name], *_IGNORED)]
-        super().__init__([*asked, *self._lent], source, place)
-        self.names = [name for name in self.names if name not in self._lent]
+        super().__init__([*asked, *self._added], source, place)
+        self.names = [name for name in self.names if name not in self._added]
 
     def record(self, row: dict[str, Any], place: str) -> Record:
-        return super().record(row | self._lent, place)
+        return super().record(row | self._added, place)
 
 
 def read_questions(path: Path) -> list[Conversation]:

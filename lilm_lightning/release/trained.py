@@ -48,8 +48,7 @@ class TrainedModel:
             mixers: Classes of layers that may be imported, for someone else's checkpoint.
         """
         place = _usable_device(device)
-        if place.type == "cpu":
-            threads.share_cores()
+        threads.share_cores()
         if name and ckpt_path != "last":
             raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
         newest = Checkpoint.find(ckpt_path, name=name, fetches=bool(name))

@@ -203,8 +203,7 @@ class LilmModule(LightningModule):
     def setup(self, stage: str) -> None:
         self.automatic_optimization = False
         trainer, data = self.trainer, self.data
-        if trainer.strategy.root_device.type == "cpu":
-            threads.share_cores()
+        threads.share_cores()
         if not trainer.global_step:  # Or this Trainer goes on with its own run.
             self.start_from(self.start, data)
             data.prepare(stage)
