@@ -182,7 +182,7 @@ def main() -> None:
     if not texts:
         parser.error(f"{options.corpus} holds no files")
     state = LilmDataModule(tokenizer=options.tokenizer).tokenizer.state()
-    multiprocessing.set_forkserver_preload(["lilm_lightning.data"])
+    multiprocessing.set_forkserver_preload([LilmDataModule.__module__])
     cores = len(os.sched_getaffinity(0))
     print(f"{cores} cores ({platform.machine()}), tokenizers {tokenizers.__version__}, ", end="")
     print(f"{options.tokenizer}, {len(texts):,} documents\n")

@@ -62,3 +62,18 @@ finally:
         neighbour.kill()
 """
     assert int(output_of(script)) >= 50
+
+
+def test_a_checkpoint_leaves_no_team_of_threads_behind():
+    script = """
+from lilm_lightning.checkpoints.background_writer import BackgroundWriter
+x = torch.randn(1 << 18).exp()
+before, writer = set(os.listdir("/proc/self/task")), BackgroundWriter()
+writer.submit(x.exp)
+writer.finish()
+deadline = time.monotonic() + 20
+while set(os.listdir("/proc/self/task")) - before and time.monotonic() < deadline:
+    time.sleep(0.01)
+print(len(set(os.listdir("/proc/self/task")) - before))
+"""
+    assert output_of(script) == "0"

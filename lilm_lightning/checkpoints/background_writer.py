@@ -54,18 +54,22 @@ class BackgroundWriter:
 
     def __init__(self) -> None:
         self.failure: Exception | None = None
-        self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._last: list[futures.Future[None]] = []
 
     def submit(self, job: Callable[[], object]) -> None:
-        def work() -> None:
+        def work(earlier: list[futures.Future[None]]) -> None:
+            futures.wait(earlier)
             try:
                 if self.failure is None:
                     job()
             except Exception as error:
                 self.failure = error
 
-        self._last = [self._thread.submit(work)]
+        # The thread ends with its job. One that stayed would keep its OpenMP team, and so stop
+        # the training's threads from spinning: see threads.py.
+        thread = futures.ThreadPoolExecutor(1, "checkpoint")
+        self._last = [thread.submit(work, self._last)]
+        thread.shutdown(wait=False)
 
     def wait(self, seconds: float | None = None) -> None:
         futures.wait(self._last, seconds)
