@@ -90,6 +90,8 @@ def generate(
     of a sharded model must make equally many passes, so give them equal prompts and no `stop_ids`.
     The `options` are those of `decode`, such as `vocab_size`, `seeds` and `batch_size`.
     """
+    if not isinstance(model, LilmModel):
+        raise TypeError(f"Expected a LilmModel, such as the `model` of a {type(model).__name__}.")
     limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
     rows = [TokenRow(list(p), limit, stop_ids) for p, limit in zip(prompts, limits, strict=True)]
     if any(len(row.ids) + row.room - 1 > model.config.max_seq_len for row in rows):
@@ -142,6 +144,8 @@ def decode(
     if not all(row.ids for row in rows):
         raise ValueError("A prompt needs at least one token.")
     seeds = sampling.seeds_for(row.ids for row in rows) if seeds is None else seeds
+    if len(seeds) != len(rows):
+        raise ValueError(f"Give one seed for each prompt: {len(rows)}, and not {len(seeds)}.")
     window = window or model.config.max_seq_len
     replays = cuda_graph and cache is None and can_replay(model)
     if len(rows) > 1 and model.config.has_user_layers and not _keeps_rows_first(model):

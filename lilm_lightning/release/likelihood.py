@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from lilm_lightning.data.read.messages import Message
+from lilm_lightning.data.tokens.chat_format import format_of
 from lilm_lightning.data.tokens.continuation import require_utf8
-from lilm_lightning.data.tokens.prompts import document_start
+from lilm_lightning.data.tokens.prompts import document_start, require_plain
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.layers import project
 from lilm_lightning.release.trained import TrainedModel
@@ -26,16 +28,28 @@ class _Window(NamedTuple):
     scored: int
 
 
-def score(trained: TrainedModel, texts: Sequence[str], batch_size: int = 16) -> list[float]:
+def score(
+    trained: TrainedModel,
+    texts: Sequence[str | list[Message]],
+    batch_size: int = 16,
+    tools: Any = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
+) -> list[float]:
     """Give each text's loss: the mean cross-entropy of its tokens, in nats.
 
-    A text is read as the start of a document, and no end-of-text token is added to it.
+    A text is read as the start of a document, and no end-of-text token is added to it. For a list
+    of messages it is the loss of the last answer, with the token that ends it.
     """
-    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-        raise TypeError("texts must be a list of strings.")
+    if isinstance(texts, str) or not all(isinstance(text, str | list) for text in texts):
+        raise TypeError("texts must be a list of strings, or of lists of messages.")
     requests = []
     for index, text in enumerate(texts):
+        if isinstance(text, list):
+            chat_format = format_of(trained.tokenizer, chat_template_kwargs)
+            requests.append(chat_format.prompt_and_answer(text, tools))
+            continue
         require_utf8(text)
+        require_plain(trained.tokenizer, text)
         start, *tokens = document_start(trained.tokenizer, text)
         if not tokens:
             raise UserError(f"texts[{index}] has no tokens, and so no loss. Leave it out.")

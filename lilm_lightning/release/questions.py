@@ -42,6 +42,8 @@ class _QuestionColumns(Columns):
 
 def read_questions(path: Path) -> list[Conversation]:
     """Read each row without the answers that end it. In a text file, each line is a question."""
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is a folder or a pipe. Save the questions in one file.")
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     questions = []

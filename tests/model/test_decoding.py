@@ -189,6 +189,10 @@ def test_what_cannot_be_continued_is_refused():
     assert generate(built, [], 3, WARM) == []
     with pytest.raises(ValueError, match="at least one token"):
         generate(built, [[1], []], 3, WARM)
+    with pytest.raises(ValueError, match="one seed for each prompt: 2, and not 1"):
+        generate(built, [[1], [2]], 3, WARM, seeds=[0])
+    with pytest.raises(TypeError, match="Expected a LilmModel"):
+        generate(torch.nn.Sequential(built), [[1]], 3, WARM)
     built.final_norm.weight.data[0] = torch.nan
     with pytest.raises(FloatingPointError):
         generate(built, [[1]], 3, WARM)

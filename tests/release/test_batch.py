@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lilm_lightning.data.tokens.chat_format import format_of
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import Chat, Sampling, TrainedModel, answer, batch_answers, score
 from lilm_lightning.release.questions import read_questions
@@ -55,6 +56,20 @@ def test_a_text_scores_its_mean_loss():
         score(trained, ["a", ""])
     with pytest.raises(TypeError, match="list of strings"):
         score(trained, "a")
+
+
+def test_a_conversation_scores_its_last_answer(trained):
+    chats = [turns("hi", "a heron"), turns("a", "b", "c", "é", system="S"), turns("hi", "")]
+    for chat, loss in zip(chats, score(trained, chats), strict=True):
+        prompt = format_of(trained.tokenizer).prompt(chat[:-1])
+        said = [*chat[-1]["content"].encode(), trained.tokenizer.token_id("<|im_end|>")]
+        logits = trained.model(torch.tensor([prompt + said[:-1]]))[0, len(prompt) - 1 :]
+        assert loss == pytest.approx(F.cross_entropy(logits, torch.tensor(said)).item(), abs=1e-5)
+    assert score(trained, chats[:1], tools=[{"name": "f"}]) != score(trained, chats[:1])
+    with pytest.raises(UserError, match="must end with an answer"):
+        score(trained, [turns("hi")])
+    with pytest.raises(UserError, match="takes messages"):
+        score(trained, ["<|im_start|>user\nhi<|im_end|>"])
 
 
 def test_a_file_is_answered_in_its_order(trained, batch, monkeypatch):
@@ -105,6 +120,7 @@ def test_a_row_that_cannot_be_asked_costs_no_other_its_answer(batch):
         (["a", 7], [], "line 2: expected a conversation"),
         ([], [], "holds no questions"),
         (["a"], ["--batch=none.jsonl"], "no file none.jsonl"),
+        (["a"], ["--batch=."], "a folder or a pipe"),
         (["a"], ["--prompt=b"], "either --batch or --prompt"),
         (["a"], ["--max_new_tokens=0"], "at least 1"),
     ],

@@ -87,6 +87,19 @@ class ChatFormat:
         start = "" if begun is None else self._encoder.unescaped(self._lead + begun, self._markers)
         return self._encoder.prompt(turns, conversation.tools, start)
 
+    def prompt_and_answer(self, messages: Any, tools: Any = None) -> tuple[list[int], list[int]]:
+        """Return the ids before the answer that ends a conversation, and those training scores."""
+        conversation = conversation_of(messages, tools)
+        require_utf8("".join(conversation.texts()))
+        turns = [self._as_written(message) for message in conversation.messages]
+        if len(turns) < 2 or turns[-1]["role"] != "assistant":
+            raise UserError("To be scored, a conversation must end with an answer to a message.")
+        only_last = [False] * (len(turns) - 1) + [True]
+        ids, mask = self._encoder.encode(
+            conversation._replace(messages=turns, loss_mask=only_last)
+        )[-1]
+        return ids[: mask.argmax()].tolist(), ids[mask].tolist()
+
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids` with the markers of an answer, but no other control token."""
         # Behind a control token, since a decoder may drop the space that a text starts with.

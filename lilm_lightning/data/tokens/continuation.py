@@ -136,7 +136,8 @@ def token_limit(prompt: Sequence[int], max_new_tokens: int | None, max_seq_len: 
     if (max_new_tokens or 1) > room:
         raise UserError(
             f"The model's max_seq_len is {max_seq_len}, so the prompt's {len(prompt)} tokens leave "
-            f"room for {room} new ones.\nShorten the prompt, or lower max_new_tokens."
+            f"room for {room} new ones.\nShorten the prompt"
+            f"{', or lower max_new_tokens' if room else ''}."
         )
     return max_new_tokens or min(DEFAULT_NEW_TOKENS, room)
 

@@ -18,5 +18,6 @@ def require_plain(tokenizer: Tokenizer, text: str) -> None:
             raise UserError(
                 f"The prompt holds the chat template's {token}, which plain text would spell out."
                 "\nLeave the template out, and ask with `lightning chat`, with "
-                "`lilm_lightning.release.answer`, or with `evaluate` without --no_template."
+                "`lilm_lightning.release.answer`, or with `evaluate` without --no_template. "
+                "`release.score` takes messages too."
             )
