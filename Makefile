@@ -25,13 +25,13 @@ lint: $(VENV)/.installed
 smoke: lint
 	$(PYTEST) -m smoke $(shell grep -rl --include='test_*.py' mark.smoke tests)
 
-test: lint
+test: lint $(VENV)/.fp8
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.installed
+test-slow: $(VENV)/.fp8
 	$(PYTEST) -m slow
 
-test-all: lint
+test-all: lint $(VENV)/.fp8
 	$(PYTEST)
 
 # The programs of the cluster that tests/slurm starts. It takes root and Debian 12.
@@ -51,7 +51,7 @@ test-cuda: $(VENV)/.installed
 	@test ! -f cuda-figures.txt || cat cuda-figures.txt
 
 # Leaves its tables in gpu-step/. Pass BENCHMARK="--reference FILE --nanochat FOLDER" for the peers.
-benchmark-cuda: $(VENV)/.installed
+benchmark-cuda: $(VENV)/.fp8
 	-$(BIN)/python benchmarks/gpu_step.py $(BENCHMARK)
 	$(BIN)/python benchmarks/decode.py --offline --device cuda --dtype bfloat16 --max-new-tokens 256 --rounds 2 > gpu-step/decode.md
 	@cat gpu-step/decode.md
@@ -60,4 +60,9 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(if $(TORCH),$(BIN)/pip install --quiet $(TORCH))
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# Only for those who need it: transformers imports torchao, which prints warnings on a CPU.
+$(VENV)/.fp8: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable ".[fp8]"
 	touch $@

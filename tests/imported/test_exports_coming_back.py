@@ -85,8 +85,10 @@ def test_compare_ranks_a_run_its_export_and_a_run_with_the_exports_tokenizer(com
     exported(command, "transformers", "--data.tokenizer=bpe:280")
     command("fit", "--config=tiny.yaml", "--data.tokenizer=out", "--name=other")
     names = ("tiny", "out", "other")
+    # The run keeps its float32, and an export would be scored in the CPU's default precision.
+    flags = ["--data.test=b.jsonl", "--trainer.logger=false", "--trainer.precision=32-true"]
     for name in names:
-        command("test", f"--ckpt_path={name}", "--data.test=b.jsonl", "--trainer.logger=false")
+        command("test", f"--ckpt_path={name}", *flags)
     command("compare", *(f"{name}-test" for name in names), "--metric=test/loss")
     ours, copy = (curve(only_run(f"{name}-test"), "test/loss") for name in names[:2])
     assert [*copy.values()] == pytest.approx([*ours.values()], abs=1e-5)

@@ -120,7 +120,10 @@ def test_smollm2(name):
     ids = transformers.AutoTokenizer.from_pretrained(name).encode(text)
     assert ours.tokenizer.encode(text) == ids
     assert ours.tokenizer.eot_id == 0
+    ids, theirs = torch.tensor([ids]), their_model(name)
+    # float32 is itself more than 1e-4 off here, so both must round alike, in torch's own products.
+    with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        torch.testing.assert_close(ours.model(ids), theirs(ids).logits, rtol=0, atol=1e-4)
     with torch.no_grad():
-        logits = ours.model(torch.tensor([ids]))
-        expected = their_model(name)(torch.tensor([ids])).logits
-    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+        exact = theirs.double()(ids).logits
+        assert (ours.model(ids) - exact).abs().max() < 2e-5 * exact.abs().max()

@@ -3,7 +3,9 @@
 import json
 import sys
 
-from transformers import (
+sys.modules["torchao"] = None  # A receiver has none of our extras, and this one prints warnings.
+
+from transformers import (  # noqa: E402
     AutoModelForCausalLM,
     AutoTokenizer,
     DataCollatorForLanguageModeling,
