@@ -1,7 +1,8 @@
-"""Large float32 matrix products on AMD's CPUs, through oneDNN.
+"""Large float32 matrix products on AMD's CPUs with AVX-512, through oneDNN.
 
 torch gives float32 products to MKL, which keeps its best kernels for Intel's CPUs. torch also
 carries oneDNN, which goes by the instruction set, and is twice as fast on an AMD with AVX-512.
+With only AVX2, MKL is the faster of the two.
 """
 
 import re
@@ -24,9 +25,13 @@ def _is_amd() -> bool:
 
 
 # The choice follows the kind of CPU and never a timing, so that a run can be repeated.
-_PREFERS_ONEDNN = _is_amd() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-# A call to oneDNN costs more, which takes longer to win back where its lead is small.
-_FEWEST_MULTIPLICATIONS = 2**22 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 2**28
+_PREFERS_ONEDNN = (
+    _is_amd()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+# A call to oneDNN costs more, which a small product does not win back.
+_FEWEST_MULTIPLICATIONS = 2**22
 
 
 def is_faster_in_onednn(x: Tensor, weight: Tensor) -> bool:
