@@ -41,6 +41,8 @@ class RunFacts:
     command: str | None = _tag("command")
     #: The hash of the run's identity without its seed. A run of format 1 has none.
     experiment_id: str | None = _tag("experiment.id")
+    #: The metric that `keep_best` or the study names, if either does.
+    ranked_by: str | None = _tag("ranked_by")
 
     # The model.
     parameters: int | None = _tag("model.parameters", _INT)

@@ -10,6 +10,7 @@ import math
 import re
 import secrets
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
@@ -188,6 +189,12 @@ class RunFolder:
             except TimeoutError:
                 return "RUNNING"
         return "KILLED" if status == "RUNNING" else status
+
+    def write_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Write artifacts/tables/NAME.json, in the form that MLflow shows as a table."""
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        table = {"columns": columns, "data": [[row.get(key) for key in columns] for row in rows]}
+        atomic.write_text(self.artifacts / "tables" / f"{name}.json", json.dumps(table))
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:07d}.ckpt"
