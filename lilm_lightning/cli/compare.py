@@ -63,7 +63,7 @@ def command(
 
     with heavy_imports():  # The table has not waited for matplotlib.
         from lilm_lightning.studies.compare.plots import draw_tuning
-        from lilm_lightning.studies.compare.report import main_plot, write_report
+        from lilm_lightning.studies.compare.report import main_plot, write_main_report, write_report
         from lilm_lightning.studies.sweep.parent_run import send_artifacts
 
     for flag, image_path, draw, what in (
@@ -84,7 +84,11 @@ def command(
             target = f"{flops:g}" if flops else None
             question = "-".join(filter(None, ["report", metric, baseline, better, target]))
             path = parent.artifacts / f"{re.sub(r'[^A-Za-z0-9_-]+', '-', question)[:100]}.html"
-            if write_report(compared, path):
+            if question == "report":
+                has_changed = write_main_report(compared, parent.artifacts)
+            else:
+                has_changed = write_report(compared, path)
+            if has_changed:
                 lines = send_artifacts(study)
         elif not report:
             write_report(compared, path)

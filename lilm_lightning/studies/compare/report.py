@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lilm_lightning.atomic import write_text
+from lilm_lightning.atomic import explain_write_errors, replacing
 from lilm_lightning.studies.compare import fairness, plots, tables
 from lilm_lightning.studies.compare.comparison import Comparison
 from lilm_lightning.studies.sweep.labels import label
@@ -67,8 +67,27 @@ def as_html(comparison: Comparison) -> str:
 
 def write_report(comparison: Comparison, path: Path) -> bool:
     """Write the report, and say whether the file has changed."""
-    page = as_html(comparison)
-    if path.is_file() and path.read_bytes() == page.encode():
+    return _update(path, as_html(comparison).encode())
+
+
+def write_main_report(comparison: Comparison, artifacts: Path) -> bool:
+    """Write a study's report, and the verdict and plot of its MLflow page. Say if any changed."""
+    changes = [
+        write_report(comparison, artifacts / "report.html"),
+        _update(artifacts / "verdict.md", tables.as_markdown(comparison).encode()),
+        _update(artifacts / "plot.png", main_plot(comparison, "png")),
+    ]
+    return any(changes)
+
+
+def _update(path: Path, content: bytes | None) -> bool:
+    """Give a file this content, or delete it for None, and say whether that changed anything."""
+    if content == (path.read_bytes() if path.is_file() else None):
         return False
-    write_text(path, page)
+    if content is None:
+        with explain_write_errors(path):
+            path.unlink()
+    else:
+        with replacing(path) as file:
+            file.write(content)
     return True
