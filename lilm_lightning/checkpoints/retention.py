@@ -20,6 +20,8 @@ class Retention:
     #: The ends of stages, and the last steps before a decay.
     milestones: Collection[int] = ()
     stage_ends: Sequence[int] = ()
+    #: What `keep_best` names.
+    metric: str | None = None
 
     def keeps_for_good(self, step: int) -> bool:
         """Whether a step is never pruned. It is then saved whatever the interval of checkpoints."""

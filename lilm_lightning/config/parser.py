@@ -41,6 +41,7 @@ from lilm_lightning.config.layers import (
 )
 from lilm_lightning.config.settings import (
     FIELDS,
+    EvaluateSettings,
     ModelSettings,
     Settings,
     default,
@@ -120,6 +121,7 @@ def parse(
     values["name"] = values["name"] or default_name or "lilm"
     values["tags"] = values["tags"] or {}
     values["model"] = ModelSettings(**values["model"])
+    values["evaluate"] = EvaluateSettings(**values["evaluate"])
     settings = Settings(**values)
     _check(settings)
     return settings
@@ -187,6 +189,9 @@ def _typed(merged: Layer) -> dict[str, Any]:
     merged = without_redacted(merged)
     if isinstance(merged.get("name"), int | float):
         merged["name"] = str(merged["name"])
+    for key in ("answers", "tasks"):  # As `evaluate --tasks` takes them: with commas between.
+        if isinstance(names := merged.get("evaluate", {}).get(key), str):
+            merged["evaluate"][key] = names.replace(",", " ").split()
     _import_classes(merged)
     parser = argument_parser()
     try:

@@ -36,7 +36,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
-from jsonargparse.typing import PositiveInt
+from jsonargparse.typing import NonNegativeInt, PositiveInt
 
 from lilm_lightning.config.trainer_settings import TrainerSettings
 from lilm_lightning.config.yaml_file import flatten, local_path
@@ -69,6 +69,30 @@ class ModelSettings:
     compile: Annotated[bool, "speed"] = False
 
 
+@dataclass
+class EvaluateSettings:
+    """The `evaluate` section: what is scored beside the loss.
+
+    Args:
+        answers: Scorers of the answers to held-out conversations: exact_match, json_match or the
+            path of a function.
+        max_new_tokens: The longest answer. By default, twice the longest held-out one.
+        tasks: Tasks of lm-evaluation-harness.
+        every: Optimizer steps between runs of the tasks. By default, validate_every.
+        include_path: A folder of your own task YAMLs.
+        num_fewshot: Examples in a task's prompt. By default, as many as it says.
+        limit: Ask only so many questions of each task, and of each source.
+    """
+
+    answers: Annotated[list[str], "record", "scoring"] = field(default_factory=list)
+    max_new_tokens: Annotated[PositiveInt | None, "record", "scoring", ("limit", 2**24)] = None
+    tasks: Annotated[list[str], "record"] = field(default_factory=list)
+    every: Annotated[PositiveInt | None, "record"] = None
+    include_path: Annotated[str | None, "record", "local"] = None
+    num_fewshot: Annotated[NonNegativeInt | None, "record"] = None
+    limit: Annotated[PositiveInt | None, "record", "scoring"] = None
+
+
 @dataclass(kw_only=True)
 class Settings:
     """Plain values only. `data` and `trainer` hold the arguments of LilmDataModule and Trainer.
@@ -84,6 +108,7 @@ class Settings:
         validate_every: Optimizer steps between validations.
         checkpoint_every: Optimizer steps between checkpoints.
         keep_checkpoints: The newest so many are kept, and the best.
+        keep_best: The metric by which a checkpoint is the best. By default, val/loss.
         keep_every: Keep a checkpoint at each multiple of this.
         upload_checkpoints: Send checkpoints to the MLflow run's artifacts.
         hang_timeout: Seconds that a rank waits for the others in a step.
@@ -97,6 +122,7 @@ class Settings:
     model: ModelSettings
     data: dict[str, Any]
     trainer: dict[str, Any]
+    evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
     ckpt_path: Annotated[str | None, "label", "local", "scoring"] = None
     size: Annotated[int | None, "shorthand", "local"] = None
     tokens_per_parameter: Annotated[float | None, "shorthand", "local"] = None
@@ -105,6 +131,7 @@ class Settings:
     validate_every: Annotated[PositiveInt, "record"] = 500
     checkpoint_every: Annotated[PositiveInt, "label"] = 500
     keep_checkpoints: Annotated[PositiveInt, "label", "retention"] = 3
+    keep_best: Annotated[str | None, "label"] = None
     keep_every: Annotated[PositiveInt | None, "label", "retention"] = None
     upload_checkpoints: Annotated[bool, "label", "retention", "local"] = False
     hang_timeout: Annotated[PositiveInt, "label", "local"] = 600
@@ -122,10 +149,11 @@ class Settings:
         settings = asdict(self)
         for key in ("ckpt_path", "tags", "size", "tokens_per_parameter"):
             del settings[key]
-        if self.average == 1:
-            del settings["average"]
-        if not self.stages:
-            del settings["stages"]
+        for key in ("average", "stages", "keep_best"):
+            if settings[key] == default(key):
+                del settings[key]
+        if self.evaluate == EvaluateSettings():
+            del settings["evaluate"]
         return settings
 
 
@@ -142,6 +170,7 @@ SECTIONS: dict[str, type] = {
     "model.": ModelSettings,
     "data.": DataSettings,
     "trainer.": TrainerSettings,
+    "evaluate.": EvaluateSettings,
 }
 #: The keys that are chosen by class, each with its default.
 DEFAULT_CLASSES = {

@@ -1,0 +1,41 @@
+"""Which metrics a run will log, as far as its settings tell."""
+
+import re
+
+from lilm_lightning.config.layers import class_paths
+from lilm_lightning.config.settings import Settings
+from lilm_lightning.config.yaml_file import suggestion
+from lilm_lightning.errors import UserError
+
+_ALWAYS = re.compile(
+    r"val/(.+/|answer_)?(loss|tokens)|val/(.+/)?(perplexity|bits_per_byte)|(train|perf)/.+|step"
+)
+
+
+def scorer_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def may_be_logged(settings: Settings, metric: str) -> bool:
+    """Say whether `fit` may log a metric. A task's are not known until it is loaded."""
+    # Neither is what a user's own class logs.
+    if any(not path.startswith("lightning.") for path in class_paths(settings.trainer)):
+        return True
+    if metric.startswith("eval/"):
+        return bool(settings.evaluate.tasks) and metric.count("/") > 1
+    is_scorers = metric.rpartition("/")[2] in map(scorer_name, settings.evaluate.answers)
+    return bool(_ALWAYS.fullmatch(metric)) or (is_scorers and metric.startswith("val/"))
+
+
+def require_logged(settings: Settings, metric: str, key: str) -> None:
+    """Refuse a metric that the setting `key` names, if `fit` will never log it."""
+    if may_be_logged(settings, metric):
+        return
+    known = ["val/loss", "val/answer_loss", "val/bits_per_byte"]
+    known += [f"val/{scorer_name(path)}" for path in settings.evaluate.answers]
+    known += [f"eval/{task}/METRIC" for task in settings.evaluate.tasks]
+    hint = suggestion(metric, known) or f"Name one of {', '.join(known)}."
+    raise UserError(
+        f"{key} is {metric}, which the run does not log.\n"
+        f"{hint} evaluate.answers and evaluate.tasks add metrics."
+    )
