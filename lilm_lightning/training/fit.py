@@ -115,7 +115,11 @@ def _plan_run(
     plan = plan_new_run(request, start.facts, trainer)
     plan.hashes_at = partial(checkpoint_hashes, experiment)
     plan.retention = retention.Retention(
-        settings.keep_checkpoints, settings.keep_every, training.milestones(), data.timeline.ends
+        settings.keep_checkpoints,
+        settings.keep_every,
+        training.milestones(),
+        data.timeline.ends,
+        metric=settings.keep_best,
     )
     if isinstance(start, Resume):  # It keeps its facts, and gains only those of this start.
         plan.continues, plan.facts = start.run, RunFacts.from_tags(settings.tags)
@@ -123,6 +127,7 @@ def _plan_run(
     else:
         plan.facts.epochs = data.epochs_per_source(training.steps)
         plan.facts.stage_steps |= _stage_steps(training, start.facts)
+    plan.facts.ranked_by = plan.facts.ranked_by or settings.keep_best
     plan.facts.retention = retention_record(request)
     plan.facts.upload_checkpoints = settings.upload_checkpoints
     # A staged run is one curve, whichever run took its first steps.
