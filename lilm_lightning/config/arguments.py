@@ -17,6 +17,7 @@ from lilm_lightning.config.layers import (
     Layer,
     given_keys,
     merge,
+    names_a_source,
     no_such_setting,
 )
 from lilm_lightning.config.settings import FIELDS, is_under, outside_stage
@@ -140,7 +141,8 @@ def flag_value(key: str, text: str) -> Any:
 
 def _stays_text(key: str, *, is_bracketed: bool) -> bool:
     """Say whether a value is text. Under a key that takes more than text, brackets mean YAML."""
-    if key.rpartition(".")[0] in SOURCE_KEYS and not key.endswith((".weight", ".max_tokens")):
+    is_option = key.rpartition(".")[0] in SOURCE_KEYS or names_a_source(key)
+    if is_option and not key.endswith((".weight", ".max_tokens")):
         return True
     declared = FIELDS[key].type if key in FIELDS else None
     is_union = get_origin(declared) in (Union, UnionType)

@@ -8,12 +8,14 @@ replaces the earlier one. Beyond that:
   the earlier arguments that it also takes.
 - Arguments without a class go to the class that is there. In `layer_types` that is each of the
   user's mixers, and in a list of the Trainer's it is the last entry.
+- `data.train.NAME.OPTION` changes one source of a list.
 - `null` removes a stage, and a `stages` mapping that names every stage decides their order.
 - `size` and `tokens_per_parameter` displace the keys that they stand for, or the other way round.
 """
 
 import copy
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any
@@ -28,7 +30,7 @@ from lilm_lightning.config.settings import (
 )
 from lilm_lightning.config.sizing import SHAPE, SIZE, TOKENS
 from lilm_lightning.config.yaml_file import flatten, suggestion
-from lilm_lightning.data.read.source import Source
+from lilm_lightning.data.read.source import Source, source_names
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
 
@@ -70,6 +72,22 @@ def given_keys(layers: Iterable[Layer]) -> dict[str, Any]:
         for key, value in flatten(layer).items()
         if key not in _SECTION_KEYS
     }
+
+
+def names_a_source(key: str) -> bool:
+    """Say whether a flat key has the form of `data.train.NAME.OPTION`, in a stage or not."""
+    return bool(re.fullmatch(r"data\.(train|val|test)\..+\.[^.]+", outside_stage(key)))
+
+
+def entry_names(entries: list[Any]) -> list[str]:
+    """Name the entries of a list of sources. One that stands for a stage has that stage's name."""
+
+    def as_source(entry: Any) -> Source:
+        options = _as_options(entry)
+        name = options.get("stage", options.get("name"))
+        return Source(str(options.get("path")), None if name is None else str(name))
+
+    return source_names([as_source(entry) for entry in entries])
 
 
 def no_such_setting(key: str) -> UserError:
@@ -223,14 +241,59 @@ def _merge_stages(below: Layer, above: Any) -> Layer:
     return merged
 
 
-def _merge_source(key: str, below: Any, above: Layer) -> Layer:
+def _as_options(entry: Any) -> Layer:
+    return entry if isinstance(entry, dict) else {"path": entry}
+
+
+def _merge_source(key: str, below: Any, above: Layer) -> Any:
+    """Merge the options of the only source, and then those of sources that `above` names."""
+    flat = flatten(above)
+    by_name = {dotted: value for dotted, value in flat.items() if "." in dotted}
+    own = {option: value for option, value in flat.items() if "." not in option}
+    merged = below if by_name and not own else _merge_only_source(key, below, own)
+    for dotted, value in by_name.items():
+        merged = _set_by_name(key, merged, dotted, value)
+    return merged
+
+
+def _set_by_name(key: str, sources: Any, dotted: str, value: Any) -> Any:
+    """Give the sources with one option changed. `dotted` is NAME.OPTION."""
+    name, _, option = dotted.rpartition(".")
+    entries = [_as_options(entry) for entry in as_list(sources)]
+    has_sources = any(entry.keys() & {"path", "stage"} for entry in entries)
+    if not has_sources and key != outside_stage(key):
+        # The stage takes the sources of the one before, which `stage_settings` knows.
+        return _as_options(sources or {}) | {dotted: value}
+    names = entry_names(entries) if has_sources else []
+    if names.count(name) > 1:
+        raise UserError(f"{key} has two sources named {name}.\nGive one of them another `name`.")
+    if name not in names:
+        hint = f"Its sources are {', '.join(names)}."
+        if not names:
+            hint = f"Give it sources first. For those of a stage, use stages.STAGE.{key}.{dotted}."
+        raise UserError(f"{key} has no source named {name}.\n{hint}")
+    if option not in (options := [field.name for field in fields(Source)]):
+        hint = suggestion(option, options) or f"The options are {', '.join(options)}."
+        raise UserError(f"There is no setting {key}.{dotted}.\n{hint}")
+    place = names.index(name)
+    # Under another path it keeps its name, so that other keys still find it.
+    changed = entries[place] | ({"name": name} if option == "path" else {}) | {option: value}
+    if not isinstance(sources, list):
+        return changed
+    return [*sources[:place], changed, *sources[place + 1 :]]
+
+
+def _merge_only_source(key: str, below: Any, above: Layer) -> Layer:
     below = {"path": below} if isinstance(below, str) else below
     if names := above.keys() & {"path", "stage"}:
         is_same = isinstance(below, dict) and all(below.get(n) == above[n] for n in names)
         is_unnamed = isinstance(below, dict) and not below.keys() & {"path", "stage"}
         return _merge_mapping(key, below if is_same or is_unnamed else {}, above)
     if isinstance(below, list):
-        raise UserError(f"{key} is a list of sources.\nGive the whole list again.")
+        raise UserError(
+            f"{key} is a list of sources.\nName one ({', '.join(entry_names(below))}), as in "
+            f"{key}.NAME.max_tokens, or give the whole list again."
+        )
     return _merge_mapping(key, below, above)
 
 

@@ -13,7 +13,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from lilm_lightning.config.layers import Layer, as_list, class_path_of, given_keys, merge
+from lilm_lightning.config.layers import (
+    Layer,
+    as_list,
+    class_path_of,
+    given_keys,
+    merge,
+    names_a_source,
+)
 from lilm_lightning.config.settings import ClassSpec, Settings, is_under, keys_with
 from lilm_lightning.config.yaml_file import flatten, suggestion
 from lilm_lightning.data.batches.timeline import Pool, Stage
@@ -33,10 +40,12 @@ def resolve(base: Layer, stages: Layer, typed: Callable[[Layer], Layer]) -> tupl
     """
     recorded: Layer = {}
     wholes = [{"model": base["model"], "data": base["data"]}]
+    train = base["data"]["train"]
     for name, stage in stages.items():
         changes = {key: value for key, value in stage.items() if key != "steps"}
         keys = _checked_keys(name, stage.get("steps"), changes)
         with _blame_stage(name):
+            changes = _with_sources_changed_by_name(changes, train)
             references, changes = _split_off_references(changes, recorded)
             below = _without_old_arguments(wholes[-1], changes, is_first=not recorded)
             whole = typed(merge([below, changes]))
@@ -45,6 +54,7 @@ def resolve(base: Layer, stages: Layer, typed: Callable[[Layer], Layer]) -> tupl
         if references:
             # By name, so that it follows that stage's text when a later command moves it.
             recorded[name][_TRAIN] = [*references, *recorded[name][_TRAIN]]
+        train = recorded[name].get(_TRAIN, train)
     return recorded, wholes[1]
 
 
@@ -53,7 +63,8 @@ def refuse_overruled(stages: Layer, layers: Sequence[Layer], flags: Layer, train
     flags = given_keys([flags])
     name, first = next(iter(stages.items()))
     for key in flags:
-        if key in first and key != "steps":
+        is_of_its_sources = _TRAIN in first and names_a_source(key) and is_under(key, [_TRAIN])
+        if is_of_its_sources or (key in first and key != "steps"):
             raise UserError(f"stages.{name} goes over --{key}.\nGive --stages.{name}.{key}.")
     last = max(
         place
@@ -175,6 +186,14 @@ def _lr_ratio(lr: float | None, first_lr: float | None) -> float:
 
 def _construct(spec: ClassSpec) -> Any:
     return import_class(spec["class_path"])(**spec.get("init_args", {}))
+
+
+def _with_sources_changed_by_name(changes: Layer, train: Any) -> Layer:
+    """Apply a stage's `data.train.NAME.OPTION` to `train`, the sources of the stage before."""
+    if not any(map(names_a_source, flatten(changes))):
+        return changes
+    changed = merge([{_TRAIN: train}, {_TRAIN: changes["data"]["train"]}])
+    return changes | {"data": changes["data"] | changed["data"]}
 
 
 def _split_off_references(changes: Layer, earlier: Collection[str]) -> tuple[list[Layer], Layer]:

@@ -160,15 +160,21 @@ def named_sources(setting: Any, split: str) -> dict[str, Source]:
     given = [source.name for source in sources if source.name]
     if len(set(given)) < len(given):
         raise UserError(f"data.{split}: two sources have the same name. Names: {given}.")
-    named: dict[str, Source] = {}
+    return dict(zip(source_names(sources), sources, strict=True))
+
+
+def source_names(sources: Sequence[Source]) -> list[str]:
+    """Give each source its name, or else a unique one from the end of its path."""
+    given = {source.name for source in sources}
+    names: list[str] = []
     for source in sources:
         name = stem = source.name or _default_name(source)
         copy = 1
-        while not source.name and (name in named or name in given):
+        while not source.name and (name in names or name in given):
             copy += 1
             name = f"{stem}-{copy}"
-        named[name] = source
-    return named
+        names.append(name)
+    return names
 
 
 def _checked(entry: Any, split: str) -> Source:

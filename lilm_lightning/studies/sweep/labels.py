@@ -7,10 +7,13 @@ from typing import Any
 from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.redaction import redact
 
+# A stage's name stays, and so does a source's in data.train.NAME.OPTION.
+_BEFORE_THE_NAME = r"^(?:stages\.([^.]+\.))?(?:data\.(?:train|val|test)\.|.*\.)?"
+
 
 def label(values: dict[str, Any]) -> str:
     """Shorten settings to `lr=0.01, anneal.steps=50`. Keys that end alike are kept whole."""
-    short = [re.sub(r"^(?:stages\.([^.]+\.))?(?:.*\.)?", r"\1", key) for key in values]
+    short = [re.sub(_BEFORE_THE_NAME, r"\1", key) for key in values]
     return ", ".join(
         f"{name if short.count(name) == 1 else key}={shown(key, value)}"
         for name, (key, value) in zip(short, values.items(), strict=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lilm_lightning.config.layers import names_a_source
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.pool import Task
@@ -133,9 +134,11 @@ def with_fractions(space: Space, resolved: Settings) -> Space:
     """Make a range such as 0 to 1 one of fractions, if its setting is a float in `resolved`."""
     typed = dict(space)
     for key, values in space.items():
-        # Lightning takes an int or a float for the clipping.
+        # Lightning takes an int or a float for the clipping, and a list of sources is not flat.
         is_float = (
-            isinstance(resolved.get(flat_key(key)), float) or key == "trainer.gradient_clip_val"
+            isinstance(resolved.get(flat_key(key)), float)
+            or key == "trainer.gradient_clip_val"
+            or (names_a_source(key) and key.endswith(".weight"))
         )
         if isinstance(values, Range) and is_float:
             typed[key] = Range(float(values.low), float(values.high), values.log)
