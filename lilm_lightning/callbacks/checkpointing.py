@@ -25,6 +25,7 @@ from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.checkpoint_io import AtomicCheckpointIO
 from lilm_lightning.errors import Diverged, Stopped
 from lilm_lightning.optim.shards import whole
+from lilm_lightning.runs.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lilm_lightning.training.module import LilmModule
@@ -52,6 +53,9 @@ class Checkpointing(Callback):
         self._saved_step = 0
         #: Whether the step was saved before a validation, whose outcome is yet to be acted on.
         self._awaits_score = False
+        #: Whether the step is the best yet by `keep_best`, and so is saved whatever the interval.
+        self._is_best = False
+        self._reader: RunFolder | None = None
         #: Writes the step under validation, should a signal come.
         self._write_on_signal: Callable[[], None] | None = None
 
@@ -86,7 +90,8 @@ class Checkpointing(Callback):
         if self._vote.signal:
             self._finish()
             raise Stopped(self._vote.signal)
-        self._close_step(saves=self._is_save_due())
+        self._close_step(saves=self._is_save_due() or self._is_best)
+        self._is_best = False
         self.writer.raise_failure()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -102,10 +107,22 @@ class Checkpointing(Callback):
             self._write_on_signal = self._take_checkpoint(before_validation=True)
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        self.write_if_signalled()
+
+    def write_if_signalled(self) -> None:
         # Schedulers follow their signal with a kill, which a long validation would not outrun.
         if self._write_on_signal and self._vote.received_signal():
             self.writer.submit(self._write_on_signal)
             self._write_on_signal = None
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run, plan = self._recorder.run, self._recorder.plan
+        if run and plan and plan.retention.metric and not trainer.sanity_checking:
+            # A folder of its own, since the writer's thread reads the other's curves.
+            self._reader = self._reader or RunFolder(run.path)
+            step = trainer.global_step
+            is_best = trainer.is_global_zero and plan.retention.is_best(self._reader, step)
+            self._is_best = trainer.strategy.broadcast(is_best)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish()

@@ -32,8 +32,9 @@ def is_due(trainer: Trainer, step: int, every: int | None) -> bool:
 
 def logs_step(trainer: Trainer, step: int) -> bool:
     """Tell whether a step logs: the first, every `log_every_n_steps`, and each that validates."""
-    intervals = [each.steps for each in callbacks_of(trainer) if isinstance(each, ValidateEvery)]
-    intervals.append(trainer.log_every_n_steps)  # type: ignore[attr-defined]
+    intervals = [trainer.log_every_n_steps]  # type: ignore[attr-defined]
+    for callback in callbacks_of(trainer):
+        intervals += callback.intervals if isinstance(callback, ValidateEvery) else ()
     return step == 1 or any(is_due(trainer, step, every) for every in intervals)
 
 
@@ -78,10 +79,10 @@ def _save_if_due(saver: ModelCheckpoint, trainer: Trainer, module: Any, *batch: 
 
 
 class ValidateEvery(Callback):
-    """Validates every so many steps, and at the end of each stage and of the run."""
+    """Validates at the multiples of any interval, and at the end of each stage and of the run."""
 
-    def __init__(self, steps: int | None = None) -> None:
-        self.steps = steps
+    def __init__(self, *intervals: int | None) -> None:
+        self.intervals = intervals or (None,)
         self._trainers_interval: int | float | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -89,5 +90,5 @@ class ValidateEvery(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Lightning reads this right after the hook, and validates if it divides the step.
-        validates = is_due(trainer, trainer.global_step, self.steps)
+        validates = any(is_due(trainer, trainer.global_step, every) for every in self.intervals)
         trainer.val_check_batch = 1 if validates else self._trainers_interval

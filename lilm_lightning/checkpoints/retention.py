@@ -1,7 +1,8 @@
 """Which checkpoints a run keeps."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from lilm_lightning.atomic import explain_write_errors, write_text
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.scores import higher_is_better, logged_names
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,32 @@ class Retention:
                 if damaged.stem <= run.checkpoint_path(saved[-1]).stem:
                     damaged.unlink()
 
-    def _best(self, run: RunFolder, saved: list[int]) -> Iterator[int]:
-        """Yield the step with the lowest `val/loss`, and each stage's with the best answers."""
-        losses, answer_losses = run.metrics.curve("val/loss"), run.metrics.curve("val/answer_loss")
-        if scored := [step for step in saved if step in losses]:
-            yield min(scored, key=lambda step: losses[step])
-        # Stages hold out different conversations, so their losses do not compare.
-        answered = [step for step in saved if step in answer_losses]
-        for _, steps in groupby(answered, lambda step: bisect_left(self.stage_ends, step)):
-            yield min(steps, key=lambda step: answer_losses[step])
+    def is_best(self, run: RunFolder, step: int) -> bool:
+        """Whether a step beats those of its stage that are saved, by `metric`."""
+        return step in self._best_by_metric(run, sorted({*run.saved_steps(), step}))
+
+    def _best(self, run: RunFolder, saved: list[int]) -> list[int]:
+        """Give the best by `metric`, or else by `val/loss` and in each stage by its answers'."""
+        if best := self._best_by_metric(run, saved):
+            return best
+        by_answers = best_steps(run, "val/answer_loss", saved, self.stage_ends)
+        return [*best_steps(run, "val/loss", saved), *by_answers]
+
+    def _best_by_metric(self, run: RunFolder, steps: list[int]) -> list[int]:
+        # Stages hold out different conversations, so their scores do not compare.
+        names = logged_names(run, self.metric) if self.metric else []
+        return [step for name in names for step in best_steps(run, name, steps, self.stage_ends)]
+
+
+def best_steps(
+    run: RunFolder, metric: str, steps: list[int], stage_ends: Sequence[int] = ()
+) -> list[int]:
+    """Give the best of `steps` in each stage. Of equals, that is the first."""
+    curve = run.metrics.curve(metric)
+    scored = [step for step in steps if math.isfinite(curve.get(step, math.nan))]
+    best = max if higher_is_better(metric, [run]) else min
+    stages = groupby(scored, lambda step: bisect_left(stage_ends, step))
+    return [best(stage, key=lambda step: curve[step]) for _, stage in stages]
 
 
 def pin(checkpoint: Path) -> None:

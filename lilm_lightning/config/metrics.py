@@ -1,12 +1,20 @@
 """Which metrics a run will log, as far as its settings tell."""
 
+import inspect
 import re
 
 from lilm_lightning.config.layers import class_paths
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
+from lilm_lightning.model import import_class
 
+OUR_SCORERS = ("exact_match", "json_match")
+# The names of other metrics, and of the columns in a table of answers.
+_TAKEN = re.compile(
+    r"(answer_)?(loss|tokens|overlap)|perplexity|bits_per_byte|.*_(stderr|errors?)|answers?"
+    r"|record|question|expected|finish_reason|with_reasoning"
+)
 _ALWAYS = re.compile(
     r"val/(.+/|answer_)?(loss|tokens)|val/(.+/)?(perplexity|bits_per_byte)|(train|perf)/.+|step"
 )
@@ -14,6 +22,37 @@ _ALWAYS = re.compile(
 
 def scorer_name(path: str) -> str:
     return path.rpartition(".")[2]
+
+
+def scorer_path(name: str) -> str:
+    return f"lilm_lightning.evaluation.scorers.{name}" if name in OUR_SCORERS else name
+
+
+def check_scorers(names: list[str]) -> None:
+    """Refuse a scorer that cannot be called, or whose name is another metric's."""
+    for name in names:
+        if name in OUR_SCORERS:
+            continue
+        if "." not in name:
+            hint = suggestion(name, OUR_SCORERS) or "Give exact_match, json_match or mine.score."
+            raise UserError(f"evaluate.answers has no scorer {name}.\n{hint}")
+        try:
+            scorer = import_class(name)
+        except ValueError as error:
+            raise UserError(f"In evaluate.answers: {error}") from error
+        try:
+            inspect.signature(scorer).bind("answer", {})
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"evaluate.answers cannot call {name}: {error}.\n"
+                "Write it as `def score(answer: str, record: dict) -> float`."
+            ) from error
+    logged = [scorer_name(name) for name in names]
+    for name in logged:
+        if logged.count(name) > 1 or _TAKEN.fullmatch(name):
+            raise UserError(
+                f"A scorer is logged under its function's name, and {name} is taken.\nRename it."
+            )
 
 
 def may_be_logged(settings: Settings, metric: str) -> bool:

@@ -4,7 +4,6 @@ Each would do nothing, or the wrong thing. A refusal names it and says what to u
 tables of docs/lightning.md give the reasons.
 """
 
-import re
 from typing import Any
 
 from lightning.fabric.plugins.environments.xla import XLAEnvironment
@@ -15,6 +14,7 @@ from lightning.pytorch.strategies.xla import XLAStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lilm_lightning.config.layers import class_specs
+from lilm_lightning.config.metrics import check_scorers, may_be_logged, require_logged
 from lilm_lightning.config.settings import Settings, default
 from lilm_lightning.config.trainer_settings import ACCELERATORS, REFUSED_KEYS, STRATEGIES
 from lilm_lightning.config.yaml_file import local_path
@@ -30,6 +30,7 @@ _USE_MIXED = "Use trainer.precision bf16-mixed."
 _NO_TPU = "Use a CPU or a GPU."
 _SAVES_ITSELF = "A stopped run saves by itself. For crashes, lower checkpoint_every."
 _AFTER_VALIDATIONS = "It then acts after each validation."
+_VALIDATE = "Give data.val or a data.val_fraction above 0, and no trainer.limit_val_batches 0."
 _REFUSED_CLASSES: dict[type, str] = {
     callbacks.BaseFinetuning: "Use model.init_from with a lower model.optimizer.lr.",
     callbacks.BasePredictionWriter: "Use sample_prompts or `lightning generate`.",
@@ -71,9 +72,6 @@ _LIMITED_ARGUMENTS: list[tuple[type, str, tuple[Any, ...], str]] = [
     (callbacks.EMAWeightAveraging, "update_starting_at_epoch", (), "Use update_starting_at_step."),
     (strategies.DDPStrategy, "start_method", ("popen",), "Use `popen`."),
 ]
-_LOGGED = re.compile(
-    r"val/(.+/|answer_)?(loss|tokens)|val/(.+/)?(perplexity|bits_per_byte)|(train|perf)/.+|step"
-)
 
 
 def check_trainer(settings: Settings, command: str, saved: dict[str, Any] | None = None) -> None:
@@ -86,6 +84,7 @@ def check_trainer(settings: Settings, command: str, saved: dict[str, Any] | None
         for spec in class_specs(trainer)
     ]
     _check_keys(trainer, parts)
+    check_scorers(settings.evaluate.answers)
     for kind, arguments in parts:
         _check_part(kind, arguments)
     split = "test" if command == "test" else "val"
@@ -103,7 +102,9 @@ def check_trainer(settings: Settings, command: str, saved: dict[str, Any] | None
         return
     if _shards(trainer, parts) and _has(parts, callbacks.WeightAveraging):
         raise _refusal("WeightAveraging of sharded weights", f"Use ddp, or {_USE_AVERAGE}.")
-    _check_monitors(parts, validates=bool(sources) and limit != 0)
+    validates = bool(sources) and limit != 0
+    _check_monitors(settings, parts, validates=validates)
+    _check_scores(settings, validates=validates)
     _check_half_weights(trainer, saved or {})
     can_upload = trainer["logger"] is not False and trainer["enable_checkpointing"] is not False
     if settings.upload_checkpoints and command == "fit" and not can_upload:
@@ -161,21 +162,33 @@ def _check_part(kind: type, arguments: dict[str, Any]) -> None:
         local_path(f"{kind.__name__}'s dirpath", str(arguments["dirpath"]))
 
 
-def _check_monitors(parts: list[Part], *, validates: bool) -> None:
+def _check_scores(settings: Settings, *, validates: bool) -> None:
+    evaluate = settings.evaluate
+    asked = {"evaluate.answers": evaluate.answers, "evaluate.tasks": evaluate.tasks}
+    for key, value in (asked | {"keep_best": settings.keep_best}).items():
+        if value and not validates:
+            raise UserError(f"{key} acts at a validation, and this run has none.\n{_VALIDATE}")
+    if evaluate.every and not evaluate.tasks:
+        raise UserError(
+            "evaluate.every says when evaluate.tasks run, and there are none.\n"
+            "Remove it. Answers are scored at each validation, which validate_every sets."
+        )
+    if settings.keep_best:
+        require_logged(settings, settings.keep_best, "keep_best")
+
+
+def _check_monitors(settings: Settings, parts: list[Part], *, validates: bool) -> None:
     """Refuse a callback that waits for a metric or a validation that never comes."""
-    # What a user's own class logs is not known until it does.
-    logs_more = any(not kind.__module__.startswith("lightning.") for kind, _ in parts)
     for kind, arguments in parts:
         if not issubclass(kind, callbacks.EarlyStopping | callbacks.ModelCheckpoint):
             continue
         monitor = arguments.get("monitor")
-        if monitor and not (logs_more or _LOGGED.fullmatch(monitor)):
+        if monitor and not may_be_logged(settings, monitor):
             raise _refusal(f"{kind.__name__}'s `monitor: {monitor}`", "Use val/loss or train/loss.")
         has_own_trigger = any(map(arguments.get, ("every_n_train_steps", "train_time_interval")))
         if not validates and (not has_own_trigger or str(monitor).startswith("val/")):
             raise UserError(
-                f"{kind.__name__} acts after a validation, and this run has none.\n"
-                "Give data.val or a data.val_fraction above 0, and no trainer.limit_val_batches 0."
+                f"{kind.__name__} acts after a validation, and this run has none.\n{_VALIDATE}"
             )
 
 

@@ -47,12 +47,34 @@ class BitsPerByte(_LossPerUnit):
         return super().compute() / math.log(2)
 
 
+class BlockSums(Metric):
+    """The nats, the tokens and the bytes of each block of a text."""
+
+    full_state_update = False
+    sums: Tensor
+
+    def __init__(self, blocks: int) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(blocks, 3, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, blocks: Tensor, losses: Tensor, is_scored: Tensor, sizes: Tensor) -> None:
+        columns = [each.to(self.device).double() for each in (losses, is_scored, sizes * is_scored)]
+        self.sums.index_add_(0, blocks.to(self.device), torch.stack(columns, dim=1))
+
+    def compute(self) -> Tensor:
+        return self.sums
+
+
+def with_float64(device: torch.device) -> torch.device:
+    """Give the device for exact sums. Apple's GPUs have no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 class Scores:
     """The metrics of one evaluation text. Not a module, so no cast of the model can reach it."""
 
     def __init__(self, device: torch.device) -> None:
-        # Apple's GPUs have no float64.
-        self._device = torch.device("cpu") if device.type == "mps" else device
+        self._device = with_float64(device)
         self._loss = TokenLoss().to(self._device)
         self._perplexity = Perplexity().to(self._device)
         self._bits_per_byte = BitsPerByte().to(self._device)

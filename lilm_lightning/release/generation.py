@@ -9,7 +9,7 @@ from lilm_lightning.data.tokens.continuation import Continuation, require_utf8, 
 from lilm_lightning.data.tokens.prompts import document_start, require_plain
 from lilm_lightning.model.decoding import Token, decode
 from lilm_lightning.model.sampling import Sampling
-from lilm_lightning.release.trained import TrainedModel
+from lilm_lightning.release.trained import LanguageModel, TrainedModel
 
 DEFAULT_SAMPLING = Sampling()
 
@@ -57,7 +57,7 @@ def answer(
 
 
 def write(
-    trained: TrainedModel, rows: Sequence[Continuation], sampling: Sampling, **options: Any
+    trained: LanguageModel, rows: Sequence[Continuation], sampling: Sampling, **options: Any
 ) -> Iterator[Token]:
     """Run `decode`, with its `options`, on the tokens that the tokenizer has."""
     return decode(trained.model, rows, sampling, vocab_size=trained.tokenizer.vocab_size, **options)

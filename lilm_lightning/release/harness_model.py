@@ -11,13 +11,13 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
 from lilm_lightning.data.read.messages import conversation_of
-from lilm_lightning.data.tokens.chat_format import Answer, format_of
+from lilm_lightning.data.tokens.chat_format import FinalAnswer, format_of
 from lilm_lightning.data.tokens.continuation import Continuation
 from lilm_lightning.data.tokens.prompts import document_start, require_plain
 from lilm_lightning.model.sampling import Sampling
 from lilm_lightning.release.generation import write
 from lilm_lightning.release.likelihood import log_likelihoods
-from lilm_lightning.release.trained import TrainedModel
+from lilm_lightning.release.trained import LanguageModel
 
 _BLIND_GUESS_OF_A_BYTE = math.log(1 / 256)
 # Starts a context that holds messages. No task has a text that starts so.
@@ -35,7 +35,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def __init__(
         self,
-        trained: TrainedModel,
+        trained: LanguageModel,
         batch_size: int,
         tools: Any = None,
         chat_template_kwargs: dict[str, Any] | None = None,
@@ -177,7 +177,7 @@ class HarnessModel(LM):  # type: ignore[misc]
             if messages is None or begun:
                 rows.append(Continuation(writer, prompt, stops, count))
             else:
-                rows.append(_FinalAnswer(writer, prompt, stops, count, free=length))
+                rows.append(FinalAnswer(writer, prompt, stops, count, free=length))
         sizes = {"batch_size": self._batch_size, "batch_tokens": self._batch_size * length}
         for token in write(self._trained, rows, sampling, window=length, **sizes):
             progress.update(not rows[token.row].is_open)
@@ -186,16 +186,6 @@ class HarnessModel(LM):  # type: ignore[misc]
             self.room[task][document] = length + 1 - len(prompt)
             self.long_answers[task] += len(prompt) <= length < len(row.ids) - 1
         return [row.text for row in rows]
-
-
-class _FinalAnswer(Answer):
-    """An answer without its reasoning, to which a task's stop texts and limit do not apply."""
-
-    def _shown(self) -> str:
-        final = self._tokenizer.after_reasoning(self._written)
-        if final is None:  # A model may also end without closing what its prompt has opened.
-            return self._written if self.has_ended else ""
-        return final
 
 
 def _split(text: str) -> tuple[list[dict[str, str]] | None, str]:

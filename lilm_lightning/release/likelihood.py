@@ -16,7 +16,7 @@ from lilm_lightning.data.tokens.continuation import require_utf8
 from lilm_lightning.data.tokens.prompts import document_start, require_plain
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.layers import project
-from lilm_lightning.release.trained import TrainedModel
+from lilm_lightning.release.trained import LanguageModel, TrainedModel
 
 _LOGIT_ROWS = 512
 
@@ -59,7 +59,7 @@ def score(
 
 
 def log_likelihoods(
-    trained: TrainedModel, requests: Sequence[tuple[list[int], list[int]]], batch_size: int
+    trained: LanguageModel, requests: Sequence[tuple[list[int], list[int]]], batch_size: int
 ) -> list[tuple[float, bool]]:
     """Give each continuation's log-probability, and whether greedy decoding would write it.
 
@@ -89,7 +89,7 @@ def _windows(request: int, tokens: list[int], first: int, length: int) -> Iterat
 
 
 @torch.no_grad()
-def _score(trained: TrainedModel, batch: list[_Window]) -> Sequence[Tensor]:
+def _score(trained: LanguageModel, batch: list[_Window]) -> Sequence[Tensor]:
     device = trained.model.head.weight.device
     # Padding on the right needs no mask, since no token sees a later one.
     pad = partial(pad_sequence, batch_first=True)

@@ -14,6 +14,7 @@ from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, identity
 from lilm_lightning.runs.mlflow import waiting
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
+from lilm_lightning.runs.scores import write_directions, write_examples
 
 
 def run_of_imported(trained: TrainedModel) -> RunFolder:
@@ -51,25 +52,40 @@ def record(run: RunFolder, step: int, scores: Scores) -> list[str]:
     with explain_write_errors(run.path), run.lock("evaluate"):
         rows = [row.metrics for row in run.metrics.rows() if row.step == step]
         earlier = {key: value for metrics in rows for key, value in metrics.items()}
-        news: dict[str, float] = {}
+        named = {}
         for task, metrics in scores.items():
             name = _free_name(task, metrics, earlier)
-            news |= {k: v for k, v in _points(name, metrics).items() if k not in earlier}
+            named[name] = metrics
             if name != task:
                 notes.append(f"{task} scored differently before, so this is eval/{name}.")
-        if news:
+        record_details(run, step, named)
+        if news := {key: value for key, value in points(named).items() if key not in earlier}:
             _drop_torn_line(run)
             run.metrics.append(step, news)
     return notes
 
 
-def _points(task: str, metrics: dict[str, Score]) -> dict[str, float]:
-    points = {}
-    for metric, score in metrics.items():
-        points[f"eval/{task}/{metric}"] = score.value
+def points(scores: Scores) -> dict[str, float]:
+    """Give the scores and their standard errors as metrics."""
+    metrics = {}
+    for key, score in _by_key(scores).items():
+        metrics[key] = score.value
         if score.stderr is not None:
-            points[f"eval/{task}/{metric}_stderr"] = score.stderr
-    return points
+            metrics[f"{key}_stderr"] = score.stderr
+    return metrics
+
+
+def record_details(run: RunFolder, step: int, scores: Scores) -> None:
+    """Record each question's score, and which way is better."""
+    by_key = _by_key(scores).items()
+    write_examples(run, step, {key: score.examples for key, score in by_key if score.examples})
+    write_directions(
+        run, {key: s.higher_is_better for key, s in by_key if s.higher_is_better is not None}
+    )
+
+
+def _by_key(scores: Scores) -> dict[str, Score]:
+    return {f"eval/{task}/{name}": s for task, own in scores.items() for name, s in own.items()}
 
 
 def _free_name(task: str, metrics: dict[str, Score], earlier: dict[str, float]) -> str:

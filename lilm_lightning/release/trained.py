@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 
@@ -19,6 +19,19 @@ from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.trust import own_layer_classes, require_trusted
 from lilm_lightning.runs.user_code import has_edited_layers
+
+
+class LanguageModel(Protocol):
+    """What scoring needs of a `TrainedModel`. A model in mid-training has it too."""
+
+    @property
+    def model(self) -> LilmModel: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def seq_len(self) -> int: ...
 
 
 @dataclass

@@ -18,6 +18,7 @@ from lilm_lightning.runs.run_folder import RunFolder
 _LOWER = r"loss|perplexity|ppl|bits_per_byte|bpb|peak_memory_gb|brier_score|ter"
 _HIGHER = r"acc|accuracy|exact_match|json_match|em|f1|mcc|bleu|chrf|rouge\w*|pass"
 _HIGHER += r"|tokens_per_second|mfu"
+_TASK_ENDINGS = r"(-chat(-\w+)*)?(-\d+shot|-asked\d+)?(-cut\d+)?(-limit\d+)?"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,19 @@ def higher_is_better(metric: str, runs: Iterable[RunFolder] = ()) -> bool | None
         if re.search(rf"(?<![a-z])(?:{words})(?![a-z])", leaf) and "stderr" not in leaf:
             return answer
     return None
+
+
+def with_endings(metric: str, known: Iterable[str]) -> list[str]:
+    """Pick the known metrics that `metric` stands for. A task's name may leave out its endings."""
+    task, _, leaf = metric.rpartition("/")
+    endings = _TASK_ENDINGS if metric.startswith("eval/") else ""
+    pattern = re.compile(re.escape(task) + endings + re.escape(f"/{leaf}"))
+    return [name for name in known if name == metric or pattern.fullmatch(name)]
+
+
+def logged_names(run: RunFolder, metric: str) -> list[str]:
+    """Give the names under which a run logs a metric."""
+    return with_endings(metric, read_record(_directions_path(run)) or {}) or [metric]
 
 
 def _examples_path(run: RunFolder, step: int) -> Path:

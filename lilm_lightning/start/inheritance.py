@@ -13,7 +13,8 @@ from typing import Any
 
 import yaml
 
-from lilm_lightning.config.layers import class_paths
+from lilm_lightning.config.layers import as_list, class_paths
+from lilm_lightning.config.metrics import OUR_SCORERS
 from lilm_lightning.config.settings import DEFAULT_CLASSES, FIELDS, has_role, keys_with
 from lilm_lightning.config.yaml_file import load_yaml
 from lilm_lightning.errors import UserError
@@ -30,10 +31,16 @@ _SHIPPED_CLASS = re.compile(
 )
 
 
-def to_score(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+def to_score(
+    saved: dict[str, Any], config: dict[str, Any], *, is_own: bool = False
+) -> dict[str, Any]:
     """The settings that `validate` and `test` take, given those saved and the weights' config."""
-    plain = _plain(saved)
+    plain, evaluate = _plain(saved), _plain_section(saved.get("evaluate", {}), "evaluate.")
     return {
+        "evaluate.answers": [
+            s for s in as_list(evaluate.get("answers")) if is_own or s in OUR_SCORERS
+        ],
+        "evaluate.max_new_tokens": evaluate.get("max_new_tokens"),
         "name": plain.get("name"),
         "seed_everything": plain.get("seed_everything", 0),
         "model.config": _plain_section(config, "model.config."),
@@ -51,7 +58,7 @@ def to_inspect(saved: dict[str, Any]) -> dict[str, Any]:
         )
         for name, stage in (saved.get("stages") or {}).items()
     }
-    return plain | {"stages": stages}
+    return plain | {"stages": stages, "keep_best": None}
 
 
 def to_train(
@@ -75,6 +82,15 @@ def to_train(
     settings = _plain(saved) | _stages_and_model_classes(saved, given, named)
     kept, notes = _trainer_classes(trainer, given, named)
     settings["trainer"] |= kept
+    if evaluate := saved.get("evaluate"):
+        settings["evaluate"] = plain = _plain_section(evaluate, "evaluate.")
+        scorers = [name for name in as_list(plain.get("answers")) if name not in OUR_SCORERS]
+        if any(name not in named for name in scorers) or evaluate.get("include_path"):
+            settings |= {"evaluate": {}, "keep_best": None}
+            notes.append(
+                "The checkpoint is not from a run of yours, and its `evaluate` would run code. So "
+                "that and keep_best are left out. Give them again to use them."
+            )
     return settings, notes
 
 

@@ -298,14 +298,14 @@ class LilmModule(LightningModule):
             self._optimizer.averaged.enter()
 
     def on_validation_epoch_start(self) -> None:
-        self._scoring = Scoring(self.model, self.data, "val", self.device)
+        self.scoring = Scoring(self.model, self.data, "val", self.device)
 
     def on_test_epoch_start(self) -> None:
-        self._scoring = Scoring(self.model, self.data, "test", self.device)
+        self.scoring = Scoring(self.model, self.data, "test", self.device)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         trainer = self.trainer
-        self._scoring.add(batch)
+        self.scoring.add(batch)
         # Not at the epoch's end, where callbacks come first and would read the last one's scores.
         is_trial = trainer.sanity_checking
         batches = trainer.num_sanity_val_batches if is_trial else trainer.num_val_batches
@@ -314,17 +314,17 @@ class LilmModule(LightningModule):
         if not is_trial:
             is_fitting = trainer.state.fn == TrainerFn.FITTING
             later = self.data.later_loaders(self.global_step, is_fitting=is_fitting)
-            self._scoring.add_later(later, trainer.strategy.batch_to_device)
+            self.scoring.add_later(later, trainer.strategy.batch_to_device)
         self._compute_scores()
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._scoring.add(batch)
+        self.scoring.add(batch)
         if batch_idx + 1 == sum(self.trainer.num_test_batches):
             self._compute_scores()
 
     def _compute_scores(self) -> None:
         strategies.release_weights(self.model)
-        self.scores = self._scoring.compute()
+        self.scores = self.scoring.compute()
         if not self.trainer.sanity_checking:
             self.trainer.callback_metrics.update(as_tensors(self.scores))
 
@@ -343,12 +343,12 @@ class LilmModule(LightningModule):
         self.log_dict({key: float(value) for key, value in self.scores.items()}, sync_dist=True)
 
 
-def step_callbacks(validate_every: int | None = None) -> list[Callback]:
+def step_callbacks(*validate_every: int | None) -> list[Callback]:
     """Return the callbacks that every LilmModule trains with, in their order."""
     diagnostics = Diagnostics()
     return [
         RunLength(),
-        ValidateEvery(validate_every),
+        ValidateEvery(*validate_every),
         Stages(),
         diagnostics,
         StepMetrics(diagnostics),

@@ -23,6 +23,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lilm_lightning import hardware, lightning_private
 from lilm_lightning.callbacks.checkpointing import Checkpointing
+from lilm_lightning.callbacks.example_losses import ExampleLosses
 from lilm_lightning.callbacks.hang_timeout import HangTimeout
 from lilm_lightning.callbacks.recorder import Recorder
 from lilm_lightning.callbacks.samples import Samples
@@ -93,7 +94,9 @@ class Session:
         checkpointing = Checkpointing(
             recorder, vote, hang_timeout, every=settings.checkpoint_every, enabled=saves
         )
-        ours: list[Callback] = [recorder, checkpointing, *step_callbacks(settings.validate_every)]
+        intervals = settings.validate_every, settings.evaluate.every
+        ours: list[Callback] = [recorder, checkpointing, *step_callbacks(*intervals)]
+        ours += _scoring_callbacks(recorder, settings, checkpointing.write_if_signalled)
         if hang_timeout:
             ours.append(hang_timeout)
         if settings.sample_prompts:
@@ -117,9 +120,10 @@ class Session:
         data: LilmDataModule,
         ckpt_path: Path | None,
         recorder: Recorder,
+        settings: Settings,
     ) -> None:
         """Run `validate` or `test`, and record the scores."""
-        callbacks_of(trainer).insert(0, recorder)
+        callbacks_of(trainer)[:0] = [recorder, *_scoring_callbacks(recorder, settings)]
         with self._recording(trainer, recorder):
             run = trainer.validate if command == "validate" else trainer.test
             run(module, data, ckpt_path=ckpt_path, verbose=False)
@@ -209,6 +213,17 @@ class Session:
             with suppress(Exception):
                 launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
         os._exit(code)
+
+
+def _scoring_callbacks(
+    recorder: Recorder, settings: Settings, on_forward: Callable[[], None] = lambda: None
+) -> list[Callback]:
+    callbacks: list[Callback] = [ExampleLosses(recorder)]
+    if settings.evaluate.answers or settings.evaluate.tasks:
+        from lilm_lightning.callbacks.evaluate import Evaluate
+
+        callbacks.append(Evaluate(recorder, settings, on_forward))
+    return callbacks
 
 
 def _explained(error: Exception, trainer: Trainer) -> Exception:

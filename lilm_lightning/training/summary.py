@@ -2,22 +2,28 @@
 
 import shlex
 from collections.abc import Mapping
+from itertools import accumulate
 
 from lilm_lightning.callbacks.spikes import Spike, checkpoint_before, spikes_of
+from lilm_lightning.checkpoints.retention import best_steps
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.scores import higher_is_better, logged_names
 
 _MOST_SPIKES_LISTED = 10
+_COUNTS = ("/tokens", "answer_tokens", "skipped_steps", "/answers", "_errors")
+_NOT_SCORES = ("_stderr", "/fingerprint", "/averaged_from_step")
 
 
 def describe_results(metrics: Mapping[str, float]) -> list[str]:
     """List the last loss and the scores, in aligned lines."""
-    shown = {
-        key: f"{value:,.0f}" if key.endswith(("tokens", "steps")) else f"{value:.4f}"
-        for key, value in metrics.items()
-        if key in ("train/loss", "train/tokens")
-        or key.startswith(("val/", "test/"))
-        or (key == "train/skipped_steps" and value)
-    }
+    shown = {}
+    for key, value in metrics.items():
+        is_score = key.startswith(("val/", "test/", "eval/")) and not key.endswith(_NOT_SCORES)
+        has_skipped = key == "train/skipped_steps" and value
+        if is_score or has_skipped or key in ("train/loss", "train/tokens"):
+            shown[key] = f"{value:,.0f}" if key.endswith(_COUNTS) else f"{value:.4f}"
+            if (error := metrics.get(f"{key}_stderr")) is not None:
+                shown[key] += f" (standard error {error:.4f})"
     width = max(map(len, shown), default=0)
     return [f"  {key:<{width}}  {text}" for key, text in shown.items()]
 
@@ -49,4 +55,20 @@ def _command_to_skip(spike: Spike, run: RunFolder) -> str:
 def describe_outputs(run: RunFolder) -> list[str]:
     saved = run.checkpoints()
     place = f"Checkpoint: {saved[max(saved)]}" if saved else f"Run folder: {run.path}"
-    return [*loss_spikes(run), place]
+    return [*loss_spikes(run), *_describe_best(run), place]
+
+
+def _describe_best(run: RunFolder) -> list[str]:
+    """Name the best checkpoint by `keep_best` or the study's metric, of the last stage if any."""
+    metric, saved = run.facts().ranked_by, run.checkpoints()
+    if not (metric and saved):
+        return []
+    stages = run.settings().get("stages") or {}
+    ends = list(accumulate(stage["steps"] for stage in stages.values()))
+    names = logged_names(run, metric)
+    best = [(step, name) for name in names for step in best_steps(run, name, list(saved), ends)]
+    if not best:
+        return [f"warning: no checkpoint has {metric}, so the best by val/loss was kept."]
+    step, name = max(best)
+    word = "Highest" if higher_is_better(name, [run]) else "Lowest"
+    return [f"{word} {name}: {run.metrics.curve(name)[step]:.4f}, in {saved[step]}"]

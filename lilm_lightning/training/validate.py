@@ -62,5 +62,5 @@ def score(command: str, arguments: Arguments) -> int:
         if notes and trainer.is_global_zero:
             print(redact("\n".join(notes)), file=sys.stderr, flush=True)
         ckpt_path = checkpoint.path if checkpoint else None
-        session.score(command, trainer, module, data, ckpt_path, recorder)
+        session.score(command, trainer, module, data, ckpt_path, recorder, settings)
     return session.exit_code

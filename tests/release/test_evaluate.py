@@ -117,7 +117,9 @@ def test_an_answer_keeps_its_whole_prompt_and_may_outgrow_the_window(run):
 
 def test_a_model_that_rambles_gives_a_task_no_other_name(capsys):
     write_tasks()
-    assert list(evaluation.evaluate(untrained(), ["completion"], Path("tasks"))) == ["completion"]
+    assert list(evaluation.Tasks(["completion"], Path("tasks")).score(untrained())) == [
+        "completion"
+    ]
     assert "answers outgrew" in capsys.readouterr().err
 
 

@@ -15,7 +15,7 @@ from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.sampling import Sampling
 from lilm_lightning.release import generate, stream
-from lilm_lightning.release.evaluation import evaluate
+from lilm_lightning.release.evaluation import Tasks
 from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.release.harness_model import HarnessModel
 from lilm_lightning.release.served_model import Continuer
@@ -149,7 +149,9 @@ def test_a_benchmark_has_no_perplexity_for_text_that_the_tokenizer_changes(capsy
 
     def metrics(text, *tasks):
         write_tasks([{"start": "the", "rest": " sea", "good": text, "bad": "a cat"}] * len(text))
-        return {task: set(found) for task, found in evaluate(trained, tasks, Path("tasks")).items()}
+        return {
+            task: set(found) for task, found in Tasks(tasks, Path("tasks")).score(trained).items()
+        }
 
     assert "bits_per_byte" in metrics("the sea", "text")["text"]
     assert metrics("The  Sea", "text", "pairs").keys() == {"pairs"}

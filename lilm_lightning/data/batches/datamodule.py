@@ -200,14 +200,18 @@ class LilmDataModule(LightningDataModule):
             return self._prepare_part(splits, part)
         if "train" in splits:
             self.plan  # noqa: B018 - refuses a source that is too short
-        texts = [(split, *entry) for split in splits for entry in self._split(split).items()]
-        if "val" in splits:
-            later = self._later_hold_out(None, is_fitting="train" in splits)
-            texts += [("val", *entry) for entry in later.items()]
         return [
-            SourceSummary(split, name, source.documents, len(source), source.text_bytes)
-            for split, name, source in texts
+            SourceSummary(split, name, text.documents, len(text), text.text_bytes)
+            for split in splits
+            for name, text in self.scored_texts(split, None, is_fitting="train" in splits).items()
         ]
+
+    def scored_texts(
+        self, split: str, step: int | None, *, is_fitting: bool
+    ) -> dict[str, EvalText]:
+        """Return all that "val" or "test" scores at a step, or with None at any, by source."""
+        later = self._later_hold_out(step, is_fitting=is_fitting) if split == "val" else {}
+        return self._split(split) | later
 
     def _later_hold_out(self, step: int | None, *, is_fitting: bool) -> dict[str, EvalText]:
         if not self.timeline.ends:

@@ -16,6 +16,9 @@ from lilm_lightning.data.batches.read_ahead import read_ahead
 from lilm_lightning.data.batches.selection import EvalText, Selection
 from lilm_lightning.data.batches.timeline import Timeline
 
+# A scored text is cut into blocks, as neighbouring tokens are too alike to count as examples.
+_MOST_BLOCKS, _FEWEST_BLOCKS, _BLOCK_SIZE = 64, 8, 512
+
 
 @dataclass
 class LossStats:
@@ -46,6 +49,8 @@ class Batch(TypedDict):
     source: NotRequired[int]
     #: In evaluation: the UTF-8 length of the text of the targets, or -1 if it is unknown.
     text_bytes: NotRequired[int]
+    #: In evaluation: [rows, seq_len], the block of its source that each target lies in.
+    blocks: NotRequired[torch.Tensor]
 
 
 def _empty_batch(rows: int, seq_len: int, isolates: bool) -> Batch:
@@ -154,6 +159,17 @@ def _count_targets(text: Selection, window: int, length: int) -> int:
     return int(text.loss_mask(window * length + 1, (window + 1) * length + 1).sum())
 
 
+def block_starts(text: EvalText) -> NDArray[np.int64]:
+    """Cut a text into equal blocks, or into equally many whole conversations each."""
+    if text.is_packed:
+        starts = text.bounds()[:-1]
+        blocks = min(len(starts), _MOST_BLOCKS)
+        return starts[np.arange(blocks) * len(starts) // blocks]
+    # By its bytes, so that every tokenizer gives as many.
+    blocks = min(max((text.text_bytes or len(text)) // _BLOCK_SIZE, _FEWEST_BLOCKS), _MOST_BLOCKS)
+    return np.arange(blocks) * len(text) // blocks
+
+
 class EvalLoader:
     """Scores each token once over all ranks, in batches of one shape that keep them in step."""
 
@@ -176,6 +192,7 @@ class EvalLoader:
             if source.is_packed
         }
         self.stride = stride or seq_len
+        self._block_starts = [block_starts(source) for source in sources]
         self.sources, self.seq_len, self.pin = sources, seq_len, pin
         self.rank, self.world_size = rank, world_size
         # The first token is an end-of-text, which is context and no target.
@@ -205,22 +222,31 @@ class EvalLoader:
         batch["inputs"].numpy()[:] = source.tokenizer.eot_id
         batch["targets"].numpy()[:] = IGNORE_INDEX
         write = self._write_conversations if source.is_packed else self._write_windows
-        text_bytes = write(batch, number, position * self.rows)
+        places = np.zeros((self.rows, self.seq_len), np.int64)
+        text_bytes = write(batch, places, number, position * self.rows)
+        blocks = self._block_starts[number].searchsorted(places, "right") - 1
+        batch["blocks"] = torch.from_numpy(blocks)
         batch["source"] = number
         batch["text_bytes"] = -1 if text_bytes is None else text_bytes
         return batch
 
-    def _write_conversations(self, batch: Batch, number: int, first: int) -> int | None:
-        """Fill a batch with conversations, and return the bytes of the answers if known."""
+    def _write_conversations(
+        self, batch: Batch, places: NDArray[np.int64], number: int, first: int
+    ) -> int | None:
+        """Fill in conversations and their targets' places, and return the answers' bytes."""
         rows, tokenizer = self.packed[number], self.sources[number].tokenizer
         for row in range(first, min(first + self.rows, len(rows))):
             rows.write(row, *_row(batch, row - first))
+            read = np.concatenate([np.arange(at + 1, stop) for at, stop, *_ in rows.spans_of(row)])
+            places[row - first, : len(read)] = read
         _find_scored(batch)
         answers = batch["targets"].numpy().ravel()[batch["scored"].numpy()]
         return int(tokenizer.token_bytes[answers].sum()) if tokenizer.byte_level else None
 
-    def _write_windows(self, batch: Batch, number: int, first: int) -> int | None:
-        """Fill a batch with windows of text, and return the bytes of the targets if known."""
+    def _write_windows(
+        self, batch: Batch, places: NDArray[np.int64], number: int, first: int
+    ) -> int | None:
+        """Fill in windows of text and their targets' places, and return the targets' bytes."""
         source = self.sources[number]
         inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
 
@@ -239,6 +265,7 @@ class EvalLoader:
                 loss_mask = source.loss_mask(start, start + len(ids))
                 wanted = np.where(loss_mask, source.tokenizer.as_targets(ids), IGNORE_INDEX)
                 inputs[row, :end], targets[row, new:end] = ids[:-1], wanted[new + 1 :]
+                places[row, :end] = np.arange(start + 1, start + len(ids))
         if "documents" in batch:
             (inputs == source.tokenizer.eot_id).cumsum(axis=1, out=batch["documents"].numpy())
         return source.bytes_between(reach(first), reach(first + self.rows))

@@ -54,6 +54,8 @@ class Conversation(NamedTuple):
     chat_template_kwargs: Any = None
     #: The first mark of what to score that cannot be obeyed. Only training minds it.
     unclear_mark: str = ""
+    #: The table's row that it was read from, if the reader keeps that.
+    row: dict[str, Any] | None = None
 
     def choose(self, which: str | None) -> "Conversation":
         """Return it with the answers scored that a source's `train_on` names."""

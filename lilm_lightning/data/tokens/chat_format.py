@@ -165,6 +165,20 @@ class Answer(Continuation):
         return self._tokenizer.without_lead(self._written)
 
 
+class FinalAnswer(Answer):
+    """An answer without its reasoning, to which stop texts do not apply."""
+
+    @property
+    def with_reasoning(self) -> str:
+        return super()._shown()
+
+    def _shown(self) -> str:
+        final = self._tokenizer.after_reasoning(self._written)
+        if final is None:  # A model may also end without closing what its prompt has opened.
+            return self._written if self.has_ended else ""
+        return final
+
+
 def _match(layout: list[str], text: str) -> dict[str, str]:
     """Return what stands for each placeholder, in a layout of texts and placeholders by turns."""
     fixed = [re.escape(part) for part in layout[::2]]

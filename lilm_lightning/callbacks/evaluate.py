@@ -1,0 +1,184 @@
+"""The `evaluate` section: generated answers and lm-eval tasks, as part of a validation or a test.
+
+Both use a plain float32 model with the weights under validation, so they score alike in every
+layout and precision. Whatever fails here is reported, and the run goes on.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from lilm_lightning.callbacks.recorder import Recorder
+from lilm_lightning.callbacks.step_counting import is_due
+from lilm_lightning.callbacks.step_metrics import as_tensors, log_exactly
+from lilm_lightning.config.settings import Settings
+from lilm_lightning.data import Tokenizer
+from lilm_lightning.data.batches.questions import Question, questions_of
+from lilm_lightning.errors import UserError
+from lilm_lightning.escaping import printable
+from lilm_lightning.evaluation import answers
+from lilm_lightning.model import LilmModel
+from lilm_lightning.optim.shards import whole
+from lilm_lightning.redaction import redact
+from lilm_lightning.release import score_record
+from lilm_lightning.release.evaluation import Tasks
+from lilm_lightning.runs.scores import write_directions, write_examples
+
+if TYPE_CHECKING:
+    from lilm_lightning.training.module import LilmModule
+
+
+class _Snapshot(NamedTuple):
+    model: LilmModel
+    tokenizer: Tokenizer
+    seq_len: int
+
+
+class Evaluate(Callback):
+    """Scores answers at each validation or test, and runs the tasks when they are due.
+
+    The ranks share the questions out. Only rank 0 runs the scorers and the tasks.
+
+    Args:
+        on_forward: Is called all through the work, which may be long.
+    """
+
+    def __init__(self, recorder: Recorder, settings: Settings, on_forward: Callable[[], None]):
+        self._recorder, self._on_forward = recorder, on_forward
+        self._settings, self._keep_best = settings.evaluate, settings.keep_best
+        self._every = settings.evaluate.every or settings.validate_every
+        self._scorers = answers.load_scorers(settings.evaluate.answers)
+        self._questions: dict[str, list[Question]] = {}
+        self._tasks: Tasks | None = None
+        self._said: set[str] = set()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Read the questions and the tasks now, so that a fault in them costs no step."""
+        self._trainer, self._module = trainer, cast("LilmModule", pl_module)
+        self._split, self._is_fitting = "test" if stage == "test" else "val", stage == "fit"
+        settings = self._settings
+        try:
+            self._read_questions()
+        except UserError as error:
+            if self._is_fitting:
+                raise
+            self._warn(str(error).replace("\n", " "))  # The loss can still be had.
+        if settings.tasks and self._is_fitting and trainer.is_global_zero:
+            folder = Path(settings.include_path).expanduser() if settings.include_path else None
+            with isolate_rng():
+                self._tasks = Tasks(settings.tasks, folder, settings.num_fewshot)
+            if self._keep_best and self._keep_best.startswith("eval/"):
+                self._tasks.require_metric(self._keep_best, "keep_best")
+
+    def _read_questions(self) -> None:
+        if not self._scorers:
+            return
+        data = self._module.data
+        for name, text in data.scored_texts(self._split, None, is_fitting=self._is_fitting).items():
+            found = questions_of(data, self._split, name, text)
+            # By hash, since the start of a sorted file would not stand for the rest.
+            chosen = set(map(id, sorted(found, key=lambda q: q.key)[: self._settings.limit]))
+            self._questions[name] = [question for question in found if id(question) in chosen]
+        if not any(self._questions.values()):
+            raise UserError(
+                "evaluate.answers has no conversation to ask.\n"
+                f"Give some as data.{self._split}, or remove it."
+            )
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Here any averaged weights are still in place, and the module has yet to log its scores.
+        if trainer.sanity_checking:
+            return
+        module, step = self._module, trainer.global_step
+        names = module.data.scored_texts(self._split, step, is_fitting=self._is_fitting)
+        questions = [question for name in names for question in self._questions.get(name, ())]
+        runs_tasks = (
+            self._is_fitting and self._settings.tasks and is_due(trainer, step, self._every)
+        )
+        if not (questions or runs_tasks):
+            return
+        with isolate_rng():
+            snapshot = self._snapshot(step)
+            if questions:
+                scores = self._share(self._score_answers(snapshot, questions, step))
+                module.scores |= scores
+            if runs_tasks:
+                log_exactly(trainer, step, self._share(self._score_tasks(snapshot, step)))
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _snapshot(self, step: int) -> _Snapshot:
+        """Make a model that is neither compiled nor sharded. Only sharded weights are copied."""
+        module, data = self._module, self._module.data
+        with torch.device("meta"):
+            model = LilmModel(module.config)
+        weights = {key: whole(weight) for key, weight in module.model.state_dict().items()}
+        model.load_state_dict(weights, assign=True)
+        model.float().to(module.device).eval()
+        model.register_forward_pre_hook(lambda *_: self._on_forward())
+        tokenizer = data.tokenizers.at(step) if self._is_fitting else data.tokenizer
+        return _Snapshot(model, tokenizer, data.timeline.after(step - 1).seq_len)
+
+    def _score_answers(
+        self, snapshot: _Snapshot, questions: list[Question], step: int
+    ) -> dict[str, float]:
+        trainer, tokenizer = self._trainer, snapshot.tokenizer
+        limit = self._settings.max_new_tokens or answers.default_limit(questions)
+        mine = questions[trainer.global_rank :: trainer.world_size]
+        parts: list[Any] = [None] * trainer.world_size
+        try:
+            parts[trainer.global_rank] = answers.write_replies(
+                snapshot.model, tokenizer, mine, limit
+            )
+        except Exception as error:  # Such as a lack of memory. The other ranks must hear of it.
+            parts[trainer.global_rank] = f"{type(error).__name__}: {error}"
+        if trainer.world_size > 1:
+            dist.all_gather_object(parts, parts[trainer.global_rank])
+        if failure := next((part for part in parts if isinstance(part, str)), None):
+            self._warn(f"no answers at step {step}. {failure}")
+        if failure or not trainer.is_global_zero:
+            return {}
+        replies = [parts[n % len(parts)][n // len(parts)] for n in range(len(questions))]
+        scores = answers.score_replies(self._split, questions, replies, self._scorers, tokenizer)
+        length = snapshot.model.config.max_seq_len
+        if cut := sum(len(q.prompt) + len(q.answer_ids) > length + 1 for q in questions):
+            self._warn(
+                f"{cut:,} of {len(questions):,} conversations do not fit in max_seq_len "
+                f"({length:,}), and are answered without their start."
+            )
+        for warning in scores.warnings:
+            self._warn(f"at step {step}, {warning}")
+        if run := self._recorder.run:
+            run.write_table(f"answers-{self._split}-step-{step:07d}", scores.table)
+            write_examples(run, step, scores.examples)
+            write_directions(run, scores.higher_is_better)
+        return scores.metrics
+
+    def _score_tasks(self, snapshot: _Snapshot, step: int) -> dict[str, float]:
+        if self._tasks is None:
+            return {}
+        try:
+            scores = self._tasks.score(snapshot, limit=self._settings.limit, note=self._warn)
+        except UserError as error:
+            self._warn(f"no tasks at step {step}. {str(error).splitlines()[0]}")
+            return {}
+        if run := self._recorder.run:
+            score_record.record_details(run, step, scores)
+        return score_record.points(scores)
+
+    def _share(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Give rank 0's metrics to every rank's callbacks, such as an EarlyStopping."""
+        shared = dict(self._trainer.strategy.broadcast(metrics))
+        self._trainer.callback_metrics.update(as_tensors(shared))
+        return shared
+
+    def _warn(self, text: str) -> None:
+        if self._trainer.is_global_zero and text not in self._said:
+            self._said.add(text)
+            print(f"warning: {printable(redact(text))}", file=sys.stderr, flush=True)
