@@ -1,4 +1,4 @@
-"""Showing someone's text so that a terminal or a Markdown reader does not act on it."""
+"""Showing someone's text so that a terminal, a Markdown reader or LaTeX does not act on it."""
 
 import re
 
@@ -9,6 +9,21 @@ _MARKUP = re.compile(
     r"[\\`*{}\[\]<>#|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=[/a-zA-Z])|(?<=[wW]{3})\.(?=\w)"
 )
 _LIST_MARKER = re.compile(r"^ *(?:(?=[-+](?: |$)|--[- ]*$)|\d+(?=[.)](?: |$)))")
+_LATEX = {
+    **{special: f"\\{special}" for special in "#$%&_{}"},
+    # After a row's \\, these would be its options.
+    **{option: f"{{{option}}}" for option in "[]*"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    # The default font has other signs in their places.
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",
+}
+_LIGATURE = re.compile(r"([-',])(?=\1)")
 
 
 def printable(text: str, keep_newlines: bool = False) -> str:
@@ -20,3 +35,8 @@ def printable(text: str, keep_newlines: bool = False) -> str:
 def markdown_text(text: str) -> str:
     """One line that Markdown shows as it is, also in a table's cell, a list or a heading."""
     return _LIST_MARKER.sub(r"\g<0>\\", _MARKUP.sub(r"\\\g<0>", printable(text)))
+
+
+def latex_text(text: str) -> str:
+    """One line that LaTeX sets as it is, also in a table's cell or a caption."""
+    return _LIGATURE.sub(r"\1{}", printable(text).translate(str.maketrans(_LATEX)))

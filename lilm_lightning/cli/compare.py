@@ -6,15 +6,16 @@ from typing import Literal
 
 from lilm_lightning.atomic import replacing
 from lilm_lightning.cli.importing import heavy_imports
+from lilm_lightning.config.yaml_file import listed_names
 from lilm_lightning.errors import UserError
 
 
 def command(
     names: list[str],
     *,
-    format: Literal["table", "json", "csv", "markdown"] = "table",
-    metric: str | None = None,
-    better: Literal["lower", "higher"] | None = None,
+    format: Literal["table", "json", "csv", "markdown", "latex"] = "table",
+    metric: list[str] | None = None,
+    better: list[str] | None = None,
     baseline: str | None = None,
     report: Path | None = None,
     plot: Path | None = None,
@@ -28,8 +29,9 @@ def command(
     Args:
         names: A study, or names and folders of runs.
         format: How to print the comparison.
-        metric: By default the val or test loss, or the bits per byte where tokenizers differ.
-        better: For a metric whose name does not say.
+        metric: One or several. By default the study's, or else the val or test loss, or the bits
+            per byte where tokenizers differ.
+        better: lower or higher for each metric, if a name does not say.
         baseline: The variant to compare the others with. By default, the first.
         report: Write the HTML report to this file too.
         plot: Write the curves, or a ladder's loss against FLOPs, to this .png, .svg or .pdf file.
@@ -43,23 +45,31 @@ def command(
         raise UserError(f"--flops is {flops:g}.\nGive a number above 0, as in 1e18.")
     if report and report.suffix not in (".html", ".htm"):
         raise UserError(f"--report is {report}.\nGive an .html file.")
+    metrics, directions = (
+        list(dict.fromkeys(listed_names(metric or []))),
+        listed_names(better or []),
+    )
+    if metric is not None and not metrics:
+        raise UserError("--metric is empty.\nGive names, as in --metric val/loss,val/exact_match.")
+    if unknown := set(directions) - {"lower", "higher"}:
+        raise UserError(f"--better is {min(unknown)}.\nGive lower or higher for each metric.")
 
     with heavy_imports():
         from lilm_lightning.checkpoints.finding import RUNS
-        from lilm_lightning.studies.compare import comparison, results, tables
+        from lilm_lightning.studies.compare import comparison, formats, results
 
     study = results.find_study(names[0]) if len(names) == 1 else None
     compared = comparison.compare(
         study.name if study else ", ".join(names),
         results.variants_of_study(study) if study else results.variants_of_runs(names),
-        metric,
+        metrics or (study.index().metrics if study else []),
         baseline,
-        better == "higher" if better else None,
+        [word == "higher" for word in directions],
         flops,
     )
-    if flops and not compared.is_ladder:
+    if flops and not compared[0].is_ladder:
         raise UserError("--flops extrapolates a study that has a ladder.\nLeave it out.")
-    print(tables.FORMATS[format](compared), end="", flush=True)
+    print(formats.FORMATS[format](compared), end="", flush=True)
 
     with heavy_imports():  # The table has not waited for matplotlib.
         from lilm_lightning.studies.compare.plots import draw_tuning
@@ -71,7 +81,7 @@ def command(
         ("tuning_plot", tuning_plot, draw_tuning, "finished trials of a numeric setting"),
     ):
         if image_path:
-            if (image := draw(compared, image_path.suffix[1:])) is None:
+            if (image := draw(compared[0], image_path.suffix[1:])) is None:
                 raise UserError(f"The runs have no {what} to plot.\nLeave out --{flag}.")
             with replacing(image_path) as file:
                 file.write(image)
@@ -82,7 +92,7 @@ def command(
         if study and (parent := study.parent_run()):
             # Another question gets a file of its own, beside the study's main report.
             target = f"{flops:g}" if flops else None
-            question = "-".join(filter(None, ["report", metric, baseline, better, target]))
+            question = "-".join(filter(None, ["report", *metrics, baseline, *directions, target]))
             path = parent.artifacts / f"{re.sub(r'[^A-Za-z0-9_-]+', '-', question)[:100]}.html"
             if question == "report":
                 has_changed = write_main_report(compared, parent.artifacts)

@@ -111,6 +111,12 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def listed_names(words: Iterable[str]) -> list[str]:
+    """Read names as people list them: `a b`, `a,b` or `[a, "b"]`."""
+    names = (name.strip("[]'\" ") for word in words for name in word.split(","))
+    return [name for name in names if name]
+
+
 def local_path(key: str, text: str) -> Path:
     """Read the value of `key` as a path. Refuse a URL, which would make a folder named `s3:`."""
     if re.match(r"[A-Za-z][\w+.-]+(:/|::\w+://)", text):

@@ -5,6 +5,13 @@ from typing import Self
 
 from lilm_lightning.runs.facts import RunFacts
 
+PER_TOKEN = ("loss", "perplexity", "answer_loss")
+
+
+def is_per_token(metric: str) -> bool:
+    """Whether a metric depends on the tokenizer, and so cannot rank runs with different ones."""
+    return not metric.startswith("eval/") and metric.rpartition("/")[2] in PER_TOKEN
+
 
 @dataclass
 class EvalSet:

@@ -1,6 +1,5 @@
-"""Judging each variant against the baseline."""
+"""Judging each variant against the baseline, on each metric."""
 
-import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -8,20 +7,17 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from lilm_lightning.config.layers import CLASS_KEYS
-from lilm_lightning.config.settings import decides_result, default, outside_stage
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.studies.compare import fairness, statistics
+from lilm_lightning.studies.compare.differing_settings import differing_settings
 from lilm_lightning.studies.compare.results import MissingRun, Run, VariantRuns
-from lilm_lightning.studies.compare.statistics import Difference, Interval
+from lilm_lightning.studies.compare.sampling_error import Scored
+from lilm_lightning.studies.compare.statistics import Difference, Error, Interval
 from lilm_lightning.studies.sweep.study import Settings
 
 Verdict = Literal["baseline", "better", "worse", "unclear"]
 
-_BOOKKEEPING = ("name", "seed_everything", "ckpt_path", "trainer.default_root_dir")
-_ARGUMENTS = ("model.optimizer.", "model.schedule.")
-_STAGE_STEPS = re.compile(r"stages\.[^.]+\.steps")
 # Budgets within this share of each other count as equal, as steps are whole.
 _EQUAL_BUDGET = 0.01
 
@@ -35,6 +31,10 @@ class Row:
     missing: list[MissingRun]
     #: Its values of the settings in which any two variants differ.
     settings: Settings = field(default_factory=dict)
+    #: That of its mean.
+    interval: Interval | None = None
+    #: What the draw of the questions adds to that.
+    example_errors: list[Error] = field(default_factory=list)
     difference: Difference | None = None
     verdict: Verdict = "unclear"
     notes: list[str] = field(default_factory=list)
@@ -42,10 +42,6 @@ class Row:
     @property
     def mean(self) -> float | None:
         return _mean(self.scores.values())
-
-    @property
-    def interval(self) -> Interval | None:
-        return statistics.mean_interval(list(self.scores.values()))
 
     @property
     def parameters(self) -> int | None:
@@ -64,14 +60,23 @@ class Row:
     def average(self, metric: str) -> float | None:
         return _mean(run.final(metric) for run in self.variant.runs)
 
+    def scored(self, metric: str) -> Scored:
+        runs = [run for run in self.variant.runs if run.seed in self.scores]
+        stated = [run.final(f"{metric}_stderr") for run in runs]
+        return Scored([run.examples(metric) for run in runs], stated)
+
 
 @dataclass
 class Comparison:
+    """The variants on one metric. A table has one for each of its metrics, with rows alike."""
+
     title: str
     metric: str
     higher_is_better: bool
     #: From the smallest, each with its baseline first. Without a ladder there is one, named "".
     rungs: dict[str, list[Row]]
+    #: The number of differences in the whole table, which share one chance of a false winner.
+    tests: int
     #: The baseline's FLOPs to extrapolate to, if the user has chosen them.
     target_flops: float | None = None
 
@@ -84,13 +89,14 @@ class Comparison:
         return any(self.rungs)
 
     @property
-    def tests(self) -> int:
-        """The number of comparisons with a baseline, which share one chance of a false winner."""
-        return len(self.rows) - len(self.rungs)
+    def asks_questions(self) -> bool:
+        return fairness.asks_questions(self.runs, self.metric)
 
     def overlap(self, row: Row) -> float | None:
         """The share of the metric's text that the variant was trained on, if that was recorded."""
         key = re.sub(r"(loss|perplexity|bits_per_byte)$", "overlap", self.metric)
+        if fairness.is_answer_score(row.variant.runs, self.metric):
+            key = f"{self.metric.partition('/')[0]}/overlap"
         return row.average(key) if key != self.metric else None
 
     @property
@@ -101,38 +107,71 @@ class Comparison:
 def compare(
     title: str,
     variants: Sequence[VariantRuns],
-    metric: str | None = None,
+    metrics: Sequence[str] = (),
     baseline: str | None = None,
-    higher_is_better: bool | None = None,
+    higher_is_better: Sequence[bool] = (),
     target_flops: float | None = None,
-) -> Comparison:
+) -> list[Comparison]:
+    """Give a comparison for each metric. `higher_is_better` is empty, or has an entry for each."""
     names = list(dict.fromkeys(variant.name for variant in variants))
     if baseline is not None and baseline not in names:
         hint = suggestion(baseline, names) or f"They are: {'; '.join(names)}."
         raise UserError(f"No variant is called {baseline}.\n{hint}")
     variants = sorted(variants, key=lambda variant: variant.name != baseline)
     runs = [run for variant in variants for run in variant.runs]
-    metric = metric or fairness.default_metric(runs)
-    fairness.require_metric(runs, metric)
-    fairness.require_same_eval_set([run for run in runs if run.final(metric) is not None], metric)
-    if higher_is_better is None:
-        higher_is_better = fairness.is_higher_better(metric)
+    metrics = metrics or [fairness.default_metric(runs)]
+    if len(higher_is_better) not in (0, len(metrics)):
+        raise UserError(f"--better needs one word for each of {', '.join(metrics)}, in that order.")
+    for metric in metrics:
+        fairness.require_metric(runs, metric)
+        if scored := [run for run in runs if run.final(metric) is not None]:
+            fairness.require_same_eval_set(scored, metric)
+    directions = higher_is_better or [fairness.is_higher_better(runs, m) for m in metrics]
+    tests = len(metrics) * (len(variants) - len({variant.rung for variant in variants}))
+    comparisons = [
+        Comparison(title, metric, direction, _rungs(variants, metric), tests, target_flops)
+        for metric, direction in zip(metrics, directions, strict=True)
+    ]
+    for comparison in comparisons:
+        for rows in comparison.rungs.values():
+            _fill_in_rung(rows, comparison)
+    return comparisons
+
+
+def _rungs(variants: Sequence[VariantRuns], metric: str) -> dict[str, list[Row]]:
     rungs: dict[str, list[Row]] = {}
     for variant in variants:
         rungs.setdefault(variant.rung, []).append(_row(variant, metric))
-    result = Comparison(title, metric, higher_is_better, _ascending(rungs), target_flops)
-    for row in result.rows:
-        if overlap := result.overlap(row):
+    return _ascending(rungs)
+
+
+def _fill_in_rung(rows: Sequence[Row], comparison: Comparison) -> None:
+    with_runs = [row for row in rows if row.variant.runs]
+    found = differing_settings([row.variant.runs for row in with_runs])
+    for row, settings in zip(with_runs, found, strict=True):
+        row.settings = settings
+    for row in rows:
+        _fill_in_interval(row, comparison)
+        if overlap := comparison.overlap(row):
             row.notes.append(
                 f"overlap: it was trained on {overlap:.1%} of the text that is scored."
             )
-    for first, *others in rungs.values():
-        _fill_in_settings([row for row in (first, *others) if row.variant.runs])
-        first.verdict = "baseline"
-        for row in others:
-            _judge(row, first, result)
-            row.notes += _budget_notes(row, first)
-    return result
+    first, *others = rows
+    first.verdict = "baseline"
+    for row in others:
+        _judge(row, first, comparison)
+        row.notes += _budget_notes(row, first)
+
+
+def _fill_in_interval(row: Row, comparison: Comparison) -> None:
+    if row.scores and comparison.asks_questions:
+        error = row.scored(comparison.metric).error()
+        if error and error.size:
+            row.example_errors.append(error)
+        else:
+            row.notes.append(f"the sampling error of its {comparison.metric} is not known.")
+    scores = list(row.scores.values())
+    row.interval = statistics.mean_interval(scores, example_errors=row.example_errors)
 
 
 def _ascending(rungs: dict[str, list[Row]]) -> dict[str, list[Row]]:
@@ -167,53 +206,15 @@ def _row(variant: VariantRuns, metric: str) -> Row:
     return row
 
 
-def _fill_in_settings(rows: Sequence[Row]) -> None:
-    """Give each row its values of the settings in which any two differ."""
-    # What differs between a variant's own seeds, such as the devices, is not the variant.
-    hidden = set(_BOOKKEEPING) | {
-        key
-        for row in rows
-        for key, value in row.variant.runs[0].settings.items()
-        if any(run.settings.get(key) != value for run in row.variant.runs)
-    }
-    settings = [_without_repeats(_in_use(row.variant.runs[0])) for row in rows]
-    keys = dict.fromkeys(key for own in settings for key in own if key not in hidden)
-    differing = [key for key in keys if _differs(key, settings)]
-    for row, own in zip(rows, settings, strict=True):
-        row.settings = {key: own[key] for key in differing if key in own}
-
-
-def _differs(key: str, settings: Sequence[Settings]) -> bool:
-    values = [own[key] for own in settings if key in own]
-    # That only one optimizer or schedule has an argument follows from its class, which is shown.
-    is_argument = outside_stage(key).startswith(_ARGUMENTS) and not key.endswith(".lr")
-    is_missing = len(values) < len(settings) and decides_result(key) and not is_argument
-    if is_missing and (default(key) or any(values)):
-        values.append(default(key))  # The option may be newer than a run.
-    return len(set(map(json.dumps, values))) > 1
-
-
-def _in_use(run: Run) -> Settings:
-    """A run's settings, without the default optimizer and so on of a run that only scored."""
-    if run.facts.command not in ("test", "validate"):
-        return run.settings
-    return {key: value for key, value in run.settings.items() if not key.startswith(CLASS_KEYS)}
-
-
-def _without_repeats(settings: Settings) -> Settings:
-    """Drop what a record has twice: the first stage's settings, and the sum of the steps."""
-    stages = [key.removesuffix("steps") for key in settings if _STAGE_STEPS.fullmatch(key)]
-    if not stages:
-        return settings
-    repeats = [key for key in settings if key.startswith(stages[0]) and key != f"{stages[0]}steps"]
-    return {k: v for k, v in settings.items() if k not in (*repeats, "trainer.max_steps")}
-
-
 def _judge(row: Row, baseline: Row, comparison: Comparison) -> None:
     if not (row.scores and baseline.scores):
         return
+    metric, errors = comparison.metric, []
+    # With several seeds, a loss is judged as the loss on this very text.
+    if comparison.asks_questions or min(len(row.scores), len(baseline.scores)) == 1:
+        errors = row.scored(metric).errors_of_difference(baseline.scored(metric))
     gap = row.difference = statistics.difference(
-        baseline.scores, row.scores, comparisons=comparison.tests
+        baseline.scores, row.scores, comparison.tests, errors
     )
     if gap.sign:
         row.verdict = "better" if (gap.sign > 0) == comparison.higher_is_better else "worse"
@@ -221,22 +222,16 @@ def _judge(row: Row, baseline: Row, comparison: Comparison) -> None:
         if any(run.is_failure for run in winner.missing):
             # The seeds that failed may be just those on which it does badly.
             row.notes.append(
-                f"{row.verdict} on the seeds that finished, "
+                f"{row.verdict} in {metric} on the seeds that finished, "
                 f"but runs of {winner.variant.name} failed."
             )
             row.verdict = "unclear"
-    elif gap.seeds_needed:
-        row.notes.append(f"about {gap.seeds_needed} seeds would show a difference of this size.")
-    elif min(len(row.scores), len(baseline.scores)) == 1:
+    if gap.is_single and gap.interval:
+        row.notes.append("with one run, the test is over examples and leaves out the seeds.")
+    elif gap.is_single:
         row.notes.append("one seed cannot tell a difference from noise. Run at least 3.")
-    if gap.interval and not gap.pairs:
+    elif gap.interval and not gap.pairs:
         row.notes.append("it shares too few seeds with the baseline, so the test is unpaired.")
-    error = row.average(f"{comparison.metric}_stderr")
-    if row.verdict != "unclear" and error and abs(gap.mean) < 2 * error:
-        row.notes.append(
-            f"the difference is within two standard errors of the task ({error:.2g}), so it may "
-            "not hold for other questions."
-        )
 
 
 def _budget_notes(row: Row, baseline: Row) -> list[str]:

@@ -1,16 +1,14 @@
 """Which metric to rank by, which way is up, and whether the runs were scored alike."""
 
-import re
 from collections.abc import Sequence
 
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
+from lilm_lightning.runs import scores
 from lilm_lightning.studies.compare.results import Run
-from lilm_lightning.studies.eval_set import EvalSet
+from lilm_lightning.studies.eval_set import PER_TOKEN, EvalSet, is_per_token
 
-_LOWER = r"loss|perplexity|ppl|bits_per_byte|bpb|peak_memory_gb|brier_score|ter"
-_HIGHER = r"acc|accuracy|exact_match|em|f1|mcc|bleu|chrf|rouge\w*|pass|tokens_per_second|mfu"
-_PER_TOKEN = ("loss", "perplexity")
+_OF_TEXT = (*PER_TOKEN, "bits_per_byte")
 
 
 def default_metric(runs: Sequence[Run]) -> str:
@@ -19,14 +17,26 @@ def default_metric(runs: Sequence[Run]) -> str:
     return f"{'test' if only_tested else 'val'}/{unit}"
 
 
-def is_higher_better(metric: str) -> bool:
-    leaf = metric.rpartition("/")[2]
-    for words, answer in ((_LOWER, False), (_HIGHER, True)):
-        if re.search(rf"(?<![a-z])(?:{words})(?![a-z])", leaf) and "stderr" not in leaf:
-            return answer
-    raise UserError(
-        f"It is not known whether more {metric} is better.\nAdd --better higher or --better lower."
-    )
+def is_higher_better(runs: Sequence[Run], metric: str) -> bool:
+    answer = scores.higher_is_better(metric, (run.folder for run in runs))
+    # Until a run has ended, a scorer has not said so, and there is nothing to judge.
+    if answer is None and runs:
+        raise UserError(
+            f"It is not known whether more {metric} is better.\n"
+            "Add --better, with higher or lower for each metric."
+        )
+    return answer is not False
+
+
+def is_answer_score(runs: Sequence[Run], metric: str) -> bool:
+    """Whether it is a scorer's metric, such as val/exact_match."""
+    has_answers = any(f"{metric.partition('/')[0]}/answers" in run.curves for run in runs)
+    return has_answers and metric.rpartition("/")[2] not in _OF_TEXT
+
+
+def asks_questions(runs: Sequence[Run], metric: str) -> bool:
+    """Whether it is a task's or a scorer's, whose questions are a sample of those that matter."""
+    return metric.startswith("eval/") or is_answer_score(runs, metric)
 
 
 def require_metric(runs: Sequence[Run], metric: str) -> None:
@@ -34,22 +44,23 @@ def require_metric(runs: Sequence[Run], metric: str) -> None:
     if runs and metric not in known:
         hint = suggestion(metric, known) or f"They have {', '.join(sorted(known))}."
         if metric.startswith("eval/") and not any(key.startswith("eval/") for key in known):
-            hint = "Run `lightning evaluate` on each of them first."
+            hint = "Run `lightning evaluate` on them, or on their study, first."
         raise UserError(f"None of the runs has the metric {metric}.\n{hint}")
 
 
 def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
     split, *source, unit = metric.split("/") if "/" in metric else ("", metric)
     task, is_of_answers = "/".join(source), unit == "answer_loss"
-    unit = "loss" if is_of_answers else unit
     if split == "eval" and len({run.final(f"eval/{task}/fingerprint") for run in runs}) > 1:
         raise UserError(
             f"The task {task} had other questions for some of the runs, so {metric} cannot "
             "rank them.\nEvaluate all of them on one version, under a new name for the task."
         )
-    if split not in ("train", "val", "test") or unit not in (*_PER_TOKEN, "bits_per_byte"):
+    if is_answer_score(runs, metric):
+        _require_same_conversations(runs, metric, split)
+    if split not in ("train", "val", "test") or unit not in _OF_TEXT:
         return
-    if unit in _PER_TOKEN and len(_tokenizers(runs)) > 1:
+    if is_per_token(metric) and len(_tokenizers(runs)) > 1:
         scored = "val" if split == "train" else metric.rpartition("/")[0]
         choice = f"{split}/SOURCE/bits_per_byte" if is_of_answers else f"{scored}/bits_per_byte"
         raise UserError(
@@ -58,12 +69,25 @@ def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
         )
     for run in runs[1:]:
         if not _is_same_text(runs[0], run, split, source, is_of_answers):
-            raise UserError(
-                f"These runs were scored on different text, so {metric} cannot rank them:\n"
-                f"  {runs[0].path}\n  {run.path}\n"
-                "Give all variants the same data.val, or score their checkpoints on one text with "
-                "`lightning test` and give `compare` the folders that it prints."
-            )
+            raise _scored_otherwise("text", metric, runs[0], run)
+
+
+def _require_same_conversations(runs: Sequence[Run], metric: str, split: str) -> None:
+    part = "answers" if split == "val" else split
+    first, *others = (EvalSet.of(run.facts, part, limit=None) for run in runs)
+    for run, eval_set in zip(runs[1:], others, strict=True):
+        is_as_many = run.final(f"{split}/answers") == runs[0].final(f"{split}/answers")
+        if not (is_as_many and first.matches(eval_set)):
+            raise _scored_otherwise("conversations", metric, runs[0], run)
+
+
+def _scored_otherwise(what: str, metric: str, one: Run, other: Run) -> UserError:
+    return UserError(
+        f"These runs were scored on different {what}, so {metric} cannot rank them:\n"
+        f"  {one.path}\n  {other.path}\n"
+        "Give all variants the same data.val, or score their checkpoints on one text with "
+        "`lightning test` and give `compare` the folders that it prints."
+    )
 
 
 def can_rank(runs: Sequence[Run], metric: str) -> bool:

@@ -74,11 +74,15 @@ def _judge(series: Series, comparison: Comparison, variants: int) -> None:
         series.trend_text = series.failure or "that takes two rungs with two seeds each."
         return
     gains = [{seed: sign * gap for seed, gap in gaps(*pair).items()} for pair in scored]
-    trend = series.trend = scaling.trend(gains, variants)
-    ends = [f"{fmean(gains[n].values()):+.4f} at {scored[n][0].variant.rung}" for n in (0, -1)]
-    text = f"it gains {' and '.join(ends)}"
+    errors = [row.difference.example_errors if row.difference else () for row, _ in scored]
+    trend = series.trend = scaling.trend(gains, variants, errors)
+    ends = [(fmean(gains[n].values()), scored[n][0].variant.rung) for n in (0, -1)]
+    text = "it " + " and ".join(
+        f"{'loses' if gain < 0 else 'gains'} {abs(gain):.4f} at {rung}" for gain, rung in ends
+    )
     if trend.change is not None and trend.interval:
-        text += f", a change of {trend.change:+.4f} ± {trend.interval[1] - trend.change:.4f}"
+        change = f"{abs(trend.change):.4f} ± {trend.interval[1] - trend.change:.4f}"
+        text += f", a change of {change} for the {'worse' if trend.change < 0 else 'better'}"
     series.trend_text = f"{text}."
 
 
@@ -115,8 +119,6 @@ def _extrapolation_text(what: str, found: Extrapolation, top: str, sign: str = "
 
 
 def _extrapolation_lines(series: Series, metric: str) -> list[str]:
-    if reason := series.why_no_extrapolation:
-        return [f"none: {reason}"]
     return [
         _extrapolation_text(what, found, series.scored[-1][0].variant.rung, sign)
         for what, found, sign in ((metric, series.score, ""), ("difference", series.gap, "+"))
@@ -145,12 +147,17 @@ def _repetition(series: Series) -> str:
 def sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
     found = all_series(comparison)
     return {
-        "The gain as the size grows": [
+        "As the size grows": [
             (s.name, f"{s.trend.verdict}: {s.trend_text}") for s in found if s.trend
         ],
         "Extrapolation, with 95% intervals that assume nothing stalls the loss above the ladder": [
             *((s.name, line) for s in found for line in _extrapolation_lines(s, comparison.metric)),
             *[(s.name, line) for s in found if (line := _repetition(s))][:1],
+        ],
+        "Notes": [
+            (s.name, f"not extrapolated: {s.why_no_extrapolation}")
+            for s in found
+            if s.why_no_extrapolation
         ],
     }
 

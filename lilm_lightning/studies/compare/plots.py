@@ -144,7 +144,9 @@ def draw_tuning(comparison: Comparison, image_format: str) -> bytes | None:
             number = names.index(name := variant.rung or variant.name)
             color = shades[number] if variant.rung else _color(number)
             lines[name], scores = _draw_profile(axes, variant, key, color)
-            in_view += [min(score, min(scores) * (1 + _IN_VIEW)) for score in scores]
+            is_loss = variant.tuning_sign > 0
+            top = min(scores) + abs(min(scores)) * _IN_VIEW if is_loss else math.inf
+            in_view += [min(score, top) for score in scores]
         values = sorted({value for variant in variants for value in _profile(variant, key)})
         axes.set_xscale("log" if 0 < 4 * values[0] <= values[-1] else "linear")
         if len(values) <= _MOST_TICKS:
@@ -169,9 +171,10 @@ def _profile(variant: VariantRuns, key: str) -> dict[float, float]:
     for trial in variant.trials:
         has_ended = trial.score is not None or trial.state == "diverged"
         if has_ended and type(trial.choice.get(key)) in (int, float):
-            score = math.inf if trial.score is None or math.isnan(trial.score) else trial.score
+            score = math.nan if trial.score is None else variant.tuning_sign * trial.score
+            score = math.inf if math.isnan(score) else score
             best[trial.choice[key]] = min(score, best.get(trial.choice[key], math.inf))
-    return dict(sorted(best.items()))
+    return {value: variant.tuning_sign * best[value] for value in sorted(best)}
 
 
 def _draw_profile(

@@ -11,11 +11,14 @@ from lilm_lightning.config.yaml_file import flatten, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.identity import SEED, Experiment, differences
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.scores import Examples, read_examples
+from lilm_lightning.studies.compare.sampling_error import as_perplexity
 from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.labels import numbered
 from lilm_lightning.studies.sweep.study import Settings, at_rung, off_rung
 from lilm_lightning.studies.sweep.study_folder import StudyFolder, VariantEntries
 from lilm_lightning.studies.sweep.trial_dir import FAILED
+from lilm_lightning.studies.sweep.tuning import sign_to_minimize
 
 _STATES = {"RUNNING": "running", "KILLED": "interrupted", "FAILED": "crashed"}
 #: By metric and step.
@@ -26,7 +29,7 @@ class Run:
     """A finished run's record."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.path = folder.path
+        self.folder, self.path = folder, folder.path
         self.facts = folder.facts()
         self.settings = flatten(folder.settings())
         self.seed: int = self.settings["seed_everything"]
@@ -41,7 +44,20 @@ class Run:
         if metric in ("perf/tokens_per_second", "perf/mfu"):
             values = list(curve.values())
             return statistics.median(values[1:] or values)  # The first step warms up.
-        return curve.get(max(self.curves.get("train/tokens") or curve))
+        return curve.get(self._last_step(metric))
+
+    def examples(self, metric: str) -> Examples | None:
+        """The examples behind `final`, if the run has kept them."""
+        if (value := self.final(metric)) is None or metric not in self.curves:
+            return None
+        step = self._last_step(metric)
+        if metric.startswith(("val/", "test/")) and metric.endswith("/perplexity"):
+            loss = read_examples(self.folder, step, f"{metric.removesuffix('perplexity')}loss")
+            return as_perplexity(loss, value) if loss else None
+        return read_examples(self.folder, step, metric)
+
+    def _last_step(self, metric: str) -> int:
+        return max(self.curves.get("train/tokens") or self.curves[metric])
 
 
 def whole_curves(run: RunFolder) -> Curves:
@@ -98,6 +114,8 @@ class VariantRuns:
     #: Empty outside a ladder.
     rung: str = ""
     tuning_metric: str = "val/loss"
+    #: -1 if more of that metric is better, and 1 if less is.
+    tuning_sign: int = 1
 
     @property
     def title(self) -> str:
@@ -128,6 +146,9 @@ def _study_variant(study: StudyFolder, entries: VariantEntries) -> VariantRuns:
             variant.runs.append(Run(run))
         else:
             variant.missing.append(MissingRun(entry.seed, state, trial_dir.problem()))
+    variant.tuning_sign = sign_to_minimize(
+        entries.tuning_metric, map(study.trial_dir, entries.trials)
+    )
     chosen = {Path(entry.path).parent for entry in entries.runs}
     for entry in entries.trials:
         trial_dir, is_chosen = study.trial_dir(entry), Path(entry.path).parent in chosen

@@ -12,6 +12,7 @@ from scipy import special
 
 from lilm_lightning.studies.compare.statistics import (
     FALSE_WINNERS,
+    Error,
     Interval,
     Scores,
     mean_interval,
@@ -42,34 +43,41 @@ class Trend:
     interval: Interval | None = None
 
 
-def trend(gains: Sequence[Scores], variants: int) -> Trend:
+def trend(
+    gains: Sequence[Scores], variants: int, example_errors: Sequence[Sequence[Error]] = ()
+) -> Trend:
     """Test whether a variant's gain holds or shrinks as the size grows.
 
     `gains` has, from the smallest rung, how far each seed is ahead of the baseline's. Each test is
     on one number for each seed. So it does not matter that small models are noisier, or that a
-    seed's luck repeats from rung to rung.
+    seed's luck repeats from rung to rung. `example_errors` has those of each rung's gain.
     """
-    *lower, top = gains
-    level = 1 - FALSE_WINNERS / variants
+    top, level = gains[-1], 1 - FALSE_WINNERS / variants
 
-    def over(other: Scores, share: float) -> list[float]:
-        return [top[seed] - share * other[seed] for seed in top if seed in other]
+    def over(rung: int, share: float) -> list[float]:
+        return [top[seed] - share * gains[rung][seed] for seed in top if seed in gains[rung]]
 
-    def interval(values: Sequence[float]) -> Interval | None:
+    def interval(rung: int, share: float) -> Interval | None:
+        """That of the largest rung's gain, less a share of another rung's."""
+        values, errors = over(rung, share), []
+        if example_errors:
+            errors = [Error(share * size, freedom) for size, freedom in example_errors[rung]]
+            errors += example_errors[-1]
         # Coarse scores can tie by chance, which is no proof of no noise.
-        return mean_interval(values, level) if values and np.ptp(values) > 1e-12 else None
+        has_noise = len(values) > 1 and (np.ptp(values) > 1e-12 or any(e.size for e in errors))
+        return mean_interval(values, level, errors) if has_noise else None
 
-    def sign(values: Sequence[float]) -> int:
-        low, high = interval(values) or (0, 0)
+    def sign(rung: int, share: float) -> int:
+        low, high = interval(rung, share) or (0, 0)
         return (low > 0) - (high < 0)
 
-    if not (changes := over(lower[0], 1)):
+    if not (changes := over(0, 1)):
         return Trend("cannot be told")
-    found = float(np.mean(changes)), interval(changes)
-    means, at_top = [np.mean([*gain.values()]) for gain in gains], sign([*top.values()])
-    if sign(changes) < 0 < means[0]:
+    found = float(np.mean(changes)), interval(0, 1)
+    means, at_top = [np.mean([*gain.values()]) for gain in gains], sign(-1, 0)
+    if sign(0, 1) < 0 < means[0]:
         return Trend("shrinks", *found)
-    if at_top > 0 and all(sign(over(gain, KEPT)) > 0 for gain in lower):
+    if at_top > 0 and all(sign(rung, KEPT) > 0 for rung in range(len(gains) - 1)):
         return Trend("holds", *found)
     return Trend("no gain" if at_top < 0 and max(means) <= 0 else "cannot be told", *found)
 

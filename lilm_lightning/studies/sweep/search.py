@@ -11,7 +11,7 @@ from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.pool import Task
 from lilm_lightning.studies.sweep.progress import log_progress
 from lilm_lightning.studies.sweep.study import Range, Search, Settings, Space, flat_key
-from lilm_lightning.studies.sweep.tuning import tuning_metric
+from lilm_lightning.studies.sweep.tuning import sign_to_minimize
 from lilm_lightning.studies.sweep.variants import ChangedDuringSweep
 
 try:
@@ -37,8 +37,10 @@ _MOST_IDLE_DRAWS = 100
 class Searcher:
     """Draws one variant's trials. `job_for` gives the job that trains a choice of values."""
 
-    def __init__(self, space: Space, search: Search, job_for: Callable[[Settings], Job]) -> None:
-        self._space, self._search, self._job_for = space, search, job_for
+    def __init__(
+        self, space: Space, search: Search, metric: str, job_for: Callable[[Settings], Job]
+    ) -> None:
+        self._space, self._search, self._metric, self._job_for = space, search, metric, job_for
         self._distributions = {key: _distribution(values) for key, values in space.items()}
 
     def can_draw(self, choice: Settings) -> bool:
@@ -61,7 +63,7 @@ class Searcher:
             if choice not in tried and (job := self._job_if_possible(choice)):
                 tried.append(choice)
                 idle_draws = 0
-                reporter = _TrialReporter(study, trial, job, tuning_metric(self._space))
+                reporter = _TrialReporter(study, trial, job, self._metric)
                 prune = reporter.should_prune if self._search.prune else lambda: False
                 yield Task(job, prune, reporter.report_end, holds_slot_while_waiting=True)
                 continue
@@ -101,7 +103,7 @@ class Searcher:
 
 @dataclass
 class _TrialReporter:
-    """Passes a run's validations and its result on to Optuna."""
+    """Passes a run's validations and its result on to Optuna, which minimizes."""
 
     study: optuna.Study
     trial: optuna.Trial
@@ -109,12 +111,16 @@ class _TrialReporter:
     metric: str
     progress: int = 0
 
+    def _signed(self, value: float) -> float:
+        # Optuna's study is made before any run has heard from a scorer which way is better.
+        return sign_to_minimize(self.metric, [self.job.trial_dir]) * value
+
     def report(self) -> bool:
         """Report the validations since the last call, and say whether there were any."""
         before = self.progress
         for step, value in self.job.trial_dir.curve(self.metric).items():
             if (progress := step * _WHOLE_RUN // self.job.steps) > self.progress:
-                self.trial.report(value, progress)
+                self.trial.report(self._signed(value), progress)
                 self.progress = progress
         return self.progress > before
 
@@ -124,7 +130,7 @@ class _TrialReporter:
     def report_end(self) -> None:
         self.report()
         if (score := self.job.trial_dir.score(self.metric)) is not None:
-            self.study.tell(self.trial, score)
+            self.study.tell(self.trial, self._signed(score))
         else:
             has_crashed = self.job.trial_dir.state() == "crashed"
             self.study.tell(self.trial, state=TrialState.FAIL if has_crashed else TrialState.PRUNED)

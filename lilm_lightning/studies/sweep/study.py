@@ -77,6 +77,8 @@ class Study:
     search: Search | None
     #: How many of the layers are base files.
     bases: int = 0
+    #: Those that its file names.
+    metrics: list[str] = field(default_factory=list)
 
     def baseline_of(self, variant: Variant) -> Variant:
         return next(other for other in self.variants if other.rung == variant.rung)

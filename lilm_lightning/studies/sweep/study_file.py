@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.config.yaml_file import flatten, read_yaml, suggestion
+from lilm_lightning.config.yaml_file import flatten, listed_names, read_yaml, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 from lilm_lightning.studies.sweep.labels import label, numbered, shown
@@ -31,7 +31,7 @@ from lilm_lightning.studies.sweep.study import (
 
 _KEYS = (
     *("name", "base", "settings", "seeds", "variants", "grid", "ladder"),
-    *("equal", "tune", "search"),
+    *("equal", "tune", "search", "metric"),
 )
 
 
@@ -51,7 +51,8 @@ def read_study(path: Path) -> Study:
         search, space = _search(content)
         bases, seeds = _bases(content.get("base"), path.parent), _seeds(content.get("seeds"))
         variants = _ladder(content, space, is_search=search is not None)
-        return Study(name, [*bases, settings], seeds, variants, equal, search, len(bases))
+        metrics = _metrics(content.get("metric"))
+        return Study(name, [*bases, settings], seeds, variants, equal, search, len(bases), metrics)
     except UserError as error:
         raise UserError(f"In {path}: {error}") from error
 
@@ -97,6 +98,13 @@ def _bases(value: Any, folder: Path) -> list[Settings]:
     if not all(isinstance(name, str) for name in names):
         raise _invalid("base", value, "files, and put other settings under `settings`")
     return [read_yaml(folder / Path(name).expanduser()) for name in names]
+
+
+def _metrics(value: Any) -> list[str]:
+    words = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(word, str) for word in words):
+        raise _invalid("metric", value, "names, as in [val/exact_match, val/loss]")
+    return list(dict.fromkeys(listed_names(words)))
 
 
 def _seeds(value: Any) -> list[int]:

@@ -48,6 +48,8 @@ class Index:
     variants: list[VariantEntries]
     #: For each folder from format 1, today's version that it has been found to hold, if any.
     format_1_versions: dict[str, str | None]
+    #: What it is judged by. Empty for the validation loss.
+    metrics: list[str] = field(default_factory=list)
 
 
 class StudyFolder:
@@ -73,7 +75,7 @@ class StudyFolder:
             VariantEntries(**v | {k: [Entry(**e) for e in v[k]] for k in ("runs", "trials")})
             for v in fields["variants"]
         ]
-        return Index(variants, fields["format_1_versions"])
+        return Index(variants, fields["format_1_versions"], fields.get("metrics", []))
 
     def save(self, index: Index) -> None:
         fields = {"format": migrate.FORMAT, **redact(asdict(index))}

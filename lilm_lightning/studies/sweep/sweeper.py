@@ -18,6 +18,7 @@ from lilm_lightning.runs.identity import Experiment, identity
 from lilm_lightning.studies.sweep import tuning
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import label
+from lilm_lightning.studies.sweep.metrics import metrics_of, require_scored_alike
 from lilm_lightning.studies.sweep.migrate_versions import version_folder
 from lilm_lightning.studies.sweep.overview import overview
 from lilm_lightning.studies.sweep.pool import Pool, Runner, Task
@@ -44,6 +45,7 @@ class Sweep:
 
     def __init__(self, study: Study, runner: Runner) -> None:
         self._study, self._runner = study, runner
+        self._metrics = metrics_of(study)
         self._checker = VariantChecker(study, runner.admit)
         self._entries = {v.name: VariantEntries(v.name, rung=v.rung.name) for v in study.variants}
         #: By version, the names of the variants that have it.
@@ -55,7 +57,7 @@ class Sweep:
             for v in study.variants
         }
         # All are parsed first, so that no typo waits for a corpus to be tokenized.
-        first, *_ = [
+        first, *_ = requests = [
             self._checker.parse(v, choice)
             for v in study.variants
             for choice in self._choices[v.name]
@@ -69,6 +71,9 @@ class Sweep:
             for v in study.variants
         }
         self._refuse_equal_rungs()
+        facts = (each.experiment.facts for choices in self._checked.values() for each in choices)
+        settings = (request.settings for request in requests)
+        require_scored_alike(list(zip(settings, facts, strict=True)), self._metrics)
         search = study.search
         self._searchers = {v.name: self._searcher(v, search) for v in self._tuned if search}
         self._earlier = self.folder.index()
@@ -91,7 +96,11 @@ class Sweep:
         from lilm_lightning.studies.sweep.search import Searcher, with_fractions
 
         space = with_fractions(variant.space, self._checked[variant.name][0].resolved)
-        return Searcher(space, search, partial(self._trial_job, variant))
+        metric = self._tuning_metric(variant)
+        return Searcher(space, search, metric, partial(self._trial_job, variant))
+
+    def _tuning_metric(self, variant: Variant) -> str:
+        return self._metrics[0] if self._metrics else tuning.loss_metric(variant.space)
 
     def overview(self) -> list[str]:
         return overview(self._study, self._checked)
@@ -115,7 +124,7 @@ class Sweep:
     def _trials(self) -> Iterable[Task]:
         """The tuning trials of all variants. A search draws each only when it is asked for."""
         for variant in self._tuned:
-            self._entries[variant.name].tuning_metric = tuning.tuning_metric(variant.space)
+            self._entries[variant.name].tuning_metric = self._tuning_metric(variant)
         if self._study.search:
             searches = [self._searchers[v.name].tasks(self._reuse_trials(v)) for v in self._tuned]
             return chain.from_iterable(searches)
@@ -138,17 +147,25 @@ class Sweep:
         return "crashed" in states or not all(variant.runs for variant in variants)
 
     def _save(self) -> None:
-        self.folder.save(Index(list(self._entries.values()), self._earlier.format_1_versions))
+        variants = list(self._entries.values())
+        self.folder.save(Index(variants, self._earlier.format_1_versions, self._metrics))
 
     def _tuned_jobs(self, variant: Variant) -> list[Job]:
         entries = self._entries[variant.name]
         tuned = self._entries[at_rung(variant.plain_name, variant.tuned_at or variant.rung.name)]
-        best = tuning.best_choice(
-            (self.folder.trial_dir(trial).score(tuned.tuning_metric), trial.choice)
-            for trial in tuned.trials
-        )
+        metric = tuned.tuning_metric
+        trials = [(self.folder.trial_dir(trial), trial.choice) for trial in tuned.trials]
+        finished = [trial for trial, _ in trials if trial.state() == "finished"]
+        if unscored := sum(trial.score(metric) is None for trial in finished):
+            entries.notes.append(
+                f"{unscored} of its trials ended without {metric}, and do not count. "
+                "If they are older than that metric, give the study a new name."
+            )
+        best = tuning.best_choice(trials, metric, tuning.loss_metric(variant.space))
         if best is None:
-            entries.notes.append("no trial finished, so it was not run.")
+            entries.notes.append(
+                f"no trial {'has a score' if unscored else 'finished'}, so it was not run."
+            )
             return []
         if not variant.tuned_at:
             entries.notes += tuning.edge_warnings(variant.space, best)
@@ -206,6 +223,7 @@ class Sweep:
         trunks = checked.trunks(entry.seed, self._stage_ends)
         trial_dir, is_tuning = self.folder.trial_dir(entry), entry.seed == TUNING_SEED
         facts = RunFacts(
+            ranked_by=next(iter(self._metrics), None),
             study=self._study.name,
             study_run=self._parent_id,
             study_variant=variant.plain_name,

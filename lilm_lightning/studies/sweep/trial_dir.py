@@ -94,6 +94,6 @@ class TrialDir:
         return run.metrics.curve(metric) if (run := self.run()) else {}
 
     def score(self, metric: str) -> float | None:
-        """The last value of a finished run."""
+        """The value at a finished run's last step. A score of earlier weights is not the run's."""
         curve = self.curve(metric) if self.state() == "finished" else None
-        return curve[max(curve)] if curve else None
+        return curve.get(max(self.curve("train/tokens") or curve)) if curve else None

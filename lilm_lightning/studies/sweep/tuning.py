@@ -1,18 +1,26 @@
 """The rules for choosing a variant's tuned settings, by a grid or by a search."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from lilm_lightning.runs.scores import higher_is_better
 from lilm_lightning.studies.sweep.labels import shown
 from lilm_lightning.studies.sweep.study import Range, Settings, Space, combinations
+from lilm_lightning.studies.sweep.trial_dir import TrialDir
 
 # A best value this close to the end of its range, as a share of the range, may not be the best.
 _EDGE = 0.05
 
 
-def tuning_metric(space: Space) -> str:
+def loss_metric(space: Space) -> str:
+    """Give the loss that ranks trials, unless the study names a metric."""
     return "val/bits_per_byte" if "data.tokenizer" in space else "val/loss"
+
+
+def sign_to_minimize(metric: str, trials: Iterable[TrialDir]) -> int:
+    """Give -1 if more of a metric is better, or else 1. A scorer or a task tells the trials."""
+    return -1 if higher_is_better(metric, filter(None, (trial.run() for trial in trials))) else 1
 
 
 def choices_to_check(space: Space, *, is_search: bool) -> list[Settings]:
@@ -24,9 +32,17 @@ def choices_to_check(space: Space, *, is_search: bool) -> list[Settings]:
     return [first, *(first | {key: v} for key, values in ends.items() for v in values[1:])]
 
 
-def best_choice(scores: Iterable[tuple[float | None, Settings]]) -> Settings | None:
-    scored = [(s, choice) for s, choice in scores if s is not None and math.isfinite(s)]
-    return min(scored, key=lambda pair: pair[0])[1] if scored else None
+def best_choice(
+    trials: Sequence[tuple[TrialDir, Settings]], metric: str, loss: str
+) -> Settings | None:
+    """Give the choice of the best finished trial. Accuracies often tie, and then `loss` decides."""
+    sign = sign_to_minimize(metric, (trial for trial, _ in trials))
+    ranked = [
+        (sign * score, trial.score(loss) or 0, choice)
+        for trial, choice in trials
+        if (score := trial.score(metric)) is not None and math.isfinite(score)
+    ]
+    return min(ranked, key=lambda entry: entry[:2])[2] if ranked else None
 
 
 def edge_warnings(space: Space, best: Settings) -> list[str]:

@@ -19,6 +19,7 @@ from lilm_lightning.runs.identity import SEED, Experiment, Training, differences
 from lilm_lightning.start.request import Request
 from lilm_lightning.studies.eval_set import EvalSet
 from lilm_lightning.studies.sweep.labels import label
+from lilm_lightning.studies.sweep.metrics import metrics_of, require_scored
 from lilm_lightning.studies.sweep.study import Settings, Study, Variant
 from lilm_lightning.studies.sweep.trunks import Trunks
 from lilm_lightning.training.build import (
@@ -131,6 +132,7 @@ class VariantChecker:
                 request = self._parsed[key] = read_request("fit", settings)
                 layers = [*self._study.layers_of(variant), choice]
                 _refuse_overruled(layers, request.settings.stages)
+                require_scored(request.settings, metrics_of(self._study))
             if weights := request.weights:
                 self._weights.setdefault(settings["model"]["init_from"], weights.pinned)
                 retention.pin(weights.path)
