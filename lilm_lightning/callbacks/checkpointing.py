@@ -106,14 +106,13 @@ class Checkpointing(Callback):
         elif not self._callbacks_keep_state:
             self._write_on_signal = self._take_checkpoint(before_validation=True)
 
-    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        self.write_if_signalled()
-
-    def write_if_signalled(self) -> None:
+    def write_if_signalled(self, *_: Any, **__: Any) -> None:
         # Schedulers follow their signal with a kill, which a long validation would not outrun.
         if self._write_on_signal and self._vote.received_signal():
             self.writer.submit(self._write_on_signal)
             self._write_on_signal = None
+
+    on_validation_batch_start = write_if_signalled
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, plan = self._recorder.run, self._recorder.plan

@@ -5,7 +5,7 @@ layout and precision. Whatever fails here is reported, and the run goes on.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -14,11 +14,12 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from lilm_lightning.callbacks.checkpointing import Checkpointing
 from lilm_lightning.callbacks.recorder import Recorder
-from lilm_lightning.callbacks.step_counting import is_due
+from lilm_lightning.callbacks.step_counting import callbacks_of, is_due
 from lilm_lightning.callbacks.step_metrics import as_tensors, log_exactly
 from lilm_lightning.config.settings import Settings
-from lilm_lightning.data import Tokenizer
+from lilm_lightning.data import LilmDataModule, Tokenizer
 from lilm_lightning.data.batches.questions import Question, questions_of
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
@@ -43,68 +44,66 @@ class _Snapshot(NamedTuple):
 class Evaluate(Callback):
     """Scores answers at each validation or test, and runs the tasks when they are due.
 
-    The ranks share the questions out. Only rank 0 runs the scorers and the tasks.
-
-    Args:
-        on_forward: Is called all through the work, which may be long.
+    The ranks share the questions out. Only rank 0 runs the scorers and the tasks. Both are read
+    as this is made, so that a fault in them costs no step.
     """
 
-    def __init__(self, recorder: Recorder, settings: Settings, on_forward: Callable[[], None]):
-        self._recorder, self._on_forward = recorder, on_forward
-        self._settings, self._keep_best = settings.evaluate, settings.keep_best
-        self._every = settings.evaluate.every or settings.validate_every
-        self._scorers = answers.load_scorers(settings.evaluate.answers)
-        self._questions: dict[str, list[Question]] = {}
-        self._tasks: Tasks | None = None
+    def __init__(
+        self,
+        command: str,
+        settings: Settings,
+        trainer: Trainer,
+        data: LilmDataModule,
+        recorder: Recorder,
+    ) -> None:
+        self._trainer, self._data, self._recorder = trainer, data, recorder
+        self._split, self._is_fitting = "test" if command == "test" else "val", command == "fit"
+        self._settings = evaluate = settings.evaluate
+        self._every = evaluate.every or settings.validate_every
         self._said: set[str] = set()
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Read the questions and the tasks now, so that a fault in them costs no step."""
-        self._trainer, self._module = trainer, cast("LilmModule", pl_module)
-        self._split, self._is_fitting = "test" if stage == "test" else "val", stage == "fit"
-        settings = self._settings
+        self._scorers = answers.load_scorers(evaluate.answers)
+        self._questions: dict[str, list[Question]] = {}
         try:
-            self._read_questions()
+            self._questions = self._read_questions() if self._scorers else {}
         except UserError as error:
             if self._is_fitting:
                 raise
             self._warn(str(error).replace("\n", " "))  # The loss can still be had.
-        if settings.tasks and self._is_fitting and trainer.is_global_zero:
-            folder = Path(settings.include_path).expanduser() if settings.include_path else None
+        self._tasks: Tasks | None = None
+        if evaluate.tasks and self._is_fitting and trainer.is_global_zero:
+            folder = Path(evaluate.include_path).expanduser() if evaluate.include_path else None
             with isolate_rng():
-                self._tasks = Tasks(settings.tasks, folder, settings.num_fewshot)
-            if self._keep_best and self._keep_best.startswith("eval/"):
-                self._tasks.require_metric(self._keep_best, "keep_best")
+                self._tasks = Tasks(evaluate.tasks, folder, evaluate.num_fewshot)
+            if settings.keep_best and settings.keep_best.startswith("eval/"):
+                self._tasks.require_metric(settings.keep_best, "keep_best")
 
-    def _read_questions(self) -> None:
-        if not self._scorers:
-            return
-        data = self._module.data
+    def _read_questions(self) -> dict[str, list[Question]]:
+        data, by_source = self._data, {}
         for name, text in data.scored_texts(self._split, None, is_fitting=self._is_fitting).items():
             found = questions_of(data, self._split, name, text)
             # By hash, since the start of a sorted file would not stand for the rest.
-            chosen = set(map(id, sorted(found, key=lambda q: q.key)[: self._settings.limit]))
-            self._questions[name] = [question for question in found if id(question) in chosen]
-        if not any(self._questions.values()):
+            chosen = sorted(range(len(found)), key=lambda n: found[n].key)[: self._settings.limit]
+            by_source[name] = [found[number] for number in sorted(chosen)]
+        if not any(by_source.values()):
             raise UserError(
                 "evaluate.answers has no conversation to ask.\n"
                 f"Give some as data.{self._split}, or remove it."
             )
+        return by_source
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Here any averaged weights are still in place, and the module has yet to log its scores.
         if trainer.sanity_checking:
             return
-        module, step = self._module, trainer.global_step
-        names = module.data.scored_texts(self._split, step, is_fitting=self._is_fitting)
+        module, step = cast("LilmModule", pl_module), trainer.global_step
+        names = self._data.scored_texts(self._split, step, is_fitting=self._is_fitting)
         questions = [question for name in names for question in self._questions.get(name, ())]
-        runs_tasks = (
-            self._is_fitting and self._settings.tasks and is_due(trainer, step, self._every)
-        )
+        are_due = self._is_fitting and (trainer.should_stop or is_due(trainer, step, self._every))
+        runs_tasks = self._settings.tasks and are_due
         if not (questions or runs_tasks):
             return
         with isolate_rng():
-            snapshot = self._snapshot(step)
+            snapshot = self._snapshot(module, step)
             if questions:
                 scores = self._share(self._score_answers(snapshot, questions, step))
                 module.scores |= scores
@@ -113,15 +112,17 @@ class Evaluate(Callback):
 
     on_test_epoch_end = on_validation_epoch_end
 
-    def _snapshot(self, step: int) -> _Snapshot:
+    def _snapshot(self, module: "LilmModule", step: int) -> _Snapshot:
         """Make a model that is neither compiled nor sharded. Only sharded weights are copied."""
-        module, data = self._module, self._module.data
+        data = self._data
         with torch.device("meta"):
             model = LilmModel(module.config)
         weights = {key: whole(weight) for key, weight in module.model.state_dict().items()}
         model.load_state_dict(weights, assign=True)
         model.float().to(module.device).eval()
-        model.register_forward_pre_hook(lambda *_: self._on_forward())
+        for callback in callbacks_of(self._trainer):
+            if isinstance(callback, Checkpointing):  # A signal must not wait for all this work.
+                model.register_forward_pre_hook(callback.write_if_signalled)
         tokenizer = data.tokenizers.at(step) if self._is_fitting else data.tokenizer
         return _Snapshot(model, tokenizer, data.timeline.after(step - 1).seq_len)
 

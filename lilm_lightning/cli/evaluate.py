@@ -84,7 +84,7 @@ def command(
     loaded()  # A fault in a task is not any one run's.
     metrics, failed = list[str](), 0
     for number, path in enumerate(paths, 1):
-        print(printable(f"\n[{number}/{len(paths)}] {path}"), flush=True)
+        print(f"\n[{number}/{len(paths)}] {printable(path)}", flush=True)
         try:
             metrics += [f"eval/{task}/{next(iter(own))}" for task, own in score(path).items()]
         except UserError as error:

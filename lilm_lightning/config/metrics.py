@@ -1,4 +1,4 @@
-"""Which metrics a run will log, as far as its settings tell."""
+"""Which metrics a run will log, and which way is better, as far as its settings tell."""
 
 import inspect
 import re
@@ -15,6 +15,9 @@ _TAKEN = re.compile(
     r"(answer_)?(loss|tokens|overlap)|perplexity|bits_per_byte|.*_(stderr|errors?)|answers?"
     r"|record|question|expected|finish_reason|with_reasoning"
 )
+_LOWER = r"loss|perplexity|ppl|bits_per_byte|bpb|peak_memory_gb|brier_score|ter"
+_HIGHER = r"acc|accuracy|exact_match|json_match|em|f1|mcc|bleu|chrf|rouge\w*|pass"
+_HIGHER += r"|tokens_per_second|mfu"
 _ALWAYS = re.compile(
     r"val/(.+/|answer_)?(loss|tokens)|val/(.+/)?(perplexity|bits_per_byte)|(train|perf)/.+|step"
 )
@@ -55,6 +58,20 @@ def check_scorers(names: list[str]) -> None:
             )
 
 
+def is_higher_by_name(metric: str) -> bool | None:
+    """Say whether more is better, if the metric's name tells."""
+    leaf = metric.rpartition("/")[2]
+    for words, answer in ((_LOWER, False), (_HIGHER, True)):
+        if re.search(rf"(?<![a-z])(?:{words})(?![a-z])", leaf) and "stderr" not in leaf:
+            return answer
+    return None
+
+
+def _is_scorers(settings: Settings, metric: str) -> bool:
+    names = map(scorer_name, settings.evaluate.answers)
+    return metric.startswith("val/") and metric.rpartition("/")[2] in names
+
+
 def may_be_logged(settings: Settings, metric: str) -> bool:
     """Say whether `fit` may log a metric. A task's are not known until it is loaded."""
     # Neither is what a user's own class logs.
@@ -62,8 +79,7 @@ def may_be_logged(settings: Settings, metric: str) -> bool:
         return True
     if metric.startswith("eval/"):
         return bool(settings.evaluate.tasks) and metric.count("/") > 1
-    is_scorers = metric.rpartition("/")[2] in map(scorer_name, settings.evaluate.answers)
-    return bool(_ALWAYS.fullmatch(metric)) or (is_scorers and metric.startswith("val/"))
+    return bool(_ALWAYS.fullmatch(metric)) or _is_scorers(settings, metric)
 
 
 def require_logged(settings: Settings, metric: str, key: str) -> None:
@@ -78,3 +94,13 @@ def require_logged(settings: Settings, metric: str, key: str) -> None:
         f"{key} is {metric}, which the run does not log.\n"
         f"{hint} evaluate.answers and evaluate.tasks add metrics."
     )
+
+
+def require_direction(settings: Settings, metric: str, key: str) -> None:
+    """Refuse a metric to rank by, unless its scorer, its task or its name says which way."""
+    is_stated = metric.startswith("eval/") or _is_scorers(settings, metric)
+    if not is_stated and is_higher_by_name(metric) is None:
+        raise UserError(
+            f"{key} is {metric}, and it is not known whether more of that is better.\n"
+            "Log it under a name that ends in _loss or _accuracy."
+        )

@@ -14,7 +14,12 @@ from lightning.pytorch.strategies.xla import XLAStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lilm_lightning.config.layers import class_specs
-from lilm_lightning.config.metrics import check_scorers, may_be_logged, require_logged
+from lilm_lightning.config.metrics import (
+    check_scorers,
+    may_be_logged,
+    require_direction,
+    require_logged,
+)
 from lilm_lightning.config.settings import Settings, default
 from lilm_lightning.config.trainer_settings import ACCELERATORS, REFUSED_KEYS, STRATEGIES
 from lilm_lightning.config.yaml_file import local_path
@@ -175,6 +180,7 @@ def _check_scores(settings: Settings, *, validates: bool) -> None:
         )
     if settings.keep_best:
         require_logged(settings, settings.keep_best, "keep_best")
+        require_direction(settings, settings.keep_best, "keep_best")
 
 
 def _check_monitors(settings: Settings, parts: list[Part], *, validates: bool) -> None:

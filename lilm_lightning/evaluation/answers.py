@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from lilm_lightning.config.metrics import scorer_name, scorer_path
+from lilm_lightning.config.metrics import OUR_SCORERS, scorer_name, scorer_path
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.batches.questions import Question
 from lilm_lightning.data.read.messages import texts_of
@@ -117,6 +117,7 @@ def _add_scorer(
             f"the scorer {name} failed on {len(failed):,} of {len(results):,} answers, first on "
             f"{scores.table[failed[0]]['record']}: {results[failed[0]]}. {outcome}."
         )
+    if name not in OUR_SCORERS:  # Also at 0, or MLflow would go on showing an earlier count.
         scores.metrics[f"{next(iter(groups))}/{name}_errors"] = len(failed)
     if not numbers:
         return

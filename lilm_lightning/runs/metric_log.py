@@ -69,6 +69,18 @@ class MetricLog:
     def latest(self) -> dict[str, float]:
         return {key: value for row in self.rows() for key, value in row.metrics.items()}
 
+    def final(self) -> dict[str, float]:
+        """Give each metric's latest value, but no score that the last validation lacks."""
+        rows = list(self.rows())
+        scored = (row.step for row in rows if row.metrics.keys() & {"val/loss", "test/loss"})
+        since = max(scored, default=0)
+        return {
+            key: value
+            for row in rows
+            for key, value in row.metrics.items()
+            if row.step >= since or key.startswith("train/")
+        }
+
     def rewind(self, step: int) -> None:
         """Forget the steps after `step`, which a resumed run is about to take again."""
         with replacing(self.path) as file:

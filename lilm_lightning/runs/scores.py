@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from lilm_lightning.atomic import explain_write_errors, write_text
+from lilm_lightning.config.metrics import is_higher_by_name
 from lilm_lightning.data.token_cache import read_record
 from lilm_lightning.runs.run_folder import RunFolder
 
-_LOWER = r"loss|perplexity|ppl|bits_per_byte|bpb|peak_memory_gb|brier_score|ter"
-_HIGHER = r"acc|accuracy|exact_match|json_match|em|f1|mcc|bleu|chrf|rouge\w*|pass"
-_HIGHER += r"|tokens_per_second|mfu"
 _TASK_ENDINGS = r"(-chat(-\w+)*)?(-\d+shot|-asked\d+)?(-cut\d+)?(-limit\d+)?"
 
 
@@ -51,11 +49,7 @@ def higher_is_better(metric: str, runs: Iterable[RunFolder] = ()) -> bool | None
     for run in runs:
         if metric in (stated := read_record(_directions_path(run)) or {}):
             return bool(stated[metric])
-    leaf = metric.rpartition("/")[2]
-    for words, answer in ((_LOWER, False), (_HIGHER, True)):
-        if re.search(rf"(?<![a-z])(?:{words})(?![a-z])", leaf) and "stderr" not in leaf:
-            return answer
-    return None
+    return is_higher_by_name(metric)
 
 
 def with_endings(metric: str, known: Iterable[str]) -> list[str]:

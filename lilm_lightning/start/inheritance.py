@@ -31,9 +31,7 @@ _SHIPPED_CLASS = re.compile(
 )
 
 
-def to_score(
-    saved: dict[str, Any], config: dict[str, Any], *, is_own: bool = False
-) -> dict[str, Any]:
+def to_score(saved: dict[str, Any], config: dict[str, Any], *, is_own: bool) -> dict[str, Any]:
     """The settings that `validate` and `test` take, given those saved and the weights' config."""
     plain, evaluate = _plain(saved), _plain_section(saved.get("evaluate", {}), "evaluate.")
     return {

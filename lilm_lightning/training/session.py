@@ -96,7 +96,7 @@ class Session:
         )
         intervals = settings.validate_every, settings.evaluate.every
         ours: list[Callback] = [recorder, checkpointing, *step_callbacks(*intervals)]
-        ours += _scoring_callbacks(recorder, settings, checkpointing.write_if_signalled)
+        ours += _scoring_callbacks("fit", settings, trainer, data, recorder)
         if hang_timeout:
             ours.append(hang_timeout)
         if settings.sample_prompts:
@@ -123,7 +123,8 @@ class Session:
         settings: Settings,
     ) -> None:
         """Run `validate` or `test`, and record the scores."""
-        callbacks_of(trainer)[:0] = [recorder, *_scoring_callbacks(recorder, settings)]
+        scoring = _scoring_callbacks(command, settings, trainer, data, recorder)
+        callbacks_of(trainer)[:0] = [recorder, *scoring]
         with self._recording(trainer, recorder):
             run = trainer.validate if command == "validate" else trainer.test
             run(module, data, ckpt_path=ckpt_path, verbose=False)
@@ -162,7 +163,7 @@ class Session:
         run = recorder.run
         if status == "FINISHED":
             last = {key: float(value) for key, value in trainer.callback_metrics.items()}
-            metrics = run.metrics.latest() if run else last
+            metrics = run.metrics.final() if run else last
             _print([f"Finished at step {trainer.global_step}.", *summary.describe_results(metrics)])
         if run:
             on_mlflow = recorder.close(status, failure)
@@ -216,18 +217,21 @@ class Session:
 
 
 def _scoring_callbacks(
-    recorder: Recorder, settings: Settings, on_forward: Callable[[], None] = lambda: None
+    command: str, settings: Settings, trainer: Trainer, data: LilmDataModule, recorder: Recorder
 ) -> list[Callback]:
     callbacks: list[Callback] = [ExampleLosses(recorder)]
     if settings.evaluate.answers or settings.evaluate.tasks:
         from lilm_lightning.callbacks.evaluate import Evaluate
 
-        callbacks.append(Evaluate(recorder, settings, on_forward))
+        callbacks.append(Evaluate(command, settings, trainer, data, recorder))
     return callbacks
 
 
 def _explained(error: Exception, trainer: Trainer) -> Exception:
     """Turn an error whose traceback would mislead into one that names the cause."""
+    # After an error in a `setup` hook, Lightning moves a model that has no weights yet.
+    if "out of meta tensor" in str(error) and isinstance(error.__context__, Exception):
+        error = error.__context__
     if isinstance(error, MisconfigurationException):
         return UserError(str(error))
     if trainer.world_size > 1 and isinstance(error, RuntimeError):

@@ -19,8 +19,9 @@ def describe_results(metrics: Mapping[str, float]) -> list[str]:
     shown = {}
     for key, value in metrics.items():
         is_score = key.startswith(("val/", "test/", "eval/")) and not key.endswith(_NOT_SCORES)
-        has_skipped = key == "train/skipped_steps" and value
-        if is_score or has_skipped or key in ("train/loss", "train/tokens"):
+        if key.endswith(("skipped_steps", "_errors")) and not value:
+            continue
+        if is_score or key in ("train/loss", "train/tokens", "train/skipped_steps"):
             shown[key] = f"{value:,.0f}" if key.endswith(_COUNTS) else f"{value:.4f}"
             if (error := metrics.get(f"{key}_stderr")) is not None:
                 shown[key] += f" (standard error {error:.4f})"
