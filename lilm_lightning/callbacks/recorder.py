@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
@@ -19,8 +20,9 @@ from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.mlflow.background import BackgroundSync
 from lilm_lightning.runs.provenance import software_tags
+from lilm_lightning.runs.recipe import Recipe, keep
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo, Status
-from lilm_lightning.runs.trust import mark_as_own
+from lilm_lightning.runs.trust import mark_as_own, mark_recipe_as_own
 
 
 @dataclass
@@ -33,6 +35,8 @@ class RunPlan:
     settings: dict[str, Any]
     #: For run.json. A run that continues keeps its own, and adds these.
     facts: RunFacts = field(default_factory=RunFacts)
+    #: For artifacts/recipe/.
+    recipe: Recipe = field(default_factory=Recipe)
     #: What each checkpoint keeps, for a later command to compare with.
     checkpoint_settings: dict[str, Any] = field(default_factory=dict)
     checkpoint_facts: RunFacts = field(default_factory=RunFacts)
@@ -106,9 +110,14 @@ class Recorder(Callback):
             assert self._info is not None
             info = replace(self._info, tags=plan.facts.to_tags() | context)
             run = RunFolder.create(plan.root, info, plan.settings)
+            # Not on a resume, where config.yaml may be someone else's.
+            mark_recipe_as_own(info.id, run.settings(), plan.recipe.code)
             if plan.curves_from:
                 _copy_curves(plan.curves_from, run, plan.first_step)
         self.run, self._run_id = run, run.info().id
+        threads = {"hardware.threads": str(torch.get_num_threads())}  # They change the rounding.
+        resume = len(run.facts().resumes) if plan.continues else 0
+        keep(run, plan.recipe, resume, context | threads)
         if plan.checkpoint_settings:
             mark_as_own(self._run_id, plan.checkpoint_settings)
         if plan.use_mlflow:
@@ -160,6 +169,8 @@ def _record_resume(run: RunFolder, plan: RunPlan, context: dict[str, str]) -> No
     before = facts.labels | flatten(run.settings())
     now = context | flatten(redact(plan.settings))
     changed = {key: value for key, value in now.items() if before.get(key) != value}
+    code = plan.checkpoint_facts.code  # A callback's may change in mid-run.
+    changed |= {f"code.{key}": now for key, now in code.items() if facts.code.get(key, now) != now}
     resume = {str(len(facts.resumes) + 1): {"step": plan.first_step, **changed}}
     run.update("RUNNING", replace(plan.facts, resumes=resume))
 

@@ -28,10 +28,10 @@ def find_run(
     if given == "last":
         return _last_run(root, name, fetches, newest_anywhere)
     path = Path(given).expanduser()
-    if (run_id := _MLFLOW_RUN_ID.fullmatch(given)) and not path.exists():
+    if run_id := mlflow_run_id(given):
         from lilm_lightning.runs.mlflow.fetch import folder_of_mlflow_run
 
-        return folder_of_mlflow_run(run_id[1], root)
+        return folder_of_mlflow_run(run_id, root)
     for folder in (path, root / path, root / "studies" / path):
         if (folder / "study.json").is_file():
             raise UserError(
@@ -43,6 +43,12 @@ def find_run(
         f"There is no checkpoint or run folder at {given}.\n"
         "Check the path. Give an MLflow run as runs:/ID."
     )
+
+
+def mlflow_run_id(given: str) -> str | None:
+    """Give the id, if `given` names an MLflow run."""
+    found = _MLFLOW_RUN_ID.fullmatch(given)
+    return found[1] if found and not Path(given).exists() else None
 
 
 def newest_checkpoint(run: RunFolder, *, asks_mlflow: bool) -> Path:

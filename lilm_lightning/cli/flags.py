@@ -61,7 +61,13 @@ def call(name: str, command: Callable[..., int | None], words: list[str]) -> int
     parser = _Parser(f"lightning {name}", description=docstring.description, allow_abbrev=False)
     for key, parameter in parameters.items():
         _add_argument(parser, parameter, helps[key])
-    if takes_settings:
+    subjects = [key for key, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if takes_settings and subjects:
+        parser.usage = f"%(prog)s {subjects[0].upper()} [options] [--SETTING VALUE ...]"
+        # Later on, it could not be told from a setting's value.
+        if words and words[0].startswith("-") and not {"-h", "--help"} & set(words):
+            parser.error(f"Give {subjects[0].upper()} first, before {words[0].partition('=')[0]}.")
+    elif takes_settings:
         required = [k for k, p in parameters.items() if p.default is p.empty and k != "config"]
         own = "".join(f" --{key} {key.upper()}" for key in required)
         parser.usage = f"%(prog)s --config FILE{own} [options] [--SETTING VALUE ...]"
@@ -71,8 +77,10 @@ def call(name: str, command: Callable[..., int | None], words: list[str]) -> int
     if others and not takes_settings:
         hint = suggestion(others[0].partition("=")[0], (f"--{key}" for key in parameters))
         parser.error(f"`lightning {name}` does not take {others[0]}. {hint}")
-    if takes_settings and not (others or "config" in parameters):
+    if takes_settings and not (others or subjects or "config" in parameters):
         parser.error(f"There is no experiment to {name}. Give one with --config FILE.")
+    if takes_settings:
+        others = [*(vars(values).pop(key) for key in subjects), *others]
     return command(*others, **vars(values), **extra) or 0
 
 

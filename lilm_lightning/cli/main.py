@@ -25,6 +25,7 @@ COMMANDS = {
     "inspect": "Print the text of a step's batch.",
     "sweep": "Run a study: several variants of an experiment, over several seeds.",
     "compare": "Say which variants or runs are better, and how sure that is.",
+    "reproduce": "Train a run again from its record, and say how near it came.",
     "generate": "Continue a prompt with a trained model.",
     "chat": "Talk to a model that was trained on conversations.",
     "evaluate": "Score a trained model with lm-evaluation-harness.",

@@ -34,21 +34,25 @@ def command(
         raise UserError(f"--jobs is {jobs}. Give at least 1.")
 
     with heavy_imports():
+        from lilm_lightning.runs.provenance import software_tags
+        from lilm_lightning.runs.recipe import keep_if_changed
+        from lilm_lightning.runs.run_folder import RunFolder
         from lilm_lightning.studies.sweep.local import LocalRunner
         from lilm_lightning.studies.sweep.parent_run import parent_run
         from lilm_lightning.studies.sweep.pool import Runner
         from lilm_lightning.studies.sweep.progress import log_progress
-        from lilm_lightning.studies.sweep.study_file import read_study, without_secrets
+        from lilm_lightning.studies.sweep.study_file import read_study
+        from lilm_lightning.studies.sweep.study_recipe import shown_study, study_recipe
         from lilm_lightning.studies.sweep.sweeper import Sweep
         from lilm_lightning.training.signals import StopSignals, outliving_readers
 
     path, *overlays = config
-    study = read_study(path)
-    shown = yaml.safe_dump(without_secrets(read_yaml(path)), sort_keys=False, allow_unicode=True)
-    line = CommandLine(settings)
+    study, content = read_study(path), read_yaml(path)
+    shown = yaml.safe_dump(shown_study(content), sort_keys=False, allow_unicode=True)
+    line = CommandLine([*(f"--config={overlay}" for overlay in overlays), *settings])
     if ignored := line.flags.keys() & {"name", "seed_everything"}:
         raise UserError(f"--{min(ignored)} is not for a sweep.\nEdit the study's name or seeds.")
-    study.layers += [*map(read_yaml, overlays), *line.layers]
+    study.layers += line.layers
 
     runner: Runner
     if slurm is None:
@@ -61,12 +65,14 @@ def command(
     if check:
         print(*map(printable, sweep.overview()), sep="\n")
         return 0
+    recipe = study_recipe(study, path, content, line, runner)
     signals = StopSignals()
     # The runs matter more than a terminal or a reader that has gone away.
     with outliving_readers(), signals.handled(), signals.on_second_ctrl_c(lambda: os._exit(130)):
         log_progress(*sweep.overview())
         try:
             with parent_run(sweep.folder, shown, use_mlflow=sweep.use_mlflow) as parent_id:
+                keep_if_changed(RunFolder(sweep.folder.path / parent_id), recipe, software_tags())
                 sweep.run(parent_id)
                 compare.command([str(sweep.folder.path)])
                 if sweep.has_crashes():

@@ -2,9 +2,12 @@
 
 import json
 import platform
+import re
 import shutil
 import subprocess
-from importlib.metadata import distribution, version
+import sys
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, distribution, packages_distributions, version
 from pathlib import Path
 
 _LIBRARIES = (
@@ -33,6 +36,19 @@ def software_tags() -> dict[str, str]:
     if commit := tags.get("git.commit", tags.get("lilm.git.commit")):
         tags["mlflow.source.git.commit"] = commit
     return tags
+
+
+def library_versions() -> dict[str, str]:
+    """Give the version of each library that has been imported, by the user's code too."""
+    by_module = packages_distributions()
+    imported = (names for module, names in by_module.items() if module in sys.modules)
+    names = {*_LIBRARIES, *(name for names in imported for name in names if name)}
+    versions = {}
+    # One spelling for each, as pip has it.
+    for name in sorted({re.sub(r"[-_.]+", "-", name).lower() for name in names}):
+        with suppress(PackageNotFoundError):  # What an interrupted pip has left stops no run.
+            versions[name] = version(name)
+    return versions
 
 
 def _git_tags(folder: Path, prefix: str) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 A checkpoint can name any class, and importing a file runs it. A run is the user's own if `fit`
 left a mark for its id and its settings in their state folder, where a download cannot put one.
+The code that a run keeps has a mark of its own, since whoever holds the record can edit it.
 """
 
 import copy
@@ -29,6 +30,22 @@ def mark_as_own(run_id: str, settings: dict[str, Any]) -> None:
     with suppress(OSError):  # Without a writable home folder, they have to name their classes.
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
+
+
+def mark_recipe_as_own(run_id: str, settings: dict[str, Any], code: dict[str, bytes]) -> None:
+    """Note that the user runs this code with these settings, as the run's record has both."""
+    mark_as_own(_with_code(run_id, code), settings)
+
+
+def is_own_recipe(run_id: str, settings: dict[str, Any], code: dict[str, bytes]) -> bool:
+    """Whether the user ran this very code with these settings, wherever the record now lies."""
+    with suppress(OSError):
+        return _mark(_with_code(run_id, code), settings).exists()
+    return False
+
+
+def _with_code(run_id: str, code: dict[str, bytes]) -> str:
+    return digest(run_id, {name: content.hex() for name, content in code.items()})
 
 
 def is_own(run: RunFolder | None, settings: dict[str, Any], facts: RunFacts) -> bool:

@@ -1,4 +1,4 @@
-"""The source of users' classes, which counts toward an experiment and goes into an export.
+"""The source of users' classes, which counts toward an experiment, a record and an export.
 
 A class's source is whole files: its own, and every local file that this imports, however
 indirectly. Installed libraries are not followed. Comments and layout do not count.
@@ -39,6 +39,26 @@ def code_hashes(settings: Mapping[str, Any], stored: Iterable[RunFacts] = ()) ->
             earlier = {code[key] for code in codes if key in code}
             hashes[key] = _as_stored(digest(source), earlier, classes)
     return hashes
+
+
+def user_files(settings: Mapping[str, Any]) -> dict[str, bytes]:
+    """Read the local files of the classes and the scorers that whole settings name.
+
+    Each is under the path at which its module would be found, such as `mine/layers.py`.
+    """
+    named = [entry for classes in _classes_by_setting(settings).values() for entry in classes]
+    files = {}
+    for module, file in source_files([*named, *scorer_paths(settings)]).items():
+        if not _is_installed(file):
+            path = module.replace(".", "/") + ("/__init__.py" if file.stem == "__init__" else ".py")
+            files[path] = file.read_bytes()
+    return dict(sorted(files.items()))
+
+
+def scorer_paths(settings: Mapping[str, Any]) -> list[str]:
+    """List the user's scorers. They only measure, so they are no part of an experiment."""
+    scorers = as_list((settings.get("evaluate") or {}).get("answers"))
+    return [str(name) for name in scorers if "." in str(name)]
 
 
 def has_edited_layers(config: Mapping[str, Any], facts: RunFacts) -> bool:
@@ -87,7 +107,7 @@ def source_files(classes: Iterable[type | str], packages: Collection[str] = ()) 
     modules = []
     for entry in classes:
         if isinstance(entry, str):
-            modules += [entry.rpartition(".")[0], import_class(entry).__module__]
+            modules += [entry.rpartition(".")[0], getattr(import_class(entry), "__module__", "")]
         else:
             modules.append(entry.__module__)
     # A class's own file counts even if it is installed.

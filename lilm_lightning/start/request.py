@@ -60,6 +60,10 @@ class Request:
     init_from: str | None = None
     #: As it was given. `settings` loses it once it has been turned into steps.
     tokens_per_parameter: float | None = None
+    #: The user's own files, read before the text is tokenized.
+    code: dict[str, bytes] = field(default_factory=dict)
+    #: The text of the chat template, if it is from a Jinja file.
+    chat_template: str | None = None
     #: What to tell the user before the first step.
     notes: list[str] = field(default_factory=list)
 
@@ -159,13 +163,13 @@ def _inherited_settings(
     """Give the layer that the saved run puts under the user's, and notes on what it leaves out."""
     if not saved.settings:
         return {}, []
+    is_own = trust.is_own(saved.folder, saved.settings, saved.facts)
     if command in SCORING and checkpoint:
-        return inheritance.to_score(saved.settings, checkpoint.config), []
+        return inheritance.to_score(saved.settings, checkpoint.config, is_own=is_own), []
     if command == "inspect":
         return inheritance.to_inspect(saved.settings), []
     if _is_whole_experiment(line.file_layers):  # So that a deleted line means the default.
         return {}, []
-    is_own = trust.is_own(saved.folder, saved.settings, saved.facts)
     given = given_keys(line.layers)
     layer, notes = inheritance.to_train(saved.settings, given, is_own=is_own, named=line.mixers)
     if saved.folder and saved.folder.facts().study:  # Only the study writes in its folder.

@@ -7,6 +7,7 @@ is prepared only when the caller asks for that.
 from collections.abc import Iterable
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer, seed_everything
@@ -24,7 +25,8 @@ from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim import parameter_groups
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, Training
-from lilm_lightning.runs.user_code import code_hashes
+from lilm_lightning.runs.recipe import Recipe, named_layers
+from lilm_lightning.runs.user_code import code_hashes, user_files
 from lilm_lightning.start.request import SCORING, Request, facts_of_first_weights, parse_request
 from lilm_lightning.training.module import LilmModule
 from lilm_lightning.training.starting_point import StartingPoint
@@ -85,8 +87,25 @@ def prepare_experiment(
         data.require_divisible_batches(world_size)
     data.tokenizers.ask_servers()
     module = build_module(request, data)
+    # Tokenizing takes long enough for a file to be edited, and what runs is what was imported.
+    hashes = _code_hashes(request, stored)
+    with blame("evaluate.answers"):  # The classes have been imported by now.
+        request.code = user_files(request.settings.as_dict())
     data.prepare(request.command)
-    return module, describe_experiment(request, data, module, stored)
+    request.chat_template = _template_from_file(request.settings, data)
+    return module, describe_experiment(request, data, module, hashes)
+
+
+def _code_hashes(request: Request, stored: Iterable[RunFacts] = ()) -> dict[str, str]:
+    """Hash the user's classes. `stored` are runs that it may be the same as, such as a study's."""
+    # A study hands its runs the hashes of their code among their tags.
+    known = [request.saved.facts, RunFacts.from_tags(request.settings.tags), *stored]
+    return code_hashes(request.settings.as_dict(), known)
+
+
+def _template_from_file(settings: Settings, data: LilmDataModule) -> str | None:
+    path, chat = Path(settings.data["chat_template"] or "").expanduser(), data.tokenizer.chat
+    return chat.source if chat and path.suffix.lower() != ".json" and path.is_file() else None
 
 
 def peak_lr(module: LilmModule) -> float | None:
@@ -146,22 +165,20 @@ def check_trainer_anywhere(settings: Settings) -> None:
 
 
 def describe_experiment(
-    request: Request, data: LilmDataModule, module: LilmModule, stored: Iterable[RunFacts] = ()
+    request: Request, data: LilmDataModule, module: LilmModule, code: dict[str, str] | None = None
 ) -> Experiment:
     """Describe the settings with the content that they refer to. Prepare the data first.
 
-    `stored` are the facts of other runs that it may be the same as, such as a study's.
+    `code` has the hashes of the user's classes, if those were taken earlier.
     """
     settings, values = request.settings, request.settings.as_dict()
-    # A study hands its runs the hashes of their code among their tags.
-    known = [request.saved.facts, RunFacts.from_tags(settings.tags), *stored]
     facts = replace(
         facts_of_first_weights(request),
         parameters=sum(parameter.numel() for parameter in module.model.parameters()),
         flops_per_token=module.model.flops_per_token(data.seq_len),
         size=settings.size,
         tokens_per_parameter=request.tokens_per_parameter,
-        code=code_hashes(values, known),
+        code=_code_hashes(request) if code is None else code,
         tokenizer_fingerprint=data.tokenizer.fingerprint,
         fingerprints=data.fingerprints(),
         text_fingerprints=data.text_fingerprints(),
@@ -191,6 +208,7 @@ def plan_new_run(request: Request, facts: RunFacts, trainer: Trainer) -> RunPlan
         name=settings.name,
         settings=recorded,
         facts=RunFacts.from_tags(settings.tags | own_tags),
+        recipe=Recipe.of(named_layers(request.line), request.code, request.chat_template),
         checkpoint_settings=settings.as_dict(),
         checkpoint_facts=facts,
         first_step=checkpoint.step if checkpoint else 0,

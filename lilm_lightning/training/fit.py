@@ -5,6 +5,7 @@ text is tokenized. Every rank runs all of this, and only rank 0 writes and print
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
 
 from lightning.pytorch import Trainer
@@ -19,7 +20,9 @@ from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, Training, checkpoint_hashes
 from lilm_lightning.runs.mlflow.background import BackgroundSync
+from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.start.memory import require_memory
+from lilm_lightning.start.repeat import warn_of_changes
 from lilm_lightning.start.request import Request, retention_record
 from lilm_lightning.start.resolve import Branch, Done, New, Resume, resolve_start
 from lilm_lightning.start.rewind import rewind_past_edits
@@ -42,45 +45,57 @@ def fit(arguments: Arguments) -> int:
     with Session() as session:
         # The settings, and the checkpoint or the weights to start from.
         request = read_request("fit", arguments)
-        settings, recorder = request.settings, Recorder()
-        _pin_while_preparing(request)
-
-        # The data, and the model, which has no weights yet.
-        data = build_data(request)
-        settle_length(request, data)  # The Trainer takes its max_steps from the settings.
-        trainer = build_trainer(settings, loggers=[RecordLogger(recorder)])
-        slurm_job.check_layout(trainer)
-        require_memory(request, data, trainer)
-        module, experiment = prepare_experiment(request, data, trainer.world_size)
-        if settings.stages and rewind_past_edits(request, experiment, data):
-            data = build_data(request)
-            module, experiment = prepare_experiment(request, data, trainer.world_size)
-        module.check_layers(data, trainer.strategy.root_device)
-
-        # The run to write to. Text counts by its content, so this is known only now.
-        start = resolve_start(request, experiment, peak_lr(module))
-        if isinstance(start, Done):
-            if trainer.is_global_zero:
-                _report_done(start, request)
-            return 0
-        if isinstance(start, Resume):
-            if trainer.is_global_zero:
-                _claim(start, request)
-        elif request.source:
-            retention.pin(request.source.path)
-        if not settings.trainer["fast_dev_run"]:  # That leaves no trace.
-            recorder.plan = _plan_run(request, start, experiment, data, trainer)
-
-        # Train.
-        if trainer.is_global_zero:
-            notes = [*request.notes, *start.reasons, *data.notes()]
-            notes += _warnings(request, experiment, module)
-            notes += _overview(request, experiment, module, data, trainer)
-            print(redact("\n".join(notes)), file=sys.stderr, flush=True)
         session.resume_command = request.line.resuming
-        ckpt_path = request.checkpoint.path if request.checkpoint else None
-        session.fit(trainer, module, data, ckpt_path, recorder, settings)
+        train(session, request, warn_of_changes)
     return session.exit_code
+
+
+def train(
+    session: Session, request: Request, check: Callable[[Request, Experiment], list[str]]
+) -> RunFolder | None:
+    """Train as a request says. On rank 0, it gives the run that it wrote to.
+
+    `check` sees the experiment before a run exists. It may refuse it, or give lines to print.
+    """
+    settings, recorder = request.settings, Recorder()
+    _pin_while_preparing(request)
+
+    # The data, and the model, which has no weights yet.
+    data = build_data(request)
+    settle_length(request, data)  # The Trainer takes its max_steps from the settings.
+    trainer = build_trainer(settings, loggers=[RecordLogger(recorder)])
+    slurm_job.check_layout(trainer)
+    require_memory(request, data, trainer)
+    module, experiment = prepare_experiment(request, data, trainer.world_size)
+    if settings.stages and rewind_past_edits(request, experiment, data):
+        data = build_data(request)
+        module, experiment = prepare_experiment(request, data, trainer.world_size)
+    module.check_layers(data, trainer.strategy.root_device)
+    request.notes += check(request, experiment)
+
+    # The run to write to. Text counts by its content, so this is known only now.
+    start = resolve_start(request, experiment, peak_lr(module))
+    if isinstance(start, Done):
+        if trainer.is_global_zero:
+            _report_done(start, request)
+        return None
+    if isinstance(start, Resume):
+        if trainer.is_global_zero:
+            _claim(start, request)
+    elif request.source:
+        retention.pin(request.source.path)
+    if not settings.trainer["fast_dev_run"]:  # That leaves no trace.
+        recorder.plan = _plan_run(request, start, experiment, data, trainer)
+
+    # Train.
+    if trainer.is_global_zero:
+        notes = [*request.notes, *start.reasons, *data.notes()]
+        notes += _warnings(request, experiment, module)
+        notes += _overview(request, experiment, module, data, trainer)
+        print(redact("\n".join(notes)), file=sys.stderr, flush=True)
+    ckpt_path = request.checkpoint.path if request.checkpoint else None
+    session.fit(trainer, module, data, ckpt_path, recorder, settings)
+    return recorder.run if trainer.is_global_zero else None
 
 
 def _pin_while_preparing(request: Request) -> None:

@@ -1,0 +1,16 @@
+from lilm_lightning.cli.importing import heavy_imports
+from lilm_lightning.config.arguments import CommandLine
+
+
+def command(run: str, *settings: str, trust_code: bool = False) -> int:
+    """Train a run again from its record alone, and say how near it came.
+
+    Args:
+        run: A run's folder or name, or runs:/ID.
+        settings: Those of `lightning fit`, such as a hardware file or where the data is now.
+        trust_code: Run the code that someone else's record holds or names.
+    """
+    line = CommandLine(settings)
+    with heavy_imports():
+        from lilm_lightning.studies.reproduce.reproduction import reproduce
+    return reproduce(run, line, trust_code=trust_code)
