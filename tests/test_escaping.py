@@ -4,7 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from lilm_lightning.escaping import markdown_text, printable
+from lilm_lightning.escaping import latex_text, markdown_text, printable
 
 MARKUP = st.lists(st.sampled_from([*"\\`*_[]()<>#|&~!-+=.:;1a \n", "amp", "b>"])).map("".join)
 
@@ -34,3 +34,9 @@ def test_plain_names_stay_plain_and_addresses_make_no_link():
     for plain in ("val/bits_per_byte", "lr=3e-4 (best): -0.25", "-0.5", "bpe:300", "1.5"):
         assert markdown_text(plain) == plain
     assert markdown_text("https://a.b www.a.b me@a.b") == r"https\://a.b www\.a.b me\@a.b"
+
+
+def test_latex_gets_no_command_option_or_ligature_from_a_name():
+    assert latex_text("val/bits_per_byte 5% é") == r"val/bits\_per\_byte 5\% é"
+    assert latex_text(r"\input{a}&$#") == r"\textbackslash{}input\{a\}\&\$\#"
+    assert latex_text("[1] *a---b\n") == r"{[}1{]} {*}a-{}-{}-b\textbackslash{}n"

@@ -89,3 +89,11 @@ class Copy(Callback):
 
     def on_train_end(self, *_):
         Path(self.target).write_bytes(Path(self.source).read_bytes())
+
+
+class Accuracy(Callback):
+    """Logs a val/acc that is the higher the lower the rate is, against the order of the loss."""
+
+    def on_validation_end(self, trainer, _):
+        rate = trainer.optimizers[0].defaults["lr"]
+        trainer.logger.log_metrics({"val/acc": 1 - rate}, trainer.global_step)

@@ -15,6 +15,7 @@ from benchmarks import ladder_statistics as simulation
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 from lilm_lightning.studies.compare.scaling import trend
+from lilm_lightning.studies.compare.statistics import Error
 from lilm_lightning.studies.sweep.local import LocalRunner
 from lilm_lightning.studies.sweep.study_file import read_study, without_secrets
 from lilm_lightning.studies.sweep.study_folder import Entry, Index, StudyFolder, VariantEntries
@@ -205,6 +206,16 @@ def test_nothing_is_extrapolated_past_a_failed_check_a_failed_run_or_too_far(com
     assert "reach from above 6.40e+13 to 4.10e+15" in command("compare", "s", "--flops=1e20").out
 
 
+def test_a_loss_is_called_one_and_no_section_is_there_to_say_none(command):
+    record_ladder({"base": law, "harmful": KINDS["harmful"], "fading": KINDS["fading"]}, (0, 1))
+    _, *lines = command("compare", "s").out.partition("\n\n")[2].splitlines()
+    headings = [line for line in lines if not line.startswith(" ")]
+    assert headings == ["As the size grows:", "Chosen by tuning:", "Notes:"] and len(lines) <= 9
+    assert re.search(r"harmful: no gain: it loses 0\.\d+ at r0 and loses 0\.\d+ at r1", lines[1])
+    assert re.search(r"gains 0\.\d+ at r1, a change of 0\.0\d+ ± \S+ for the worse", lines[2])
+    assert lines[-1].startswith("  all variants: not extrapolated: that takes three rungs")
+
+
 def test_an_extrapolation_says_what_it_assumes_and_when_the_text_would_run_out(command):
     record_ladder({"base": law, "other": KINDS["lasting"]})
     text = command("compare", "s").out
@@ -237,6 +248,12 @@ def test_a_gain_that_peaks_in_the_middle_does_not_hold():
 
     assert trend(gains(0.03, 0.04, 0.04), 1).verdict == "holds"
     assert trend(gains(0.03, 0.20, 0.04), 1).verdict == "cannot be told"
+
+
+def test_a_trend_on_a_task_counts_the_error_of_its_questions():
+    gains = [{s: mean + 1e-3 * s * n for s in range(3)} for n, mean in enumerate((0.1, 0.05))]
+    assert trend(gains, 1, [[Error(0.001, 999)]] * 2).verdict == "shrinks"
+    assert trend(gains, 1, [[Error(0.03, 999)]] * 2).verdict == "cannot be told"
 
 
 @pytest.mark.slow

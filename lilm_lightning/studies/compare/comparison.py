@@ -119,11 +119,10 @@ def compare(
         raise UserError(f"No variant is called {baseline}.\n{hint}")
     variants = sorted(variants, key=lambda variant: variant.name != baseline)
     runs = [run for variant in variants for run in variant.runs]
-    metrics = metrics or [fairness.default_metric(runs)]
+    metrics = [fairness.logged_metric(runs, m) for m in metrics or [fairness.default_metric(runs)]]
     if len(higher_is_better) not in (0, len(metrics)):
         raise UserError(f"--better needs one word for each of {', '.join(metrics)}, in that order.")
     for metric in metrics:
-        fairness.require_metric(runs, metric)
         if scored := [run for run in runs if run.final(metric) is not None]:
             fairness.require_same_eval_set(scored, metric)
     directions = higher_is_better or [fairness.is_higher_better(runs, m) for m in metrics]

@@ -9,6 +9,8 @@ from lilm_lightning.studies.compare.results import Run
 from lilm_lightning.studies.eval_set import PER_TOKEN, EvalSet, is_per_token
 
 _OF_TEXT = (*PER_TOKEN, "bits_per_byte")
+# A conversation's fingerprint is that of its tokens.
+_OTHER_CONVERSATIONS = "conversations, or in different tokens"
 
 
 def default_metric(runs: Sequence[Run]) -> str:
@@ -39,13 +41,22 @@ def asks_questions(runs: Sequence[Run], metric: str) -> bool:
     return metric.startswith("eval/") or is_answer_score(runs, metric)
 
 
-def require_metric(runs: Sequence[Run], metric: str) -> None:
+def logged_metric(runs: Sequence[Run], metric: str) -> str:
+    """Give the name under which the runs have a metric. A task's may have endings, as in -5shot."""
     known = {key for run in runs for key in run.curves}
-    if runs and metric not in known:
+    names = sorted(scores.with_endings(metric, known))
+    final = [name for name in names if any(run.final(name) is not None for run in runs)]
+    if len(final) > 1 and metric not in final:
+        raise UserError(
+            f"The runs have {metric} as {' and as '.join(final)}, which are asked differently.\n"
+            "Give --metric one of these."
+        )
+    if runs and not names:
         hint = suggestion(metric, known) or f"They have {', '.join(sorted(known))}."
         if metric.startswith("eval/") and not any(key.startswith("eval/") for key in known):
             hint = "Run `lightning evaluate` on them, or on their study, first."
         raise UserError(f"None of the runs has the metric {metric}.\n{hint}")
+    return metric if metric in final or not final else final[0]
 
 
 def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
@@ -57,7 +68,7 @@ def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
             "rank them.\nEvaluate all of them on one version, under a new name for the task."
         )
     if is_answer_score(runs, metric):
-        _require_same_conversations(runs, metric, split)
+        _require_same_conversations(runs, metric, split, task)
     if split not in ("train", "val", "test") or unit not in _OF_TEXT:
         return
     if is_per_token(metric) and len(_tokenizers(runs)) > 1:
@@ -72,13 +83,13 @@ def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
             raise _scored_otherwise("text", metric, runs[0], run)
 
 
-def _require_same_conversations(runs: Sequence[Run], metric: str, split: str) -> None:
-    part = "answers" if split == "val" else split
-    first, *others = (EvalSet.of(run.facts, part, limit=None) for run in runs)
+def _require_same_conversations(runs: Sequence[Run], metric: str, split: str, source: str) -> None:
+    part, count = "answers" if split == "val" else split, f"{metric.rpartition('/')[0]}/answers"
+    first, *others = (EvalSet.of(run.facts, part, None, source) for run in runs)
     for run, eval_set in zip(runs[1:], others, strict=True):
-        is_as_many = run.final(f"{split}/answers") == runs[0].final(f"{split}/answers")
+        is_as_many = run.final(count) == runs[0].final(count)
         if not (is_as_many and first.matches(eval_set)):
-            raise _scored_otherwise("conversations", metric, runs[0], run)
+            raise _scored_otherwise(_OTHER_CONVERSATIONS, metric, runs[0], run)
 
 
 def _scored_otherwise(what: str, metric: str, one: Run, other: Run) -> UserError:

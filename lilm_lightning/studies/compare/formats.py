@@ -24,7 +24,7 @@ def as_terminal(comparisons: Sequence[Comparison]) -> str:
     lines = [form.format(*line).rstrip() for line in table]
     lines += ["", printable(notes.legend(comparisons))]
     for heading, entries in notes.sections(comparisons).items():
-        lines += ["", f"{heading}:", *(printable(f"  {name}: {text}") for name, text in entries)]
+        lines += [f"{heading}:", *(printable(f"  {name}: {text}") for name, text in entries)]
     return "\n".join(lines) + "\n"
 
 

@@ -109,21 +109,20 @@ def _range(interval: Interval, sign: str) -> str:
     return " to ".join(f"{end:{sign}.4f}" for end in interval)
 
 
-def _extrapolation_text(what: str, found: Extrapolation, top: str, sign: str = "") -> str:
-    check = f"the smaller rungs put {top} at {_range(found.check.interval, sign)}"
-    measured = f"it gave {found.measured:{sign}.4f}"
-    if not (ahead := found.ahead):
-        return f"{what} is not extrapolated, as its check failed: {check}, but {measured}."
-    value = f"{ahead.median:{sign}.4f} ({_range(ahead.interval, sign)})"
-    return f"{what} {value} at {ahead.flops:.2e} FLOPs. Check: {check}, and {measured}."
-
-
 def _extrapolation_lines(series: Series, metric: str) -> list[str]:
-    return [
-        _extrapolation_text(what, found, series.scored[-1][0].variant.rung, sign)
-        for what, found, sign in ((metric, series.score, ""), ("difference", series.gap, "+"))
-        if found
-    ]
+    """Give the forecasts in one line, and a line for each that failed its check."""
+    forecasts, failures, flops = [], [], 0.0
+    for what, found, sign in ((metric, series.score, ""), ("difference", series.gap, "+")):
+        if found and (ahead := found.ahead):
+            forecasts.append(f"{what} {ahead.median:{sign}.4f} ({_range(ahead.interval, sign)})")
+            flops = ahead.flops
+        elif found:
+            failures.append(
+                f"{what} is not extrapolated, as its check failed: the smaller rungs put "
+                f"{series.scored[-1][0].variant.rung} at {_range(found.check.interval, sign)}, "
+                f"but it gave {found.measured:{sign}.4f}."
+            )
+    return [f"{', '.join(forecasts)} at {flops:.2e} FLOPs."] * bool(forecasts) + failures
 
 
 def _repetition(series: Series) -> str:

@@ -6,7 +6,7 @@ from lilm_lightning.studies.compare import ladder
 from lilm_lightning.studies.compare.comparison import Comparison, Row
 from lilm_lightning.studies.compare.statistics import FALSE_WINNERS
 from lilm_lightning.studies.sweep.labels import label
-from lilm_lightning.studies.sweep.study import Settings
+from lilm_lightning.studies.sweep.study import Settings, flat_key
 
 #: Whom a line is about, and its text.
 Line = tuple[str, str]
@@ -51,8 +51,8 @@ def sections(comparisons: Sequence[Comparison]) -> dict[str, list[Line]]:
     """Give the lines under each heading that has any. A ladder's are about the first metric."""
     first = comparisons[0]
     rows, rungs = first.rows, len(first.rungs)
-    settings = [(row, label(own)) for row in rows if (own := _unsaid_settings(row))]
-    chosen = [(r, label(t.choice)) for r in rows for t in r.variant.trials if t.is_chosen]
+    settings = [(row, label(own)) for row in rows if (own := _unsaid_settings(row, rows))]
+    chosen = [(row, label(own)) for row in rows if (own := _choice(row, rows))]
     notes = [(row, note) for c in comparisons for row in c.rows for note in row.notes]
     found = ladder.sections(first) if first.is_ladder else {}
     remarks = found.pop("Notes", [])
@@ -65,11 +65,27 @@ def sections(comparisons: Sequence[Comparison]) -> dict[str, list[Line]]:
     return {heading: _merged(lines, everyone) for heading, lines in found.items() if lines}
 
 
-def _unsaid_settings(row: Row) -> Settings:
-    """Give a row's differing settings, without those that its name or its tuning shows."""
-    chosen = [label(trial.choice) for trial in row.variant.trials if trial.is_chosen]
-    said = "".join(f", {text}, " for text in (row.variant.name, *chosen))
-    return {k: v for k, v in row.settings.items() if f", {label({k: v})}, " not in said}
+def _choice(row: Row, rows: Sequence[Row]) -> Settings:
+    """Give what tuning chose for a row: by its own trials, or by those of another rung."""
+    if row.variant.trials:
+        return next((trial.choice for trial in row.variant.trials if trial.is_chosen), {})
+    trials = (t for r in rows if r.variant.name == row.variant.name for t in r.variant.trials)
+    tuned = {flat_key(key) for trial in trials for key in trial.choice}
+    return {key: value for key, value in row.settings.items() if key in tuned}
+
+
+def _unsaid_settings(row: Row, rows: Sequence[Row]) -> Settings:
+    """Give a row's differing settings, without those that its tuning or its name shows."""
+    tuned, name = set(map(flat_key, _choice(row, rows))), f", {row.variant.name}, "
+
+    def is_in_name(text: str) -> bool:
+        return f", {text}, " in name or f", {text.removesuffix('.0')}, " in name
+
+    return {
+        key: value
+        for key, value in row.settings.items()
+        if key not in tuned and not is_in_name(label({key: value}))
+    }
 
 
 def _seeds_needed(comparison: Comparison) -> list[Line]:

@@ -10,6 +10,7 @@ from lilm_lightning.data.token_cache import read_record
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.scores import logged_names
 
 State = Literal["pending", "running", "interrupted", "finished", "pruned", "diverged", "crashed"]
 
@@ -91,7 +92,11 @@ class TrialDir:
         write_text(self.path / "pruned", "The search stopped this run, as it was behind.\n")
 
     def curve(self, metric: str) -> dict[int, float]:
-        return run.metrics.curve(metric) if (run := self.run()) else {}
+        """A metric by step. A task's name may change on the way, as when a chat stage begins."""
+        if not (run := self.run()):
+            return {}
+        curves = map(run.metrics.curve, reversed(logged_names(run, metric)))
+        return dict(sorted({step: v for curve in curves for step, v in curve.items()}.items()))
 
     def score(self, metric: str) -> float | None:
         """The value at a finished run's last step. A score of earlier weights is not the run's."""

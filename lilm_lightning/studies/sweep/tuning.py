@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from lilm_lightning.runs.scores import higher_is_better
+from lilm_lightning.runs.scores import higher_is_better, logged_names
 from lilm_lightning.studies.sweep.labels import shown
 from lilm_lightning.studies.sweep.study import Range, Settings, Space, combinations
 from lilm_lightning.studies.sweep.trial_dir import TrialDir
@@ -20,7 +20,11 @@ def loss_metric(space: Space) -> str:
 
 def sign_to_minimize(metric: str, trials: Iterable[TrialDir]) -> int:
     """Give -1 if more of a metric is better, or else 1. A scorer or a task tells the trials."""
-    return -1 if higher_is_better(metric, filter(None, (trial.run() for trial in trials))) else 1
+    runs = [run for trial in trials if (run := trial.run())]
+    name = next(
+        (name for run in runs for name in logged_names(run, metric) if name != metric), metric
+    )
+    return -1 if higher_is_better(name, runs) else 1
 
 
 def choices_to_check(space: Space, *, is_search: bool) -> list[Settings]:
