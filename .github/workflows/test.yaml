@@ -41,6 +41,11 @@ jobs:
             "$CONDA/bin/conda" create --yes --quiet --prefix "$RUNNER_TEMP/tools/${package%%=*}" \
               --override-channels --channel conda-forge "$package"
           done
+      - name: Put the runner's own ChromeDriver on the PATH, for the test of MLflow's pages
+        run: |
+          google-chrome --version
+          "$CHROMEWEBDRIVER/chromedriver" --version
+          echo "$CHROMEWEBDRIVER" >> "$GITHUB_PATH"
       - name: Lint, and all tests that a CPU can run
         run: |
           for folder in "$RUNNER_TEMP"/tools/*/bin; do PATH="$PATH:$folder"; done

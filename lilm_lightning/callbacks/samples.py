@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Samples(Callback):
-    """Continues each prompt, and writes artifacts/samples/step-N.txt in the run folder.
+    """Continues each prompt, and writes artifacts/samples/step-N.txt and a table of the same.
 
     A model that has a chat template is asked each prompt as a user's message.
     """
@@ -76,12 +76,14 @@ class Samples(Callback):
         if not trainer.is_global_zero:
             return
         kind = "answer" if tokenizer.chat else "continuation"
-        sections = [
-            f"--- prompt ---\n{prompt}\n--- {kind} ---\n{row.extend(new.tokens)}\n"
+        step = f"step-{trainer.global_step:07d}"
+        table = [
+            {"prompt": prompt, kind: row.extend(new.tokens)}
             for prompt, row, new in zip(self._prompts, rows, written, strict=True)
         ]
-        path = run.artifacts / "samples" / f"step-{trainer.global_step:07d}.txt"
-        write_text(path, "\n".join(sections))
+        sections = [f"--- prompt ---\n{s['prompt']}\n--- {kind} ---\n{s[kind]}\n" for s in table]
+        write_text(run.artifacts / "samples" / f"{step}.txt", "\n".join(sections))
+        run.write_table(f"samples-{step}", table)
 
 
 def _row(tokenizer: Tokenizer, text: str) -> Continuation:

@@ -29,7 +29,7 @@ def command(runs: list[Path] | None = None, *, checkpoints: bool = False) -> Non
 
     with connected("record runs") as client:  # Or each run would wait for a server that is down.
         client.search_experiments(max_results=1)
-    incomplete = 0
+    incomplete, lists = 0, {}
     # A folder's name begins with its time. Oldest first, so that a parent is there to be named.
     for folder in sorted(folders, key=lambda folder: folder.path.name):
         try:
@@ -37,11 +37,16 @@ def command(runs: list[Path] | None = None, *, checkpoints: bool = False) -> Non
         except UserError as error:  # One damaged run does not keep the others out.
             notes, is_whole = [str(error)], False
         else:
-            print(f"{folder.path}: {receipt.link}", flush=True)
+            destination = receipt.destination
+            print(f"{folder.path}: {destination.address_of(receipt.page)}", flush=True)
+            page = receipt.list_page or receipt.page
+            lists[page] = destination.how_to_open(page)
             notes, is_whole = receipt.notes, receipt.is_whole
         for note in notes:
             print(f"  {note}", file=sys.stderr)
         incomplete += not is_whole
+    for link in lists.values():
+        print(f"MLflow: {link}", flush=True)
     if incomplete:
         raise UserError(
             f"MLflow still lacks part of {incomplete} of {len(folders)} runs.\n"

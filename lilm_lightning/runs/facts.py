@@ -130,6 +130,13 @@ class RunFacts:
                 tags[tag] = codec.write(value)
         return tags
 
+    def internal_tags(self) -> set[str]:
+        """Name the tags that only the program reads, which MLflow does not show."""
+        internal = {name: getattr(self, name) for name in _INTERNAL_FIELDS}
+        # Any other, such as `owner.team`, is a user's own tag.
+        owner = {key: self.owner[key] for key in self.owner.keys() & _OWNER_KEYS}
+        return set(RunFacts(**internal, owner=owner).to_tags())
+
     @classmethod
     def from_tags(cls, tags: Mapping[str, str]) -> Self:
         facts = cls()
@@ -160,6 +167,12 @@ class RunFacts:
         return False
 
 
+_INTERNAL_FIELDS = (
+    *("flops_per_token", "text_fingerprints", "skipped_batches", "stage_mixtures"),
+    *("steps_under_earlier_settings", "parent_experiment", "upload_checkpoints", "retention"),
+    *("study_run", "study_version", "study_trunks", "study_uses_mlflow"),
+)
+_OWNER_KEYS = ("user", "folder", "signature")
 _NO_FACTS = RunFacts()
 _TAGGED_FIELDS: list[tuple[str, str, _Codec]] = [
     (entry.name, entry.metadata["tag"], entry.metadata["codec"])

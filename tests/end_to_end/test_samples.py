@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.processes import fit, fit_on
@@ -13,6 +15,10 @@ def test_samples_are_written_and_leave_the_training_as_it_is(strategy, ranks):
     samples = sorted(only_run().glob("artifacts/samples/*"))
     assert [path.name for path in samples] == ["step-0000002.txt", "step-0000004.txt"]
     assert samples[-1].read_bytes().startswith(b"--- prompt ---\ndef \n--- continuation ---\n")
+    table = json.loads((only_run() / "artifacts/tables/samples-step-0000004.json").read_text())
+    assert table["columns"] == ["prompt", "continuation"]
+    shown = [f"--- prompt ---\n{p}\n--- continuation ---\n{new}\n" for p, new in table["data"]]
+    assert "\n".join(shown).encode() == samples[-1].read_bytes()
 
 
 def test_a_run_whose_samples_are_not_finite_is_reported_as_diverged():

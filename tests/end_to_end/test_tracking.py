@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from lilm_lightning.config.trainer_settings import REFUSED_KEYS
 from lilm_lightning.config.yaml_file import flatten
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.mlflow.background import BackgroundSync
@@ -45,12 +46,18 @@ def test_a_smoke_fit_is_quiet_and_fully_tracked():
     assert curve(run)[30] < curve(run)[1] - 2
 
     assert (tracked.info.run_name, tracked.info.status) == ("smoke", "FINISHED")
-    for key in tracked.data.metrics:
+    for key in tracked.data.metrics.keys() - {"train/tokens_at_validation"}:
         assert mlflow_curve(client, tracked, key) == curve(run, key)
+    tokens = mlflow_curve(client, tracked, "train/tokens_at_validation")
+    assert tokens == {step: curve(run, "train/tokens")[step] for step in (15, 30)}
+    assert "/runs?viewStateShareKey=lilm-fit&" in done.stdout
     assert list(curve(run, "val/bits_per_byte")) == [15, 30]
     assert {"train/lr", "perf/tokens_per_second", "perf/peak_memory_gb"} < set(tracked.data.metrics)
     params, tags = tracked.data.params, tracked.data.tags
-    assert set(params) == set(flatten(yaml.safe_load((run / "config.yaml").read_text())))
+    settings = flatten(yaml.safe_load((run / "config.yaml").read_text()))
+    settings = {key: value for key, value in settings.items() if value not in (None, [])}
+    expected = {key.replace("data.train.", "data.train.python-stdlib.") for key in settings}
+    assert set(params) == expected - {f"trainer.{key}" for key in REFUSED_KEYS} | {"data.train"}
     assert params["seed_everything"] == "1" and params["model.optimizer.lr"] == "0.01"
     assert params["model.config.vocab_size"] == "257"
     assert params["trainer.precision"] in ("32-true", "bf16-mixed")

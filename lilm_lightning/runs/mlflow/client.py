@@ -19,6 +19,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.store.tracking.dbmodels.models import SqlLatestMetric, SqlMetric
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
+from sqlalchemy import text
 
 from lilm_lightning.errors import UserError
 from lilm_lightning.locks import locked
@@ -113,6 +114,19 @@ def delete_points(client: MlflowClient, run_id: str, key: str, steps: list[int])
             columns = SqlLatestMetric.__table__.columns.keys()
             session.add(SqlLatestMetric(**{name: getattr(last, name) for name in columns}))
     return True
+
+
+def put_metric_first(client: MlflowClient, run_id: str, key: str) -> None:
+    """Make a metric the run's first, which the Compare page opens on. Only SQLite allows that."""
+    store = client._tracking_client.store
+    if isinstance(store, SqlAlchemyStore) and store.db_type == "sqlite":
+        # It gives a run's metrics in the order of their rows.
+        statement = text(
+            "UPDATE latest_metrics SET rowid = (SELECT min(rowid) - 1 FROM latest_metrics) "
+            "WHERE run_uuid = :run AND key = :key"
+        )
+        with store.ManagedSessionMaker(read_only=False) as session:
+            session.execute(statement, {"run": run_id, "key": key})
 
 
 def create_schema_once(database: Path) -> None:

@@ -18,6 +18,9 @@ from lilm_lightning.runs.run_folder import RunInfo
 
 # Benchmark scores come later, from any copy of the folder, and do not make the run any longer.
 SCORES = "eval/"
+#: `train/tokens` at the validations. To plot one metric against another, MLflow thins each to 320
+#: points and keeps the steps that both still have, so `train/tokens` itself would lose most.
+VALIDATED_TOKENS = "train/tokens_at_validation"
 _ALWAYS_OURS = ("train/", "val/", "perf/")
 
 
@@ -54,12 +57,16 @@ class Curves:
         new = {}
         for row, offset in log.rows_from(self._offset):
             self._offset, moment = offset, int(row.time * 1000)
-            for name, value in row.metrics.items():
+            metrics = row.metrics
+            if "val/loss" in metrics and (seen := self._own["train/tokens"].get(row.step)):
+                metrics = metrics | {VALIDATED_TOKENS: seen.value}
+            for name, value in metrics.items():
                 point = Metric(self.keys[name], value, moment, row.step)
                 new[point.key, row.step] = self._own[point.key][row.step] = point
                 if not name.startswith(SCORES):
                     self.last_trained_at = moment
-        return list(new.values())
+        # MLflow's Compare page opens on the metric that arrived first.
+        return sorted(new.values(), key=lambda point: point.key not in ("val/loss", "test/loss"))
 
     def _send(self, points: list[Metric]) -> None:
         batch, replaced = [], defaultdict(list)

@@ -62,17 +62,22 @@ class Destination:
         """Whether it is a database file that does not exist, which a look-up must not create."""
         return self.sqlite_file is not None and not self.sqlite_file.is_file()
 
-    def how_to_open(self, experiment_id: str, run_id: str) -> str:
-        page = f"#/experiments/{experiment_id}/runs/{run_id}"
+    def address_of(self, page: str) -> str:
+        """Give the address of a page such as `experiments/1/runs`."""
         if self.is_server:
             scheme, _, address = self.uri.partition("://")
-            return f"{scheme}://{address.rpartition('@')[2].partition('?')[0].rstrip('/')}/{page}"
+            return f"{scheme}://{address.rpartition('@')[2].partition('?')[0].rstrip('/')}/#/{page}"
         if self.uri.startswith(_DATABRICKS):
-            return f"/ml/experiments/{experiment_id}/runs/{run_id} in your Databricks workspace"
+            return f"/ml/{page} in your Databricks workspace"
+        return f"http://127.0.0.1:5000/#/{page}"
+
+    def how_to_open(self, page: str) -> str:
+        if self.is_server or self.uri.startswith(_DATABRICKS):
+            return self.address_of(page)
         command = "mlflow ui"
         if self.sqlite_file != Path("mlflow.db").resolve():
             command += f" --backend-store-uri {shlex.quote(str(self))}"
-        return f"`{command}`, then http://127.0.0.1:5000/{page}"
+        return f"`{command}`, then {self.address_of(page)}"
 
     @contextmanager
     def explain_errors(self, action: str) -> Iterator[None]:

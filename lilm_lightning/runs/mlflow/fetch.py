@@ -31,6 +31,7 @@ from lilm_lightning.runs.mlflow.client import artifact_store, connected, find_ex
 from lilm_lightning.runs.mlflow.curves import SCORES
 from lilm_lightning.runs.mlflow.destination import Destination
 from lilm_lightning.runs.mlflow.stored_run import Record, download, newest_record
+from lilm_lightning.runs.mlflow.tags import facts_of
 from lilm_lightning.runs.mlflow.tracked_run import (
     FOLDER_TAG,
     ID_TAG,
@@ -143,7 +144,7 @@ def _uploaded_runs(client: MlflowClient, name: str) -> list[Run]:
 
 def _descending_from(folder_ids: set[str], runs: list[Run]) -> list[Run]:
     for run in reversed(runs):
-        if RunFacts.from_tags(run.data.tags).parent_run in folder_ids:
+        if facts_of(run).parent_run in folder_ids:
             folder_ids.add(run.data.tags[ID_TAG])
     return [run for run in runs if run.data.tags[ID_TAG] in folder_ids]
 
@@ -248,7 +249,7 @@ def _rebuild(folder: RunFolder, record: Record, step: int) -> RunInfo:
 
 def _follow(folder: RunFolder, info: RunInfo, run: Run, record_number: int) -> None:
     """Have a resume from this folder go on as the MLflow run `run`."""
-    resumes = RunFacts.from_tags(run.data.tags).resumes
+    resumes = facts_of(run).resumes
     numbered = {number: changed for number, changed in resumes.items() if number.isdigit()}
     info.tags = info.tags | RunFacts(resumes=numbered).to_tags()
     info.resumed_at = max(resumes_of(run), info.resumed_at, key=lambda moments: moments[-1:])

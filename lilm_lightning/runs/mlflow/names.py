@@ -31,9 +31,12 @@ class Keys(dict[str, str]):
         ]
 
 
-def in_parts(key: str, value: Any, length: int) -> list[tuple[str, str]]:
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def in_parts(key: str, text: str, length: int) -> list[tuple[str, str]]:
     """Split a value that is over MLflow's limit among numbered keys, so that nothing is cut."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     # Databases take neither NUL nor the stand-ins for bytes that were not UTF-8.
     text = text.encode(errors="backslashreplace").decode().replace("\0", r"\x00")
     return [

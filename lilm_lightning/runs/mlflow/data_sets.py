@@ -1,0 +1,47 @@
+"""A run's sources as MLflow's data sets, which its list of runs can show and filter by."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, Run
+
+from lilm_lightning.data.read.source import Source
+from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.mlflow.params import sources_of
+
+# MLflow's words for the splits.
+_CONTEXTS = {"train": "training", "val": "validation", "test": "testing"}
+_DIGEST_LENGTH = 32
+
+
+def send_data_sets(
+    client: MlflowClient, run: Run, settings: Mapping[str, Any], facts: RunFacts
+) -> None:
+    """Send each source that the run has read, with the hash of its tokens as the digest."""
+    given = sources_of(settings)
+    # A stage may add sources, and a hold-out has the name of the source that it is taken from.
+    trained = {n: s for key in given if key.endswith("train") for n, s in given[key].items()}
+    inputs = run.inputs.dataset_inputs if run.inputs else []
+    arrived = {(each.dataset.name, each.dataset.digest) for each in inputs}
+    missing = []
+    for split, context in _CONTEXTS.items():
+        sources = trained | given.get(f"data.{split}", {})
+        for name, fingerprint in facts.fingerprints.get(split, {}).items():
+            digest = fingerprint[:_DIGEST_LENGTH]
+            if name in sources and (name, digest) not in arrived:
+                data_set = Dataset(name, digest, *_origin(sources[name]))
+                missing.append(DatasetInput(data_set, [InputTag("mlflow.data.context", context)]))
+    if missing:
+        client.log_inputs(run.info.run_id, missing)
+
+
+def _origin(source: Source) -> tuple[str, str]:
+    """Give MLflow's type of the source, and its JSON.
+
+    A Hub name counts as a path: only the machine that trained could tell the two apart.
+    """
+    if source.path.startswith(("http://", "https://")):
+        return "http", json.dumps({"url": source.shown})
+    return "s3" if source.path.startswith("s3://") else "local", json.dumps({"uri": source.shown})
