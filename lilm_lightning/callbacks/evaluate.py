@@ -87,7 +87,7 @@ class Evaluate(Callback):
         if not any(by_source.values()):
             raise UserError(
                 "evaluate.answers has no conversation to ask.\n"
-                f"Give some as data.{self._split}, or remove it."
+                f"Give some as data.{self._split}, or set it to []."
             )
         return by_source
 

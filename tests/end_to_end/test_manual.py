@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from lilm_lightning.config.settings import FIELDS
 from tests.processes import EXPERIMENTS, REPOSITORY, SMOKE, lightning
 from tests.records import curve, info, only_run
 
@@ -104,7 +105,7 @@ def settings():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_names_real_flags_and_shipped_files(page, settings):
     # What stands below a source, a class or a stage is the user's to name.
-    known = {*settings, "config", "print_config", "help", "trainer.help"}
+    known = {*settings, *FIELDS, "config", "print_config", "help", "trainer.help"}
     open_ended = ("stages.", "data.train.", "model.optimizer.", "model.schedule.", "tags")
     open_ended += ("model.objective.", "model.config.feed_forward.")
     for name, *words in commands_of(page, "lightning"):

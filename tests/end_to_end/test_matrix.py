@@ -19,6 +19,7 @@ from tests.ideas import EXPERTS, Z_LOSS, save_ideas
 from tests.processes import callback, lightning
 from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
+from tests.scorers import answer_table
 from tests.speedups import speedups
 from tests.texts import RACE_OPTIONS, TINY, random_documents, tiny_experiment, write_documents
 
@@ -115,7 +116,8 @@ def source_flags(kind, tokenizer, request):
         )
         both = "[{path: a.jsonl, weight: 1}, {path: chats.jsonl, weight: 1, train_on: last_answer}]"
         template = ["--data.chat_template=terse.jinja", "--data.chat_template_kwargs={cue: b}"]
-        return [f"--data.train={both}", *template, Z_LOSS]
+        scored = ["--evaluate.answers=json_match", "--keep_best=val/json_match"]
+        return [f"--data.train={both}", *template, Z_LOSS, *scored]
     mixture = "[{path: a.jsonl, weight: 2}, {path: b.jsonl, weight: 1}]"
     return {
         "file": [speedups("cast_once", "fused_sums", "fit_micro_batch")],
@@ -171,6 +173,7 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
     elif action == "validate":
         command("validate", given, quiet)
         assert curve(only_run("tiny-validate"), "val/loss") == {3: pytest.approx(loss, abs=1e-6)}
+        assert source != "chats" or answer_table(only_run("tiny-validate")) == answer_table(run)
     elif action == "test":
         texts = random_documents(2, seed=9)
         command("test", given, quiet, f"--data.test={write_documents('t.jsonl', texts)}")
@@ -193,12 +196,16 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         chats = write_dialogues("more.jsonl", random_dialogues(30, 1, most_turns=1, most_words=2))
         longer = ["--data.seq_len=96", "--model.config.max_seq_len=96", "--stages=null"]
         tuning = [f"--data.train={chats}", "--trainer.max_steps=5", "--trainer.callbacks=[]"]
-        lightning("fit", given, *longer, *tuning, "--name=tuned")
+        scored = ["--evaluate.answers=exact_match,json_match", "--evaluate.max_new_tokens=8"]
+        lightning("fit", given, *longer, *tuning, *scored, "--name=tuned")
         assert curve(only_run("tuned"), "val/answer_tokens")[5] > 0
         words = ["--prompt=ab", "--max_new_tokens=8", "--seed=1"]
         reply = command("chat", "--ckpt_path=tuned", *words).out
         assert "<|im_" not in reply and command("chat", "--ckpt_path=last", *words).out == reply
         tuned, sampling = TrainedModel.load("tuned"), Sampling(seed=1)
+        asked = answer_table(only_run("tuned"))
+        said = answer(tuned, [row["question"] for row in asked], 8, Sampling(temperature=0))
+        assert [row["answer"].strip() for row in asked] == [text.strip() for text in said]
         chat = Chat(tuned, None, 8, sampling)
         assert [chat.reply("ab")] == answer(tuned, ["ab"], 8, sampling) == [reply]
         Path("asked.txt").write_text("ba ab\nab\n")

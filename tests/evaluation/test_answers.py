@@ -18,6 +18,7 @@ from lilm_lightning.release import Sampling, TrainedModel, answer
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.scores import read_examples
 from tests.chats import TOOL, turns, with_template
+from tests.end_to_end.test_manual import examples
 from tests.processes import callback, lightning, start_ranks
 from tests.records import assert_identical, checkpoints, curve, info, only_run, runs, saved_steps
 from tests.scorers import answer_table, answering_experiment, capitals, write_rows
@@ -57,6 +58,13 @@ def test_the_score_rises_as_the_model_learns_and_is_the_mean_of_its_table(comman
     assert sorted(read_examples(RunFolder(run), step, "val/exact_match").sums) == sorted(right)
     letters = table["answer"].str[:1] == table["expected"].str[:1]
     assert curve(run, "val/first_letter")[step] == letters.mean()
+
+
+def test_the_manuals_scorer():
+    names = {}
+    exec(*examples("docs/scores.md", "python"), names)
+    said = ['{"city": "Oslo"}', '{"city": "Rome"}', "[]", "{}", "Oslo"]
+    assert [names["right_city"](text, {"city": "Oslo"}) for text in said] == [1, 0, 0, 0, 0]
 
 
 def test_scoring_changes_no_training_and_no_identity(command):
@@ -221,6 +229,7 @@ def test_someone_elses_scorer_is_not_run_unasked(command, monkeypatch):
         (["--evaluate.answers=exact_match", "--data.val_fraction=0"], "this run has none"),
         (["--evaluate.answers=exact_match", "--evaluate.every=2"], "validate_every"),
         (["--evaluate.answer=exact_match"], "Did you mean evaluate.answers"),
+        ([f"--sample_prompts=[{'a' * 3000}]"], "Shorten it"),
         (["--keep_best=train/lr"], "whether more of that is better"),
         (["--keep_best=val/exact_match"], "which the run does not log"),
         (["--keep_best=exact_match", "--evaluate.answers=exact_match"], "val/exact_match"),
