@@ -57,5 +57,5 @@ def is_result(metric: str) -> bool:
     """Whether a metric says how good the model is, and is not a count or another's restatement."""
     is_score = metric.startswith(("val/", "eval/"))
     return metric == "train/loss" or (
-        is_score and not metric.endswith(("tokens", "perplexity", "stderr"))
+        is_score and not metric.endswith(("tokens", "perplexity", "overlap", "stderr"))
     )

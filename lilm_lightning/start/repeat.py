@@ -23,7 +23,11 @@ def warn_of_changes(request: Request, experiment: Experiment) -> list[str]:
         except DamagedFile as error:  # Its config.yaml is still as good as any other.
             warn_once(str(error).splitlines()[0])
             continue
-        changes = changed_data(original.facts, experiment.facts)
+        if original.facts.command != "fit":
+            continue
+        changes = []
+        if _asks_for_same_tokens(original, experiment):
+            changes += changed_data(original.facts, experiment.facts)
         if request.weights and not has_same_weights(original, request.weights.fingerprint()):
             changes.append(f"model.init_from: {request.weights} has other weights")
         edits = edited_files(original, request.code)
@@ -34,6 +38,14 @@ def warn_of_changes(request: Request, experiment: Experiment) -> list[str]:
             if edits:
                 lines.append("`lightning reproduce` trains it with the code that it kept.")
     return lines
+
+
+def _asks_for_same_tokens(original: Original, experiment: Experiment) -> bool:
+    """False if the command itself holds out other text, by a setting or by its first weights."""
+    then, now = original.settings, experiment.settings
+    keys = ("val_fraction", "val_max_bytes")
+    adds_weights = now["model"]["init_from"] and not then.get("model", {}).get("init_from")
+    return not adds_weights and all(then.get("data", {}).get(k) == now["data"][k] for k in keys)
 
 
 def changed_data(then: RunFacts, now: RunFacts) -> list[str]:

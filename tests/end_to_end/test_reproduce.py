@@ -116,7 +116,8 @@ def test_a_run_keeps_its_files_and_is_reproduced_from_them_alone():
 def test_repeating_a_config_says_what_has_changed():
     config = fit(MIXER) / "config.yaml"
     replace_in("mine.py", "A running sum", "Only a comment")
-    assert "warning" not in lightning("fit", "--config", config).stderr
+    for flags in ([], ["--data.val_fraction=0.2"]):
+        assert "warning" not in lightning("fit", "--config", config, *flags).stderr
     replace_in("text.txt", "heron", "walrus")
     replace_in("scale.py", "0.0625", "0.5")
     said = lightning("fit", "--config", config).stderr
@@ -353,6 +354,11 @@ def test_a_run_of_a_released_format_is_reproduced(stored):
     flags = ["--trust_code", "--trainer.logger=false", "--trainer.callbacks=null"]
     report = lightning("reproduce", name, *flags).stdout
     assert largest_gap(report) < 2e-5, report
+
+
+def test_text_that_a_release_misread_is_refused():
+    shutil.copytree(REPOSITORY / "tests/fixtures/format-1", ".", dirs_exist_ok=True)
+    assert "the run's release read it otherwise" in refusal("labelled")
 
 
 def test_a_released_run_has_no_copy_of_its_code_so_an_edit_is_refused():

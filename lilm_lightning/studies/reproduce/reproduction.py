@@ -122,10 +122,13 @@ def _check(
         )
     mixtures = [f"{key}: another mixture" for key in changed if has_role(key, "content")]
     if sources := changed_data(original.facts, experiment.facts) or mixtures:
+        advice = "Restore it, or say where it is now, as with --data.train.NAME.path PATH."
+        if not original.recipe:
+            advice += " If it is as it was, the run's release read it otherwise: use that one."
         raise _refusal(
             f"The data is not what {original.shown} read:",
             [f"  {source}" for source in sources],
-            "Restore it, or say where it is now, as with --data.train.NAME.path PATH.",
+            advice,
         )
     edited = [f"{key}: its source code" for key in edited_code(original, experiment)]
     if edited and not original.recipe:
