@@ -13,11 +13,12 @@ import numpy as np
 from scipy import special
 
 from lilm_lightning.runs.scores import Examples
-from lilm_lightning.studies.compare.sampling_error import Scored
+from lilm_lightning.studies.compare.sampling_error import Scored, as_stretches
 from lilm_lightning.studies.compare.statistics import Interval, difference, mean_interval
 
 # The spreads of a run's skill at a question, which it gets right if that is above 0.
 DIFFICULTY, GIFT, LUCK = 1.0, 0.4, 0.4
+BLOCKS = 64
 
 
 class Case(NamedTuple):
@@ -59,6 +60,18 @@ def rates(case: Case, studies: int, *, counts_questions: bool = True) -> tuple[f
     return held / studies, winners / studies
 
 
+def false_winners_on_text(correlation: float, studies: int, *, joins: bool = True) -> float:
+    """Give that share for two single runs, whose losses differ alike in neighbouring blocks."""
+    random, winners = np.random.default_rng(0), 0
+    distances = abs(np.subtract.outer(range(BLOCKS), range(BLOCKS)))
+    for pair in random.multivariate_normal([3] * BLOCKS, correlation**distances, (studies, 2)):
+        blocks = [Examples(losses.tolist(), [1] * BLOCKS) for losses in pair]
+        one, other = (Scored([as_stretches(each) if joins else each], []) for each in blocks)
+        scores = [{0: float(losses.mean())} for losses in pair]
+        winners += difference(scores[0], scores[1], 1, one.errors_of_difference(other)).sign != 0
+    return winners / studies
+
+
 def holds(interval: Interval | None, truth: float) -> bool:
     return interval is not None and interval[0] <= truth <= interval[1]
 
@@ -71,6 +84,11 @@ def main() -> None:
         both, alone = (rates(case, studies, counts_questions=counts) for counts in (True, False))
         line = f"{case}: {both[0]:.1%} hold, {both[1]:.1%} false winners"
         print(line + f"; over seeds alone {alone[0]:.1%} and {alone[1]:.1%}" * (case.seeds > 1))
+    for correlation in (0, 0.4, 0.7):
+        joined, apart = (
+            false_winners_on_text(correlation, studies, joins=j) for j in (True, False)
+        )
+        print(f"Text, correlation {correlation}: {joined:.1%} false winners; by block {apart:.1%}")
 
 
 if __name__ == "__main__":

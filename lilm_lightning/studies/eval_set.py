@@ -6,6 +6,8 @@ from typing import Self
 from lilm_lightning.runs.facts import RunFacts
 
 PER_TOKEN = ("loss", "perplexity", "answer_loss")
+#: The metrics of a text, and not of answers to it.
+OF_TEXT = (*PER_TOKEN, "bits_per_byte")
 
 
 def is_per_token(metric: str) -> bool:

@@ -50,7 +50,9 @@ def chosen(command):
 def test_the_first_metric_tunes_in_the_direction_that_its_scorer_states(chats, sweep, command):
     study = {"tune": {LR: [1e-6, 0.02]}, "variants": {"v": {}}}
     write([1], CHAT, metric=["val/gibberish", "val/loss"], **study)
-    assert "val/gibberish" in sweep().out.splitlines()[0]
+    printed = sweep()
+    assert "val/gibberish" in printed.out.splitlines()[0]
+    assert "seed 1: finished, val/gibberish" in printed.err
     assert chosen(command) == [1e-6]
     assert [row["metric"] for row in rows(command)] == ["val/gibberish", "val/loss"]
     assert [row["metric"] for row in rows(command, "--metric=val/flaws")] == ["val/flaws"]

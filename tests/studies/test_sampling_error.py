@@ -6,7 +6,7 @@ from scipy import stats
 
 from benchmarks import question_statistics as simulation
 from lilm_lightning.runs.scores import Examples
-from lilm_lightning.studies.compare.sampling_error import Scored, as_perplexity
+from lilm_lightning.studies.compare.sampling_error import Scored, as_perplexity, as_stretches
 from lilm_lightning.studies.compare.statistics import Error, difference
 
 
@@ -85,3 +85,11 @@ def test_intervals_hold_and_equal_variants_seldom_win(case):
 def test_the_simulation_catches_an_interval_over_seeds_alone():
     held, false_winners = simulation.rates(simulation.CASES[4], 200, counts_questions=False)
     assert held < 0.6 and false_winners > 0.15
+
+
+def test_neighbouring_blocks_of_a_text_do_not_count_as_independent():
+    assert simulation.false_winners_on_text(0.4, 1000) < 0.06
+    assert simulation.false_winners_on_text(0.4, 1000, joins=False) > 0.12
+    # One source of conversations among others, as for val/answer_loss.
+    joined = as_stretches(Examples([0] * 64 + [3] * 16, [0] * 64 + [2] * 16))
+    assert joined == Examples([6] * 8, [4] * 8)

@@ -88,7 +88,7 @@ def test_every_format_has_every_metric(two_variants, command):
     assert first.split() == header and len(settings) == 3
     assert legend == (
         f"Lower is better for val/loss, and higher is better for {MATCH}. Intervals are over seeds "
-        f"for val/loss, and over seeds and questions for {MATCH}: 95% for a mean, 96% for all 2 "
+        f"for val/loss, and over seeds and questions for {MATCH}: 95% for a mean, 96% for the 2 "
         "differences together."
     )
     assert printed("markdown").startswith(f"| {' | '.join(header)} |\n")
@@ -154,6 +154,13 @@ def test_single_runs_are_tested_over_their_examples_and_say_so(compare, command)
         assert "leaves out the seeds" in text.partition(r"\end{table}")[0]
 
 
+def test_a_gap_in_one_stretch_of_a_text_is_no_verdict(compare):
+    for lr, (name, start) in enumerate({"base": 3.0, "other": 2.0}.items()):
+        record(name, [0], lr=lr)
+        add(name, "val/loss", [[start] * 12 + [3.0] * 52])
+    assert compare("base", "other")[1]["verdict"] == "unclear"
+
+
 def test_one_run_against_several_counts_the_noise_that_those_show(compare):
     blocks = np.linspace(-1, 1, 64)
     record("base", BASE)
@@ -182,6 +189,13 @@ def test_answers_to_other_conversations_are_refused(compare, command):
     for name in ("other", "fewer"):
         refusal = command("compare", "base", name, f"--metric={MATCH}", code=1).err
         assert "different conversations" in refusal
+
+
+def test_an_answer_score_tells_how_many_of_its_conversations_were_trained_on(compare):
+    record("base", [2.0])
+    add("base", MATCH, [HALF], answers=50, overlap=0, answer_overlap=0.2)
+    rows = compare("base", f"--metric=val/loss,{MATCH}")
+    assert [row["overlap"] for row in rows] == [0, 0.2]
 
 
 def test_the_seeds_needed_take_one_line(command):

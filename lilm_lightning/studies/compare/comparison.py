@@ -1,7 +1,6 @@
 """Judging each variant against the baseline, on each metric."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -14,6 +13,7 @@ from lilm_lightning.studies.compare.differing_settings import differing_settings
 from lilm_lightning.studies.compare.results import MissingRun, Run, VariantRuns
 from lilm_lightning.studies.compare.sampling_error import Scored
 from lilm_lightning.studies.compare.statistics import Difference, Error, Interval
+from lilm_lightning.studies.eval_set import OF_TEXT
 from lilm_lightning.studies.sweep.study import Settings
 
 Verdict = Literal["baseline", "better", "worse", "unclear"]
@@ -94,10 +94,15 @@ class Comparison:
 
     def overlap(self, row: Row) -> float | None:
         """The share of the metric's text that the variant was trained on, if that was recorded."""
-        key = re.sub(r"(loss|perplexity|bits_per_byte)$", "overlap", self.metric)
+        prefix, _, unit = self.metric.rpartition("/")
         if fairness.is_answer_score(row.variant.runs, self.metric):
-            key = f"{self.metric.partition('/')[0]}/overlap"
-        return row.average(key) if key != self.metric else None
+            names = ["answer_overlap", "overlap"]  # A source by itself has only the second.
+        elif unit in OF_TEXT:
+            names = ["answer_overlap" if unit == "answer_loss" else "overlap"]
+        else:
+            return None
+        shares = (row.average(f"{prefix}/{name}") for name in names)
+        return next((share for share in shares if share is not None), None)
 
     @property
     def runs(self) -> list[Run]:

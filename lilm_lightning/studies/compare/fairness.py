@@ -6,9 +6,8 @@ from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs import scores
 from lilm_lightning.studies.compare.results import Run
-from lilm_lightning.studies.eval_set import PER_TOKEN, EvalSet, is_per_token
+from lilm_lightning.studies.eval_set import OF_TEXT, EvalSet, is_per_token
 
-_OF_TEXT = (*PER_TOKEN, "bits_per_byte")
 # A conversation's fingerprint is that of its tokens.
 _OTHER_CONVERSATIONS = "conversations, or in different tokens"
 
@@ -33,7 +32,7 @@ def is_higher_better(runs: Sequence[Run], metric: str) -> bool:
 def is_answer_score(runs: Sequence[Run], metric: str) -> bool:
     """Whether it is a scorer's metric, such as val/exact_match."""
     has_answers = any(f"{metric.partition('/')[0]}/answers" in run.curves for run in runs)
-    return has_answers and metric.rpartition("/")[2] not in _OF_TEXT
+    return has_answers and metric.rpartition("/")[2] not in OF_TEXT
 
 
 def asks_questions(runs: Sequence[Run], metric: str) -> bool:
@@ -69,7 +68,7 @@ def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
         )
     if is_answer_score(runs, metric):
         _require_same_conversations(runs, metric, split, task)
-    if split not in ("train", "val", "test") or unit not in _OF_TEXT:
+    if split not in ("train", "val", "test") or unit not in OF_TEXT:
         return
     if is_per_token(metric) and len(_tokenizers(runs)) > 1:
         scored = "val" if split == "train" else metric.rpartition("/")[0]

@@ -22,7 +22,7 @@ def legend(comparisons: Sequence[Comparison]) -> str:
     rows, tests = [row for c in comparisons for row in c.rows], comparisons[0].tests
     levels = ["95% for a mean"] if any(row.interval for row in rows) else []
     if any(row.difference and row.difference.interval for row in rows):
-        gaps = f"all {tests} differences together" if tests > 1 else "the difference"
+        gaps = f"the {tests} differences together" if tests > 1 else "the difference"
         levels.append(f"{1 - FALSE_WINNERS:.0%} for {gaps}")
     return f"{text} Intervals are {_by_metric(sources)}: {', '.join(levels)}."
 

@@ -12,7 +12,8 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.runs.identity import SEED, Experiment, differences
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.scores import Examples, read_examples
-from lilm_lightning.studies.compare.sampling_error import as_perplexity
+from lilm_lightning.studies.compare.sampling_error import as_perplexity, as_stretches
+from lilm_lightning.studies.eval_set import OF_TEXT
 from lilm_lightning.studies.sweep import migrate
 from lilm_lightning.studies.sweep.labels import numbered
 from lilm_lightning.studies.sweep.study import Settings, at_rung, off_rung
@@ -50,11 +51,14 @@ class Run:
         """The examples behind `final`, if the run has kept them."""
         if (value := self.final(metric)) is None or metric not in self.curves:
             return None
-        step = self._last_step(metric)
-        if metric.startswith(("val/", "test/")) and metric.endswith("/perplexity"):
-            loss = read_examples(self.folder, step, f"{metric.removesuffix('perplexity')}loss")
-            return as_perplexity(loss, value) if loss else None
-        return read_examples(self.folder, step, metric)
+        step, (prefix, _, unit) = self._last_step(metric), metric.rpartition("/")
+        if metric.startswith("eval/") or unit not in OF_TEXT:
+            return read_examples(self.folder, step, metric)
+        is_perplexity = unit == "perplexity"
+        blocks = read_examples(self.folder, step, f"{prefix}/loss" if is_perplexity else metric)
+        if blocks is None:
+            return None
+        return as_stretches(as_perplexity(blocks, value) if is_perplexity else blocks)
 
     def _last_step(self, metric: str) -> int:
         return max(self.curves.get("train/tokens") or self.curves[metric])

@@ -21,6 +21,7 @@ Array = NDArray[np.float64]
 # right-or-wrong scores counts these too, after Agresti and Coull, and Bonett and Price.
 _IMAGINED_SCORES = (0, 0, 1, 1)
 _IMAGINED_DIFFERENCES = (-1, 1)
+_FEWEST_STRETCHES = _BLOCKS_IN_A_STRETCH = 8
 
 
 class Scored:
@@ -63,6 +64,16 @@ class Scored:
         ratios = sums.sum(axis=1, keepdims=True) / counts.sum(axis=1, keepdims=True)
         values = ratios + (sums - ratios * counts) / counts.mean(axis=1, keepdims=True)
         return np.asarray(values.mean(axis=0))
+
+
+def as_stretches(blocks: Examples) -> Examples:
+    """Join neighbouring blocks of a text, which share documents and so are not independent."""
+    pairs = np.array([pair for pair in zip(blocks.sums, blocks.counts, strict=True) if pair[1]])
+    if len(pairs) <= _FEWEST_STRETCHES:
+        return blocks
+    parts = np.array_split(pairs, max(_FEWEST_STRETCHES, len(pairs) // _BLOCKS_IN_A_STRETCH))
+    sums, counts = np.transpose([part.sum(axis=0) for part in parts]).tolist()
+    return Examples(sums, counts)
 
 
 def as_perplexity(loss: Examples, perplexity: float) -> Examples:

@@ -150,8 +150,9 @@ def _record_end(job: Job, exit_reason: str) -> None:
     if trial_dir.state() not in FINAL_STATES and not trial_dir.failure():
         trial_dir.record_failure(exit_reason)
     line = f"{job.title}: {trial_dir.state()}"
-    if (loss := trial_dir.score("val/loss")) is not None:
-        line += f", val/loss {loss:.4f}"
+    metric = (run.facts().ranked_by if (run := trial_dir.run()) else None) or "val/loss"
+    if (score := trial_dir.score(metric)) is not None:
+        line += f", {metric} {score:.4f}"
     elif trial_dir.state() in FAILED:
         line += f". {trial_dir.problem()} See {trial_dir.log}"
     log_progress(line)
