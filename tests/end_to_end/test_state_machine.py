@@ -26,6 +26,7 @@ from tests.ideas import EXPERTS, save_ideas
 from tests.processes import callback, lightning
 from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, runs, saved_steps
+from tests.scorers import answer_table
 from tests.speedups import speedups
 from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
 
@@ -34,6 +35,7 @@ EOT = 256
 TEMPLATE = (
     "{% for m in messages %}{{ '' if terse else m.role.upper() }}{{ m.content }}<|end|>{% endfor %}"
 )
+SCORER = "def shared(answer, record):\n    return len(set(answer) & set(record.expected))\n"
 picks = st.integers(0, 1000)
 changes = st.fixed_dictionaries(
     {},
@@ -98,6 +100,7 @@ class Research(RuleBasedStateMachine):
         write_source("q", self.texts["q"])
         Path("terse.jinja").write_text(TEMPLATE)
         save_ideas()
+        Path("likeness.py").write_text(SCORER)
         #: For each run, the run and step that it began at, and whether it counts on from there.
         self.parents = {}
         self.kept = set()
@@ -115,6 +118,8 @@ class Research(RuleBasedStateMachine):
         self, *flags, change=None, start=0, stop=None, parent=None, is_export=False, fast=False
     ):
         flags += tuple(f"--{key}={value}" for key, value in (change or {}).items())
+        if not any(flag.startswith("--evaluate") for flag in flags) and parent:
+            flags += ("--evaluate.answers=[]", "--keep_best=null")  # Its text may have no chats.
         flags += ("--data.chat_template=terse.jinja", "--data.chat_template_kwargs={terse: true}")
         probes = [json.loads(callback("NoteReading").partition("=")[2])]
         if fast:
@@ -225,6 +230,25 @@ class Research(RuleBasedStateMachine):
         saves = [n for n in range(step + 1, step + 8) if n % 2 == 0 or n in {*multiples, step + 7}]
         best = {min(saves, key=losses.get) for losses in curves}
         assert set(saved_steps(newest)) == multiples | best | {step + 7}
+
+    @rule(pick=picks, entries=mixtures, stop=stops)
+    def score_answers(self, pick, entries, stop):
+        """Whatever came before, the questions are the held-out ones, and the best step is kept."""
+        run, step, path = self.checkpoint(pick)
+        sources = json.loads(self.mixture(entries))
+        seed = len(self.texts)
+        self.texts[name := f"q{seed}"] = random_chats(30, seed)
+        sources.append({"path": write_source(name, self.texts[name]), "weight": 1})
+        flags = [f"--ckpt_path={path}", "--stages=null", f"--trainer.max_steps={step + 5}"]
+        flags += [f"--data.train={json.dumps(sources)}", "--keep_checkpoints=1"]
+        flags += ["--evaluate.answers=likeness.shared", "--keep_best=val/shared"]
+        self.fit(*flags, start=step, stop=stop, parent=(run, step, True))
+        newest = runs("tiny")[-1]
+        scores = {at: value for at, value in curve(newest, "val/shared").items() if at > step}
+        # A kill may come while the best step is still being written.
+        assert stop == "SIGKILL" or max(scores, key=scores.get) in saved_steps(newest)
+        asked = {row["expected"] for row in answer_table(newest)}
+        assert asked == set(answers_in(reading(newest)[1]))
 
     @rule(pick=picks, reverses=st.booleans())
     def edit_the_corpus(self, pick, reverses):

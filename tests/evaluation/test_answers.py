@@ -79,7 +79,7 @@ def test_scoring_changes_no_training_and_no_identity(command):
 def test_a_scorer_gets_the_whole_row_anew_each_time(suffix, command):
     rows = [row | {"number": str(row["number"])} for row in capitals(5, seed=1)]
     write_rows("val.jsonl", rows)
-    pd.DataFrame(rows).to_csv("val.csv", index=False)
+    Path("val.csv").write_text(pd.DataFrame(rows).to_csv(index=False).replace(",", ", "))
     pd.DataFrame(rows).to_parquet("val.parquet")
     flags = [*answering_experiment("validate_every: 3\n"), f"--data.val=val.{suffix}"]
     command("fit", *flags, "--evaluate.answers=mine.noted")

@@ -48,7 +48,8 @@ class _EveryColumn(Columns):
     def record(self, row: dict[str, Any], place: str) -> Record:
         record = super().record(row, place)
         if isinstance(record.content, Conversation):
-            return record._replace(content=record.content._replace(row=row))
+            cells = {name.strip(): cell for name, cell in row.items()}  # As in "prompt, city".
+            return record._replace(content=record.content._replace(row=cells))
         return record
 
 
