@@ -29,6 +29,13 @@ from tests.records import assert_identical, curve, info, mlflow_curve, mlflow_ru
 PASSWORD = "hunter2-s3cret"
 
 
+def assert_same_curves(client, tracked, run):
+    expected = {key: curve(run, key) for key in tracked.data.metrics}
+    tokens = curve(run, "train/tokens")
+    expected["train/tokens_at_validation"] = {step: tokens[step] for step in curve(run, "val/loss")}
+    assert {key: mlflow_curve(client, tracked, key) for key in expected} == expected
+
+
 def test_a_smoke_fit_is_quiet_and_fully_tracked():
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
     subprocess.run([*git, "init", "-q"], check=True)
@@ -46,10 +53,7 @@ def test_a_smoke_fit_is_quiet_and_fully_tracked():
     assert curve(run)[30] < curve(run)[1] - 2
 
     assert (tracked.info.run_name, tracked.info.status) == ("smoke", "FINISHED")
-    for key in tracked.data.metrics.keys() - {"train/tokens_at_validation"}:
-        assert mlflow_curve(client, tracked, key) == curve(run, key)
-    tokens = mlflow_curve(client, tracked, "train/tokens_at_validation")
-    assert tokens == {step: curve(run, "train/tokens")[step] for step in (15, 30)}
+    assert_same_curves(client, tracked, run)
     assert "/runs?viewStateShareKey=lilm-fit&" in done.stdout
     assert list(curve(run, "val/bits_per_byte")) == [15, 30]
     assert {"train/lr", "perf/tokens_per_second", "perf/peak_memory_gb"} < set(tracked.data.metrics)
@@ -114,8 +118,7 @@ def test_after_a_hard_kill_and_a_resume_that_rounds_otherwise_mlflow_has_the_run
     lightning(*command, "--data.micro_batch_size=4")
     client, (tracked,) = mlflow_runs()
     assert curve(only_run())[17] != before[17]
-    for key in tracked.data.metrics:
-        assert mlflow_curve(client, tracked, key) == curve(only_run(), key)
+    assert_same_curves(client, tracked, only_run())
 
 
 def test_the_background_sync_outlives_its_terminal(store):
@@ -221,7 +224,8 @@ def test_a_server_that_is_down_then_dies_then_is_slow(store):
         client, (_, tracked) = mlflow_runs(uri)
         assert mlflow_curve(client, tracked) == curve(only_run("slow"))
         assert tracked.info.status == "FINISHED"
-        assert [file.path for file in client.list_artifacts(tracked.info.run_id)] == ["config.yaml"]
+        files = client.list_artifacts(tracked.info.run_id)
+    assert [file.path for file in files] == ["config.yaml", "recipe"]
     assert_no_password(trained, synced)
 
 

@@ -62,6 +62,13 @@ def test_a_list_has_the_runs_of_one_command_and_the_settings_that_differ():
     assert opened(last) == (columns, ["c", "a", "b"])
 
 
+def test_an_unrelated_run_does_not_crowd_out_what_sets_similar_runs_apart():
+    for name, shape, lr in ("a", 1, 1), ("b", 1, 2), ("unrelated", 2, 1):
+        settings = {"model": {"config": {f"k{n}": shape for n in range(20)}, "optimizer.lr": lr}}
+        columns, _ = opened(new_run(name, {"val/loss": 1}, settings))
+    assert columns[:2] == ["val/loss", "model.optimizer.lr"] and len(columns) == 13
+
+
 def test_the_nulls_and_refused_keys_of_an_earlier_release_make_no_column():
     old = tracked(new_run("old", {"val/loss": 2}))
     for key, value in {"data.test": "null", "trainer.barebones": "false"}.items():

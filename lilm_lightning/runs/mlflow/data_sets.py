@@ -13,7 +13,7 @@ from lilm_lightning.runs.mlflow.params import sources_of
 
 # MLflow's words for the splits.
 _CONTEXTS = {"train": "training", "val": "validation", "test": "testing"}
-_DIGEST_LENGTH = 32
+_DIGEST_LENGTH = 8  # As MLflow's own. Its column shows all of it.
 
 
 def send_data_sets(

@@ -6,6 +6,7 @@ A study has a list of its own. Any other run is listed with the others of its co
 import os
 import re
 from dataclasses import dataclass
+from itertools import pairwise, product
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -25,6 +26,7 @@ LIST_TAG = f"{HIDDEN}list"
 _MOST_RUNS = 200
 _MOST_METRICS = 8
 _MOST_SETTINGS = 12
+_SEED = "seed_everything"
 _TELLING_TAGS = ("study.rung", "study.stage")
 
 
@@ -109,11 +111,17 @@ def _differing_params(runs: list[Run]) -> list[str]:
         owners = [other for other in differing if key.startswith(f"{other}.")]
         return bool(owners) and len(set(values[key]) - {None}) == 1
 
-    shown = [
+    telling = [
         key
         for key in values
         if key in differing and not only_follows(key)
         if key == "ckpt_path" or not has_role(key, "label")
     ]
-    shown.sort(key=lambda key: (not decides_result(key), key == "seed_everything"))
-    return shown[:_MOST_SETTINGS]
+    # One unrelated run differs in dozens. What sets similar runs apart must not give way to that.
+    fewest = dict.fromkeys(telling, len(telling))
+    for one, other in (*pairwise(settings), *product(settings[:1], settings)):
+        changed = [key for key in telling if one.get(key) != other.get(key)]
+        for key in changed:
+            fewest[key] = min(fewest[key], len(set(changed) - {_SEED}))
+    telling.sort(key=lambda key: (fewest[key], not decides_result(key)))
+    return sorted(telling[:_MOST_SETTINGS], key=lambda key: key == _SEED)

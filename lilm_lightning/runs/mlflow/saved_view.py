@@ -13,7 +13,7 @@ from lilm_lightning.runs.mlflow.curves import VALIDATED_TOKENS
 from lilm_lightning.runs.mlflow.run_list import RunList, as_word, query
 
 _TAG = "mlflow.sharedViewState."
-_PIXELS_A_LETTER = 8
+_PIXELS_A_LETTER = 7
 _WIDEST_COLUMN = 260
 
 
@@ -33,14 +33,18 @@ def save_view(client: MlflowClient, experiment: str, listed: RunList, facts: Run
 
 
 def _state(listed: RunList) -> dict[str, Any]:
-    widths = {f"metrics.`{key}`": _width(key) for key in listed.metrics}
+    widths = {f"metrics.`{key}`": _width(key, "0.12345678") for key in listed.metrics}
     for kind, keys in ("tags", listed.tags), ("params", listed.params):
         for key in keys:
             values = (getattr(run.data, kind).get(key, "") for run in listed.runs)
             widths[f"{kind}.`{key}`"] = _width(key, *values)
     if any("train/tokens" in run.data.metrics for run in listed.runs):
         widths["metrics.`train/tokens`"] = _width("train/tokens")  # How far each run has come.
-    columns = [*widths, "attributes.`Dataset`", "attributes.`Source`"]
+    widths |= {
+        "attributes.`Dataset`": _WIDEST_COLUMN,
+        "attributes.`Source`": _width("lightning fit"),
+    }
+    columns = list(widths)
     section = {"uuid": "results", "name": "Results", "display": True}
     section |= {"columns": min(len(listed.metrics), 2), "cardHeight": 480}
     return {
@@ -59,15 +63,15 @@ def _state(listed: RunList) -> dict[str, Any]:
 
 
 def _width(*texts: str) -> int:
-    return min(60 + _PIXELS_A_LETTER * max(map(len, texts)), _WIDEST_COLUMN)
+    return min(50 + _PIXELS_A_LETTER * max(map(len, texts)), _WIDEST_COLUMN)
 
 
 def _chart(metric: str, listed: RunList) -> dict[str, Any]:
     chart = {"uuid": metric, "metricSectionId": "results", "metricKey": metric}
     has_curves = any(VALIDATED_TOKENS in run.data.metrics for run in listed.runs)
     if not (has_curves and metric.startswith("val/")):
-        # MLflow makes a generated chart a line or bars, as the points ask for.
-        return chart | {"type": "BAR", "isGenerated": True}
+        # MLflow turns a generated chart into a line by step, which suits only training runs.
+        return chart | {"type": "BAR", "isGenerated": has_curves}
     return chart | {
         "type": "LINE",
         "xAxisKey": "metric",
