@@ -13,7 +13,8 @@ from tests.studies.sweeps import LR, SWEEP, probe, trained, write
 
 def test_a_study_is_one_mlflow_parent_with_its_report(store, results):
     write([1], {"trainer.logger": None}, variants={"fast": {}, "slow": {LR: 1e-5}})
-    assert "unclear" in lightning(*SWEEP).stdout
+    printed = lightning(*SWEEP).stdout
+    assert "  worse\n" in printed and "leaves out the seeds" in printed
     client, (parent, *children) = mlflow_runs()
     assert [run.data.tags["mlflow.parentRunId"] for run in children] == [parent.info.run_id] * 2
     assert {run.info.status for run in (parent, *children)} == {"FINISHED"}
