@@ -56,6 +56,11 @@ _TOKEN_OF_TEXT = re.compile(
 )
 # Only here does a name say what its value is. Elsewhere it may be a source's or a variant's.
 _ARGUMENT_SECTIONS = ("init_args", "dict_kwargs")
+# A user may leave out `init_args` below these.
+_MODEL_CLASSES = (
+    *(("model", name) for name in ("optimizer", "schedule", "objective")),
+    *(("config", name) for name in ("layer_types", "feed_forward")),
+)
 # These tags end in the name of a class, a source, a stage or a variant.
 _OWN_TAGS = ("code", "data", "stage", "study")
 _FREE_TEXT = {"sample_prompts", "separator", "chat_template"}
@@ -132,6 +137,7 @@ def _is_secret_setting(path: tuple[str, ...], value: Any) -> bool:
     if not value or isinstance(value, bool | float):
         return False
     starts = [i + 1 for i, key in enumerate(path) if key in (*_ARGUMENT_SECTIONS, "trainer")]
+    starts = starts or [i + 2 for i, keys in enumerate(pairwise(path)) if keys in _MODEL_CLASSES]
     if starts:
         decides_result = "model" in path[: starts[0]] and "trainer" not in path
         is_secret = _is_credential if decides_result else _may_be_credential

@@ -35,11 +35,12 @@ _OTHER_FLAGS = {
     "--print_config": "Print every setting as it would be used.",
     "--mixer CLASS": "Let a foreign checkpoint import this class (any kind).",
     "--model.optimizer.help CLASS": "A class's arguments, as for any such key.",
+    "--evaluate.help": "The keys that score answers and run benchmarks.",
     "--trainer.help": "The other trainer keys, which are Lightning's own.",
 }
 _RULES = (
-    "Each key can stand in a YAML file or be a flag. Later files win over earlier ones, and flags "
-    "over files. Keys are shown with their defaults."
+    "Each key, shown with its default, can stand in a YAML file or be a flag. A later file wins, "
+    "and flags win over files."
 )
 
 
@@ -53,6 +54,10 @@ def shows_help(command: str, description: str | None, words: Sequence[str]) -> b
         if flag == "--trainer.help":
             _print_keys(command, "docs/lightning.md explains these.", _other_trainer_keys(), {})
             return True
+        if flag == "--evaluate.help":
+            keys = [key for key in FIELDS if key.startswith("evaluate.")]
+            _print_keys(command, "docs/scores.md explains these.", keys, _texts())
+            return True
         if flag.endswith(".help") and (key := flag[2:].removesuffix(".help")) in FIELDS:
             _print_class_help(key, value or ("" if following.startswith("-") else following))
             return True
@@ -62,7 +67,8 @@ def shows_help(command: str, description: str | None, words: Sequence[str]) -> b
 def _usual_keys(command: str) -> list[str]:
     if command != "fit":
         return list(keys_with("scoring", command))
-    ours = [key for key in FIELDS if key != "average" and not key.startswith("trainer.")]
+    elsewhere = ("average", "trainer.", "evaluate.")
+    ours = [key for key in FIELDS if not key.startswith(elsewhere)]
     return [*ours, *_COMMON_TRAINER_KEYS]
 
 

@@ -41,14 +41,14 @@ def command(
         from lilm_lightning.studies.sweep.parent_run import parent_run
         from lilm_lightning.studies.sweep.pool import Runner
         from lilm_lightning.studies.sweep.progress import log_progress
-        from lilm_lightning.studies.sweep.study_file import read_study
-        from lilm_lightning.studies.sweep.study_recipe import shown_study, study_recipe
+        from lilm_lightning.studies.sweep.study_file import read_study, without_secrets
+        from lilm_lightning.studies.sweep.study_recipe import study_recipe
         from lilm_lightning.studies.sweep.sweeper import Sweep
         from lilm_lightning.training.signals import StopSignals, outliving_readers
 
     path, *overlays = config
     study, content = read_study(path), read_yaml(path)
-    shown = yaml.safe_dump(shown_study(content), sort_keys=False, allow_unicode=True)
+    shown = yaml.safe_dump(without_secrets(content), sort_keys=False, allow_unicode=True)
     line = CommandLine([*(f"--config={overlay}" for overlay in overlays), *settings])
     if ignored := line.flags.keys() & {"name", "seed_everything"}:
         raise UserError(f"--{min(ignored)} is not for a sweep.\nEdit the study's name or seeds.")

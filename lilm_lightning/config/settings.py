@@ -108,7 +108,7 @@ class Settings:
         validate_every: Optimizer steps between validations.
         checkpoint_every: Optimizer steps between checkpoints.
         keep_checkpoints: The newest so many are kept, and the best.
-        keep_best: The metric by which a checkpoint is the best. By default, val/loss.
+        keep_best: The metric that says which is best, if not val/loss.
         keep_every: Keep a checkpoint at each multiple of this.
         upload_checkpoints: Send checkpoints to the MLflow run's artifacts.
         hang_timeout: Seconds that a rank waits for the others in a step.

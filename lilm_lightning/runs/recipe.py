@@ -58,7 +58,7 @@ class Recipe:
         configs = {}
         for number, (name, layer) in enumerate(layers, 1):
             # From the values, as a comment may hold a secret in any form.
-            text = yaml.safe_dump(strip_layer(layer), sort_keys=False, allow_unicode=True)
+            text = yaml.safe_dump(redact(layer), sort_keys=False, allow_unicode=True)
             configs[config_name(number, name)] = text.encode()
         stripped = {name: strip_code(content) for name, content in code.items()}
         starred = [name for name in code if not is_same_code(code[name], stripped[name])]
@@ -99,23 +99,6 @@ def config_name(number: int, file_name: str) -> str:
     """Name a kept config file. Two may have one name, and MLflow takes only plain ones."""
     stem = re.sub(r"[^\w-]+", "_", Path(file_name).stem, flags=re.ASCII)[:80]
     return f"{number}-{stem}.yaml"
-
-
-def strip_layer(layer: dict[Any, Any]) -> dict[Any, Any]:
-    """Redact settings as a user wrote them, where a class's arguments may lack `init_args`."""
-
-    def strip(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        stripped = {}
-        for key, value in node.items():
-            if inside := re.search(r"(?:^|\.)(model(?:\..*)?)$", str(key)):
-                as_arguments = redact({"model.init_args": {inside[1]: value}})["model.init_args"]
-                (value,) = as_arguments.values()
-            stripped[key] = strip(value)
-        return stripped
-
-    return dict(redact(strip(layer)))
 
 
 def keep(run: RunFolder, recipe: Recipe, number: int, context: dict[str, str]) -> None:

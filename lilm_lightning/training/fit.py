@@ -220,4 +220,4 @@ def _report_done(done: Done, request: Request) -> None:
         if request.settings.trainer["logger"] is not False:
             on_mlflow.append(BackgroundSync(run).finish())
     outputs = [*summary.describe_outputs(run), *on_mlflow]
-    print(*summary.describe_results(run.metrics.latest()), *outputs, sep="\n")
+    print(*summary.describe_results(run.metrics.final()), *outputs, sep="\n")

@@ -11,13 +11,18 @@ from lilm_lightning.config.yaml_file import flatten
 
 def keys_and_defaults(shown):
     found = dict(re.findall(r"^  --([\w.]+)(?:=(\S+))?(?:  |$)", shown, re.MULTILINE))
-    return {key: text for key, text in found.items() if key not in ("print_config", "trainer.help")}
+    return {
+        key: text
+        for key, text in found.items()
+        if key not in ("print_config", "trainer.help", "evaluate.help")
+    }
 
 
 def test_fit_shows_every_key_with_the_default_that_a_parse_gives(command):
     ours, lightnings = command("fit", "--help").out, command("fit", "--trainer.help").out
     assert len(ours.splitlines()) < 100
     shown = keys_and_defaults(ours) | keys_and_defaults(lightnings)
+    assert "evaluate.answers" in keys_and_defaults(command("fit", "--evaluate.help").out)
     parsed = flatten(parse([]).as_dict())
     del parsed["name"]  # It follows the file.
     for key, value in parsed.items():

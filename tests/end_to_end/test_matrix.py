@@ -26,7 +26,7 @@ from tests.texts import RACE_OPTIONS, TINY, random_documents, tiny_experiment, w
 AXES = (
     (
         *("resume", "branch", "init_from", "validate", "test"),
-        *("generate", "chat", "export", "inspect", "plan"),
+        *("generate", "chat", "export", "inspect", "plan", "reproduce"),
     ),
     ("file", "folder", "mixture", "password", "tokens", "stages", "chats", "imported"),
     ("bytes", "bpe", "spaced", "wordpiece", "unigram"),
@@ -237,6 +237,13 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
             assert scored == {0: pytest.approx(loss, abs=1e-6)}
             tags = (info(each)["tags"] for each in (run, only_run(f"{start}-validate")))
             assert len({each["data.tokenizer.fingerprint"] for each in tags}) == 1
+    elif action == "reproduce":
+        # A record has no password, and the probe's signal would stop this run too.
+        data = [flag for flag in flags if str(flag).startswith("--data.train=http")]
+        lightning("reproduce", path, *data, "--trainer.callbacks=[]")
+        again = only_run("tiny-reproduced")
+        assert curve(again, "val/loss")[3] == pytest.approx(loss, abs=1e-6)
+        assert curve(again).keys() == set(range(1, 7))
     elif action == "inspect":
         shown = command("inspect", given, "--step=3").out
         assert shown.count("\nRow ") == 8 and command("inspect", *flags, "--step=3").out == shown

@@ -250,6 +250,17 @@ class Research(RuleBasedStateMachine):
         asked = {row["expected"] for row in answer_table(newest)}
         assert asked == set(answers_in(reading(newest)[1]))
 
+    @rule(pick=picks)
+    def reproduce(self, pick):
+        """Whatever its ancestors and stops, a run's record gives its curve again."""
+        run, *_ = self.checkpoint(pick)
+        before = set(runs("tiny-reproduced"))
+        lightning("reproduce", run, "--trainer.callbacks=[]")
+        (again,) = set(runs("tiny-reproduced")) - before
+        ours, theirs = curve(again), curve(run)
+        assert (shared := ours.keys() & theirs.keys())
+        assert all(ours[step] == pytest.approx(theirs[step], abs=1e-4) for step in shared)
+
     @rule(pick=picks, reverses=st.booleans())
     def edit_the_corpus(self, pick, reverses):
         run, step, path = self.checkpoint(pick)

@@ -188,6 +188,8 @@ def test_names_and_text_that_a_user_chose_are_not_taken_for_secrets():
     [
         ["--trainer.logger.init_args.api_key", "SECRET"],
         ["--trainer.logger.api_key=SECRET"],
+        ["--model.objective.api_key", "SECRET"],
+        ["--stages.two.model.objective.hf_token=SECRET"],
         ["--trainer.logger.password", "SECRET it's SECRET"],
         ["--trainer.logger.password=SECRET it's SECRET"],
         ["--trainer.logger.dict_kwargs.headers.X-Lab", "SECRET"],
