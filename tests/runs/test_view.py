@@ -156,9 +156,10 @@ def test_each_source_is_a_data_set_and_has_params_of_its_own():
     web = "https://ann:SECRET@127.0.0.1/web.txt?signature=SECRET"
     train = [{"path": web, "weight": 3, "column": None}, {"path": "a.txt", "weight": 1}]
     stop = {"class_path": "lib.Stop", "init_args": {"patience": 2, "mode": None}}
+    late = [{"stage": "main", "weight": 2}, {"path": "s3://b/c.txt", "name": "late", "weight": 1}]
     settings = {
         "data": {"train": train, "val": None, "test": "unread.txt"},
-        "stages": {"end": {"data": {"train": {"path": "s3://b/c.txt", "name": "late"}}}},
+        "stages": {"end": {"data.train": late}},
         "trainer": {"callbacks": [stop, stop], "barebones": False},
         "sample_prompts": [],
     }
@@ -175,7 +176,9 @@ def test_each_source_is_a_data_set_and_has_params_of_its_own():
         "data.train.a.weight": "1",
         "data.test": "unread.txt",
         "data.test.unread.path": "unread.txt",
-        "stages.end.data.train": "s3://b/c.txt",
+        "stages.end.data.train": "stage main, s3://b/c.txt",
+        "stages.end.data.train.main.weight": "2",
+        "stages.end.data.train.late.weight": "1",
         "stages.end.data.train.late.path": "s3://b/c.txt",
         "trainer.callbacks": "lib.Stop, lib.Stop",
         "trainer.callbacks.Stop.patience": "2",
@@ -192,6 +195,13 @@ def test_each_source_is_a_data_set_and_has_params_of_its_own():
         ("4", "a", "validation", '{"uri": "a.txt"}'),
     ]
     assert b"SECRET" not in Path("mlflow.db").read_bytes()
+
+
+def test_a_stages_source_whose_name_was_taken_has_its_own_path():
+    settings = {"data": {"train": "a/t.txt"}, "stages": {"two": {"data.train": "b/t.txt"}}}
+    found = tracked(new_run(settings=settings, fingerprints={"train": {"t": "1", "t-two": "2"}}))
+    sources = {each.dataset.name: each.dataset.source for each in found.inputs.dataset_inputs}
+    assert sources == {"t": '{"uri": "a/t.txt"}', "t-two": '{"uri": "b/t.txt"}'}
 
 
 def test_internal_tags_are_out_of_sight_and_still_there():

@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from lilm_lightning.config.layers import as_list, entry_names
 from lilm_lightning.config.settings import outside_stage
 from lilm_lightning.config.trainer_settings import REFUSED_KEYS
 from lilm_lightning.config.yaml_file import flatten
-from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.runs.mlflow.names import as_text
 
-_SPLITS = {"data.train": "train", "data.val": "val", "data.test": "test"}
+#: By name, the options of each source. One that stands for an earlier stage's has no `path`.
+Sources = dict[str, dict[str, Any]]
+
+_SOURCE_KEYS = ("data.train", "data.val", "data.test")
 _REFUSED = {f"trainer.{key}" for key in REFUSED_KEYS}
 
 
@@ -19,9 +22,9 @@ def params_of(settings: Mapping[str, Any]) -> dict[str, str]:
     values = flatten(settings)
     for key, sources in sources_of(settings).items():
         values = {name: v for name, v in values.items() if not name.startswith(f"{key}.")}
-        values[key] = ", ".join(source.path for source in sources.values())
-        for name, source in sources.items():
-            values |= flatten(vars(source) | {"name": None}, f"{key}.{name}.")
+        values[key] = ", ".join(each.get("path", f"stage {n}") for n, each in sources.items())
+        for name, options in sources.items():
+            values |= flatten(options | {"name": None, "stage": None}, f"{key}.{name}.")
     for key, value in list(values.items()):
         if value and isinstance(value, list) and all(map(_is_class, value)):
             values |= _spread_classes(key, value)
@@ -34,13 +37,16 @@ def applies(key: str, text: str) -> bool:
     return text not in ("null", "[]") and key not in _REFUSED
 
 
-def sources_of(settings: Mapping[str, Any], prefix: str = "") -> dict[str, dict[str, Source]]:
+def sources_of(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Sources]:
     """Give the named sources of each key such as `data.val` or `stages.NAME.data.train`."""
     found = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
-        if value and (split := _SPLITS.get(outside_stage(key))):
-            found[key] = named_sources(value, split)
+        if value and outside_stage(key) in _SOURCE_KEYS:
+            entries = [
+                each if isinstance(each, dict) else {"path": each} for each in as_list(value)
+            ]
+            found[key] = dict(zip(entry_names(entries), entries, strict=True))
         elif isinstance(value, dict):
             found |= sources_of(value, f"{key}.")
     return found
