@@ -29,6 +29,7 @@ from lilm_lightning.optim.shards import whole
 from lilm_lightning.redaction import redact
 from lilm_lightning.release import score_record
 from lilm_lightning.release.evaluation import Tasks
+from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.scores import write_directions, write_examples
 
 if TYPE_CHECKING:
@@ -74,8 +75,10 @@ class Evaluate(Callback):
             folder = Path(evaluate.include_path).expanduser() if evaluate.include_path else None
             with isolate_rng():
                 self._tasks = Tasks(evaluate.tasks, folder, evaluate.num_fewshot)
-            if settings.keep_best and settings.keep_best.startswith("eval/"):
-                self._tasks.require_metric(settings.keep_best, "keep_best")
+            of_study = RunFacts.from_tags(settings.tags).ranked_by
+            for key, metric in ("keep_best", settings.keep_best), ("The study's metric", of_study):
+                if metric and metric.startswith("eval/"):
+                    self._tasks.require_metric(metric, key)
 
     def _read_questions(self) -> dict[str, list[Question]]:
         data, by_source = self._data, {}

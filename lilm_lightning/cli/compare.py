@@ -11,7 +11,7 @@ from lilm_lightning.errors import UserError
 
 
 def command(
-    names: list[str],
+    names: list[str] | None = None,
     *,
     format: Literal["table", "json", "csv", "markdown", "latex"] = "table",
     metric: list[str] | None = None,
@@ -45,10 +45,15 @@ def command(
         raise UserError(f"--flops is {flops:g}.\nGive a number above 0, as in 1e18.")
     if report and report.suffix not in (".html", ".htm"):
         raise UserError(f"--report is {report}.\nGive an .html file.")
-    metrics, directions = (
-        list(dict.fromkeys(listed_names(metric or []))),
-        listed_names(better or []),
-    )
+    # In `compare --metric val/loss width`, the flag has taken the names too.
+    if not names and better and not set(listed_names(better)) <= {"lower", "higher"}:
+        better, names = better[:1], better[1:]
+    if not names and metric:
+        metric, names = metric[:1], metric[1:]
+    if not names:
+        raise UserError("There is nothing to compare.\nName a study or runs, before any flag.")
+    metrics = list(dict.fromkeys(listed_names(metric or [])))
+    directions = listed_names(better or [])
     if metric is not None and not metrics:
         raise UserError("--metric is empty.\nGive names, as in --metric val/loss,val/exact_match.")
     if unknown := set(directions) - {"lower", "higher"}:

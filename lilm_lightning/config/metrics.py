@@ -12,7 +12,7 @@ from lilm_lightning.model import import_class
 OUR_SCORERS = ("exact_match", "json_match")
 # The names of other metrics, and of the columns in a table of answers.
 _TAKEN = re.compile(
-    r"(answer_)?(loss|tokens|overlap)|perplexity|bits_per_byte|.*_(stderr|errors?)|answers?"
+    r"(answer_)?(loss|tokens|overlap)|perplexity|bits_per_byte|.*_(stderr|errors?)|answers?(_fingerprint)?"
     r"|record|question|expected|finish_reason|with_reasoning"
 )
 _LOWER = r"loss|perplexity|ppl|bits_per_byte|bpb|peak_memory_gb|brier_score|ter"
@@ -67,7 +67,7 @@ def is_higher_by_name(metric: str) -> bool | None:
     return None
 
 
-def _is_scorers(settings: Settings, metric: str) -> bool:
+def is_of_a_scorer(settings: Settings, metric: str) -> bool:
     names = map(scorer_name, settings.evaluate.answers)
     return metric.startswith("val/") and metric.rpartition("/")[2] in names
 
@@ -79,7 +79,7 @@ def may_be_logged(settings: Settings, metric: str) -> bool:
         return True
     if metric.startswith("eval/"):
         return bool(settings.evaluate.tasks) and metric.count("/") > 1
-    return bool(_ALWAYS.fullmatch(metric)) or _is_scorers(settings, metric)
+    return bool(_ALWAYS.fullmatch(metric)) or is_of_a_scorer(settings, metric)
 
 
 def require_logged(settings: Settings, metric: str, key: str) -> None:
@@ -98,9 +98,9 @@ def require_logged(settings: Settings, metric: str, key: str) -> None:
 
 def require_direction(settings: Settings, metric: str, key: str) -> None:
     """Refuse a metric to rank by, unless its scorer, its task or its name says which way."""
-    is_stated = metric.startswith("eval/") or _is_scorers(settings, metric)
+    is_stated = metric.startswith("eval/") or is_of_a_scorer(settings, metric)
     if not is_stated and is_higher_by_name(metric) is None:
         raise UserError(
             f"{key} is {metric}, and it is not known whether more of that is better.\n"
-            "Log it under a name that ends in _loss or _accuracy."
+            "Log it under a name that ends in _loss or _accuracy, or use `compare --better`."
         )

@@ -11,6 +11,7 @@ from lilm_lightning.config.metrics import OUR_SCORERS, scorer_name, scorer_path
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.batches.questions import Question
 from lilm_lightning.data.read.messages import texts_of
+from lilm_lightning.data.token_cache import digest
 from lilm_lightning.data.tokens.chat_format import FinalAnswer, format_of
 from lilm_lightning.evaluation.scorers import Record, Scorer
 from lilm_lightning.model import LilmModel, import_class
@@ -73,6 +74,8 @@ def score_replies(
             groups[f"{split}/{source}"] = [n for n in in_order if questions[n].source == source]
     for prefix, numbers in groups.items():
         scores.metrics[f"{prefix}/answers"] = len(numbers)
+        asked = [(questions[n].key, len(questions[n].conversation.messages)) for n in numbers]
+        scores.metrics[f"{prefix}/answers_fingerprint"] = int(digest(asked)[:12], 16)
 
     parse = format_of(tokenizer).parse
     for name, scorer in scorers.items():

@@ -11,7 +11,7 @@ from lilm_lightning.runs.scores import higher_is_better, logged_names
 
 _MOST_SPIKES_LISTED = 10
 _COUNTS = ("/tokens", "answer_tokens", "skipped_steps", "/answers", "_errors")
-_NOT_SCORES = ("_stderr", "/fingerprint", "/averaged_from_step")
+_NOT_SCORES = ("_stderr", "fingerprint", "/averaged_from_step")
 
 
 def describe_results(metrics: Mapping[str, float]) -> list[str]:

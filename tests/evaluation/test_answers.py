@@ -238,3 +238,17 @@ def test_someone_elses_scorer_is_not_run_unasked(command, monkeypatch):
 def test_what_cannot_be_scored_is_refused_before_a_run_exists(flags, message, command):
     assert message in command("fit", *answering_experiment(), *flags, code=1).err
     assert not runs("tiny")
+
+
+def test_answers_compare_across_tokenizers_but_not_across_questions(command):
+    flags = [*answering_experiment(), "--evaluate.answers=exact_match"]
+    flags += ["--evaluate.max_new_tokens=4", "--data.val_fraction=0.2"]
+    command("fit", *flags, "--name=short", "--data.tokenizer=bpe:270")
+    command("fit", *flags, *LEARN, "--name=long")
+    command("fit", *flags, "--name=fewer", "--evaluate.limit=9")
+    table = command("compare", "--metric", "val/exact_match", "short", "long").out
+    assert table.splitlines()[2].endswith("better") and "seeds" in table.split("\n\n")[1]
+    command("fit", *flags, "--name=others", f"--data.val={write_rows('v.jsonl', capitals(9, 1))}")
+    for other in ("long", "others"):
+        refused = command("compare", "fewer", other, "--metric=val/exact_match", code=1).err
+        assert "different conversations" in refused

@@ -114,7 +114,7 @@ def test_a_task_tunes_and_ranks_without_the_endings_of_its_name(sweep, command, 
         ("val/exact_match", {}, {}, "val/exact_match, which the run does not log"),
         ("val/loss, eval/blimp/acc", {}, {}, "eval/blimp/acc, which the run does not log"),
         ("val/flaws", CHAT, {"evaluate.answers": []}, "variant b: the study's metric is val/flaws"),
-        ("train/lr", {}, {}, "not known whether more train/lr is better"),
+        ("train/lr", {}, {}, "not known whether more of that is better"),
         ({"val/loss": "lower"}, {}, {}, "metric is {val/loss: lower}"),
         (
             "val/loss",

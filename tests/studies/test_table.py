@@ -181,14 +181,13 @@ def test_a_loss_of_several_seeds_is_judged_over_the_seeds_alone(two_variants, co
 
 
 def test_answers_to_other_conversations_are_refused(compare, command):
-    runs = {"base": {}, "same": {"lr": 2}, "other": {"text": "B"}, "fewer": {"lr": 1}}
+    runs = {"base": {}, "same": {"lr": 2}, "other": {"lr": 1}}
     for name, differences in runs.items():
         record(name, [2.0], **differences)
-        add(name, MATCH, [HALF], answers=40 if name == "fewer" else 50)
+        add(name, MATCH, [HALF], answers=50, answers_fingerprint=1 + (name == "other"))
     assert compare("base", "same", f"--metric={MATCH}")[1]["difference"] == 0
-    for name in ("other", "fewer"):
-        refusal = command("compare", "base", name, f"--metric={MATCH}", code=1).err
-        assert "different conversations" in refusal
+    refusal = command("compare", "base", "other", f"--metric={MATCH}", code=1).err
+    assert "different conversations" in refusal
 
 
 def test_an_answer_score_tells_how_many_of_its_conversations_were_trained_on(compare):

@@ -8,9 +8,6 @@ from lilm_lightning.runs import scores
 from lilm_lightning.studies.compare.results import Run
 from lilm_lightning.studies.eval_set import OF_TEXT, EvalSet, is_per_token
 
-# A conversation's fingerprint is that of its tokens.
-_OTHER_CONVERSATIONS = "conversations, or in different tokens"
-
 
 def default_metric(runs: Sequence[Run]) -> str:
     only_tested = runs and all(run.facts.command == "test" for run in runs)
@@ -67,7 +64,10 @@ def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
             "rank them.\nEvaluate all of them on one version, under a new name for the task."
         )
     if is_answer_score(runs, metric):
-        _require_same_conversations(runs, metric, split, task)
+        asked = f"{metric.rpartition('/')[0]}/answers_fingerprint"
+        for run in runs[1:]:
+            if run.final(asked) != runs[0].final(asked):
+                raise _scored_otherwise("conversations", metric, runs[0], run)
     if split not in ("train", "val", "test") or unit not in OF_TEXT:
         return
     if is_per_token(metric) and len(_tokenizers(runs)) > 1:
@@ -80,15 +80,6 @@ def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
     for run in runs[1:]:
         if not _is_same_text(runs[0], run, split, source, is_of_answers):
             raise _scored_otherwise("text", metric, runs[0], run)
-
-
-def _require_same_conversations(runs: Sequence[Run], metric: str, split: str, source: str) -> None:
-    part, count = "answers" if split == "val" else split, f"{metric.rpartition('/')[0]}/answers"
-    first, *others = (EvalSet.of(run.facts, part, None, source) for run in runs)
-    for run, eval_set in zip(runs[1:], others, strict=True):
-        is_as_many = run.final(count) == runs[0].final(count)
-        if not (is_as_many and first.matches(eval_set)):
-            raise _scored_otherwise(_OTHER_CONVERSATIONS, metric, runs[0], run)
 
 
 def _scored_otherwise(what: str, metric: str, one: Run, other: Run) -> UserError:

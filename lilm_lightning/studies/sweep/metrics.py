@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from lilm_lightning.config.layers import given_keys
-from lilm_lightning.config.metrics import require_logged, scorer_name
+from lilm_lightning.config.metrics import is_of_a_scorer, require_direction, require_logged
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
-from lilm_lightning.runs.scores import higher_is_better
 from lilm_lightning.studies.eval_set import EvalSet, is_per_token
 from lilm_lightning.studies.sweep.study import Study
 
@@ -22,13 +21,7 @@ def require_scored(settings: Settings, metrics: Sequence[str]) -> None:
     """Refuse a metric that a run would not log, or of which nothing says whether more is better."""
     for metric in metrics:
         require_logged(settings, metric, "the study's metric")
-        # A scorer or a task says so once it has run.
-        will_say = metric.startswith("eval/") or _is_of_a_scorer(settings, metric)
-        if higher_is_better(metric) is None and not will_say:
-            raise UserError(
-                f"it is not known whether more {metric} is better.\n"
-                "Leave it out of the study's metric, and give it to `compare` with --better."
-            )
+        require_direction(settings, metric, "the study's metric")
 
 
 def require_scored_alike(runs: Sequence[tuple[Settings, RunFacts]], metrics: Sequence[str]) -> None:
@@ -42,7 +35,7 @@ def require_scored_alike(runs: Sequence[tuple[Settings, RunFacts]], metrics: Seq
                 f"The study's runs have different tokenizers, so {metric}, which is per token, "
                 "cannot rank them.\nGive the study `metric: val/bits_per_byte`."
             )
-        is_scorers = _is_of_a_scorer(settings, metric)
+        is_scorers = is_of_a_scorer(settings, metric)
         is_of_answers = is_scorers or metric == "val/answer_loss"
         has_other_text = is_of_answers and not all(map(asked[0].matches, asked))
         if has_other_text or (is_scorers and len(limits) > 1):
@@ -50,7 +43,3 @@ def require_scored_alike(runs: Sequence[tuple[Settings, RunFacts]], metrics: Seq
                 f"The variants would be scored on different conversations, so {metric} cannot "
                 "rank them.\nGive them one data.val and one evaluate.limit, under `settings`."
             )
-
-
-def _is_of_a_scorer(settings: Settings, metric: str) -> bool:
-    return metric.rpartition("/")[2] in map(scorer_name, settings.evaluate.answers)
