@@ -28,7 +28,10 @@ _SAFE_PARAMETER = re.compile(
     r"(?:alt|charset|dl|download|export|format|mode|raw|ref|revision|split|sslmode|timeout|version)"
     r"=[\w.-]{0,40}"
 )
-_SAFE_FRAGMENT = re.compile(r"(?:/experiments/\d+)?(?:/runs(?:/[0-9a-f]{32})?)?")
+_SAFE_FRAGMENT = re.compile(
+    r"(?:/experiments/\d+)?"
+    r"(?:/runs(?:/[0-9a-f]{32}|\?viewStateShareKey=lilm-[\w-]+&workflowType=machine_learning)?)?"
+)
 
 # In the path of a web address, as share links and webhooks have them.
 _PATH_WORD = re.compile(r"[\w-]{15,}", re.ASCII)

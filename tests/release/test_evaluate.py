@@ -151,7 +151,7 @@ def test_a_group_is_named_for_what_its_tasks_saw(evaluate):
 
 def test_scores_reach_the_training_run_and_mlflow(tracked_run, evaluate):
     out, err = evaluate("pairs,text,completion")
-    assert [line.split()[0] for line in err.splitlines()] == ["Recorded", "MLflow:"]
+    assert [line.split()[0] for line in err.splitlines()] == ["Recorded", "MLflow:", "This"]
     trained = TrainedModel.load(tracked_run)
     nats = -sum(direct(trained, "", text) for text in TEXTS)
     right = [direct(trained, "", row["good"]) > direct(trained, "", row["bad"]) for row in PAIRS]
