@@ -19,7 +19,7 @@ from lilm_lightning.runs.mlflow.params import applies
 from lilm_lightning.runs.mlflow.tags import HIDDEN, facts_of
 from lilm_lightning.runs.mlflow.tracked_run import FOLDER_TAG
 from lilm_lightning.runs.run_folder import RunFolder, RunInfo
-from lilm_lightning.runs.scores import higher_is_better
+from lilm_lightning.runs.scores import higher_is_better, with_endings
 
 LIST_TAG = f"{HIDDEN}list"
 # Only so many of the newest runs choose the columns, which bounds the cost of a sync.
@@ -73,10 +73,10 @@ def _ranking(runs: list[Run], folder: RunFolder) -> tuple[list[str], bool]:
     if facts and (own.command == "sweep" or own.study_run):
         ranked_by = facts[0].ranked_by  # The newest run knows what the study asks for today.
     split = "test" if own.command == "test" else "val"
-    wanted = [ranked_by] if ranked_by else []
+    logged = dict.fromkeys(key for run in runs for key in run.data.metrics)
+    wanted = (with_endings(ranked_by, logged) or [ranked_by]) if ranked_by else []
     if len({each.tokenizer_fingerprint for each in facts} - {None}) > 1:
         wanted.append(f"{split}/bits_per_byte")  # A loss per token would favour short tokens.
-    logged = dict.fromkeys(key for run in runs for key in run.data.metrics)
     scores = [key for key in logged if _is_score(key, split)]
     if not (own.command == "evaluate" and scores):
         wanted.append(f"{split}/loss")
@@ -94,8 +94,10 @@ def _ranking(runs: list[Run], folder: RunFolder) -> tuple[list[str], bool]:
 
 def _is_score(metric: str, split: str) -> bool:
     """Whether it is a task's or a scorer's result, and no count or other form of the loss."""
+    if metric.endswith(("_stderr", "fingerprint", "/averaged_from_step", "/answers", "_errors")):
+        return False
     if metric.startswith(SCORES):
-        return not metric.endswith(("_stderr", "/fingerprint"))
+        return True
     group, _, leaf = metric.partition("/")
     is_routine = leaf.endswith(("tokens", "perplexity", "bits_per_byte", "overlap"))
     return group == split and "/" not in leaf and not is_routine
