@@ -33,6 +33,14 @@ distance.higher_is_better = False
 def picky(answer, record):
     return 1 / (record["number"] % 2)
 
+def asking(answer, record):
+    raise OSError("https://judge.example/v1?key=" + os.environ["JUDGE"])
+
+def gap(answer, record):
+    return picky(answer, record)
+
+gap.higher_is_better = False
+
 def silent(answer, record):
     pass
 

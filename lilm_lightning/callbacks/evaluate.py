@@ -90,7 +90,7 @@ class Evaluate(Callback):
         if not any(by_source.values()):
             raise UserError(
                 "evaluate.answers has no conversation to ask.\n"
-                f"Give some as data.{self._split}, or set it to []."
+                f"Give some as data.{self._split}, or set it to null."
             )
         return by_source
 

@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from lilm_lightning.atomic import explain_write_errors, write_text
+from lilm_lightning.config.metrics import fingerprint_of
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.scores import higher_is_better, logged_names
 
@@ -65,11 +66,14 @@ class Retention:
 def best_steps(
     run: RunFolder, metric: str, steps: list[int], stage_ends: Sequence[int] = ()
 ) -> list[int]:
-    """Give the best of `steps` in each stage. Of equals, that is the first."""
-    curve = run.metrics.curve(metric)
+    """Give the best of `steps` in each stage, and anew after a scorer or a task was edited.
+
+    Of equals, that is the first.
+    """
+    curve, asked = run.metrics.curve(metric), run.metrics.curve(fingerprint_of(metric))
     scored = [step for step in steps if math.isfinite(curve.get(step, math.nan))]
     best = max if higher_is_better(metric, [run]) else min
-    stages = groupby(scored, lambda step: bisect_left(stage_ends, step))
+    stages = groupby(scored, lambda step: (bisect_left(stage_ends, step), asked.get(step)))
     return [best(stage, key=lambda step: curve[step]) for _, stage in stages]
 
 
@@ -80,6 +84,13 @@ def pin(checkpoint: Path) -> None:
         with suppress(OSError), run.lock("retention"):  # Someone else's run may be read-only.
             mark.parent.mkdir(exist_ok=True)
             mark.touch()
+
+
+def pin_best(run: RunFolder, metric: str) -> None:
+    """Keep for good the best checkpoint by a metric that will no longer rank them."""
+    for name in logged_names(run, metric):
+        for step in best_steps(run, name, run.saved_steps()):
+            pin(run.checkpoint_path(step))
 
 
 def _mark(run: RunFolder, checkpoint: Path) -> Path:

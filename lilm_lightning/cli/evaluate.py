@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from lilm_lightning.cli.generate import load_and_announce, read_tools
 from lilm_lightning.cli.importing import heavy_imports
+from lilm_lightning.config.yaml_file import listed_names
 from lilm_lightning.errors import UserError
-from lilm_lightning.escaping import printable
+from lilm_lightning.escaping import aligned, printable
 from lilm_lightning.redaction import redact
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def command(
     for flag, value, least in ranges:
         if value is not None and value < least:
             raise UserError(f"--{flag} is {value}, but must be at least {least}.")
-    if not (names := tasks.replace(",", " ").split()):
+    if not (names := listed_names([tasks])):
         raise UserError("--tasks is empty. Give names, such as --tasks hellaswag,arc_easy.")
     if bool(studies) == bool(ckpt_path):
         raise UserError("Give either a study, or one model with --ckpt_path.")
@@ -60,6 +61,7 @@ def command(
 
     paths = [ckpt_path] if ckpt_path else _finished_runs(studies or [])
     loaded = cache(lambda: Tasks(names, include_path, num_fewshot))
+    said = set[str]()  # A study's runs share a link.
 
     def score(path: str) -> "Scores":
         trained = load_and_announce(path, name, device, average, mixer)
@@ -75,7 +77,9 @@ def command(
         )
         scores = of_average(scores, trained.average)
         print(_table(scores), flush=True)
-        _say(*_record(trained, run, scores))
+        lines = "\n".join(_record(trained, run, scores)).splitlines()
+        _say(*(line for line in lines if line not in said))
+        said.update(lines)
         return scores
 
     if ckpt_path:
@@ -122,14 +126,13 @@ def _say(*lines: str) -> None:
 
 
 def _table(scores: "Scores") -> str:
-    from lilm_lightning.release.evaluation import LABELS
+    from lilm_lightning.config.metrics import kind_of
 
     rows = [("task", "metric", "value", "stderr")]
     for task, metrics in scores.items():
         for metric, (value, stderr, *_) in metrics.items():
-            error = "-" if stderr is None else f"{stderr:.4f}"
-            if metric not in LABELS:
-                rows.append((printable(task), printable(metric), f"{value:.4f}", error))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    layout = "{{:<{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}".format(*widths)
-    return "\n".join(layout.format(*row) for row in rows)
+            if kind_of(f"eval/{task}/{metric}") == "score":
+                rows.append(
+                    (task, metric, f"{value:.4f}", "-" if stderr is None else f"{stderr:.4f}")
+                )
+    return "\n".join(aligned(rows, "<<>>"))

@@ -95,7 +95,7 @@ def _split_into_flags(arguments: Sequence[str]) -> Iterator[tuple[str, str, list
         flag, has_value, text = word.partition("=")
         key = "config" if flag == "-c" else flag.removeprefix("--")
         if key in (flag, ""):
-            raise UserError(f"Cannot make sense of {word}.\nGive a setting as --KEY VALUE.")
+            raise UserError(f"Cannot make sense of {word}.\nGive a setting as --NAME VALUE.")
         if has_value or key == "print_config":
             yield key, text, [word]
         elif (value := next(words, None)) is None or (value[:2] == "--" and value[2:3].isalpha()):

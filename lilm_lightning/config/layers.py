@@ -90,6 +90,11 @@ def entry_names(entries: list[Any]) -> list[str]:
     return source_names([as_source(entry) for entry in entries])
 
 
+def sources_by_name(entries: list[Any]) -> dict[str, Layer]:
+    """Give the options of each entry of a list of sources."""
+    return dict(zip(entry_names(entries), map(_as_options, entries), strict=True))
+
+
 def no_such_setting(key: str) -> UserError:
     options = [f"{source}.{field.name}" for source in SOURCE_KEYS for field in fields(Source)]
     known = ["model", "data", "trainer", "model.optimizer.lr", *FIELDS, *options]

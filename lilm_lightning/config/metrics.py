@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from typing import Literal
 
 from lilm_lightning.config.layers import class_paths
 from lilm_lightning.config.settings import Settings
@@ -10,17 +11,39 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
 
 OUR_SCORERS = ("exact_match", "json_match")
-# The names of other metrics, and of the columns in a table of answers.
-_TAKEN = re.compile(
-    r"(answer_)?(loss|tokens|overlap)|perplexity|bits_per_byte|.*_(stderr|errors?)|answers?(_fingerprint)?"
-    r"|record|question|expected|finish_reason|with_reasoning"
-)
+Kind = Literal["score", "context", "count", "label"]
+# By the last part of a metric's name.
+_KINDS: dict[Kind, str] = {
+    "label": r".*_stderr|(.*_)?fingerprint|averaged_from_step",
+    "count": r"(answer_)?tokens|answers|.*_errors",
+    "context": r"perplexity|bits_per_byte|(answer_)?overlap",
+}
+# The losses, and the columns in a table of answers.
+_TAKEN = r"(answer_)?loss|record|question|expected|answer|finish_reason|with_reasoning|.*_error"
 _LOWER = r"loss|perplexity|ppl|bits_per_byte|bpb|peak_memory_gb|brier_score|ter"
 _HIGHER = r"acc|accuracy|exact_match|json_match|em|f1|mcc|bleu|chrf|rouge\w*|pass"
 _HIGHER += r"|tokens_per_second|mfu"
 _ALWAYS = re.compile(
     r"val/(.+/|answer_)?(loss|tokens)|val/(.+/)?(perplexity|bits_per_byte)|(train|perf)/.+|step"
 )
+
+
+def kind_of(metric: str) -> Kind | None:
+    """Say what a metric of a validation, a test or a task is. Any other gives None."""
+    group, leaf = metric.partition("/")[0], metric.rpartition("/")[2]
+    if group not in ("val", "test", "eval"):
+        return None
+    for kind, names in _KINDS.items():
+        # A task has no loss for its perplexity to restate.
+        if re.fullmatch(names, leaf) and (kind == "label" or group != "eval"):
+            return kind
+    return "score"
+
+
+def fingerprint_of(metric: str) -> str:
+    """Name the number that is logged beside a task's or a scorer's metric, to say what it asked."""
+    is_of_task = metric.startswith("eval/")
+    return f"{metric.rpartition('/')[0]}/fingerprint" if is_of_task else f"{metric}_fingerprint"
 
 
 def scorer_name(path: str) -> str:
@@ -52,7 +75,11 @@ def check_scorers(names: list[str]) -> None:
             ) from error
     logged = [scorer_name(name) for name in names]
     for name in logged:
-        if logged.count(name) > 1 or _TAKEN.fullmatch(name):
+        if (
+            logged.count(name) > 1
+            or re.fullmatch(_TAKEN, name)
+            or kind_of(f"val/{name}") != "score"
+        ):
             raise UserError(
                 f"A scorer is logged under its function's name, and {name} is taken.\nRename it."
             )

@@ -48,7 +48,7 @@ from lilm_lightning.config.settings import (
     limit,
     root_folder,
 )
-from lilm_lightning.config.yaml_file import flatten, load_yaml, local_path
+from lilm_lightning.config.yaml_file import flatten, listed_names, load_yaml, local_path
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import import_class
 from lilm_lightning.optim import ParameterGroups, Schedule
@@ -190,8 +190,8 @@ def _typed(merged: Layer) -> dict[str, Any]:
     if isinstance(merged.get("name"), int | float):
         merged["name"] = str(merged["name"])
     for key in ("answers", "tasks"):  # As `evaluate --tasks` takes them: with commas between.
-        if isinstance(names := merged.get("evaluate", {}).get(key), str):
-            merged["evaluate"][key] = names.replace(",", " ").split()
+        if isinstance(names := merged.get("evaluate", {}).get(key, []), str | None):
+            merged["evaluate"][key] = listed_names([names or ""])
     _import_classes(merged)
     parser = argument_parser()
     try:

@@ -173,11 +173,6 @@ def _check_scores(settings: Settings, *, validates: bool) -> None:
     for key, value in (asked | {"keep_best": settings.keep_best}).items():
         if value and not validates:
             raise UserError(f"{key} acts at a validation, and this run has none.\n{_VALIDATE}")
-    if evaluate.every and not evaluate.tasks:
-        raise UserError(
-            "evaluate.every says when evaluate.tasks run, and there are none.\n"
-            "Remove it. Answers are scored at each validation, which validate_every sets."
-        )
     if settings.keep_best:
         require_logged(settings, settings.keep_best, "keep_best")
         require_direction(settings, settings.keep_best, "keep_best")

@@ -113,7 +113,9 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def listed_names(words: Iterable[str]) -> list[str]:
     """Read names as people list them: `a b`, `a,b` or `[a, "b"]`."""
-    names = (name.strip("[]'\" ") for word in words for name in word.split(","))
+    text = " ".join(words).strip()
+    text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    names = (name.strip("'\"") for name in text.replace(",", " ").split())
     return [name for name in names if name]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from lilm_lightning.config.metrics import OUR_SCORERS, scorer_name, scorer_path
+from lilm_lightning.config.metrics import OUR_SCORERS, fingerprint_of, scorer_name, scorer_path
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.batches.questions import Question
 from lilm_lightning.data.read.messages import texts_of
@@ -17,7 +17,9 @@ from lilm_lightning.evaluation.scorers import Record, Scorer
 from lilm_lightning.model import LilmModel, import_class
 from lilm_lightning.model.decoding import decode
 from lilm_lightning.model.sampling import Sampling
+from lilm_lightning.redaction import redact
 from lilm_lightning.runs.scores import Examples
+from lilm_lightning.runs.user_code import source_of
 
 _FEWEST_NEW_TOKENS = 32
 
@@ -39,8 +41,15 @@ class AnswerScores:
     warnings: list[str] = field(default_factory=list)
 
 
-def load_scorers(names: Sequence[str]) -> dict[str, Scorer]:
-    return {scorer_name(name): import_class(scorer_path(name)) for name in names}
+class LoadedScorer(NamedTuple):
+    function: Scorer
+    #: Of a user's, as it was when it was imported. Ours have none.
+    source: dict[str, str]
+
+
+def load_scorers(names: Sequence[str]) -> dict[str, LoadedScorer]:
+    paths = map(scorer_path, names)
+    return {scorer_name(p): LoadedScorer(import_class(p), source_of([p])) for p in paths}
 
 
 def default_limit(questions: Sequence[Question]) -> int:
@@ -62,11 +71,12 @@ def score_replies(
     split: str,
     questions: Sequence[Question],
     replies: Sequence[Reply],
-    scorers: Mapping[str, Scorer],
+    scorers: Mapping[str, LoadedScorer],
     tokenizer: Tokenizer,
 ) -> AnswerScores:
     """Score the replies of all sources together, and of each if there are several."""
     scores = AnswerScores(table=list(map(_row, questions, replies)))
+    places = [question.conversation.place for question in questions]
     in_order = sorted(range(len(questions)), key=lambda number: questions[number].key)
     groups = {split: in_order}
     if len(sources := dict.fromkeys(question.source for question in questions)) > 1:
@@ -74,8 +84,6 @@ def score_replies(
             groups[f"{split}/{source}"] = [n for n in in_order if questions[n].source == source]
     for prefix, numbers in groups.items():
         scores.metrics[f"{prefix}/answers"] = len(numbers)
-        asked = [(questions[n].key, len(questions[n].conversation.messages)) for n in numbers]
-        scores.metrics[f"{prefix}/answers_fingerprint"] = int(digest(asked)[:12], 16)
 
     parse = format_of(tokenizer).parse
     for name, scorer in scorers.items():
@@ -83,13 +91,28 @@ def score_replies(
         for question, reply in zip(questions, replies, strict=True):
             conversation = question.conversation
             row = copy.deepcopy(conversation.row or {"messages": conversation.messages})
-            results.append(_call(scorer, reply.text, Record(row, question.expected, parse)))
+            results.append(
+                _call(scorer.function, reply.text, Record(row, question.expected, parse))
+            )
         for row, result in zip(scores.table, results, strict=True):
             row[name] = None if isinstance(result, str) else result
             if isinstance(result, str):
                 row[f"{name}_error"] = result
-        _add_scorer(scores, name, results, groups, getattr(scorer, "higher_is_better", True))
+        higher_is_better = getattr(scorer.function, "higher_is_better", True)
+        _add_scorer(scores, name, results, places, groups, higher_is_better)
+        for prefix, numbers in groups.items():
+            asked = [questions[number] for number in numbers]
+            scores.metrics[fingerprint_of(f"{prefix}/{name}")] = _fingerprint(scorer, asked)
+    for row, reply, place in zip(scores.table, replies, places, strict=True):
+        row |= {"finish_reason": "stop" if reply.has_ended else "length", "record": place}
     return scores
+
+
+def _fingerprint(scorer: LoadedScorer, questions: Sequence[Question]) -> int:
+    """Hash all that decides a score but the model. Only a user's scorer reads other columns."""
+    asked = [(question.key, len(question.conversation.messages)) for question in questions]
+    rows = [repr(question.conversation.row) for question in questions if scorer.source]
+    return int(digest(asked, sorted(rows), scorer.source)[:12], 16)
 
 
 def _call(scorer: Scorer, answer: str, record: Record) -> float | str:
@@ -97,36 +120,38 @@ def _call(scorer: Scorer, answer: str, record: Record) -> float | str:
     try:
         value = scorer(answer, record)
         if not hasattr(value, "__float__") or not math.isfinite(value):
-            return f"it returned {value!r:.80}, which is no finite number"
+            return f"it returned {redact(repr(value)):.80}, which is no finite number"
         return float(value)
     except (Exception, SystemExit) as error:  # A scorer may run the code that the model wrote.
-        return f"{type(error).__name__}: {error}"[:300]
+        return str(redact(f"{type(error).__name__}: {error}"))[:300]
 
 
 def _add_scorer(
     scores: AnswerScores,
     name: str,
     results: list[float | str],
+    places: list[str],
     groups: Mapping[str, list[int]],
     higher_is_better: bool,
 ) -> None:
     numbers = [result for result in results if not isinstance(result, str)]
-    failed = [place for place, result in enumerate(results) if isinstance(result, str)]
-    # Leaving the failures out would flatter a model whose bad answers break the scorer.
-    worst = min([0.0, *numbers]) if higher_is_better else max(numbers, default=0.0)
+    failed = [number for number, result in enumerate(results) if isinstance(result, str)]
+    # Leaving the failures out would flatter a model whose bad answers break the scorer. And where
+    # lower is better, nothing says how bad the worst can be.
+    worst, has_score = min([0.0, *numbers]), numbers and (higher_is_better or not failed)
     if failed:
-        outcome = f"They count as {worst:g}" if numbers else "It has no score"
+        outcome = f"They count as {worst:g}" if has_score else "It has no score"
         scores.warnings.append(
             f"the scorer {name} failed on {len(failed):,} of {len(results):,} answers, first on "
-            f"{scores.table[failed[0]]['record']}: {results[failed[0]]}. {outcome}."
+            f"{places[failed[0]]}: {results[failed[0]]}. {outcome}."
         )
     if name not in OUR_SCORERS:  # Also at 0, or MLflow would go on showing an earlier count.
         scores.metrics[f"{next(iter(groups))}/{name}_errors"] = len(failed)
-    if not numbers:
+    if not has_score:
         return
     filled = [worst if isinstance(result, str) else result for result in results]
-    for prefix, places in groups.items():
-        key, values = f"{prefix}/{name}", [filled[place] for place in places]
+    for prefix, members in groups.items():
+        key, values = f"{prefix}/{name}", [filled[number] for number in members]
         scores.metrics[key] = fmean(values)
         if len(values) > 1:
             scores.metrics[f"{key}_stderr"] = stdev(values) / math.sqrt(len(values))
@@ -139,11 +164,5 @@ def _row(question: Question, reply: Reply) -> dict[str, Any]:
     turns = ["\n".join(texts_of(message)) for message in asked]
     if len(asked) > 1:
         turns = [f"{message['role']}: {turn}" for message, turn in zip(asked, turns, strict=True)]
-    row = {
-        "record": question.conversation.place,
-        "question": "\n".join(turns),
-        "expected": question.expected,
-        "answer": reply.text,
-        "finish_reason": "stop" if reply.has_ended else "length",
-    }
+    row = {"question": "\n".join(turns), "expected": question.expected, "answer": reply.text}
     return row | ({"with_reasoning": reply.whole} if reply.whole != reply.text else {})

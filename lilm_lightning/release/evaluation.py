@@ -27,10 +27,9 @@ from lilm_lightning.escaping import printable
 from lilm_lightning.release.trained import LanguageModel
 from lilm_lightning.runs.scores import Examples, with_endings
 
+# Numbers that are recorded beside a task's scores, to say what was scored.
 FINGERPRINT = "fingerprint"
 AVERAGED_FROM = "averaged_from_step"
-#: Numbers that are recorded beside a task's scores, to say what was scored.
-LABELS = (FINGERPRINT, AVERAGED_FROM)
 _BOOTSTRAP_DRAWS = 1000
 _PER_UNIT_OF_TEXT = ("word_perplexity", "byte_perplexity", "bits_per_byte")
 _CODE_LENGTHS = (*_PER_UNIT_OF_TEXT, "perplexity")

@@ -11,6 +11,9 @@ from typing import NamedTuple
 from lilm_lightning.atomic import PARSE_ERRORS, explain_write_errors, replacing
 from lilm_lightning.errors import warn_once
 
+#: By metric and step, the value.
+Curves = dict[str, dict[int, float]]
+
 
 class Row(NamedTuple):
     step: int
@@ -22,7 +25,7 @@ class MetricLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         #: The curves that were asked for, as far as the byte at `_offset`.
-        self._curves: dict[str, dict[int, float]] = {}
+        self._curves: Curves = {}
         self._offset = 0
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -66,8 +69,12 @@ class MetricLog:
                 self._curves[name][row.step] = row.metrics[name]
         return self._curves[metric]
 
-    def latest(self) -> dict[str, float]:
-        return {key: value for row in self.rows() for key, value in row.metrics.items()}
+    def curves(self) -> Curves:
+        curves: Curves = {}
+        for row in self.rows():
+            for metric, value in row.metrics.items():
+                curves.setdefault(metric, {})[row.step] = value
+        return curves
 
     def final(self) -> dict[str, float]:
         """Give each metric's latest value, but no score that the last validation lacks."""

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from lilm_lightning.config.metrics import kind_of
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment
+from lilm_lightning.runs.metric_log import Curves
 from lilm_lightning.runs.recipe import KeptStart, Recipe, kept_starts
 from lilm_lightning.runs.run_folder import RunFolder
-
-#: By metric and step, the value.
-Curves = dict[str, dict[int, float]]
 
 
 @dataclass
@@ -31,11 +30,7 @@ class Original:
     @classmethod
     def of_folder(cls, run: RunFolder) -> Self:
         info = run.info()
-        curves: Curves = {}
-        for row in run.metrics.rows():
-            for metric, value in row.metrics.items():
-                if is_result(metric):
-                    curves.setdefault(metric, {})[row.step] = value
+        curves = {key: curve for key, curve in run.metrics.curves().items() if is_result(key)}
         record = run.status(), run.settings(), info.facts, kept_starts(run.artifacts), curves
         return cls(str(run.path), info.id, *record, run, info.mlflow_run_id)
 
@@ -54,8 +49,6 @@ class Original:
 
 
 def is_result(metric: str) -> bool:
-    """Whether a metric says how good the model is, and is not a count or another's restatement."""
-    is_score = metric.startswith(("val/", "eval/"))
-    return metric == "train/loss" or (
-        is_score and not metric.endswith(("tokens", "perplexity", "overlap", "stderr"))
-    )
+    """Whether a metric says how good the model is, or what it was asked."""
+    is_score = kind_of(metric) == "score" or metric.endswith(("/bits_per_byte", "fingerprint"))
+    return is_score or metric == "train/loss"

@@ -34,11 +34,15 @@ def code_hashes(settings: Mapping[str, Any], stored: Iterable[RunFacts] = ()) ->
     codes = [facts.code for facts in stored]
     hashes = {}
     for key, classes in _classes_by_setting(settings).items():
-        files = source_files(classes)
-        if source := {name: ast.unparse(_parse(file)) for name, file in files.items()}:
+        if source := source_of(classes):
             earlier = {code[key] for code in codes if key in code}
             hashes[key] = _as_stored(digest(source), earlier, classes)
     return hashes
+
+
+def source_of(classes: Iterable[type | str]) -> dict[str, str]:
+    """By module, the source of these classes or functions, without comments and layout."""
+    return {name: ast.unparse(_parse(file)) for name, file in source_files(classes).items()}
 
 
 def user_files(settings: Mapping[str, Any]) -> dict[str, bytes]:

@@ -51,7 +51,7 @@ def _asks_for_same_tokens(original: Original, experiment: Experiment) -> bool:
 def changed_data(then: RunFacts, now: RunFacts) -> list[str]:
     """Name each source whose tokens differ. A source that has only moved is the same."""
     if then.tokenizer_fingerprint not in (None, now.tokenizer_fingerprint):
-        return ["data.tokenizer: its entries, or the chat template's control tokens"]
+        return ["data.tokenizer: other entries or control tokens. For bpe:SIZE, look at data.train"]
     changes, named = [], set[str]()
     for split in then.fingerprints | now.fingerprints:
         before, after = (facts.fingerprints.get(split, {}) for facts in (then, now))

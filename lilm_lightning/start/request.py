@@ -13,6 +13,7 @@ from lilm_lightning.checkpoints.compatibility import config_defaults
 from lilm_lightning.checkpoints.finding import branch_point, saved_checkpoint
 from lilm_lightning.config.arguments import Arguments, CommandLine
 from lilm_lightning.config.layers import given_keys
+from lilm_lightning.config.metrics import may_be_logged
 from lilm_lightning.config.parser import Lookup, parse, peek
 from lilm_lightning.config.settings import Settings, is_under, keys_with
 from lilm_lightning.errors import UserError
@@ -109,6 +110,7 @@ def parse_request(command: str, arguments: Arguments) -> Request:
     _skip_batches_once(request)
     if command == "fit":
         _keep_retention(request)
+        _keep_ranking(request)
     if command in SCORING and checkpoint and settings.stages:
         # Stages change the config on the way, and the checkpoint has the one that counts.
         for key in RECONFIGURABLE:
@@ -325,6 +327,17 @@ def _keep_retention(request: Request) -> None:
         if keeps_fewer:
             setattr(settings, key, before)
             request.notes.append(f"{key} stays {before}, as the run had it. --{key} changes it.")
+
+
+def _keep_ranking(request: Request) -> None:
+    """Go on with the run's `keep_best`, unless the user names one or it is no longer scored."""
+    settings, before = request.settings, request.saved.settings.get("keep_best")
+    is_given = settings.keep_best or "keep_best" in given_keys(request.line.layers)
+    if isinstance(before, str) and not is_given and may_be_logged(settings, before):
+        settings.keep_best = before
+        request.notes.append(
+            f"keep_best stays {before}, as the run had it. --keep_best changes it."
+        )
 
 
 def retention_record(request: Request) -> dict[str, Any]:

@@ -116,6 +116,9 @@ def _claim(resume: Resume, request: Request) -> None:
         if step > resume.checkpoint.step:  # Retention would count it among the newest.
             path.replace(path.with_suffix(".damaged"))
     migrate.pin_parents_of_format_1(resume.run, request.settings.root)
+    ranked_by = resume.checkpoint.settings.get("keep_best")
+    if ranked_by and ranked_by != request.settings.keep_best:
+        retention.pin_best(resume.run, ranked_by)
 
 
 def _plan_run(

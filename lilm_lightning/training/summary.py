@@ -6,27 +6,27 @@ from itertools import accumulate
 
 from lilm_lightning.callbacks.spikes import Spike, checkpoint_before, spikes_of
 from lilm_lightning.checkpoints.retention import best_steps
+from lilm_lightning.config.metrics import kind_of
+from lilm_lightning.escaping import aligned
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.scores import higher_is_better, logged_names
 
 _MOST_SPIKES_LISTED = 10
-_COUNTS = ("/tokens", "answer_tokens", "skipped_steps", "/answers", "_errors")
-_NOT_SCORES = ("_stderr", "fingerprint", "/averaged_from_step")
+_OF_TRAINING = {"train/loss": "score", "train/tokens": "count", "train/skipped_steps": "count"}
 
 
 def describe_results(metrics: Mapping[str, float]) -> list[str]:
     """List the last loss and the scores, in aligned lines."""
-    shown = {}
+    rows = []
     for key, value in metrics.items():
-        is_score = key.startswith(("val/", "test/", "eval/")) and not key.endswith(_NOT_SCORES)
-        if key.endswith(("skipped_steps", "_errors")) and not value:
+        kind = _OF_TRAINING.get(key) or kind_of(key)
+        if kind in (None, "label") or (key.endswith(("skipped_steps", "_errors")) and not value):
             continue
-        if is_score or key in ("train/loss", "train/tokens", "train/skipped_steps"):
-            shown[key] = f"{value:,.0f}" if key.endswith(_COUNTS) else f"{value:.4f}"
-            if (error := metrics.get(f"{key}_stderr")) is not None:
-                shown[key] += f" (standard error {error:.4f})"
-    width = max(map(len, shown), default=0)
-    return [f"  {key:<{width}}  {text}" for key, text in shown.items()]
+        text = f"{value:,.0f}" if kind == "count" else f"{value:.4f}"
+        if (error := metrics.get(f"{key}_stderr")) is not None:
+            text += f" (standard error {error:.4f})"
+        rows.append((f"  {key}", text))
+    return aligned(rows, "<<")
 
 
 def loss_spikes(run: RunFolder) -> list[str]:

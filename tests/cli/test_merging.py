@@ -127,7 +127,7 @@ def test_a_checkpoint_is_looked_up_before_the_other_settings_make_sense():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["smoke.yaml"], "--KEY VALUE"), (["--name", "--size=2"], "--name needs a value")],
+    [(["smoke.yaml"], "--NAME VALUE"), (["--name", "--size=2"], "--name needs a value")],
 )
 def test_words_that_are_no_flag_and_value_are_refused(words, message):
     with pytest.raises(UserError, match=message):

@@ -203,7 +203,6 @@ def test_no_setting_of_a_foreign_record_runs_code_unasked():
     for section, values in [
         ("evaluate", {"answers": ["mine.score"]}),
         ("evaluate", {"tasks": ["quiz"], "include_path": "."}),
-        ("evaluate", {"tasks": ["./quiz.yaml"]}),
         ("trainer", {"callbacks": ["mine.Stop"]}),
         ("model", {"schedule": "mine.Stop"}),
         ("model", {"optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": "mine.X"}}}),
@@ -211,6 +210,10 @@ def test_no_setting_of_a_foreign_record_runs_code_unasked():
         (run / "config.yaml").write_text(clean)
         edit_settings(run, lambda s: s.setdefault(section, {}).update(values))  # noqa: B023
         assert "--trust_code" in refusal(run), values
+    (run / "config.yaml").write_text(clean)
+    Path("quiz.yaml").write_text("task: quiz\nprocess_docs: !function mine.score\n")
+    edit_settings(run, lambda settings: settings.update(evaluate={"tasks": ["./quiz.yaml"]}))
+    assert "There is no task" in refusal(run)
     assert not Path("imported").exists()
 
 

@@ -21,7 +21,7 @@ from tests.chats import TOOL, turns, with_template
 from tests.end_to_end.test_manual import examples
 from tests.processes import callback, lightning, start_ranks
 from tests.records import assert_identical, checkpoints, curve, info, only_run, runs, saved_steps
-from tests.scorers import answer_table, answering_experiment, capitals, write_rows
+from tests.scorers import SCORERS, answer_table, answering_experiment, capitals, write_rows
 from tests.styles import STYLES, random_record
 
 LEARN = ["--trainer.max_steps=80", "--model.optimizer.lr=0.03", "--model.config.n_embd=16"]
@@ -168,14 +168,26 @@ def test_every_layout_gives_the_checkpoints_own_answers(strategy):
 
 def test_a_scorer_that_fails_is_named_with_its_record_and_the_run_goes_on(command):
     flags = [*answering_experiment(), f"--data.val={write_rows('v.jsonl', capitals(4, 1))}"]
-    err = command("fit", *flags, "--evaluate.answers=mine.picky,mine.silent,exact_match").err
+    err = command(
+        "fit", *flags, "--evaluate.answers=mine.picky,mine.gap,mine.silent,exact_match"
+    ).err
     run = only_run("tiny")
     assert info(run)["status"] == "FINISHED" and saved_steps(run) == [6]
     assert "picky failed on 2 of 4 answers" in err and "v.jsonl, line 1: ZeroDivisionError" in err
     assert curve(run, "val/picky") == {6: 0.5} and curve(run, "val/picky_errors") == {6: 2}
     assert "it returned None" in err and not curve(run, "val/silent")
+    assert not curve(run, "val/gap") and curve(run, "val/gap_errors") == {6: 2}
+    assert "picky failed on 2" in command("compare", "tiny", "--metric=val/picky").out
     assert [row["picky"] for row in answer_table(run)] == [None, 1, None, 1]
     assert curve(run, "val/exact_match") == {6: 0}
+
+
+def test_a_scorers_error_brings_no_secret_into_the_record(command, monkeypatch):
+    monkeypatch.setenv("JUDGE", "hunter2")
+    err = command("fit", *answering_experiment(), "--evaluate.answers=mine.asking").err
+    stored = [path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()]
+    assert "key=***" in err and "key=***" in answer_table(only_run("tiny"))[0]["asking_error"]
+    assert not any(b"hunter2" in content for content in (*stored, err.encode()))
 
 
 def test_a_signal_among_the_answers_saves_the_step_and_a_resume_scores_it():
@@ -227,7 +239,6 @@ def test_someone_elses_scorer_is_not_run_unasked(command, monkeypatch):
         (["--evaluate.answers=mine.loss"], "loss is taken"),
         (["--evaluate.answers=exact_match", "--data.train=a.jsonl"], "no conversation to ask"),
         (["--evaluate.answers=exact_match", "--data.val_fraction=0"], "this run has none"),
-        (["--evaluate.answers=exact_match", "--evaluate.every=2"], "validate_every"),
         (["--evaluate.answer=exact_match"], "Did you mean evaluate.answers"),
         ([f"--sample_prompts=[{'a' * 3000}]"], "Shorten it"),
         (["--keep_best=train/lr"], "whether more of that is better"),
@@ -252,3 +263,21 @@ def test_answers_compare_across_tokenizers_but_not_across_questions(command):
     for other in ("long", "others"):
         refused = command("compare", "fewer", other, "--metric=val/exact_match", code=1).err
         assert "different conversations" in refused
+
+
+def test_scores_from_an_edited_scorer_or_column_are_not_compared(command):
+    rows = capitals(6, seed=1)
+    flags = [*answering_experiment(), f"--data.val={write_rows('v.jsonl', rows)}"]
+    flags.append("--evaluate.answers=exact_match,mine.first_letter")
+    command("fit", *flags, "--name=first")
+    Path("mine.py").write_text(f"# Only a comment.\n{SCORERS}")
+    command("fit", *flags, "--name=same")
+    Path("mine.py").write_text(SCORERS.replace("answer[:1] ==", "answer[:1] !="))
+    lightning("fit", *flags, "--name=edited")
+    write_rows("v.jsonl", [row | {"letter": "?"} for row in rows])
+    report = lightning("reproduce", "first", "--name=relabelled").stdout
+    assert "val/first_letter: other questions, other columns" in report
+    assert "val/exact_match: other" not in report
+    for name, code in {"same": 0, "edited": 1, "relabelled": 1}.items():
+        command("compare", "first", name, "--metric=val/first_letter", code=code)
+        command("compare", "first", name, "--metric=val/exact_match")

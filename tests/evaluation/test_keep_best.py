@@ -12,7 +12,7 @@ from lilm_lightning.runs.scores import higher_is_better, read_examples
 from tests.processes import callback, lightning, start_ranks
 from tests.records import curve, info, only_run, runs, saved_steps
 from tests.release.test_evaluate import write_tasks
-from tests.scorers import answering_experiment
+from tests.scorers import SCORERS, answering_experiment
 from tests.texts import tiny_experiment
 
 SCRIPTED = "validate_every: 1\nkeep_checkpoints: 1\nevaluate: {limit: 1}\n"
@@ -30,12 +30,30 @@ def test_the_best_step_is_saved_and_kept_whatever_the_interval(scorer, best, wor
     assert f"{word} val/{scorer}" in out and f"step-{best:07d}.ckpt" in out
 
 
-def test_the_best_outlasts_a_resume():
-    Path("script").write_text("2 5 1 4 3 4")
+@pytest.mark.parametrize(
+    ("again", "best"),
+    [
+        ([], 4),
+        (["--config=tiny.yaml", "--evaluate.answers=mine.scripted"], 4),
+        (["--config=tiny.yaml"], 2),
+    ],
+)
+def test_the_best_outlasts_a_resume_that_leaves_out_its_flags(again, best):
+    Path("script").write_text("2 5 1 6 3 4")
+    flags = ["--evaluate.answers=mine.scripted", "--keep_best=val/scripted"]
+    config, *data = answering_experiment(SCRIPTED)
+    lightning("fit", config, *data, *flags, callback("Signal", step=3), code=143)
+    lightning("fit", *again, *data, "--ckpt_path=tiny")
+    assert saved_steps(only_run("tiny")) == [best, 6]
+
+
+def test_scores_from_before_a_scorer_was_mended_do_not_stay_the_best():
+    Path("script").write_text("2 9 1 3 4 2")
     flags = ["--evaluate.answers=mine.scripted", "--keep_best=val/scripted"]
     lightning("fit", *answering_experiment(SCRIPTED), *flags, callback("Signal", step=3), code=143)
-    lightning("fit", "--ckpt_path=tiny")
-    assert saved_steps(only_run("tiny")) == [2, 6]
+    Path("mine.py").write_text(SCORERS.replace("float(first)", "float(first) / 10"))
+    assert "Highest val/scripted: 0.4000" in lightning("fit", "--ckpt_path=tiny").stdout
+    assert saved_steps(only_run("tiny")) == [2, 5, 6]
 
 
 def test_early_stopping_can_watch_a_scorer(command):
@@ -65,7 +83,7 @@ def test_tasks_in_a_fit_score_as_evaluate_does_and_change_no_training(command):
         command("evaluate", f"--ckpt_path={path}", *tasks)
     assert (run / "metrics.jsonl").read_text() == before
 
-    command("fit", tiny_experiment("validate_every: 3\n"), "--name=plain")
+    command("fit", *flags, "--evaluate.tasks=null", "--evaluate.every=null", "--name=plain")
     assert curve(run) == curve(only_run("plain"))
 
 

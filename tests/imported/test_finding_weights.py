@@ -49,4 +49,4 @@ def test_the_fingerprints_are_those_that_stored_runs_have():
 
 def test_format_1_gets_its_learning_rate_from_the_metrics():
     checkpoint = Checkpoint.find("adamw")
-    assert checkpoint.lr == checkpoint.run.metrics.latest()["train/lr"]
+    assert checkpoint.lr == checkpoint.run.metrics.final()["train/lr"]

@@ -198,7 +198,7 @@ def test_a_run_that_is_training_or_was_killed_takes_scores(tracked_run, evaluate
         file.write('{"step": 61, "train/lo')
     trainer.release()
     evaluate("text")
-    assert {"eval/pairs/acc", "eval/text/bits_per_byte"} < set(trainer.metrics.latest())
+    assert {"eval/pairs/acc", "eval/text/bits_per_byte"} < set(trainer.metrics.final())
 
 
 def test_scores_outlive_a_failing_store(tracked_run, evaluate):

@@ -34,7 +34,7 @@ def test_non_finite_values_stay_valid_json():
     log = new_run().metrics
     log.append(1, {"a": math.inf, "b": math.nan})
     json.loads(log.path.read_text(), parse_constant=pytest.fail)
-    assert log.latest()["a"] == math.inf and math.isnan(log.latest()["b"])
+    assert log.final()["a"] == math.inf and math.isnan(log.final()["b"])
 
 
 def test_a_run_without_a_writer_counts_as_killed():

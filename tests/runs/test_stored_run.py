@@ -87,7 +87,7 @@ def test_a_run_moves_between_machines_with_one_retention_and_one_mlflow_run(monk
     sync(first)
     assert stored_steps() == [1, 3, 4]
     catch_up(first)
-    assert max(first.checkpoints()) == 4 and first.metrics.latest() == {"train/loss": 1 / 4}
+    assert max(first.checkpoints()) == 4 and first.metrics.final() == {"train/loss": 1 / 4}
     first.rewind(4)
     save(first, 5)
     assert sync(first).run_id == run_id
@@ -261,7 +261,7 @@ def test_a_fetched_copy_of_a_live_run_adds_scores_and_changes_nothing_else():
     sync(copy)
     (tracked,) = mlflow_runs()[1]
     assert tracked.info.status == "RUNNING" and stored_steps() == [1, 2]
-    assert tracked.data.metrics == fetch().metrics.latest() == {"train/loss": 0.5, "eval/task": 7}
+    assert tracked.data.metrics == fetch().metrics.final() == {"train/loss": 0.5, "eval/task": 7}
 
 
 def test_ranks_that_ask_at_once_fetch_once(capfd):

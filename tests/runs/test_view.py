@@ -98,7 +98,7 @@ def test_the_ranking_metric_orders_a_list_in_its_own_direction(metric, stated, o
 
 
 def test_a_task_is_found_without_its_endings_and_only_scores_are_columns():
-    beside = ("exact_match_stderr", "answers", "answers_fingerprint", "mine_errors", "exact_match")
+    beside = ("exact_match_stderr", "answers", "mine_fingerprint", "mine_errors", "exact_match")
     metrics = {"val/loss": 1, "eval/quiz-chat/acc": 1} | {f"val/{name}": 1 for name in beside}
     sync(run := new_run("asked", metrics, ranked_by="eval/quiz/acc"))
     assert set(opened(run)[0]) == {"eval/quiz-chat/acc", "val/loss", "val/exact_match"}

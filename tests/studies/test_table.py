@@ -184,7 +184,7 @@ def test_answers_to_other_conversations_are_refused(compare, command):
     runs = {"base": {}, "same": {"lr": 2}, "other": {"lr": 1}}
     for name, differences in runs.items():
         record(name, [2.0], **differences)
-        add(name, MATCH, [HALF], answers=50, answers_fingerprint=1 + (name == "other"))
+        add(name, MATCH, [HALF], answers=50, exact_match_fingerprint=1 + (name == "other"))
     assert compare("base", "same", f"--metric={MATCH}")[1]["difference"] == 0
     refusal = command("compare", "base", "other", f"--metric={MATCH}", code=1).err
     assert "different conversations" in refusal

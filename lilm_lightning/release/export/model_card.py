@@ -9,11 +9,12 @@ from typing import Any
 import yaml
 
 from lilm_lightning.checkpoints.averaging import Average
+from lilm_lightning.config.metrics import kind_of
 from lilm_lightning.data.read.source import without_query
 from lilm_lightning.escaping import markdown_text
 from lilm_lightning.model import LilmConfig
 from lilm_lightning.redaction import redact
-from lilm_lightning.release.evaluation import AVERAGED_FROM, LABELS
+from lilm_lightning.release.evaluation import AVERAGED_FROM
 from lilm_lightning.release.trained import TrainedModel
 from lilm_lightning.runs.run_folder import RunFolder
 
@@ -156,12 +157,12 @@ def _results(run: RunFolder | None, average: Average) -> str:
     scores = {key: value for row in rows if row.step == step for key, value in row.metrics.items()}
     lines = []
     for key, value in scores.items():
-        task, _, metric = key.rpartition("/")
-        is_result = key == "train/loss" or key.startswith(("val/", "eval/"))
+        task, kind = key.rpartition("/")[0], kind_of(key)
+        is_result = key == "train/loss" or kind not in (None, "label")
         # A step has the results of its checkpoint, and of each average that ends there.
         is_ours = scores.get(f"{task}/{AVERAGED_FROM}") == averaged_from and average.suffix in task
-        if is_result and is_ours and metric not in LABELS and not metric.endswith("_stderr"):
-            shown = f"{value:,.0f}" if metric.endswith("tokens") else f"{value:.4f}"
+        if is_result and is_ours:
+            shown = f"{value:,.0f}" if kind == "count" else f"{value:.4f}"
             error = f"{scores[f'{key}_stderr']:.4f}" if f"{key}_stderr" in scores else ""
             lines.append(f"| {markdown_text(key)} | {shown} | {error} |")
     if not lines:

@@ -7,12 +7,13 @@ from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs import recipe
 from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.metric_log import Curves
 from lilm_lightning.runs.mlflow.client import artifact_store, connected
 from lilm_lightning.runs.mlflow.destination import Destination
 from lilm_lightning.runs.mlflow.stored_run import download
 from lilm_lightning.runs.mlflow.tags import facts_of
 from lilm_lightning.runs.mlflow.tracked_run import ID_TAG, runs_of_folder
-from lilm_lightning.runs.original import Curves, Original, is_result
+from lilm_lightning.runs.original import Original, is_result
 
 
 def download_original(run_id: str) -> Original:

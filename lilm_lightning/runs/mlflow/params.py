@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from lilm_lightning.config.layers import as_list, entry_names
+from lilm_lightning.config.layers import SOURCE_KEYS, as_list, sources_by_name
 from lilm_lightning.config.settings import outside_stage
 from lilm_lightning.config.trainer_settings import REFUSED_KEYS
 from lilm_lightning.config.yaml_file import flatten
@@ -13,7 +13,6 @@ from lilm_lightning.runs.mlflow.names import as_text
 #: By name, the options of each source. One that stands for an earlier stage's has no `path`.
 Sources = dict[str, dict[str, Any]]
 
-_SOURCE_KEYS = ("data.train", "data.val", "data.test")
 _REFUSED = {f"trainer.{key}" for key in REFUSED_KEYS}
 
 
@@ -42,11 +41,8 @@ def sources_of(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Sourc
     found = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
-        if value and outside_stage(key) in _SOURCE_KEYS:
-            entries = [
-                each if isinstance(each, dict) else {"path": each} for each in as_list(value)
-            ]
-            found[key] = dict(zip(entry_names(entries), entries, strict=True))
+        if value and outside_stage(key) in SOURCE_KEYS:
+            found[key] = sources_by_name(as_list(value))
         elif isinstance(value, dict):
             found |= sources_of(value, f"{key}.")
     return found

@@ -12,6 +12,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
+from lilm_lightning.config.metrics import kind_of
 from lilm_lightning.config.settings import decides_result, has_role
 from lilm_lightning.runs.mlflow.curves import SCORES
 from lilm_lightning.runs.mlflow.names import Keys
@@ -93,14 +94,9 @@ def _ranking(runs: list[Run], folder: RunFolder) -> tuple[list[str], bool]:
 
 
 def _is_score(metric: str, split: str) -> bool:
-    """Whether it is a task's or a scorer's result, and no count or other form of the loss."""
-    if metric.endswith(("_stderr", "fingerprint", "/averaged_from_step", "/answers", "_errors")):
-        return False
-    if metric.startswith(SCORES):
-        return True
-    group, _, leaf = metric.partition("/")
-    is_routine = leaf.endswith(("tokens", "perplexity", "bits_per_byte", "overlap"))
-    return group == split and "/" not in leaf and not is_routine
+    """Whether it is a task's result, or a score of the whole split."""
+    is_whole = metric.startswith(SCORES) or metric.rpartition("/")[0] == split
+    return is_whole and kind_of(metric) == "score"
 
 
 def _differing_params(runs: list[Run]) -> list[str]:

@@ -4,6 +4,7 @@ The keys are those of the state that MLflow's own "Save view" writes.
 """
 
 import json
+from itertools import islice
 from typing import Any
 
 from mlflow import MlflowClient
@@ -33,11 +34,13 @@ def save_view(client: MlflowClient, experiment: str, listed: RunList, facts: Run
 
 
 def _state(listed: RunList) -> dict[str, Any]:
-    widths = {f"metrics.`{key}`": _width(key, "0.12345678") for key in listed.metrics}
+    scores = {f"metrics.`{key}`": _width(key, "0.12345678") for key in listed.metrics}
+    widths = dict(islice(scores.items(), 2))  # The others would push the settings off the screen.
     for kind, keys in ("tags", listed.tags), ("params", listed.params):
         for key in keys:
             values = (getattr(run.data, kind).get(key, "") for run in listed.runs)
             widths[f"{kind}.`{key}`"] = _width(key, *values)
+    widths |= scores
     if any("train/tokens" in run.data.metrics for run in listed.runs):
         widths["metrics.`train/tokens`"] = _width("train/tokens")  # How far each run has come.
     widths |= {

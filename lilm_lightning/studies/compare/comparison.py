@@ -205,6 +205,9 @@ def _row(variant: VariantRuns, metric: str) -> Row:
     for (state, problem), seeds in seeds_by_cause.items():
         subject = f"seed{'s' * (len(seeds) > 1)} {', '.join(seeds)}"
         row.notes.append(f"{subject} {state}. {problem}".strip())
+    split, name = metric.partition("/")[0], metric.rpartition("/")[2]
+    if errors := sum(run.final(f"{split}/{name}_errors") or 0 for run in variant.runs):
+        row.notes.append(f"the scorer {name} failed on {errors:,.0f} of its answers.")
     if len(precisions := {str(run.settings.get("trainer.precision")) for run in variant.runs}) > 1:
         row.notes.append(f"its seeds ran in {' and '.join(sorted(precisions))}.")
     return row

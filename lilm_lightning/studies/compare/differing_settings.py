@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from lilm_lightning.config.layers import CLASS_KEYS, SOURCE_KEYS, entry_names
+from lilm_lightning.config.layers import CLASS_KEYS, SOURCE_KEYS, sources_by_name
 from lilm_lightning.config.settings import decides_result, default, outside_stage
 from lilm_lightning.studies.compare.results import Run
 from lilm_lightning.studies.sweep.study import Settings
@@ -38,13 +38,13 @@ def _split_by_source(key: str, settings: Sequence[Settings]) -> None:
     lists = [own.get(key) or [] for own in settings]
     if not all(isinstance(entries, list) for entries in lists):
         return
-    names, *others = map(entry_names, lists)
-    if any(other != names for other in others):
+    named = list(map(sources_by_name, lists))
+    if any(list(other) != list(named[0]) for other in named):
         return
     for own in settings:
         own.pop(key, None)
-    for name, *entries in zip(names, *lists, strict=True):
-        sources = [entry if isinstance(entry, dict) else {"path": entry} for entry in entries]
+    for name in named[0]:
+        sources = [each[name] for each in named]
         for option in dict.fromkeys(option for source in sources for option in source):
             if any(source.get(option) != sources[0].get(option) for source in sources):
                 for own, source in zip(settings, sources, strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lilm_lightning.config.metrics import fingerprint_of
 from lilm_lightning.config.yaml_file import suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs import scores
@@ -58,16 +59,16 @@ def logged_metric(runs: Sequence[Run], metric: str) -> str:
 def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
     split, *source, unit = metric.split("/") if "/" in metric else ("", metric)
     task, is_of_answers = "/".join(source), unit == "answer_loss"
-    if split == "eval" and len({run.final(f"eval/{task}/fingerprint") for run in runs}) > 1:
+    if split == "eval" and len({run.final(fingerprint_of(metric)) for run in runs}) > 1:
         raise UserError(
             f"The task {task} had other questions for some of the runs, so {metric} cannot "
             "rank them.\nEvaluate all of them on one version, under a new name for the task."
         )
     if is_answer_score(runs, metric):
-        asked = f"{metric.rpartition('/')[0]}/answers_fingerprint"
         for run in runs[1:]:
-            if run.final(asked) != runs[0].final(asked):
-                raise _scored_otherwise("conversations", metric, runs[0], run)
+            if run.final(fingerprint_of(metric)) != runs[0].final(fingerprint_of(metric)):
+                what = "conversations, or with other columns or code for the scorer"
+                raise _scored_otherwise(what, metric, runs[0], run)
     if split not in ("train", "val", "test") or unit not in OF_TEXT:
         return
     if is_per_token(metric) and len(_tokenizers(runs)) > 1:

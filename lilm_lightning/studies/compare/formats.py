@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from lilm_lightning.escaping import markdown_text, printable
+from lilm_lightning.escaping import aligned, markdown_text, printable
 from lilm_lightning.studies.compare import ladder, notes, tables
 from lilm_lightning.studies.compare.comparison import Comparison, Row
 from lilm_lightning.studies.compare.latex import as_latex
@@ -17,11 +17,7 @@ from lilm_lightning.studies.sweep.labels import label
 
 def as_terminal(comparisons: Sequence[Comparison]) -> str:
     columns = tables.columns(comparisons)
-    table = [list(map(printable, line)) for line in tables.lines(columns)]
-    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
-    sides = ["<" if column.is_text else ">" for column in columns]
-    form = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
-    lines = [form.format(*line).rstrip() for line in table]
+    lines = aligned(tables.lines(columns), ["<" if column.is_text else ">" for column in columns])
     lines += ["", printable(notes.legend(comparisons))]
     for heading, entries in notes.sections(comparisons).items():
         lines += [f"{heading}:", *(printable(f"  {name}: {text}") for name, text in entries)]

@@ -10,6 +10,7 @@ from lilm_lightning.checkpoints.finding import RUNS, branch_point
 from lilm_lightning.config.yaml_file import flatten, suggestion
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.identity import SEED, Experiment, differences
+from lilm_lightning.runs.metric_log import Curves
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.scores import Examples, read_examples
 from lilm_lightning.studies.compare.sampling_error import as_perplexity, as_stretches
@@ -22,8 +23,6 @@ from lilm_lightning.studies.sweep.trial_dir import FAILED
 from lilm_lightning.studies.sweep.tuning import sign_to_minimize
 
 _STATES = {"RUNNING": "running", "KILLED": "interrupted", "FAILED": "crashed"}
-#: By metric and step.
-Curves = dict[str, dict[int, float]]
 
 
 class Run:
@@ -66,10 +65,7 @@ class Run:
 
 def whole_curves(run: RunFolder) -> Curves:
     """A run's metrics from its first step, though its ancestors may have taken the early ones."""
-    curves: Curves = defaultdict(dict)
-    for row in run.metrics.rows():
-        for key, value in row.metrics.items():
-            curves[key][row.step] = value
+    curves: Curves = defaultdict(dict, run.metrics.curves())
     facts, tokens = run.facts(), curves.get("train/tokens", {})
     branched = branch_point(run, fetches=False) if facts.command == "fit" else None
     parent, start = branched or (None, 0)

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from lilm_lightning.config.layers import class_paths
+from lilm_lightning.config.metrics import fingerprint_of, kind_of
 from lilm_lightning.config.settings import has_role
 from lilm_lightning.config.yaml_file import flatten
-from lilm_lightning.escaping import printable
+from lilm_lightning.escaping import aligned, printable
 from lilm_lightning.runs.code_secrets import is_same_code
 from lilm_lightning.runs.original import Original
 
@@ -17,7 +18,12 @@ def report(original: Original, again: Original, first_step: int, notes: list[str
     """Compare the steps after `first_step`. `notes` are differences that are known already."""
     lines = [f"Reproduced {original.shown} as {again.shown}.", ""]
     lines += _compare_curves(original, again, first_step)
-    if differed := [*_differences(original, again), *notes, *_changes_in_mid_run(original)]:
+    if differed := [
+        *_differences(original, again),
+        *_asked_otherwise(original, again),
+        *notes,
+        *_changes_in_mid_run(original),
+    ]:
         lines += ["What differed:", *(f"  {line}" for line in differed)]
     else:
         lines.append("The versions, the hardware and the precision were the same.")
@@ -29,7 +35,7 @@ def _compare_curves(original: Original, again: Original, first_step: int) -> lis
     for metric, new in again.curves.items():
         old = original.curves.get(metric, {})
         by_step = {n: _gap(old[n], new[n]) for n in sorted(new) if n in old and n > first_step}
-        if by_step:
+        if by_step and kind_of(metric) != "label":
             last, worst = max(by_step), max(by_step, key=lambda step: by_step[step])
             largest = f"{by_step[worst]:.2g} at step {worst}" if by_step[worst] else "0"
             rows.append((metric, str(last), f"{old[last]:.6f}", f"{new[last]:.6f}", largest))
@@ -37,8 +43,7 @@ def _compare_curves(original: Original, again: Original, first_step: int) -> lis
     if not gaps:
         return ["The two have no metric at the same step, so there is nothing to compare."]
 
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = aligned(rows, "<<<<<")
     unequal = sum(map(bool, gaps))
     verdict = f"{unequal:,} of {len(gaps):,} points differ."
     lines += ["", verdict if unequal else f"All {len(gaps):,} points are equal."]
@@ -59,6 +64,15 @@ def _differences(original: Original, again: Original) -> list[str]:
     # A version that only one of them recorded says nothing.
     keys = [k for k in then | now if (k in then and k in now) or not k.startswith(_OF_THE_MACHINE)]
     return [f"{k}: {then.get(k)} -> {now.get(k)}" for k in keys if then.get(k) != now.get(k)]
+
+
+def _asked_otherwise(original: Original, again: Original) -> list[str]:
+    lines = []
+    for metric in again.curves:
+        then, now = (run.curves.get(fingerprint_of(metric), {}) for run in (original, again))
+        if kind_of(metric) == "score" and any(then.get(n, now[n]) != now[n] for n in now):
+            lines.append(f"{metric}: other questions, other columns beside them, or other code")
+    return lines
 
 
 def _conditions(run: Original) -> dict[str, Any]:

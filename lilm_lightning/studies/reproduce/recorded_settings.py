@@ -5,7 +5,6 @@ Whatever in it can run code is taken only from the user's own run, or with --tru
 """
 
 import copy
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -21,7 +20,7 @@ from lilm_lightning.start import inheritance
 # A result depends on these, though a checkpoint passes them on only to its owner.
 _LOCAL_BUT_NEEDED = ("trainer.callbacks", "evaluate.include_path")
 # A flag that replaces one of these leaves nothing of the record's value to be trusted.
-_REPLACEABLE = (*_LOCAL_BUT_NEEDED, "evaluate.answers", "evaluate.tasks")
+_REPLACEABLE = (*_LOCAL_BUT_NEEDED, "evaluate.answers")
 _OUR_CLASSES = ("lilm_lightning.", "torch.optim.")
 
 
@@ -84,8 +83,7 @@ def _what_runs_code(settings: dict[str, Any]) -> list[str]:
     found += sorted(trust.layer_classes(settings["model"].get("config", {})))
     found += class_paths(callbacks) or as_list(callbacks)
     found += [name for name in as_list(evaluate.get("answers")) if name not in OUR_SCORERS]
-    # A task's YAML can name a function, and lm-eval also takes the path of one as a task.
-    found += [n for n in as_list(evaluate.get("tasks")) if not re.fullmatch(r"[\w-]+", str(n))]
+    # A task's YAML can name a function.
     if folder := evaluate.get("include_path"):
         found.append(f"the tasks in {folder}")
     return list(dict.fromkeys(map(str, found)))
