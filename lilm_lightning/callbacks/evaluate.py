@@ -110,6 +110,7 @@ class Evaluate(Callback):
             if questions:
                 scores = self._share(self._score_answers(snapshot, questions, step))
                 module.scores |= scores
+                self._stand_in_for_missing(scores)
             if runs_tasks:
                 log_exactly(trainer, step, self._share(self._score_tasks(snapshot, step)))
 
@@ -181,6 +182,14 @@ class Evaluate(Callback):
         shared = dict(self._trainer.strategy.broadcast(metrics))
         self._trainer.callback_metrics.update(as_tensors(shared))
         return shared
+
+    def _stand_in_for_missing(self, scores: Mapping[str, float]) -> None:
+        """Show callbacks the worst score, since an EarlyStopping that finds none ends the run."""
+        largest = torch.finfo(torch.float32).max
+        for name, scorer in self._scorers.items():
+            if (key := f"{self._split}/{name}") not in scores and self._recorder.run:
+                worst = -largest if scorer.higher_is_better else largest
+                self._trainer.callback_metrics[key] = torch.tensor(worst)
 
     def _warn(self, text: str) -> None:
         if self._trainer.is_global_zero and text not in self._said:

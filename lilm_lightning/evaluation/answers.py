@@ -46,6 +46,10 @@ class LoadedScorer(NamedTuple):
     #: Of a user's, as it was when it was imported. Ours have none.
     source: dict[str, str]
 
+    @property
+    def higher_is_better(self) -> bool:
+        return bool(getattr(self.function, "higher_is_better", True))
+
 
 def load_scorers(names: Sequence[str]) -> dict[str, LoadedScorer]:
     paths = map(scorer_path, names)
@@ -98,8 +102,7 @@ def score_replies(
             row[name] = None if isinstance(result, str) else result
             if isinstance(result, str):
                 row[f"{name}_error"] = result
-        higher_is_better = getattr(scorer.function, "higher_is_better", True)
-        _add_scorer(scores, name, results, places, groups, higher_is_better)
+        _add_scorer(scores, name, results, places, groups, scorer.higher_is_better)
         for prefix, numbers in groups.items():
             asked = [questions[number] for number in numbers]
             scores.metrics[fingerprint_of(f"{prefix}/{name}")] = _fingerprint(scorer, asked)
@@ -156,7 +159,7 @@ def _add_scorer(
         if len(values) > 1:
             scores.metrics[f"{key}_stderr"] = stdev(values) / math.sqrt(len(values))
         scores.examples[key] = Examples(values, [1] * len(values))
-        scores.higher_is_better[key] = bool(higher_is_better)
+        scores.higher_is_better[key] = higher_is_better
 
 
 def _row(question: Question, reply: Reply) -> dict[str, Any]:

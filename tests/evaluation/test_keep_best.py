@@ -56,8 +56,9 @@ def test_scores_from_before_a_scorer_was_mended_do_not_stay_the_best():
     assert saved_steps(only_run("tiny")) == [2, 5, 6]
 
 
-def test_early_stopping_can_watch_a_scorer(command):
-    Path("script").write_text("1 2 2 1 9 9")
+@pytest.mark.parametrize("script", ["1 2 2 1 9 9", "raises -2 -3 raises 9 9"])
+def test_early_stopping_can_watch_a_scorer(script, command):
+    Path("script").write_text(script)
     arguments = {"monitor": "val/scripted", "mode": "max", "patience": 2}
     stopper = json.dumps(
         [{"class_path": "lightning.pytorch.callbacks.EarlyStopping", "init_args": arguments}]
