@@ -65,7 +65,7 @@ def command(
     if check:
         print(*map(printable, sweep.overview()), sep="\n")
         return 0
-    recipe = study_recipe(study, path, content, line, runner)
+    recipe = study_recipe(study, path, content, line, sweep.code)
     signals = StopSignals()
     # The runs matter more than a terminal or a reader that has gone away.
     with outliving_readers(), signals.handled(), signals.on_second_ctrl_c(lambda: os._exit(130)):

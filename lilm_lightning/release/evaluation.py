@@ -254,14 +254,12 @@ def _seed(tasks: Iterable[Any]) -> None:
 
 def _scores_of(task: str, results: dict[str, Any]) -> Iterator[tuple[str, Score]]:
     values = results["results"][task]
+    samples = [doc for part in _parts(task, results) for doc in results["samples"].get(part, [])]
     for key, value in values.items():
         metric, _, answer_filter = key.partition(",")
         if not answer_filter or metric.endswith("_stderr") or not isinstance(value, Real):
             continue
         stderr = values.get(f"{metric}_stderr,{answer_filter}")
-        samples = [
-            doc for part in _parts(task, results) for doc in results["samples"].get(part, [])
-        ]
         documents = [doc.get(metric) for doc in samples if doc["filter"] == answer_filter]
         if metric in _PER_UNIT_OF_TEXT and not isinstance(stderr, Real):
             stderr = _stderr_per_unit(metric, float(value), documents)

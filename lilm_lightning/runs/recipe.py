@@ -18,15 +18,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lilm_lightning import atomic
 from lilm_lightning.config.arguments import CommandLine
 from lilm_lightning.errors import DamagedFile, UserError, warn_once
-from lilm_lightning.redaction import redact
 from lilm_lightning.runs.code_secrets import is_same_code, strip_code
 from lilm_lightning.runs.provenance import library_versions
-from lilm_lightning.runs.run_folder import RunFolder
+from lilm_lightning.runs.run_folder import RunFolder, redacted_yaml
 
 FOLDER = "recipe"
 FORMAT = 1
@@ -58,8 +55,7 @@ class Recipe:
         configs = {}
         for number, (name, layer) in enumerate(layers, 1):
             # From the values, as a comment may hold a secret in any form.
-            text = yaml.safe_dump(redact(layer), sort_keys=False, allow_unicode=True)
-            configs[config_name(number, name)] = text.encode()
+            configs[config_name(number, name)] = redacted_yaml(layer).encode()
         stripped = {name: strip_code(content) for name, content in code.items()}
         starred = [name for name in code if not is_same_code(code[name], stripped[name])]
         template = chat_template.encode() if chat_template else None
@@ -81,7 +77,6 @@ class KeptStart:
     number: int
     recipe: Recipe
     #: As in run.json, once this start had opened the run.
-    run_id: str
     tags: dict[str, str]
     #: The tags of its hardware and software.
     context: dict[str, str]
@@ -160,4 +155,4 @@ def _read(folder: Path, number: int) -> KeptStart:
             recipe.chat_template = content
         elif name == _REQUIREMENTS:
             recipe.versions = dict(line.split("==", 1) for line in content.decode().splitlines())
-    return KeptStart(number, recipe, facts["id"], dict(facts["tags"]), dict(facts["context"]))
+    return KeptStart(number, recipe, dict(facts["tags"]), dict(facts["context"]))

@@ -118,7 +118,6 @@ def _question(source: str, conversation: Conversation, key: int, tokenizer: Toke
     asked = conversation._replace(
         messages=conversation.messages[: last + 1], loss_mask=[False] * last + [True]
     )
-    ids, loss_mask = encoder_of(tokenizer).encode(asked)[-1]
-    prompt, answer_ids = ids[: loss_mask.argmax()].tolist(), ids[loss_mask].tolist()
+    prompt, answer_ids = encoder_of(tokenizer).prompt_and_answer(asked)
     expected = FinalAnswer(format_of(tokenizer), prompt).extend(answer_ids)
     return Question(source, asked, key, prompt, answer_ids, expected)

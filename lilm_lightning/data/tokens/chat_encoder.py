@@ -96,6 +96,12 @@ class ChatEncoder:
                 f"{_FIX}"
             ) from None
 
+    def prompt_and_answer(self, conversation: Conversation) -> tuple[list[int], list[int]]:
+        """Return the ids before the answer that ends it, and that answer's targets."""
+        only_last = [False] * (len(conversation.messages) - 1) + [True]
+        ids, mask = self.encode(conversation._replace(loss_mask=only_last))[-1]
+        return ids[: mask.argmax()].tolist(), ids[mask].tolist()
+
     def _sequences(self, conversation: Conversation) -> Iterator[tuple[list[int], list[bool]]]:
         template, turns, tools = self._prepared(conversation)
         ids: list[int] = []

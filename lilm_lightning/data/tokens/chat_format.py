@@ -94,11 +94,7 @@ class ChatFormat:
         turns = [self._as_written(message) for message in conversation.messages]
         if len(turns) < 2 or turns[-1]["role"] != "assistant":
             raise UserError("To be scored, a conversation must end with an answer to a message.")
-        only_last = [False] * (len(turns) - 1) + [True]
-        ids, mask = self._encoder.encode(
-            conversation._replace(messages=turns, loss_mask=only_last)
-        )[-1]
-        return ids[: mask.argmax()].tolist(), ids[mask].tolist()
+        return self._encoder.prompt_and_answer(conversation._replace(messages=turns))
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids` with the markers of an answer, but no other control token."""

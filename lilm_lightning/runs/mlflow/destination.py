@@ -62,6 +62,13 @@ class Destination:
         """Whether it is a database file that does not exist, which a look-up must not create."""
         return self.sqlite_file is not None and not self.sqlite_file.is_file()
 
+    def require_store(self, run_id: str) -> None:
+        if self.is_missing:
+            raise UserError(
+                f"There is no MLflow store {self.sqlite_file} to look the run {run_id} up in.\n"
+                "Set MLFLOW_TRACKING_URI, or go to the folder that holds mlflow.db."
+            )
+
     def address_of(self, page: str) -> str:
         """Give the address of a page such as `experiments/1/runs`."""
         if self.is_server:

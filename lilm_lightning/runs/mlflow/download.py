@@ -12,21 +12,15 @@ from lilm_lightning.runs.mlflow.client import artifact_store, connected
 from lilm_lightning.runs.mlflow.destination import Destination
 from lilm_lightning.runs.mlflow.stored_run import download
 from lilm_lightning.runs.mlflow.tags import facts_of
-from lilm_lightning.runs.mlflow.tracked_run import ID_TAG, runs_of_folder
+from lilm_lightning.runs.mlflow.tracked_run import ID_TAG, get_fit_run, runs_of_folder
 from lilm_lightning.runs.original import Original, is_result
 
 
 def download_original(run_id: str) -> Original:
     """Read the settings, the recipes and the curves of an MLflow run."""
-    if (destination := Destination.from_environment()).is_missing:
-        raise UserError(
-            f"There is no MLflow store {destination.sqlite_file} to look the run {run_id} up in.\n"
-            "Set MLFLOW_TRACKING_URI, or go to the folder that holds mlflow.db."
-        )
+    Destination.from_environment().require_store(run_id)
     with connected(f"read the run {run_id}") as client, tempfile.TemporaryDirectory() as scratch:
-        run = client.get_run(run_id)
-        if ID_TAG not in run.data.tags:
-            raise UserError(f"The MLflow run {run_id} is not from `lightning fit`. Check the id.")
+        run = get_fit_run(client, run_id, {ID_TAG})
         store = artifact_store(client, run)
         names = {file.path for file in store.list_artifacts()}
         if "config.yaml" not in names:

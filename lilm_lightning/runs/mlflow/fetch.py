@@ -39,6 +39,7 @@ from lilm_lightning.runs.mlflow.tracked_run import (
     UPLOADED_TAG,
     Standing,
     find_run,
+    get_fit_run,
     may_overwrite,
     resumes_of,
     runs_of_folder,
@@ -50,15 +51,9 @@ from lilm_lightning.runs.run_folder import RunFolder, RunInfo
 
 def folder_of_mlflow_run(run_id: str, root: Path) -> RunFolder:
     """Give the run's folder where it was last sent from, or else fetch it into `root`."""
-    if (destination := Destination.from_environment()).is_missing:
-        raise UserError(
-            f"There is no MLflow store {destination.sqlite_file} to look the run {run_id} up in.\n"
-            "Set MLFLOW_TRACKING_URI, or go to the folder that holds mlflow.db."
-        )
+    Destination.from_environment().require_store(run_id)
     with connected(f"find the run {run_id}") as client:
-        run = client.get_run(run_id)
-        if not {FOLDER_TAG, ID_TAG} <= run.data.tags.keys():
-            raise UserError(f"The MLflow run {run_id} is not from `lightning fit`. Check the id.")
+        run = get_fit_run(client, run_id, {FOLDER_TAG, ID_TAG})
         recorded = RunFolder(Path(run.data.tags[FOLDER_TAG]))
         if _is_up_to_date(recorded, run):
             return recorded

@@ -11,6 +11,7 @@ from enum import IntEnum
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
+from lilm_lightning.errors import UserError
 from lilm_lightning.runs.mlflow.client import experiment_id, get_if_exists, retry
 from lilm_lightning.runs.mlflow.destination import Destination
 from lilm_lightning.runs.run_folder import RunInfo
@@ -30,6 +31,14 @@ class Standing(IntEnum):
     DIVERGED = 0
     BEHIND = 1
     CURRENT = 2
+
+
+def get_fit_run(client: MlflowClient, run_id: str, needed_tags: set[str]) -> Run:
+    """Give the run that a user has named, or refuse one that lacks these tags of ours."""
+    run = client.get_run(run_id)
+    if not needed_tags <= run.data.tags.keys():
+        raise UserError(f"The MLflow run {run_id} is not from `lightning fit`. Check the id.")
+    return run
 
 
 def resumes_of(run: Run) -> list[int]:

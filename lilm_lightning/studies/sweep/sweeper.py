@@ -15,6 +15,7 @@ from lilm_lightning.config.layers import merge
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, identity
+from lilm_lightning.runs.user_code import user_files
 from lilm_lightning.studies.sweep import tuning
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import label
@@ -62,6 +63,10 @@ class Sweep:
             for v in study.variants
             for choice in self._choices[v.name]
         ]
+        #: The user's own files that any variant names.
+        self.code: dict[str, bytes] = {}
+        for request in requests:
+            self.code |= user_files(request.settings.as_dict())
         self.folder = StudyFolder(first.settings.root / "studies" / study.name)
         self.use_mlflow = first.settings.trainer["logger"] is not False
         self._parent_id = ""
