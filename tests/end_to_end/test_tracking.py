@@ -265,9 +265,10 @@ def test_a_server_that_never_answers_does_not_hold_up_the_exit():
 @pytest.mark.slow
 def test_eight_runs_at_once_on_a_fresh_store_and_a_cold_cache():
     for command in [Command("fit", *SMOKE) for _ in range(8)]:
-        assert "mlflow ui" in command.wait().stdout
+        assert "mlflow ui" in command.wait().stdout, command.stderr
     client, tracked = mlflow_runs()
     assert [run.info.status for run in tracked] == ["FINISHED"] * 8
+    assert [run.data.tags.get("lilm.notes") for run in tracked] == [None] * 8
     assert all(mlflow_curve(client, run) == curve(runs()[0]) for run in tracked)
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
+from sqlalchemy import Engine, event
 
 from lilm_lightning.atomic import write_text
 from lilm_lightning.runs.facts import RunFacts
@@ -118,13 +120,43 @@ def test_imported_models_are_listed_by_their_scores():
 
 
 def test_a_store_that_refuses_views_still_gets_the_run_and_links_to_it(monkeypatch):
-    def refuse(*_):
-        raise MlflowException("No.")
+    attempts = []
+
+    def refuse(*arguments):
+        attempts.append(arguments)
+        raise MlflowException("No.", PERMISSION_DENIED)
 
     monkeypatch.setattr(MlflowClient, "set_experiment_tag", refuse)
     receipt = sync(new_run(metrics={"val/loss": 1}))
     assert receipt.is_whole and receipt.link.endswith(f"/runs/{receipt.run_id}")
     assert receipt.notes == ["MLflow's list of runs was not set up: No."]
+    assert len(attempts) == 1
+
+
+@pytest.mark.parametrize("row", ["INTO datasets", "mlflow.runColor", "mlflow.sharedViewState"])
+def test_a_run_is_whole_when_another_inserts_a_shared_row_just_before_it(row):
+    data, hashes = {"data": {"train": "t.txt"}}, {"train": {"t": "1"}}
+    fast = new_run("fast", {"val/loss": 1}, data | {"lr": 1}, fingerprints=hashes)
+    slow = new_run("slow", {"val/loss": 1}, data | {"lr": 2}, fingerprints=hashes)
+    rivals, receipts = [fast], []
+
+    def overtake(connection, cursor, statement, values, *_):
+        if rivals and statement.startswith("INSERT") and row in f"{statement} {values}":
+            receipts.append(sync(rivals.pop()))
+
+    event.listen(Engine, "before_cursor_execute", overtake)
+    try:
+        receipts.append(sync(slow))
+    finally:
+        event.remove(Engine, "before_cursor_execute", overtake)
+    assert [(each.is_whole, each.notes) for each in receipts] == [(True, [])] * 2
+    assert receipts[0].list_page and receipts[0].list_page == receipts[1].list_page
+    client, both = mlflow_runs()
+    assert [len(run.inputs.dataset_inputs) for run in both] == [1, 1]
+    # The slow run had read the list when it was alone in it.
+    assert len({run.data.tags["mlflow.runColor"] for run in both}) == 2
+    view = client.get_experiment_by_name("lilm").tags["mlflow.sharedViewState.lilm-fit"]
+    assert "params.`lr`" in view
 
 
 def test_a_live_run_gets_validation_first_and_its_tokens_follow_a_resume():

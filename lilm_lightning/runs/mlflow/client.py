@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote
@@ -30,6 +30,8 @@ T = TypeVar("T")
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _SECONDS_FOR_A_REQUEST = "15"
 _SECONDS_FOR_A_TRANSFER = "600"
+# Another try would get the same answer.
+_REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "INVALID_PARAMETER_VALUE")
 
 
 def connect(destination: Destination) -> MlflowClient:
@@ -65,10 +67,17 @@ def connected(action: str) -> Iterator[MlflowClient]:
 
 
 def retry(call: Callable[[], T]) -> T:
-    """Repeat what MLflow does not: a request that creates something, or a download that breaks."""
+    """Repeat what MLflow does not: a request that creates something, or a download that breaks.
+
+    Write any row that runs share through this. MLflow looks for a row and then inserts it, so of
+    two first writers one fails, and finds the row on its next try.
+    """
     for seconds in (0, 2, 4):
-        with suppress(MlflowException, OSError):
+        try:
             return call()
+        except (MlflowException, OSError) as error:
+            if isinstance(error, MlflowException) and error.error_code in _REFUSALS:
+                raise
         time.sleep(seconds)
     return call()
 

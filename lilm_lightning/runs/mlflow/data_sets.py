@@ -8,6 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Run
 
 from lilm_lightning.runs.facts import RunFacts
+from lilm_lightning.runs.mlflow.client import retry
 from lilm_lightning.runs.mlflow.params import sources_of
 
 # MLflow's words for the splits.
@@ -43,7 +44,7 @@ def send_data_sets(
                 data_set = Dataset(name, digest, *_origin(sources[name]))
                 missing.append(DatasetInput(data_set, [InputTag("mlflow.data.context", context)]))
     if missing:
-        client.log_inputs(run.info.run_id, missing)
+        retry(lambda: client.log_inputs(run.info.run_id, missing))
 
 
 def _origin(path: str) -> tuple[str, str]:

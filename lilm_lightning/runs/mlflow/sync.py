@@ -19,7 +19,7 @@ from lilm_lightning.config.yaml_file import read_yaml
 from lilm_lightning.redaction import redact
 from lilm_lightning.runs.mlflow import tracked_run, waiting
 from lilm_lightning.runs.mlflow.checkpoints import send_checkpoints, upload_state
-from lilm_lightning.runs.mlflow.client import artifact_store, connect, put_metric_first
+from lilm_lightning.runs.mlflow.client import artifact_store, connect, put_metric_first, retry
 from lilm_lightning.runs.mlflow.colours import colour_runs
 from lilm_lightning.runs.mlflow.curves import Curves
 from lilm_lightning.runs.mlflow.data_sets import send_data_sets
@@ -220,14 +220,19 @@ def _update_list(
     client: MlflowClient, run_id: str, folder: RunFolder, cache: Cache, receipt: Receipt
 ) -> None:
     """Renew the view of the run's list, if the run has begun, ended or gained a metric."""
+
+    def renew(experiment: str) -> str:
+        # A retry reads the list again, or it would undo the work of the run that came first.
+        listed = read_list(client, experiment, folder)
+        colour_runs(client, listed.runs)
+        put_metric_first(client, run_id, listed.metrics[0])
+        return save_view(client, experiment, listed, folder.facts())
+
     try:
         run = client.get_run(run_id)
         state = run_id, run.info.status, set(run.data.metrics)
         if cache.view is None or cache.view[0] != state:
-            listed = read_list(client, run.info.experiment_id, folder)
-            colour_runs(client, listed.runs)
-            put_metric_first(client, run_id, listed.metrics[0])
-            cache.view = state, save_view(client, run.info.experiment_id, listed, folder.facts())
+            cache.view = state, retry(lambda: renew(run.info.experiment_id))
         receipt.list_page = cache.view[1]
     except Exception as error:  # The run itself is whole, also where views are not allowed.
         receipt.notes.append(f"MLflow's list of runs was not set up: {describe_failure(error)}")
