@@ -7,8 +7,9 @@ from typing import Any
 from lilm_lightning.data.read.files import describe_file
 from lilm_lightning.data.read.forms import TURN_COLUMNS
 from lilm_lightning.data.read.messages import Conversation, conversation_of
-from lilm_lightning.data.read.records import TABLE_READERS, Columns, Record
+from lilm_lightning.data.read.records import Columns, Record
 from lilm_lightning.data.read.source import Source, match_column
+from lilm_lightning.data.read.tables import TABLE_READERS
 from lilm_lightning.errors import UserError
 
 _QUESTIONS = ("prompt", "instruction")

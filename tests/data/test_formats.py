@@ -13,7 +13,7 @@ import pyarrow.ipc
 import pytest
 
 from lilm_lightning.data import LilmDataModule
-from lilm_lightning.data.read import records
+from lilm_lightning.data.read import tables
 from lilm_lightning.data.tokens import chunks
 from lilm_lightning.errors import UserError
 from tests.data.corpora import byte_stream, documents, serialised, tokens_of, write
@@ -240,7 +240,7 @@ def test_separators_wherever_reads_happen_to_end(separator, monkeypatch):
 def test_json_arrays_wherever_reads_happen_to_end(monkeypatch):
     content = json.dumps([{"n": 1.5e10, "text": text, "ok": True} for text in TEXTS], indent=2)
     for size in range(1, 40, 3):
-        monkeypatch.setattr(records, "READ_CHARS", size)
+        monkeypatch.setattr(tables, "READ_CHARS", size)
         assert tokens_of(write(f"{size}.json", content)) == byte_stream(TEXTS)
 
 

@@ -16,10 +16,11 @@ from xxhash import xxh3_64_intdigest
 
 from lilm_lightning.data.read.files import READ_CHARS, DataFile, list_files
 from lilm_lightning.data.read.messages import Conversation
-from lilm_lightning.data.read.records import TABLE_READERS, Columns, Record
+from lilm_lightning.data.read.records import Columns, Record
 from lilm_lightning.data.read.signatures import refuse_control_tokens
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.read.splits import refuse_several_splits
+from lilm_lightning.data.read.tables import TABLE_READERS
 from lilm_lightning.data.tokens.chat_encoder import Masked, encoder_of
 from lilm_lightning.data.tokens.corpus import check_ids
 from lilm_lightning.data.tokens.tokenizer import CONTEXT_CHARS, Ids, Tokenizer

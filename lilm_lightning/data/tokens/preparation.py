@@ -13,9 +13,9 @@ from typing import Any
 
 from lilm_lightning.data import token_cache
 from lilm_lightning.data.read.files import DataFile, describe_file, list_files
-from lilm_lightning.data.read.records import TABLE_READERS
 from lilm_lightning.data.read.remote import UnreachableError
 from lilm_lightning.data.read.source import Source, suffixes
+from lilm_lightning.data.read.tables import TABLE_READERS
 from lilm_lightning.data.token_cache import cache_root, cached, digest, read_record, writing_cache
 from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.binary import copy_in_cache, describe_binary
