@@ -114,7 +114,7 @@ def score_replies(
 def _fingerprint(scorer: LoadedScorer, questions: Sequence[Question]) -> int:
     """Hash all that decides a score but the model. Only a user's scorer reads other columns."""
     asked = [(question.key, len(question.conversation.messages)) for question in questions]
-    rows = [repr(question.conversation.row) for question in questions if scorer.source]
+    rows = [repr(question.conversation.row) for question in questions] if scorer.source else []
     return int(digest(asked, sorted(rows), scorer.source)[:12], 16)
 
 
@@ -141,7 +141,8 @@ def _add_scorer(
     failed = [number for number, result in enumerate(results) if isinstance(result, str)]
     # Leaving the failures out would flatter a model whose bad answers break the scorer. And where
     # lower is better, nothing says how bad the worst can be.
-    worst, has_score = min([0.0, *numbers]), numbers and (higher_is_better or not failed)
+    worst = min([0.0, *numbers])
+    has_score = bool(numbers) and (higher_is_better or not failed)
     if failed:
         outcome = f"They count as {worst:g}" if has_score else "It has no score"
         scores.warnings.append(

@@ -18,12 +18,9 @@ def report(original: Original, again: Original, first_step: int, notes: list[str
     """Compare the steps after `first_step`. `notes` are differences that are known already."""
     lines = [f"Reproduced {original.shown} as {again.shown}.", ""]
     lines += _compare_curves(original, again, first_step)
-    if differed := [
-        *_differences(original, again),
-        *_asked_otherwise(original, again),
-        *notes,
-        *_changes_in_mid_run(original),
-    ]:
+    differed = _differences(original, again) + _asked_otherwise(original, again)
+    differed += notes + _changes_in_mid_run(original)
+    if differed:
         lines += ["What differed:", *(f"  {line}" for line in differed)]
     else:
         lines.append("The versions, the hardware and the precision were the same.")
