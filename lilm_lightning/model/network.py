@@ -20,6 +20,7 @@ from .documents import Documents
 from .initialisation import build_layer, initial_state
 from .layers import Block, RMSNorm, Terms, Tokens, feed_forward_class, layer_class, split_terms
 from .lookups import Lookups
+from .lora import adapted_layers
 from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
 from .user_layers import leaves, plain_attributes
@@ -148,6 +149,21 @@ class LilmModel(nn.Module):
     ) -> Iterator[tuple[str, Tensor]]:
         """The state_dict, drawn whole and on the CPU, so that every device layout starts alike."""
         return initial_state(self, self.config, generator)
+
+    @torch.no_grad()
+    def merged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Turn a whole state_dict of this model into one that a plain `LilmModel(config)` loads.
+
+        A matrix with an adapter becomes a new tensor. All others are those of `state`.
+        """
+        plain = dict(state)
+        for path, layer in adapted_layers(self).items():
+            a, b = plain.pop(f"{path}.lora_a"), plain.pop(f"{path}.lora_b")
+            # The product that works in place is the one that autocast does not round.
+            plain[f"{path}.weight"] = (
+                state[f"{path}.weight"].clone().addmm_(b, a, alpha=layer.scale)
+            )
+        return plain
 
     def reset_parameters(self) -> None:
         state = self.state_dict()

@@ -1,0 +1,85 @@
+"""Training part of a model: freezing weights, and low-rank adapters (LoRA, Hu et al., 2021).
+
+An adapted matrix W stays frozen, and acts as W + alpha / rank * B A. B starts at zero, so the model
+starts as it was. A and B are parameters beside W, which keeps its name.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .layers import Projection, project
+
+_EXAMPLES = 14
+
+
+class AdaptedLinear(nn.Linear):
+    """A linear layer with an adapter. `adapt` makes one."""
+
+    lora_a: nn.Parameter
+    lora_b: nn.Parameter
+    scale: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Never through B A itself, whose gradient would cost as much as that of W.
+        change = F.linear(F.linear(x, self.lora_a) * self.scale, self.lora_b)
+        out = project(x, self.weight) if self.bias is None else super().forward(x)
+        return out + change
+
+
+def can_adapt(module: nn.Module) -> bool:
+    """Whether it is a plain product. Any other `forward` might differ once it is merged."""
+    return type(module).forward in (nn.Linear.forward, Projection.forward)
+
+
+def adapt(linear: nn.Module, rank: int, scale: float) -> None:
+    """Give a linear layer an adapter without values, in place, as its owner may hold it twice."""
+    weight = linear.get_parameter("weight")
+    # A class and not a hook, since torch.compile tells layers apart only by the former.
+    linear.__class__ = AdaptedLinear
+    assert isinstance(linear, AdaptedLinear)
+    linear.lora_a = nn.Parameter(weight.new_empty(rank, weight.size(1)))
+    linear.lora_b = nn.Parameter(weight.new_empty(weight.size(0), rank))
+    linear.scale = scale
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))
+
+
+def adapted_layers(model: nn.Module) -> dict[str, AdaptedLinear]:
+    """Give the layers that have an adapter, by every path that a state_dict has for them."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: module for path, module in modules if isinstance(module, AdaptedLinear)}
+
+
+def initial_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Draw the adapters' part of a state_dict, whole and on the CPU. A starts as nn.Linear does."""
+    generator = torch.Generator().manual_seed(seed)
+    for path, layer in adapted_layers(model).items():
+        a = torch.empty(layer.lora_a.shape, device="cpu", dtype=torch.float32)
+        bound = 1 / math.sqrt(layer.in_features)
+        yield f"{path}.lora_a", a.uniform_(-bound, bound, generator=generator)
+        yield f"{path}.lora_b", a.new_zeros(layer.lora_b.shape)
+
+
+def matching(names: Collection[str], patterns: Sequence[str], setting: str) -> set[str]:
+    """Pick the names of which a pattern matches whole parts: `layers.2` is not in `layers.20`."""
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matches:
+            # One of each kind, from the last layer that has it.
+            kinds = {"".join(filter(str.isalpha, name)): name for name in names}
+            examples = list(kinds.values())
+            examples[_EXAMPLES - 2 : -2] = []
+            raise ValueError(
+                f"{setting} has {pattern!r}, which matches nothing.\n"
+                f"Give parts of names such as these, with * for any text: {', '.join(examples)}."
+            )
+        found |= matches
+    return found
