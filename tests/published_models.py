@@ -29,6 +29,7 @@ SHAPE = {
 }
 OWN_SHAPE = {
     "llama": {},
+    "qwen2": {},
     "qwen3": {"head_dim": 12},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
 }

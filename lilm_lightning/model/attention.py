@@ -25,9 +25,11 @@ class GroupedQueryAttention(nn.Module):
         self.dropout_p = config.attn_dropout_p
         self.native_gqa = config.use_native_gqa
         kv_width = config.kv_heads * config.head_dim
-        self.q_proj = Projection(config.n_embd, config.attention_width)
-        self.k_proj = Projection(config.n_embd, kv_width)
-        self.v_proj = Projection(config.n_embd, kv_width)
+        # The faster products of a Projection, here and in speedups/, know of no bias.
+        linear = nn.Linear if config.qkv_bias else Projection
+        self.q_proj = linear(config.n_embd, config.attention_width)
+        self.k_proj = linear(config.n_embd, kv_width)
+        self.v_proj = linear(config.n_embd, kv_width)
         self.o_proj = BranchOutput(config.attention_width, config.n_embd)
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()

@@ -57,6 +57,7 @@ class LilmConfig:
             latest ones earlier on are offered as guesses.
         feed_forward: Each layer's feed-forward network: `swiglu` or your class. Name an nn.Module
             of your own as `mine.Experts`, or with `class_path` and `init_args`.
+        qkv_bias: Give queries, keys and values a bias, as Qwen2 does.
     """
 
     # The marks say what a setting affects, and how large it may be. See config/settings.py.
@@ -85,6 +86,7 @@ class LilmConfig:
     bigram_rows: Annotated[int, ("limit", 2**26)] = 0
     match_length: Annotated[int, ("limit", 64)] = 0
     feed_forward: str | ClassWithArguments = "swiglu"
+    qkv_bias: Annotated[bool, "stock"] = False
 
     def __post_init__(self) -> None:
         for name in _SIZES:

@@ -14,7 +14,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.release import TrainedModel
 from tests.published_models import TOKENS, edit_json, save_model, their_model
 
-KINDS = ["llama", "qwen3", "lfm2"]
+KINDS = ["llama", "qwen2", "qwen3", "lfm2"]
 ROPE = {"rope_type": "default", "rope_theta": 50.0}
 
 
@@ -82,6 +82,8 @@ def test_the_widths_of_lfm2(settings):
 def test_published_keys_that_change_nothing_are_let_through(kind):
     idle = {
         "llama": {"architectures": ["LLaMAForCausalLM"], "pretraining_tp": 2},
+        "qwen2": {"sliding_window": 4, "use_sliding_window": False, "use_mrope": False}
+        | {"max_window_layers": 1, "layer_types": None},
         "qwen3": {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 1},
         "lfm2": {"architectures": ["LFM2ForCausalLM"], "block_use_swiglu": True, "conv_dim": 16},
     }
@@ -108,6 +110,13 @@ def test_published_keys_that_change_nothing_are_let_through(kind):
             | {"max_window_layers": 1},
             "sliding window",
         ),
+        (
+            "qwen2",
+            {"layer_types": None, "use_sliding_window": True, "sliding_window": 4}
+            | {"max_window_layers": 1},
+            "sliding window",
+        ),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'RoPE scaling .*"yarn"'),
         ("lfm2", {"conv_bias": True}, "conv_bias"),
         ("qwen3", {"is_causal": False}, "is_causal: false"),
         ("qwen3", {"rope_parameters": {"full_attention": ROPE}}, "for each kind of layer"),

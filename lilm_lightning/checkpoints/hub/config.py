@@ -9,15 +9,16 @@ from lilm_lightning.config.settings import limit
 from lilm_lightning.model import LilmConfig
 
 # What transformers takes for a key that the file leaves out.
+_QWEN_DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
-    "qwen3": {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 32,
-        "head_dim": 128,
-        "sliding_window": 4096,
-        "max_window_layers": 28,
-    },
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
     "lfm2": {
         "max_position_embeddings": 128_000,
         "num_key_value_heads": 8,
@@ -49,7 +50,8 @@ def lilm_config(published: dict[str, Any]) -> LilmConfig:
             "head_width": given.get("head_dim") or width // heads,
             "max_seq_len": given["max_position_embeddings"],
             "rope_theta": float(_rope(given)["rope_theta"]),
-            "qk_norm": kind != "llama",
+            "qk_norm": kind in ("qwen3", "lfm2"),
+            "qkv_bias": kind == "qwen2",
             "tie_embeddings": bool(given.get("tie_word_embeddings")),
             "n_conv_layers": 0,
         }

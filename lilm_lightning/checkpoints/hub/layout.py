@@ -1,4 +1,4 @@
-"""Where transformers keeps each weight of a Llama, Qwen3 or LFM2, in both directions."""
+"""Where transformers keeps each weight of a Llama, Qwen or LFM2, in both directions."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,11 +9,12 @@ from lilm_lightning.model import LilmConfig
 #: By `model_type`, the class that transformers loads.
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "lfm2": "Lfm2ForCausalLM",
 }
 
-# Each module here, in Llama and Qwen3, and in LFM2. All but the last three are of a layer.
+# Each module here, in Llama and Qwen, and in LFM2. All but the last three are of a layer.
 _MODULES = (
     ("norm1", "input_layernorm", "operator_norm"),
     ("norm2", "post_attention_layernorm", "ffn_norm"),
@@ -33,7 +34,7 @@ _MODULES = (
     ("final_norm", "model.norm", "model.embedding_norm"),
     ("lm_head", "lm_head", "lm_head"),
 )
-_ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")
+_ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
 
 
 def transformers_name(name: str, model_type: str) -> str:
@@ -69,7 +70,7 @@ def from_transformers(name: str, weight: Tensor, config: LilmConfig) -> Tensor:
 
 def _reordered(name: str, weight: Tensor, config: LilmConfig, grid: tuple[int, int]) -> Tensor:
     """Transpose each head's channels. RoPE pairs neighbours here, and halves in transformers."""
-    if not name.endswith(_ROTATED):
+    if not name.rpartition(".")[0].endswith(_ROTATED):
         return weight
     heads: Tensor = weight.unflatten(0, (-1, config.head_dim)).unflatten(1, grid)
     return heads.transpose(1, 2).reshape(weight.shape).contiguous()

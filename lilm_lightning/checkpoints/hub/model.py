@@ -1,4 +1,4 @@
-"""A Llama, Qwen3 or LFM2 of transformers, in a folder or on the Hub, read as a lilm model."""
+"""A Llama, Qwen or LFM2 of transformers, in a folder or on the Hub, read as a lilm model."""
 
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from lilm_lightning.model import LilmConfig, LilmModel
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_LIMIT = "lilm computes the plain forms of Llama, Qwen3 and LFM2, and no others."
+_LIMIT = "lilm computes the plain forms of Llama, Qwen2, Qwen3 and LFM2, and no others."
 
 
 class ImportedModel(ModelFolder):

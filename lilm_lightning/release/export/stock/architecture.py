@@ -8,10 +8,11 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig
 
 Format = Literal["transformers", "gguf"]
-Architecture = Literal["llama", "qwen3", "lfm2", "granite", "qwen35"]
+Architecture = Literal["llama", "qwen2", "qwen3", "lfm2", "granite", "qwen35"]
 
 TITLES: dict[Architecture, str] = {
     "llama": "Llama",
+    "qwen2": "Qwen2",
     "qwen3": "Qwen3",
     "lfm2": "LFM2",
     "granite": "Granite's hybrid",
@@ -51,6 +52,12 @@ def choose_architecture(config: LilmConfig, format: Format) -> Architecture:
     if others := sorted(set(config.layer_kinds) - {"conv", "attention"}):
         raise refusal("layer_types", f"no stock architecture has the mixer {others[0]!r}")
 
+    if config.qkv_bias:
+        if config.n_conv_layers or config.qk_norm:
+            raise refusal("qkv_bias", "Qwen2, which has it, has no conv layers and no qk_norm")
+        if format == "gguf" and config.attention_width != config.n_embd:
+            raise refusal("head_width", "llama.cpp's Qwen2 needs it to be n_embd / n_head")
+        return "qwen2"
     has_attention = config.n_attn_layers > 0
     if not config.n_conv_layers:
         if format == "transformers" and not config.qk_norm and config.n_embd % config.n_head:

@@ -27,6 +27,9 @@ _NAMES = {
     "attn.q_proj.weight": "attn_q.weight",
     "attn.k_proj.weight": "attn_k.weight",
     "attn.v_proj.weight": "attn_v.weight",
+    "attn.q_proj.bias": "attn_q.bias",
+    "attn.k_proj.bias": "attn_k.bias",
+    "attn.v_proj.bias": "attn_v.bias",
     "attn.o_proj.weight": "attn_output.weight",
     "attn.q_norm.weight": "attn_q_norm.weight",
     "attn.k_norm.weight": "attn_k_norm.weight",
@@ -34,7 +37,7 @@ _NAMES = {
 
 
 class Layout:
-    """The layout of Llama and Qwen3. The other architectures differ in their conv layers."""
+    """The layout of Llama, Qwen2 and Qwen3. The other architectures differ in their conv layers."""
 
     names = _NAMES
 
@@ -77,8 +80,10 @@ class Layout:
         raise NotImplementedError
 
     def _adapted(self, name: str, weight: Tensor) -> Tensor:
-        # Just those architectures that normalise q and k pair the halves of a head in RoPE.
-        return paired_in_halves(name, weight, self.config) if self.config.qk_norm else weight
+        # In llama.cpp, only these pair neighbours in RoPE. The others pair the halves of a head.
+        if self.blueprint.architecture in ("llama", "granite"):
+            return weight
+        return paired_in_halves(name, weight, self.config)
 
 
 class Lfm2Layout(Layout):
