@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from lilm_lightning.data import LilmDataModule
+from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.optim.shards import shard_like, whole
 
 #: Of a known row's distance from the mean, what a new row of the head gets.
 _HEAD_NOISE = 0.1
-# Before the model's own keys, in a checkpoint's state_dict.
-_PREFIX = "model."
+#: Before the model's own keys, in a checkpoint's state_dict.
+PREFIX = "model."
 #: In a saved optimizer that averages: the weights that it trains.
 TRAINED_WEIGHTS = "trained_weights"
 
@@ -62,8 +63,20 @@ class VocabularyGrowth:
         return self.step > 0 and step <= self.step
 
     def model_before(self, model: LilmModel) -> LilmModel:
-        """Return the model without the new rows, on the meta device unless it is this one."""
-        return model if self.old_rows == self.config.vocab_size else self._with_rows(self.old_rows)
+        """Return the model without new rows or adapters, on the meta device unless it is this."""
+        is_same = self.old_rows == self.config.vocab_size and not model.tuning
+        return model if is_same else self._with_rows(self.old_rows)
+
+    def require_trained(self, model: LilmModel) -> None:
+        """Refuse to leave the new rows at their first values, with which no answer would end."""
+        frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+        if model.tuning and (tables := [name for name in frozen if name in self._tables]):
+            patterns = [*model.tuning["train_only"], *(n.removesuffix(".weight") for n in tables)]
+            raise UserError(
+                f"The chat template adds {len(self.new)} tokens, which the model cannot learn with "
+                f"{' and '.join(tables)} frozen.\nGive --model.train_only '{','.join(patterns)}', "
+                "or start from a model that has these tokens."
+            )
 
     def _with_rows(self, rows: int) -> LilmModel:
         with torch.device("meta"):
@@ -96,11 +109,11 @@ class VocabularyGrowth:
     def grow_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add the new rows to a checkpoint's weights and optimizer state, in place."""
         step = checkpoint["global_step"]
-        checkpoint["state_dict"] = dict(self.grown(checkpoint["state_dict"].items(), step, _PREFIX))
+        checkpoint["state_dict"] = dict(self.grown(checkpoint["state_dict"].items(), step, PREFIX))
         for saved in checkpoint.get("optimizer_states", ()):
             self._resize_optimizer(saved["state"], self.old_rows, self.config.vocab_size)
             if trained := saved.get(TRAINED_WEIGHTS):
-                saved[TRAINED_WEIGHTS] = dict(self.grown(trained.items(), step, _PREFIX))
+                saved[TRAINED_WEIGHTS] = dict(self.grown(trained.items(), step, PREFIX))
 
     def shrink_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take the new rows out of a checkpoint's weights and optimizer state, in place."""
@@ -111,7 +124,7 @@ class VocabularyGrowth:
                 saved[TRAINED_WEIGHTS] = self._shrunk(trained)
 
     def _shrunk(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        axes = {_PREFIX + name: axis for name, (axis, _) in self._tables.items()}
+        axes = {PREFIX + name: axis for name, (axis, _) in self._tables.items()}
         # Under FSDP only the first rank has them, and the others have None.
         axes = {key: axis for key, axis in axes.items() if weights[key] is not None}
         return {

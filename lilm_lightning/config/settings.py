@@ -34,17 +34,50 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, TypedDict, cast, get_args, get_origin
 
 from jsonargparse.typing import NonNegativeInt, PositiveInt
 
 from lilm_lightning.config.trainer_settings import TrainerSettings
-from lilm_lightning.config.yaml_file import flatten, local_path
+from lilm_lightning.config.yaml_file import flatten, listed_names, local_path
 from lilm_lightning.data.settings import DataSettings
+from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig
 
 #: A `class_path` and, if the class takes any, its `init_args`.
 ClassSpec = dict[str, Any]
+
+
+class Lora(TypedDict, total=False):
+    """The keys of `model.lora`. An adapter's output is multiplied by alpha / rank."""
+
+    rank: int | None
+    alpha: float | None
+    targets: str | list[str] | None
+
+
+def checked_tuning(
+    train_only: str | list[str] | None, lora: Lora | None
+) -> tuple[list[str] | None, Lora | None]:
+    """Spell `train_only` and `lora` in one way, so that the same experiment has one identity."""
+
+    def listed(patterns: Any) -> list[str] | None:
+        return (
+            list(listed_names([patterns]) if isinstance(patterns, str) else patterns or ()) or None
+        )
+
+    given: dict[str, Any] = dict(lora or {})
+    if unknown := given.keys() - Lora.__annotations__:
+        raise UserError(
+            f"There is no setting model.lora.{min(unknown)}.\nGive rank, alpha, targets."
+        )
+    given["targets"] = listed(given.get("targets"))
+    given = {key: value for key, value in given.items() if value is not None}
+    if given and "rank" not in given:
+        raise UserError("model.lora has no rank.\nGive one, such as 16, or set model.lora to null.")
+    if given.get("alpha") == given.get("rank"):
+        given.pop("alpha", None)
+    return listed(train_only), cast(Lora, given) or None
 
 
 @dataclass
@@ -52,13 +85,13 @@ class ModelSettings:
     """The `model` section. Its `config` holds the fields of `LilmConfig`.
 
     Args:
-        optimizer: AdamW, Muon, ScaledMuon, or the class path of any torch optimizer. Its rate is
-            model.optimizer.lr.
-        schedule: Cosine, WarmupStableDecay, or the class path of a Schedule.
+        optimizer: AdamW, Muon, ScaledMuon or a class path. It has .lr.
+        schedule: Cosine, WarmupStableDecay, or a class path.
         objective: What a step minimises. It takes a class path.
-        init_from: First weights: a checkpoint, a run, an export, a state_dict, or a Hugging Face
-            model's name or folder.
+        init_from: First weights: a run, file, export or Hub model.
         compile: Compile each layer and the loss with torch.compile.
+        train_only: Patterns of the parameters to train, as in layers.5.
+        lora: Adapters: model.lora.rank, .alpha and .targets.
     """
 
     config: dict[str, Any]
@@ -67,6 +100,11 @@ class ModelSettings:
     objective: Annotated[ClassSpec, "stage"]
     init_from: Annotated[str | None, "content", "scoring"] = None
     compile: Annotated[bool, "speed"] = False
+    train_only: str | list[str] | None = None
+    lora: Lora | None = None
+
+    def __post_init__(self) -> None:
+        self.train_only, self.lora = checked_tuning(self.train_only, self.lora)
 
 
 @dataclass
@@ -152,6 +190,9 @@ class Settings:
         for key in ("average", "stages", "keep_best"):
             if settings[key] == default(key):
                 del settings[key]
+        for key in ("train_only", "lora"):
+            if settings["model"][key] is None:
+                del settings["model"][key]
         if self.evaluate == EvaluateSettings():
             del settings["evaluate"]
         return settings

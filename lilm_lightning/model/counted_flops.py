@@ -1,12 +1,11 @@
-"""The FLOPs of one token in layers that have a user's class, forward and backward.
+"""The FLOPs of one token in each layer, forward and backward.
 
-Such a class is run on the CPU and counted, since it may use a weight twice or not at all. Only a
+A user's class is run on the CPU and counted, since it may use a weight twice or not at all. Only a
 `mixing_flops` that was written for that very class is taken at its word.
 """
 
 import math
 import warnings
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .attention import AttentionBlock
 from .config import LilmConfig
 from .layers import Block
+from .lora import is_adapter
 from .rope import rotation_at
 from .user_layers import build_on_cpu, describe_layer, first_identical, seeded, trial_tokens
 
@@ -24,30 +24,44 @@ from .user_layers import build_on_cpu, describe_layer, first_identical, seeded, 
 _LONGEST = 1024
 
 
-def count_flops(
+def layer_flops(
     layers: Sequence[Block], hidden: Collection[Tensor], config: LilmConfig, seq_len: int
-) -> int:
-    """The FLOPs of all the layers of a model with these `hidden` weights."""
-    return sum(
-        count * _layer_flops(layers[index], hidden, config, index, seq_len)
-        for index, count in Counter(first_identical(config)).items()
-    )
+) -> list[tuple[int, int]]:
+    """Each layer's FLOPs in the forward and in the backward pass, given the `hidden` weights.
+
+    A matrix takes one product forward and two backward, or one if it is frozen.
+    """
+    adapters = {w for layer in layers for name, w in layer.named_parameters() if is_adapter(name)}
+    matrices, firsts = set(hidden) - adapters, first_identical(config)
+    frozen = {weight for weight in matrices if not weight.requires_grad}
+    plain = {i: _plain_flops(layers[i], matrices, config, i, seq_len) for i in set(firsts)}
+    flops = []
+    for layer, first in zip(layers, firsts, strict=True):
+        # The share of the matrices that a token meets, which is below 1 among experts.
+        in_matrices = max(plain[first] - layer.mixing_flops(seq_len), 0)
+        used = min(in_matrices / max(6 * _size(layer, matrices), 1), 1)
+        total = plain[first] + round(6 * used * _size(layer, adapters))
+        flops.append((total // 3, total - total // 3 - round(2 * used * _size(layer, frozen))))
+    return flops
 
 
-def _layer_flops(
+def _size(module: nn.Module, among: Collection[Tensor]) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight in among)
+
+
+def _plain_flops(
     layer: Block, hidden: Collection[Tensor], config: LilmConfig, index: int, seq_len: int
 ) -> int:
-    def of_weights(module: nn.Module) -> int:
-        return 6 * sum(weight.numel() for weight in module.parameters() if weight in hidden)
+    """The FLOPs of both passes, were the layer trained whole and without adapters."""
 
-    formula = of_weights(layer) + layer.mixing_flops(seq_len)
+    formula = 6 * _size(layer, hidden) + layer.mixing_flops(seq_len)
     is_inherited = type(layer).mixing_flops is AttentionBlock.mixing_flops
     try:
         if not layer.is_built_in and (is_inherited or not layer.knows_flops):
             return _count(config, index, seq_len, only_mlp=False)
         if config.has_user_feed_forward:
             counted = _count(config, index, seq_len, only_mlp=True)
-            return formula - of_weights(layer.mlp) + counted
+            return formula - 6 * _size(layer.mlp, hidden) + counted
     except Exception as error:  # Such as a kernel for CUDA. `fit` names any real fault.
         warnings.warn(
             f"The FLOPs of {describe_layer(config, index)} are taken from its weights, as it does "

@@ -5,6 +5,7 @@ starts as it was. A and B are parameters beside W, which keeps its name.
 """
 
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 
@@ -14,11 +15,11 @@ from torch import Tensor, nn
 
 from .layers import Projection, project
 
-_EXAMPLES = 14
+_EXAMPLES = 12
 
 
 class AdaptedLinear(nn.Linear):
-    """A linear layer with an adapter. `adapt` makes one."""
+    """A linear layer with an adapter."""
 
     lora_a: nn.Parameter
     lora_b: nn.Parameter
@@ -31,13 +32,38 @@ class AdaptedLinear(nn.Linear):
         return out + change
 
 
-def can_adapt(module: nn.Module) -> bool:
-    """Whether it is a plain product. Any other `forward` might differ once it is merged."""
-    return type(module).forward in (nn.Linear.forward, Projection.forward)
+def freeze_all_but(model: nn.Module, patterns: Sequence[str]) -> None:
+    names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    trained = _matching(names, patterns, "model.train_only")
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name in trained)
 
 
-def adapt(linear: nn.Module, rank: int, scale: float) -> None:
-    """Give a linear layer an adapter without values, in place, as its owner may hold it twice."""
+def add_adapters(
+    layers: nn.Module, rank: int, alpha: float | None = None, targets: Sequence[str] | None = None
+) -> None:
+    """Give the frozen matrices in a model's `layers` adapters, which have no values yet."""
+    alpha = rank if alpha is None else alpha
+    if rank < 1 or not 0 < alpha < math.inf:
+        raise ValueError(f"lora has rank {rank} and alpha {alpha}, but both must be above 0.")
+    # With any other `forward`, a layer might compute something else once it is merged.
+    linears = {
+        f"{path}.weight": module
+        for path, module in layers.named_modules(prefix="layers")
+        if type(module).forward in (nn.Linear.forward, Projection.forward)
+    }
+    chosen = _matching(linears, targets or ["*"], "model.lora.targets")
+    frozen = [linears[name] for name in chosen if not linears[name].weight.requires_grad]
+    if not frozen:
+        raise ValueError(
+            "train_only trains every matrix that lora would adapt.\nNarrow it, or drop lora."
+        )
+    for linear in frozen:
+        _adapt(linear, rank, alpha / rank)
+
+
+def _adapt(linear: nn.Module, rank: int, scale: float) -> None:
+    """Change the layer in place, as its owner may hold it under two names."""
     weight = linear.get_parameter("weight")
     # A class and not a hook, since torch.compile tells layers apart only by the former.
     linear.__class__ = AdaptedLinear
@@ -67,19 +93,20 @@ def initial_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]
         yield f"{path}.lora_b", a.new_zeros(layer.lora_b.shape)
 
 
-def matching(names: Collection[str], patterns: Sequence[str], setting: str) -> set[str]:
+def _matching(names: Collection[str], patterns: Sequence[str], setting: str) -> set[str]:
     """Pick the names of which a pattern matches whole parts: `layers.2` is not in `layers.20`."""
     found: set[str] = set()
     for pattern in patterns:
         matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches:
-            # One of each kind, from the last layer that has it.
-            kinds = {"".join(filter(str.isalpha, name)): name for name in names}
-            examples = list(kinds.values())
+            # One of each kind, and the last two, which are outside the layers.
+            kinds = {re.sub(r"\.\d+", "", name): name for name in names}
+            examples = [name.removesuffix(".weight") for name in kinds.values()]
             examples[_EXAMPLES - 2 : -2] = []
             raise ValueError(
                 f"{setting} has {pattern!r}, which matches nothing.\n"
-                f"Give parts of names such as these, with * for any text: {', '.join(examples)}."
+                f"Give whole parts of a name, with * for any text. Some names are:\n"
+                f"{', '.join(examples)}"
             )
         found |= matches
     return found

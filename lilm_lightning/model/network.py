@@ -1,6 +1,6 @@
 """The whole model, and what training asks of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
@@ -15,12 +15,12 @@ from .attention import AttentionBlock  # noqa: F401 - it defines the kind `atten
 from .cache import Cache
 from .config import LilmConfig
 from .convolution import ConvBlock  # noqa: F401 - it defines the kind `conv`
-from .counted_flops import count_flops
+from .counted_flops import layer_flops
 from .documents import Documents
 from .initialisation import build_layer, initial_state
 from .layers import Block, RMSNorm, Terms, Tokens, feed_forward_class, layer_class, split_terms
 from .lookups import Lookups
-from .lora import adapted_layers
+from .lora import adapted_layers, add_adapters, freeze_all_but, is_adapter
 from .rope import rotation_at
 from .sparse_attention import block_mask, has_kernel
 from .user_layers import leaves, plain_attributes
@@ -38,6 +38,7 @@ class LilmModel(nn.Module):
         head_rows: If set, only so many rows of the head are used, so the logits have that many
             columns. Rows that are kept for later tokens then play no part.
         is_compiled: Whether training has compiled the layers, so that a loss may do likewise.
+        tuning: The arguments that `tune` was given. Empty if the whole model trains.
     """
 
     def __init__(self, config: LilmConfig) -> None:
@@ -45,6 +46,7 @@ class LilmModel(nn.Module):
         self.config = config
         self.head_rows: int | None = None
         self.is_compiled = False
+        self.tuning: dict[str, Any] = {}
         self._terms: Terms | None = None
         with torch.device("cpu"):  # For the tensors at the top of a file that this imports.
             feed_forward_class(config.feed_forward_kind)
@@ -83,6 +85,29 @@ class LilmModel(nn.Module):
     def head(self) -> nn.Linear | nn.Embedding:
         """The module whose weight turns hidden states into logits."""
         return self.embed_tokens if self.lm_head is None else self.lm_head
+
+    @property
+    def frozen_depth(self) -> int:
+        """How many layers come before the first weight that trains. They need no backward pass."""
+        ahead = [self.embed_tokens, *([self.lookups] if self.lookups else [])]
+        for depth, block in enumerate(self.blocks):
+            if any(w.requires_grad for part in (*ahead, block) for w in part.parameters()):
+                return depth
+        return len(self.layers)
+
+    def count_parameters(self) -> int:
+        """Count the parameters of the model that checkpoints hold, in which adapters are merged."""
+        return sum(w.numel() for name, w in self.named_parameters() if not is_adapter(name))
+
+    def tune(
+        self, train_only: Sequence[str] | None = None, lora: Mapping[str, Any] | None = None
+    ) -> None:
+        """Train only the weights that match, and any adapters. Call it on the meta device."""
+        if train_only or lora:
+            self.tuning = {"train_only": list(train_only or ()), "lora": dict(lora or {})}
+            freeze_all_but(self, train_only or ())
+        if lora:
+            add_adapters(self.layers, **lora)
 
     def parts(self) -> dict[str, nn.Module]:
         """Modules that share no parameter and together hold them all, as metrics name them."""
@@ -125,11 +150,10 @@ class LilmModel(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """A token's FLOPs in matrix products, forward and backward, in rows of `seq_len`."""
         config, hidden = self.config, set(self.parameter_roles()["hidden"])
-        head = 6 * (self.head_rows or config.vocab_size) * config.n_embd
-        if config.has_user_layers:
-            return head + count_flops(self.blocks, hidden, config, seq_len)
-        mixing = sum(block.mixing_flops(seq_len) for block in self.blocks)
-        return head + 6 * sum(weight.numel() for weight in hidden) + mixing
+        products = 3 if self.head.weight.requires_grad else 2
+        head = 2 * products * (self.head_rows or config.vocab_size) * config.n_embd
+        layers, depth = layer_flops(self.blocks, hidden, config, seq_len), self.frozen_depth
+        return head + sum(forward for forward, _ in layers) + sum(b for _, b in layers[depth:])
 
     @contextmanager
     def collect_terms(self) -> Iterator[Terms]:
@@ -151,18 +175,19 @@ class LilmModel(nn.Module):
         return initial_state(self, self.config, generator)
 
     @torch.no_grad()
-    def merged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    def merged(self, state: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
         """Turn a whole state_dict of this model into one that a plain `LilmModel(config)` loads.
 
         A matrix with an adapter becomes a new tensor. All others are those of `state`.
+        `prefix` is what the keys have before the model's own names.
         """
         plain = dict(state)
         for path, layer in adapted_layers(self).items():
-            a, b = plain.pop(f"{path}.lora_a"), plain.pop(f"{path}.lora_b")
+            name = prefix + path
+            a, b = plain.pop(f"{name}.lora_a"), plain.pop(f"{name}.lora_b")
             # The product that works in place is the one that autocast does not round.
-            plain[f"{path}.weight"] = (
-                state[f"{path}.weight"].clone().addmm_(b, a, alpha=layer.scale)
-            )
+            weight = state[f"{name}.weight"].clone()
+            plain[f"{name}.weight"] = weight.addmm_(b, a, alpha=layer.scale)
         return plain
 
     def reset_parameters(self) -> None:

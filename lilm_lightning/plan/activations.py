@@ -141,21 +141,26 @@ def pass_bytes(
     }
     beside_mixer = layer_bytes(config, 0, precision, compiles=compiles)
     kept = [mixers[index] + beside_mixer for index in firsts]
+    depth = config.n_layer - model.frozen_depth  # The layers before these keep nothing.
     head = config.vocab_size * width
     chunk = loss.CPU_CHUNK_LOGITS if layout.accelerator == "cpu" else loss.GPU_CHUNK_LOGITS
     logits = min(tokens * config.vocab_size, chunk)
     # A chunk of logits, its widened copy and its gradient; the head's gradient; the final norm.
-    scoring = logits * (narrow + 8 if narrow < 4 else 2 * narrow) + head * max(wide, 4)
+    scoring = logits * (narrow + 8 if narrow < 4 else 2 * narrow)
+    head_gradient = head if model.head.weight.requires_grad else 0
+    scoring += head_gradient * max(wide, 4)
     scoring += tokens * width * 2 * (wide + narrow)
     going_back = tokens * 3 * narrow * config.intermediate_size
     one_layer = going_back + round(tokens * max(kept))
     if config.activation_checkpointing:
-        held = tokens * config.n_layer * width * wide
+        held = tokens * depth * width * wide
         going_back = one_layer
     else:
-        held = round(tokens * sum(kept))
+        held = round(tokens * sum(kept[model.frozen_depth :]))
     held += tokens * lookup_bytes(config, precision)
     if layout.shards == 1 and narrow < wide:  # Autocast keeps a copy of each matrix.
-        held += narrow * sum(weight.numel() for weight in model.parameter_roles()["hidden"])
+        hidden = set(model.parameter_roles()["hidden"])
+        weights = model.layers[model.frozen_depth :].parameters()
+        held += narrow * sum(weight.numel() for weight in weights if weight in hidden)
         scoring += narrow * head
-    return Pass(held + max(scoring, going_back), one_layer, 4 * max(logits, head))
+    return Pass(held + max(scoring, going_back), one_layer, 4 * max(logits, head_gradient))

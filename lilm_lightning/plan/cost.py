@@ -14,6 +14,7 @@ from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, requested_size
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
+from lilm_lightning.model.lora import is_adapter
 from lilm_lightning.plan import epochs
 from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, speed_of
 from lilm_lightning.plan.memory import Memory
@@ -66,7 +67,10 @@ class Cost:
     shape: dict[str, int]
     layers: dict[str, int]
     head_width: int
+    #: Of the model that checkpoints hold, in which any adapters are merged.
     parameters: dict[str, int]
+    #: With the adapters, and without what is frozen.
+    trained_parameters: int
     steps: int
     batch_size: int
     seq_len: int
@@ -141,6 +145,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
         layers=dict(Counter(module.config.layer_kinds)),
         head_width=module.config.head_dim,
         parameters=parameters,
+        trained_parameters=sum(w.numel() for w in module.parameters() if w.requires_grad),
         steps=steps,
         batch_size=first.batch_size,
         seq_len=first.seq_len,
@@ -237,7 +242,8 @@ def parameters_by_part(model: LilmModel) -> dict[str, int]:
     parts, kinds = Counter[str](), model.config.layer_kinds
     for name, parameter in model.named_parameters():
         top, index, *rest = name.split(".")
-        parts[outer.get(top) or inner.get(rest[0]) or kinds[int(index)]] += parameter.numel()
+        if not is_adapter(name):
+            parts[outer.get(top) or inner.get(rest[0]) or kinds[int(index)]] += parameter.numel()
     return dict(parts.most_common()) | {"total": parts.total()}
 
 

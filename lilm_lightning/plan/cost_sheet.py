@@ -129,9 +129,12 @@ def cost_sheet(cost: Cost) -> str:
     memory = _column({part: _size(size) for part, size in cost.memory_bytes.items()})
     if speed.memory_bytes:
         memory.append(("available", _size(speed.memory_bytes).rjust(len(memory[0][1]))))
+    parameters = dict(cost.parameters)
+    if cost.trained_parameters != parameters["total"]:
+        parameters["trained"] = cost.trained_parameters
     sections = {
         f"Model of size {cost.size}" if cost.size else "Model": _shape(cost),
-        "Parameters": _column({part: f"{count:,}" for part, count in cost.parameters.items()}),
+        "Parameters": _column({part: f"{count:,}" for part, count in parameters.items()}),
         "Training": _training(cost),
         "Epochs": [(name, _epochs(cost, epochs)) for name, epochs in cost.epochs.items()],
         "Packing": [(n, str(packing)) for s in cost.stages for n, packing in s.packing.items()],

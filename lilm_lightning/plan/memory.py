@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.model.lora import adapted_layers
 from lilm_lightning.optim import AdamW, Muon, parameter_groups
 from lilm_lightning.optim.adamw import by_shape
 from lilm_lightning.optim.averaged_weights import AveragedWeights
@@ -41,20 +42,24 @@ class Memory:
         self._kind = "cpu" if layout.accelerator == "cpu" else "cuda"
         self._width = value_bytes(layout.precision)[0]
         self._weights = _count(module.parameters())
+        self._trained = _count(weight for weight in module.parameters() if weight.requires_grad)
         optimizer = module.make_optimizer(parameter_groups(module.model))
         if not isinstance(optimizer, AdamW | Muon):
             check_optimizer(
                 module.make_optimizer, parameter_groups(module.model), torch.device("cpu")
             )
         #: A step that logs copies the weights to measure their update. Ours take a shape at a time.
-        self._copied = self._weights
+        self._copied = self._trained
         if isinstance(optimizer, AdamW):
             groups = (group["params"] for group in optimizer.param_groups)
             self._copied = max(_count(alike) for group in groups for alike in by_shape(group))
         self._state = _state_values(module)
         #: The size of a number in Muon's iteration, or 0 for another optimizer.
         self.muon_bytes = (4 if self._kind == "cpu" else 2) if isinstance(optimizer, Muon) else 0
-        self.saved_bytes = self._width * (self._weights + self._state)
+        # A checkpoint has a matrix with an adapter twice: merged, and as it was.
+        twice = _count(layer.weight for layer in adapted_layers(module.model).values())
+        self.saved_bytes = self._width * (self._weights + twice + self._state)
+        self._merged_bytes = self._width * twice if saves and layout.shards == 1 else 0
 
     def by_part(self, stage: Stage) -> dict[str, int]:
         """Bytes at the moment of the peak, and their total."""
@@ -63,7 +68,7 @@ class Memory:
         share = self._width / layout.shards
         parts = {
             "weights": share * self._weights,
-            "gradients": share * self._weights,
+            "gradients": share * self._trained,
             "optimizer": share * self._state,
         }
         if layout.shards > 1:
@@ -80,7 +85,7 @@ class Memory:
         is_early = len(rows) > 1 or layout.strategy == "ddp"
         at_first = in_pass.peak - (0 if is_early else parts["gradients"])
         update = self._update_bytes()
-        parts["activations"] = max(at_first, in_pass.end, update)
+        parts["activations"] = max(at_first, in_pass.end, update, self._merged_bytes)
         parts["freed blocks"] = _FRAGMENTATION[self._kind] * max(in_pass.peak, update)
         parts["freed blocks"] += _HOLES[self._kind] * in_pass.largest_block
         if is_cpu and self._saves:
@@ -108,19 +113,21 @@ class Memory:
         frees = frees_weights(self._layout.reshard_after_forward, accumulation)
         weights = (at_once if frees else self._weights) * value_bytes(self._layout.precision)[1]
         # Gradients are reduced only after the last micro-batch, and are whole until then.
-        gradients = self._weights if accumulation > 1 else at_once
+        trained_at_once = min(at_once, self._trained)
+        gradients = self._trained if accumulation > 1 else trained_at_once
         # Weights and gradients each pass through a buffer of their own size.
-        return weights + self._width * (gradients + 2 * at_once)
+        return weights + self._width * (gradients + at_once + trained_at_once)
 
     def _update_bytes(self) -> float:
         """What an optimizer step needs. Muon takes a device's matrices of one shape at once."""
-        shapes = Counter(weight.shape for weight in self._module.model.parameter_roles()["hidden"])
+        hidden = self._module.model.parameter_roles()["hidden"]
+        shapes = Counter(weight.shape for weight in hidden if weight.requires_grad)
         shares = (shape.numel() * math.ceil(n / self._layout.shards) for shape, n in shapes.items())
         copied = self._copied * self._width / self._layout.shards
-        return copied + _COPIES_IN_MUON * max(shares) * self.muon_bytes
+        return copied + _COPIES_IN_MUON * max(shares, default=0) * self.muon_bytes
 
 
-def _count(parameters: Iterable[nn.Parameter]) -> int:
+def _count(parameters: Iterable[torch.Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 

@@ -59,7 +59,8 @@ def step_traffic(
         halved = set(rounded_by_autocast(model) if is_mixed else [])
         gathered: list[Tensor] = list(model.parameters())
         if frees := frees_weights(layout.reshard_after_forward, accumulation):
-            in_blocks = (weight for block in model.blocks for weight in block.parameters())
+            # The backward pass gathers each layer that it reaches, and the next ahead of time.
+            in_blocks = model.layers[max(model.frozen_depth - 1, 0) :].parameters()
             gathered += [weight for weight in in_blocks if weight in halved or not is_mixed]
         once = sum(padded([weight]) * (2 if weight in halved else width) for weight in gathered)
         sizes["all_gather"] = once * (accumulation if frees else 1)

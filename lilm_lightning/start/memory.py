@@ -41,12 +41,18 @@ def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> 
     given["vocab_size"] = given["vocab_size"] or requested_size(settings.data["tokenizer"]) or 1
     with blame("model.config"), torch.device("meta"):
         config = LilmConfig(**given)
-        parameters = sum(parameter.numel() for parameter in LilmModel(config).parameters())
+        model = LilmModel(config)
+    if trains:
+        with blame("model"):
+            model.tune(settings.model.train_only, settings.model.lora)
+    parameters = model.count_parameters()
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     state = _OPTIMIZER_STATES.get(settings.model.optimizer["class_path"].rpartition(".")[2], 0)
     width = 2 if "16-true" in str(trainer.precision) else 4
     shards = trainer.world_size if isinstance(trainer.strategy, ModelParallelStrategy) else 1
     weights = parameters * width / shards
-    if (needed := weights * (2 + state if trains else 1)) > room:
+    updates = trained * (1 + state) * width / shards if trains else 0
+    if (needed := weights + updates) > room:
         raise UserError(
             f"A model of at least {parameters:,} parameters needs {needed / 1e9:,.1f} GB or more, "
             f"{where}.\nMake model.config smaller, or shard it over more GPUs with "
@@ -56,7 +62,7 @@ def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> 
     for stage in data.timeline.stages if trains else data.timeline.stages[:1]:
         rows = stage.micro_batches(trainer.world_size)[0] if trains else 1
         tokens = rows * stage.seq_len
-        needed = weights + tokens * _least_bytes_per_token(config, str(trainer.precision), trains)
+        needed = weights + tokens * _least_bytes_per_token(model, str(trainer.precision), trains)
         if needed > room:
             fix = f"Lower {stage.key('data.micro_batch_size')}, which changes no result"
             raise UserError(
@@ -67,15 +73,17 @@ def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> 
             )
 
 
-def _least_bytes_per_token(config: LilmConfig, precision: str, trains: bool) -> int:
+def _least_bytes_per_token(model: LilmModel, precision: str, trains: bool) -> int:
     """Count what even a compiled layer keeps for the backward pass."""
+    config = model.config
+    depth = config.n_layer - model.frozen_depth
     layer = 3 * config.n_embd
     if config.feed_forward == "swiglu":
         layer += 2 * config.intermediate_size
     if not trains:
         values = layer
     elif config.activation_checkpointing:
-        values = config.n_layer * config.n_embd + layer
+        values = depth * config.n_embd + layer
     else:
-        values = config.n_layer * layer
+        values = max(depth, 1) * layer
     return values * (2 if "16" in precision else 4)

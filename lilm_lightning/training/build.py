@@ -69,6 +69,9 @@ def build_module(request: Request, data: LilmDataModule) -> LilmModule:
     parts = {key: instantiate(settings, f"model.{key}") for key in _MODULE_CLASSES}
     with blame("model.config"), torch.device("meta"):
         module = LilmModule(config, compile=settings.model.compile, **parts)
+    if request.command not in SCORING:  # What is scored is the merged model.
+        with blame("model"):
+            module.model.tune(settings.model.train_only, settings.model.lora)
     # A plan is not worth the download of a model.
     is_remote = request.weights is not None and request.weights.kind == "imported"
     reads_weights = not (is_remote and request.command == "plan")
@@ -123,7 +126,7 @@ def settle_length(request: Request, data: LilmDataModule) -> None:
         return
     config = _model_config(settings, data)
     with blame("model.config"), torch.device("meta"):
-        parameters = sum(parameter.numel() for parameter in LilmModel(config).parameters())
+        parameters = LilmModel(config).count_parameters()
     tokens = Fraction(settings.tokens_per_parameter) * parameters
     stages = data.timeline.stages
     shares = [(s.name, s.end - s.start if s.end else 1, s.tokens_per_step) for s in stages]
@@ -174,7 +177,7 @@ def describe_experiment(
     settings, values = request.settings, request.settings.as_dict()
     facts = replace(
         facts_of_first_weights(request),
-        parameters=sum(parameter.numel() for parameter in module.model.parameters()),
+        parameters=module.model.count_parameters(),
         flops_per_token=module.model.flops_per_token(data.seq_len),
         size=settings.size,
         tokens_per_parameter=request.tokens_per_parameter,

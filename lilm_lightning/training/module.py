@@ -26,6 +26,7 @@ from lilm_lightning.callbacks.step_counting import (
 )
 from lilm_lightning.callbacks.step_metrics import Progress, StepMetrics, as_tensors, log_exactly
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
+from lilm_lightning.config.settings import Lora, checked_tuning
 from lilm_lightning.data import Batch, LilmDataModule
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.errors import Diverged, UserError
@@ -38,7 +39,7 @@ from lilm_lightning.optim.shards import local_grad_norms
 from lilm_lightning.runs.trust import require_trusted
 from lilm_lightning.training import step, strategies
 from lilm_lightning.training.optimizer import RunOptimizer, StepGuard
-from lilm_lightning.training.starting_point import StartingPoint
+from lilm_lightning.training.starting_point import StartingPoint, merge_adapters, restore_adapters
 
 
 class LilmModule(LightningModule):
@@ -52,6 +53,8 @@ class LilmModule(LightningModule):
             a Hugging Face model's name or folder.
         compile: Compile each layer and the loss with torch.compile.
         objective: What a step minimises: NextToken, or the class path of an Objective.
+        train_only: Patterns of the parameters to train. The others are frozen.
+        lora: Train low-rank adapters, as in {"rank": 16}. It may also have `alpha` and `targets`.
     """
 
     def __init__(
@@ -62,6 +65,8 @@ class LilmModule(LightningModule):
         init_from: str | None = None,
         compile: bool = False,
         objective: Objective | None = None,
+        train_only: str | list[str] | None = None,
+        lora: Lora | None = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -84,6 +89,7 @@ class LilmModule(LightningModule):
         self._is_configured = self._has_checked_layers = False
         with torch.device("meta"):
             self.model = LilmModel(config)
+        self.model.tune(*checked_tuning(train_only, lora))
         self.start.set_up_without_data(self.model)
         # Built on the meta device, the weights wait for configure_model, after any sharding.
         if (device := torch.get_default_device()).type != "meta":
@@ -273,9 +279,11 @@ class LilmModule(LightningModule):
         self._optimizer.save(checkpoint, self.model, self.trainer.strategy)
         counts = asdict(self.progress) | {"skipped_steps": int(self.guard.skipped)}
         self.start.save(checkpoint, self.config, self.data, counts)
+        merge_adapters(checkpoint, self.model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Checkpoint.of(checkpoint)
+        trains_the_same = restore_adapters(checkpoint, self.model, self._seed_for("adapters"))
         if self._has_trainer():
             if not self.start.is_checkpoint(saved):
                 self.start_from(StartingPoint(saved, resumes=True), self.data)
@@ -283,7 +291,7 @@ class LilmModule(LightningModule):
             self.start.load(checkpoint, self.model, self.data)
             lightning_private.set_step(self.trainer, saved.step)
             if self.trainer.state.fn == TrainerFn.FITTING:
-                self._optimizer.load(checkpoint)
+                self._optimizer.load(checkpoint, trains_the_same=trains_the_same)
         else:
             saved.require_same_architecture(self.config)
             self.start = self.start.after_training(saved.history)

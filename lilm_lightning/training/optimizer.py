@@ -63,10 +63,16 @@ class RunOptimizer:
             if built.get("lr") is not None:
                 group["lr"] = built["lr"] * factor
 
-    def load(self, checkpoint: dict[str, Any]) -> None:
+    def load(self, checkpoint: dict[str, Any], *, trains_the_same: bool) -> None:
         """Take the state out of a checkpoint, or Lightning would restore its learning rate too."""
         if states := checkpoint.get("optimizer_states"):
             self._loaded = states.pop()
+        if not trains_the_same:
+            self._loaded = None
+            rank_zero_warn(
+                "The checkpoint had another model.lora or model.train_only. Any adapters that it "
+                "had are merged, and the optimizer starts anew."
+            )
 
     def save(self, checkpoint: dict[str, Any], model: LilmModel, strategy: Strategy) -> None:
         """Key the checkpoint's optimizer state by parameter name, which holds on any layout."""

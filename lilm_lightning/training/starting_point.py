@@ -6,16 +6,18 @@ weights' tokenizer and history. The model is checked against both, and then give
 
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from lilm_lightning.checkpoints.checkpoint import Checkpoint
-from lilm_lightning.checkpoints.vocabulary import VocabularyGrowth
+from lilm_lightning.checkpoints.vocabulary import PREFIX, VocabularyGrowth
 from lilm_lightning.data import History, LilmDataModule
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
+from lilm_lightning.model.lora import initial_adapters
 from lilm_lightning.optim.shards import shard_like
 
 
@@ -90,6 +92,8 @@ class StartingPoint:
             source.weights_for(self.growth.model_before(model))
         elif source:
             source.require_same_architecture(self.growth.config_before)
+        if source:
+            self.growth.require_trained(model)
         model.head_rows = self.growth.old_rows if self.growth.is_pending(step) else None
 
     def set_up_without_data(self, model: LilmModel) -> None:
@@ -108,7 +112,7 @@ class StartingPoint:
         else:
             initial = before.initial_weights(torch.Generator().manual_seed(seed))
         state = model.state_dict()
-        for name, weight in self.growth.grown(initial):
+        for name, weight in chain(self.growth.grown(initial), initial_adapters(model, seed)):
             state[name].copy_(shard_like(weight.to(state[name].dtype), state[name]))
 
     def load(self, checkpoint: dict[str, Any], model: LilmModel, data: LilmDataModule) -> None:
@@ -138,6 +142,31 @@ class StartingPoint:
         later = StartingPoint(history=history)
         later.growth = self.growth
         return later
+
+
+def merge_adapters(checkpoint: dict[str, Any], model: LilmModel) -> None:
+    """Leave a plain model in a checkpoint's state_dict, so that no reader need know of adapters.
+
+    Merging rounds, so an exact resume needs what it has replaced. That goes under `tuning`.
+    """
+    state = checkpoint["state_dict"]
+    if not model.tuning or any(weight is None for weight in state.values()):
+        return  # Under FSDP only the first rank has the weights.
+    checkpoint["state_dict"] = merged = model.merged(state, PREFIX)
+    unmerged = {key: weight for key, weight in state.items() if merged.get(key) is not weight}
+    checkpoint["tuning"] = {"settings": model.tuning, "unmerged": unmerged}
+
+
+def restore_adapters(checkpoint: dict[str, Any], model: LilmModel, seed: int) -> bool:
+    """Undo `merge_adapters`, and say whether the checkpoint trained what this model trains.
+
+    If it did not, the model goes on from the merged weights, and any adapters start anew.
+    """
+    saved = checkpoint.get("tuning", {"settings": {}, "unmerged": {}})
+    is_same: bool = saved["settings"] == model.tuning
+    new = {PREFIX + name: weight for name, weight in initial_adapters(model, seed)}
+    checkpoint["state_dict"] = checkpoint["state_dict"] | (saved["unmerged"] if is_same else new)
+    return is_same
 
 
 def _use_saved_tokenizer(data: LilmDataModule, source: Checkpoint) -> None:

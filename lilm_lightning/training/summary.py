@@ -1,18 +1,39 @@
-"""What a command prints when it ends: the results, any loss spikes, and where the run is."""
+"""What a command prints: which weights train, and at its end the results, spikes and outputs."""
 
 import shlex
 from collections.abc import Mapping
 from itertools import accumulate
 
 from lilm_lightning.callbacks.spikes import Spike, checkpoint_before, spikes_of
+from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.checkpoints.retention import best_steps
 from lilm_lightning.config.metrics import kind_of
+from lilm_lightning.data import Tokenizer
 from lilm_lightning.escaping import aligned
+from lilm_lightning.model import LilmModel
 from lilm_lightning.runs.run_folder import RunFolder
 from lilm_lightning.runs.scores import higher_is_better, logged_names
 
 _MOST_SPIKES_LISTED = 10
 _OF_TRAINING = {"train/loss": "score", "train/tokens": "count", "train/skipped_steps": "count"}
+
+
+def describe_tuning(model: LilmModel, source: Checkpoint | None, tokenizer: Tokenizer) -> list[str]:
+    """Say how much of a partly frozen model trains, and warn of what it may fail to learn."""
+    if not model.tuning:
+        return []
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    lines = [f"Training {trained:,} parameters, or {trained / model.count_parameters():.2%}."]
+    if source is None:
+        return [*lines, "warning: the frozen weights are random. Give model.init_from."]
+    is_base_model = source.kind == "imported" and not source.tokenizer.own_template
+    if is_base_model and tokenizer.chat and not model.head.weight.requires_grad:
+        tables = "embed_tokens" if model.lm_head is None else "embed_tokens and lm_head"
+        lines.append(
+            f"warning: {source} has no chat template, so it may never have learned the control "
+            f"tokens, and its answers may not end. Add {tables} to model.train_only."
+        )
+    return lines
 
 
 def describe_results(metrics: Mapping[str, float]) -> list[str]:
