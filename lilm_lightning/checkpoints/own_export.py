@@ -15,6 +15,9 @@ from lilm_lightning.model import LilmConfig
 
 #: A key of config.json. It has the model_type of the imported model that the weights descend from.
 DESCENT = "imported_model_type"
+#: Another key. It has those of the run's `data` settings that decide a loss.
+SCORED_WITH, SCORING_KEYS = "scored_with", ("seq_len", "isolate_documents")
+SAFETENSORS, GGUF, CHECKSUMS = "model.safetensors", "model.gguf", "SHA256SUMS"
 
 
 class LilmWeights(ModelFolder):
@@ -26,6 +29,15 @@ class LilmWeights(ModelFolder):
         require_readable_export(self.config_json, self)
         names = {field.name for field in fields(LilmConfig)}
         return {key: value for key, value in self.config_json.items() if key in names}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What it has of a run's settings. The file may be anyone's, so only numbers are taken."""
+        stated = self.config_json.get(SCORED_WITH) or {}
+        data = {key: stated[key] for key in SCORING_KEYS if isinstance(stated.get(key), int)}
+        path = self.path.resolve()
+        name = path.parent.name if path.name == GGUF else path.name.removesuffix(".gguf")
+        return {"name": name or "lilm", "model": {"config": self.config}, "data": data}
 
     @property
     def weight_files(self) -> list[Path]:

@@ -1,3 +1,5 @@
+import re
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -5,6 +7,7 @@ import pytest
 
 from lilm_lightning.data.tokens.chat_export import gguf_template
 from lilm_lightning.data.tokens.chat_setup import for_chat
+from lilm_lightning.data.tokens.gguf_record import read_gguf
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import Sampling, TrainedModel, generate
 from lilm_lightning.release.export.self_check import Agreement, own_logits
@@ -16,6 +19,7 @@ from tests.records import checkpoints
 from tests.release import runtimes
 from tests.release.families import tokenizer_of
 from tests.release.runtimes import MAPPINGS, ODD_SHAPES, enlarged, random_model, trained_model
+from tests.texts import random_documents, tiny_experiment, write_documents
 
 FILE = Path("tiny.gguf")
 
@@ -48,6 +52,45 @@ def test_llama_cpp_computes_the_trained_model(real, mapping):
     (ours,) = generate(trained, ["def wrap("], 24, Sampling(temperature=0))
     assert len(ours) == 24
     assert runtimes.greedy_text("f32.gguf", "def wrap(", 24) == ours
+
+
+@pytest.mark.parametrize("mapping", MAPPINGS)
+def test_llama_cpp_computes_the_four_bit_weights_as_they_are_read_back(real, mapping):
+    trained = trained_model(mapping)
+    checked = export_gguf(trained, FILE, "q4_0", check=True)[-1]
+    rounding = float(re.search(r"mean KL (\S+)\.", checked)[1])
+    assert 10 * rounding < agreement(trained, "q4_0").mean_kl < 2e-2
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_four_bits_are_those_of_llama_quantize(real, is_tied):
+    trained = random_model(**MAPPINGS["llama"] | {"tie_embeddings": is_tied})
+    for dtype in ("f32", "q4_0"):
+        export_gguf(trained, Path(f"{dtype}.gguf"), dtype)
+    subprocess.run(["llama-quantize", "f32.gguf", FILE, "Q4_0"], check=True, capture_output=True)
+    ours, theirs = ({t.name: t for t in gguf.GGUFReader(f).tensors} for f in ("q4_0.gguf", FILE))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        assert tensor.data.tobytes() == theirs[name].data.tobytes(), name
+
+
+def test_rows_that_are_not_whole_blocks_keep_16_bits(real):
+    trained = random_model(**MAPPINGS["llama"], intermediate_size=40)
+    assert "mean KL" in export_gguf(trained, FILE, "q4_0", check=True)[-1]
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(FILE).tensors}
+    assert [kinds[f"blk.0.ffn_{part}.weight"] for part in ("up", "down")] == ["Q4_0", "BF16"]
+
+
+def test_the_file_has_no_path_no_secret_and_no_held_out_text(command):
+    Path("private").mkdir()
+    write_documents("private/secret.jsonl", [f"confidential {t}" for t in random_documents(40)])
+    corpus = Path("private/secret.jsonl").resolve()
+    command("fit", tiny_experiment(), f"--data.train={corpus}", "--tags.api_key=hunter2")
+    command("export", "--ckpt_path=tiny", "--out", FILE, "--dtype=q4_0", "--skip_check")
+    record = read_gguf(FILE)[1]
+    assert record["history"]["divisions"] and not record["history"]["hold_out"]
+    for text in (str(record), FILE.read_text("latin-1")):
+        assert not re.search(f"private|secret|confidential|hunter2|{Path.cwd().name}", text)
 
 
 @pytest.mark.parametrize("mapping", ["granite", "qwen35"])
@@ -113,7 +156,7 @@ def test_an_imported_model_keeps_its_own_start_and_end(real):
     assert [stored[f"tokenizer.ggml.{end}_token_id"] for end in ("bos", "eos")] == [BOS, EOS]
 
 
-@pytest.mark.parametrize("dtype", ["f32", "q8_0"])
+@pytest.mark.parametrize("dtype", ["f32", "q8_0", "q4_0"])
 def test_a_file_that_computes_another_model_is_not_kept(real, monkeypatch, dtype):
     monkeypatch.setattr(gguf_layout, "paired_in_halves", lambda name, weight, config: weight)
     with pytest.raises(UserError, match="computes another model"):
@@ -170,7 +213,12 @@ def test_nothing_else_is_replaced(run, command):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--dtype=q8_0"], "needs --format gguf"), (["--format=gguf", "--mlflow"], "lilm only")],
+    [
+        (["--dtype=q8_0"], "needs --format gguf"),
+        (["--dtype=q4_0"], "needs --format gguf"),
+        (["--format=gguf", "--held_out=a.txt"], "Give one of those"),
+        (["--format=gguf", "--mlflow"], "lilm only"),
+    ],
 )
 def test_flags_that_do_not_go_together(command, flags, message):
     assert message in command("export", "--ckpt_path=last", "--out=out", *flags, code=1).err

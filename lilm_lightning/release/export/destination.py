@@ -5,11 +5,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lilm_lightning.atomic import explain_write_errors, scratch_beside, sha256_of
+from lilm_lightning.checkpoints.own_export import CHECKSUMS
+from lilm_lightning.checkpoints.own_export import GGUF as GGUF
 from lilm_lightning.errors import UserError
 
-SAFETENSORS, GGUF = "model.safetensors", "model.gguf"
-
-_CHECKSUMS = "SHA256SUMS"
 _STAGE = "lilm-export"
 
 
@@ -31,8 +30,8 @@ def staged_export(out: Path, weights: str) -> Iterator[Path]:
             if earlier and earlier.get(weights) != checksums[weights]:
                 raise _occupied(out, "another model, or this one with another --format or --dtype")
             lines = (f"{checksum}  {name}\n" for name, checksum in checksums.items())
-            (folder / _CHECKSUMS).write_bytes("".join(lines).encode())
-            for name in (_CHECKSUMS, *checksums):
+            (folder / CHECKSUMS).write_bytes("".join(lines).encode())
+            for name in (CHECKSUMS, *checksums):
                 (folder / name).replace(out / name)
         for path in sorted(out.iterdir()):
             if path.name in earlier and path.name not in checksums:
@@ -74,11 +73,11 @@ def _staging(out: Path) -> Iterator[Path]:
 def _earlier_export(out: Path) -> dict[str, str]:
     """Give the checksums that an export at `out` lists, and refuse any file that differs."""
     listed = {}
-    if (out / _CHECKSUMS).is_file():
-        lines = (out / _CHECKSUMS).read_text(errors="replace").splitlines()
+    if (out / CHECKSUMS).is_file():
+        lines = (out / CHECKSUMS).read_text(errors="replace").splitlines()
         listed = {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
     for path in sorted(out.glob("*")):
-        if (path.name == _CHECKSUMS and listed) or path.name.startswith(f".{_STAGE}"):
+        if (path.name == CHECKSUMS and listed) or path.name.startswith(f".{_STAGE}"):
             continue
         if not (path.name in listed and path.is_file() and sha256_of(path) == listed[path.name]):
             raise _occupied(out, f"{path.name}, which is not as an export wrote it")

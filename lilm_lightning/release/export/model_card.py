@@ -110,7 +110,7 @@ def _layers(config: LilmConfig) -> str:
 def _origin(trained: TrainedModel, settings: dict[str, Any]) -> str:
     checkpoint, tool = trained.checkpoint, f"lilm_lightning {version('lilm-lightning')}"
     terms = "That model's licence applies."
-    if checkpoint.kind == "imported":
+    if checkpoint.kind != "run":
         name = markdown_text(settings["name"])
         return f"It is {name}, converted by {tool} and not trained any further. {terms}"
     stages = _begun_stages(settings, checkpoint.step)

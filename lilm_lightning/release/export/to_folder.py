@@ -12,15 +12,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import lilm_lightning.model
+from lilm_lightning.checkpoints.hub.config import lilm_config
 from lilm_lightning.checkpoints.migrate import EXPORT_FORMAT
-from lilm_lightning.checkpoints.own_export import DESCENT
+from lilm_lightning.checkpoints.own_export import DESCENT, SAFETENSORS, SCORED_WITH, SCORING_KEYS
 from lilm_lightning.data.tokens.continuation import DEFAULT_NEW_TOKENS
 from lilm_lightning.data.tokens.published import ORIGINAL_TOKENIZER, original_record
-from lilm_lightning.release.export.destination import SAFETENSORS, staged_export
+from lilm_lightning.release.export.destination import staged_export
 from lilm_lightning.release.export.model_card import model_card
 from lilm_lightning.release.export.self_check import check_transformers
 from lilm_lightning.release.export.stock.blueprint import Blueprint
 from lilm_lightning.release.export.stock.transformers_form import stock_config, stock_weights
+from lilm_lightning.release.export.stock.way_back import OWN_CONFIG, own_config
 from lilm_lightning.release.export.tokenizer_files import tokenizer_files
 from lilm_lightning.release.export.user_files import UserFiles, user_files
 from lilm_lightning.release.trained import TrainedModel
@@ -55,6 +57,8 @@ def export(
         weights = {name: _stored(weight, dtype) for name, weight in stock_weights(blueprint)}
         lines = [blueprint.describe(sum(weight.numel() for weight in weights.values()))]
         config, code, notes = stock_config(blueprint), {}, lines.copy()
+        if not _can_be_imported(config):
+            config[OWN_CONFIG] = own_config(trained.model.config, rows)
         if blueprint.architecture == "granite":
             notes += _granite_notes(weights)
     else:
@@ -71,14 +75,8 @@ def export(
         "eos_token_id": stop_ids[0],
         "pad_token_id": tokenizer.pad_id,
     }
-    config |= special_ids | {
-        "max_position_embeddings": trained.context_length,
-        "export_format": EXPORT_FORMAT,
-        "tokenizer_fingerprint": trained.tokenizer.fingerprint,
-        "dtype": str(_DTYPES[dtype]).removeprefix("torch."),
-    }
-    if kind := trained.checkpoint.facts.imported_model_type:
-        config[DESCENT] = kind
+    config |= special_ids | export_facts(trained)
+    config["dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
     generation = special_ids | _generation_config(trained, config["vocab_size"])
     if len(stop_ids) > 1:
         generation["eos_token_id"] = stop_ids
@@ -107,6 +105,29 @@ def export(
         if check:
             lines.append(check_transformers(trained, folder, dtype, has_code=not stock))
     return lines
+
+
+def export_facts(trained: TrainedModel) -> dict[str, Any]:
+    """Give the keys of its config by which an export of any format comes back."""
+    data = trained.checkpoint.settings.get("data", {})
+    facts = {
+        "max_position_embeddings": trained.context_length,
+        "export_format": EXPORT_FORMAT,
+        "tokenizer_fingerprint": trained.tokenizer.fingerprint,
+        SCORED_WITH: {key: data[key] for key in SCORING_KEYS if key in data},
+    }
+    if kind := trained.checkpoint.facts.imported_model_type:
+        facts[DESCENT] = kind
+    return facts
+
+
+def _can_be_imported(config: dict[str, Any]) -> bool:
+    """Whether it comes back as anyone's model does, even after a fine-tune elsewhere."""
+    try:
+        lilm_config(config)
+    except ValueError:
+        return False
+    return True
 
 
 def _granite_notes(weights: dict[str, Tensor]) -> list[str]:

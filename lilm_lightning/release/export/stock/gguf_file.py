@@ -1,24 +1,28 @@
 """Writing a GGUF file, one tensor at a time."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import gguf
 import numpy as np
+import torch
 from gguf import GGMLQuantizationType as Kind
 from gguf import GGUFValueType, LlamaFileType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lilm_lightning.release.export.stock.gguf_layout import Q8_BLOCK, Layout
+from lilm_lightning.release.export.stock.gguf_layout import Layout
 
-Dtype = Literal["f32", "bf16", "q8_0"]
+Dtype = Literal["f32", "bf16", "q8_0", "q4_0"]
+QUANTISED = ("q8_0", "q4_0")
 
 _KINDS = {
     "f32": (Kind.F32, LlamaFileType.ALL_F32),
     "bf16": (Kind.BF16, LlamaFileType.MOSTLY_BF16),
     "q8_0": (Kind.Q8_0, LlamaFileType.MOSTLY_Q8_0),
+    "q4_0": (Kind.Q4_0, LlamaFileType.MOSTLY_Q4_0),
 }
 # They have two dimensions, but llama.cpp reads them in float32 only.
 _NOT_MATRICES = ("conv1d.weight", "conv.weight", "ssm_a", "ssm_d", "ssm_norm.weight")
@@ -38,6 +42,16 @@ class GgufFile:
     @property
     def parameters(self) -> int:
         return sum(map(math.prod, self._shapes.values()))
+
+    def as_stored(self) -> Callable[[str], Tensor]:
+        """Give each tensor by its name, as a reader gets it. Ask in the layout's order."""
+        tensors = self._layout.tensors()
+
+        def stored(name: str) -> Tensor:
+            tensor, kind = next(t for found, t in tensors if found == name), self._kind(name)
+            return torch.from_numpy(gguf.dequantize(_encoded(tensor, kind), kind))
+
+        return stored
 
     def write(self, path: Path, metadata: dict[str, Any]) -> None:
         writer = gguf.GGUFWriter(path, self._layout.name)
@@ -65,7 +79,11 @@ class GgufFile:
         shape, kind = self._shapes[name], _KINDS[self._dtype][0]
         if len(shape) < 2 or name.endswith(_NOT_MATRICES):
             return Kind.F32
-        return Kind.BF16 if kind == Kind.Q8_0 and shape[-1] % Q8_BLOCK else kind
+        if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:  # Its rows are not whole blocks.
+            return Kind.BF16
+        # The head suffers most from four bits, so llama-quantize spares it too.
+        head = "output.weight" if "output.weight" in self._shapes else "token_embd.weight"
+        return Kind.Q8_0 if kind == Kind.Q4_0 and name == head else kind
 
 
 def _encoded(tensor: Tensor, kind: Kind) -> NDArray[Any]:

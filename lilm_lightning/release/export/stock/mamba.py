@@ -63,4 +63,4 @@ def _largest_rms(layer: dict[str, Tensor]) -> float:
     """Bound the rms of the conv's output: its input is normalised, and |silu(x)| <= |x|."""
     gains = (layer[TAPS][:, 0] * layer["norm1.weight"][:, None]).abs().amax(0)
     bias = layer.get(CONV_BIAS, torch.zeros(1))
-    return float(gains.sum() + bias.square().mean().sqrt())
+    return float((gains.sum() + bias.square().mean().sqrt()).detach())
