@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lilm_lightning import hardware
 from lilm_lightning.callbacks.diagnostics import Diagnostics
+from lilm_lightning.callbacks.objectives import Objectives
 from lilm_lightning.callbacks.spikes import LossHistory, StepLosses
 from lilm_lightning.model.network import RECONFIGURABLE
 
@@ -46,8 +47,8 @@ def log_exactly(trainer: Trainer, step: int, metrics: Mapping[str, float]) -> No
 class StepMetrics(Callback):
     """Puts each step's metrics in `trainer.callback_metrics`, and logs those that are due."""
 
-    def __init__(self, diagnostics: Diagnostics) -> None:
-        self._diagnostics = diagnostics
+    def __init__(self, diagnostics: Diagnostics, objectives: Objectives) -> None:
+        self._diagnostics, self._objectives = diagnostics, objectives
         self._module: LilmModule | None = None
         #: Of the last step. A tensor may be on the device, and reading it then waits for that.
         self._metrics: dict[str, Tensor | float] = {}
@@ -91,14 +92,14 @@ class StepMetrics(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         module = cast("LilmModule", pl_module)
-        self._scored_tokens += batch["step_targets"]
+        self._scored_tokens += batch.get("step_targets", self._objectives.tokens)
         self._count_step(module)
         shared = trainer.callback_metrics
         for key in self._metrics:
             shared.pop(key, None)
         self._metrics = self._step_metrics(module)
         shared.update(as_tensors(self._metrics))
-        if module.totals.has_loss:
+        if "train/perplexity" in self._metrics:
             self._note_losses(module)
         if module.totals.logs:
             self._log_step(module)
@@ -120,7 +121,7 @@ class StepMetrics(Callback):
         return self._flops[key]
 
     def _count_step(self, module: "LilmModule") -> None:
-        tokens = module.data.timeline.after(module.global_step - 1).tokens_per_step
+        tokens = self._objectives.tokens
         lr = module.trainer.optimizers[0].param_groups[0].get("lr")
         module.progress.tokens_seen += tokens
         module.progress.flops_seen += tokens * self._flops_per_token(module)
@@ -129,18 +130,20 @@ class StepMetrics(Callback):
     def _step_metrics(self, module: "LilmModule") -> dict[str, Tensor | float]:
         progress, timeline = module.progress, module.data.timeline
         metrics: dict[str, Tensor | float] = {}
+        stage = timeline.after(module.global_step - 1)
         if module.totals.has_loss:
             metrics |= {f"train/{name}": term for name, term in module.totals.terms.items()}
-            metrics["train/perplexity"] = module.totals.terms["loss"].exp()
+            if (stage.objective or module.objective).is_cross_entropy:
+                metrics["train/perplexity"] = module.totals.terms["loss"].exp()
         if progress.lr is not None:
             metrics["train/lr"] = progress.lr
         metrics["train/grad_norm"] = module.guard.grad_norm
         metrics["train/tokens"] = progress.tokens_seen
         metrics["train/flops"] = float(progress.flops_seen)
-        if (stage := timeline.after(module.global_step - 1)).name:
+        if stage.name:
             metrics["train/stage"] = float(timeline.stages.index(stage))
         metrics["train/skipped_steps"] = module.guard.skipped
-        return metrics | self._diagnostics.metrics
+        return self._objectives.metrics | metrics | self._diagnostics.metrics
 
     def _note_losses(self, module: "LilmModule") -> None:
         """Keep the step's losses on the device, for the next step that logs to look through."""
@@ -164,8 +167,8 @@ class StepMetrics(Callback):
         on_device = {k: v for k, v in self._metrics.items() if isinstance(v, Tensor)}
         values = torch.stack(list(on_device.values())).tolist()
         metrics = cast(dict[str, float], self._metrics | dict(zip(on_device, values, strict=True)))
-        if (loss := metrics.get("train/loss")) is not None:
-            # In float32 it would overflow early.
+        if "train/perplexity" in metrics:  # In float32 it would overflow early.
+            loss = metrics["train/loss"]
             metrics["train/perplexity"] = math.inf if loss > 700 else math.exp(loss)
         metrics["train/skipped_steps"] = int(metrics["train/skipped_steps"])
         speed = self._speed(module)

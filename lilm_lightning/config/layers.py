@@ -49,7 +49,7 @@ _SECTION_KEYS = tuple(prefix.removesuffix(".") for prefix in SECTIONS if prefix)
 _CHOICES = {
     "model.optimizer": "AdamW, Muon, ScaledMuon",
     "model.schedule": "Cosine, WarmupStableDecay",
-    "model.objective": "NextToken",
+    "model.objective": "NextToken, Distill, DPO, GRPO",
 }
 
 

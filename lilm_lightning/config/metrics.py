@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from lilm_lightning.config.layers import class_paths
 from lilm_lightning.config.settings import Settings
@@ -22,7 +23,7 @@ _KINDS: dict[Kind, str] = {
 _TAKEN = r"(answer_)?loss|record|question|expected|answer|finish_reason|with_reasoning|.*_error"
 _LOWER = r"loss|perplexity|ppl|bits_per_byte|bpb|peak_memory_gb|brier_score|ter"
 _HIGHER = r"acc|accuracy|exact_match|json_match|em|f1|mcc|bleu|chrf|rouge\w*|pass"
-_HIGHER += r"|tokens_per_second|mfu"
+_HIGHER += r"|tokens_per_second|mfu|reward|margin"
 _ALWAYS = re.compile(
     r"val/(.+/|answer_)?(loss|tokens)|val/(.+/)?(perplexity|bits_per_byte)|(train|perf)/.+|step"
 )
@@ -54,25 +55,29 @@ def scorer_path(name: str) -> str:
     return f"lilm_lightning.evaluation.scorers.{name}" if name in OUR_SCORERS else name
 
 
+def load_scorer(name: str) -> Callable[..., Any]:
+    """Import a scorer or a reward, or raise a ValueError that says why it cannot be called."""
+    if "." not in scorer_path(name):
+        hint = suggestion(name, OUR_SCORERS) or "Give exact_match, json_match or mine.score."
+        raise ValueError(f"there is no scorer {name}.\n{hint}")
+    scorer: Callable[..., Any] = import_class(scorer_path(name))
+    try:
+        inspect.signature(scorer).bind("answer", {})
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"cannot call {name}: {error}.\n"
+            "Write it as `def score(answer: str, record: dict) -> float`."
+        ) from error
+    return scorer
+
+
 def check_scorers(names: list[str]) -> None:
     """Refuse a scorer that cannot be called, or whose name is another metric's."""
     for name in names:
-        if name in OUR_SCORERS:
-            continue
-        if "." not in name:
-            hint = suggestion(name, OUR_SCORERS) or "Give exact_match, json_match or mine.score."
-            raise UserError(f"evaluate.answers has no scorer {name}.\n{hint}")
         try:
-            scorer = import_class(name)
+            load_scorer(name)
         except ValueError as error:
             raise UserError(f"In evaluate.answers: {error}") from error
-        try:
-            inspect.signature(scorer).bind("answer", {})
-        except (TypeError, ValueError) as error:
-            raise UserError(
-                f"evaluate.answers cannot call {name}: {error}.\n"
-                "Write it as `def score(answer: str, record: dict) -> float`."
-            ) from error
     logged = [scorer_name(name) for name in names]
     for name in logged:
         if (
@@ -99,10 +104,26 @@ def is_of_a_scorer(settings: Settings, metric: str) -> bool:
     return metric.startswith("val/") and metric.rpartition("/")[2] in names
 
 
+def objectives_of(settings: Settings) -> list[Any]:
+    """List the classes of a run's objectives, in the order of its stages."""
+    staged = (stage.get("model.objective") for stage in settings.stages.values())
+    return [
+        import_class(spec["class_path"]) for spec in (settings.model.objective, *staged) if spec
+    ]
+
+
+def ranking_metric(settings: Settings) -> str | None:
+    """Give the metric that ranks a run's checkpoints, unless that is the loss."""
+    by_objective: str | None = objectives_of(settings)[-1].ranked_by
+    return settings.keep_best or by_objective
+
+
 def may_be_logged(settings: Settings, metric: str) -> bool:
     """Say whether `fit` may log a metric. A task's are not known until it is loaded."""
     # Neither is what a user's own class logs.
     if any(not path.startswith("lightning.") for path in class_paths(settings.trainer)):
+        return True
+    if metric.startswith("val/") and any(kind.ranked_by for kind in objectives_of(settings)):
         return True
     if metric.startswith("eval/"):
         return bool(settings.evaluate.tasks) and metric.count("/") > 1

@@ -87,7 +87,7 @@ class ModelSettings:
     Args:
         optimizer: AdamW, Muon, ScaledMuon or a class path. It has .lr.
         schedule: Cosine, WarmupStableDecay, or a class path.
-        objective: What a step minimises. It takes a class path.
+        objective: NextToken, Distill, DPO, GRPO, or a class path.
         init_from: First weights: a run, file, export or Hub model.
         compile: Compile each layer and the loss with torch.compile.
         train_only: Patterns of the parameters to train, as in layers.5.

@@ -13,15 +13,14 @@ from lilm_lightning.data.batches.questions import Question
 from lilm_lightning.data.read.messages import texts_of
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.data.tokens.chat_format import FinalAnswer, format_of
-from lilm_lightning.evaluation.scorers import Record, Scorer
 from lilm_lightning.model import LilmModel, import_class
 from lilm_lightning.model.decoding import decode
 from lilm_lightning.model.sampling import Sampling
-from lilm_lightning.redaction import redact
+from lilm_lightning.objectives.rewards import Record, Scorer, call_scorer
 from lilm_lightning.runs.scores import Examples
 from lilm_lightning.runs.user_code import source_of
 
-_FEWEST_NEW_TOKENS = 32
+_FEWEST_NEW_TOKENS, _NEW_TOKENS_FOR_PROMPTS = 32, 256
 
 
 class Reply(NamedTuple):
@@ -58,7 +57,9 @@ def load_scorers(names: Sequence[str]) -> dict[str, LoadedScorer]:
 
 def default_limit(questions: Sequence[Question]) -> int:
     """Give one limit for all answers, so that none is told how long it should be."""
-    return max(2 * max(len(question.answer_ids) for question in questions), _FEWEST_NEW_TOKENS)
+    has_prompts = any(question.conversation.is_prompt for question in questions)
+    fewest = _NEW_TOKENS_FOR_PROMPTS if has_prompts else _FEWEST_NEW_TOKENS
+    return max(2 * max(len(question.answer_ids) for question in questions), fewest)
 
 
 def write_replies(
@@ -96,7 +97,7 @@ def score_replies(
             conversation = question.conversation
             row = copy.deepcopy(conversation.row or {"messages": conversation.messages})
             results.append(
-                _call(scorer.function, reply.text, Record(row, question.expected, parse))
+                call_scorer(scorer.function, reply.text, Record(row, question.expected, parse))
             )
         for row, result in zip(scores.table, results, strict=True):
             row[name] = None if isinstance(result, str) else result
@@ -116,17 +117,6 @@ def _fingerprint(scorer: LoadedScorer, questions: Sequence[Question]) -> int:
     asked = [(question.key, len(question.conversation.messages)) for question in questions]
     rows = [repr(question.conversation.row) for question in questions] if scorer.source else []
     return int(digest(asked, sorted(rows), scorer.source)[:12], 16)
-
-
-def _call(scorer: Scorer, answer: str, record: Record) -> float | str:
-    """Give the score, or else what went wrong."""
-    try:
-        value = scorer(answer, record)
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            return f"it returned {redact(repr(value)):.80}, which is no finite number"
-        return float(value)
-    except (Exception, SystemExit) as error:  # A scorer may run the code that the model wrote.
-        return str(redact(f"{type(error).__name__}: {error}"))[:300]
 
 
 def _add_scorer(

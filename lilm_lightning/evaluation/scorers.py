@@ -1,29 +1,13 @@
-"""The scorers that `evaluate.answers` knows by name, and the record that every scorer is given.
+"""The scorers that `evaluate.answers` knows by name.
 
 A scorer is `def score(answer: str, record: dict) -> float`. Higher is better, unless the function
 has the attribute `higher_is_better = False`.
 """
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any
 
 from lilm_lightning.data.read.messages import Message
-
-Scorer = Callable[[str, "Record"], Any]
-
-
-class Record(dict[str, Any]):
-    """A table's row, with what was read from it whatever its form.
-
-    Attributes:
-        expected: The row's own answer, as the model would write it.
-        parse: Turns an answer into a message, with its `content` and any `tool_calls`.
-    """
-
-    def __init__(self, row: Mapping[str, Any], expected: str, parse: Callable[[str], Message]):
-        super().__init__(row)
-        self.expected, self.parse = expected, parse
+from lilm_lightning.objectives.rewards import Record
 
 
 def exact_match(answer: str, record: Record) -> float:

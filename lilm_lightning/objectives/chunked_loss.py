@@ -25,6 +25,9 @@ _CPU_PRODUCT_ROWS = 2048
 _VOCABULARY_MULTIPLE = {"cuda": 64}
 #: Makes logits of hidden states and the head's weight, as `F.linear` does.
 Linear = Callable[[Tensor, Tensor], Tensor]
+#: Takes a chunk's logits, its targets and its place among the scored tokens. It gives the tokens'
+#: losses as a column, and their gradient by the logits. Both are 0 where a target is not scored.
+Score = Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor]]
 
 
 @dataclass
@@ -35,8 +38,9 @@ class LossDetails:
     #: Whether other batches have other numbers of tokens, for which one graph must serve.
     length_varies: bool = False
     wants_max_logit: bool = False
-    #: For `summed_loss`.
+    #: For `summed_loss`, whose score is by default the cross-entropy.
     linear: Linear = project
+    score: Score | None = None
     #: In the shape of the targets, and 0 where they are not scored.
     token_losses: Tensor | None = None
     max_logit: Tensor | None = None
@@ -166,10 +170,13 @@ class _SummedLoss(torch.autograd.Function):
             if details.wants_max_logit:
                 largest.append(logits.amax())
             wanted = flat_targets[rows]
-            if details.compiled and details.length_varies:
-                torch._dynamo.mark_dynamic(logits, 0)
-                torch._dynamo.mark_dynamic(wanted, 0)
-            chunk_losses, logits_grad = score(logits, wanted)
+            if details.score:
+                chunk_losses, logits_grad = details.score(logits, wanted, rows)
+            else:
+                if details.compiled and details.length_varies:
+                    torch._dynamo.mark_dynamic(logits, 0)
+                    torch._dynamo.mark_dynamic(wanted, 0)
+                chunk_losses, logits_grad = score(logits, wanted)
             del logits
             loss += chunk_losses.sum()
             losses.append(chunk_losses)
@@ -201,7 +208,7 @@ def _logits_gradient(
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any]) -> Any:
     return torch.compile(function, fullgraph=True)
 
 
@@ -213,7 +220,7 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, details: LossDetails
     ) -> tuple[Tensor, Tensor]:
         reduce = _target_logits_and_log_sums
-        reduce = _compiled(reduce) if details.compiled else reduce
+        reduce = compiled(reduce) if details.compiled else reduce
         weight, results, largest = _padded(head.to(hidden.dtype)), [], []
         for rows in _chunks(hidden, head):
             logits = _logits(hidden[rows], weight, len(head))
@@ -230,7 +237,7 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, target_grad: Tensor, log_sum_grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, head, targets, log_sums = ctx.saved_tensors
-        gradient_of = _compiled(_logits_gradient) if ctx.compiled else _logits_gradient
+        gradient_of = compiled(_logits_gradient) if ctx.compiled else _logits_gradient
         weight, hidden_grad = _padded(head.to(hidden.dtype)), torch.empty_like(hidden)
         head_grad = torch.zeros_like(weight, dtype=torch.promote_types(head.dtype, torch.float32))
         for rows in _chunks(hidden, head):

@@ -11,13 +11,12 @@ import torch
 
 from lilm_lightning import threads
 from lilm_lightning.checkpoints.averaging import Average, average_up_to
+from lilm_lightning.checkpoints.building import empty_model
 from lilm_lightning.checkpoints.checkpoint import RUNS, Checkpoint
-from lilm_lightning.config.settings import limit
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.errors import UserError
-from lilm_lightning.model import LilmConfig, LilmModel
+from lilm_lightning.model import LilmModel
 from lilm_lightning.runs.run_folder import RunFolder
-from lilm_lightning.runs.trust import own_layer_classes, require_trusted
 from lilm_lightning.runs.user_code import has_edited_layers
 
 
@@ -65,9 +64,7 @@ class TrainedModel:
         if name and ckpt_path != "last":
             raise UserError("--name goes with `--ckpt_path last`. Leave it out.")
         newest = Checkpoint.find(ckpt_path, name=name, fetches=bool(name))
-        own_classes = own_layer_classes(newest.run, newest.settings, newest.facts)
-        require_trusted(newest.config, {*mixers, *own_classes})
-        model = _empty_model(newest)
+        model = empty_model(newest, mixers)
         # Not a refusal, as an edit may only add a faster way to decode.
         if has_edited_layers(newest.config, newest.facts):
             print("warning: the layers' code has been edited since training.", file=sys.stderr)
@@ -108,26 +105,6 @@ class TrainedModel:
             if is_held and run.info().id == checkpoint.run_id:
                 return run
         return None
-
-
-def _empty_model(checkpoint: Checkpoint) -> LilmModel:
-    """Build the model on the meta device. The file may be anyone's, so its sizes are checked."""
-    try:
-        for key, size in checkpoint.config.items():
-            if (most := limit(f"model.config.{key}")) and (size or 0) > most:
-                raise ValueError(f"{key} is {size:,}, and the limit is {most:,}.")
-        # A tensor can repeat one stored number to any shape.
-        claimed = sum(weight.numel() for weight in checkpoint.state_dict.values())
-        if claimed > checkpoint.path.stat().st_size:
-            raise ValueError(f"the file is too small for the {claimed:,} weights that it claims.")
-        with torch.device("meta"):
-            return LilmModel(LilmConfig(**checkpoint.config))
-    except Exception as error:  # A user's layer can raise anything.
-        raise UserError(
-            f"Cannot build the model of {checkpoint}: {error}\n"
-            "If the file is sound, upgrade lilm_lightning, or import the mixer that it was "
-            "trained with."
-        ) from error
 
 
 def _usable_device(name: str | None) -> torch.device:

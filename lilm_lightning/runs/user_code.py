@@ -13,7 +13,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
-from lilm_lightning.config.layers import as_list, class_paths
+from lilm_lightning.config.layers import as_list, class_paths, class_specs
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.model import import_class
 from lilm_lightning.model.layers import layer_class
@@ -92,7 +92,7 @@ def _classes_by_setting(settings: Mapping[str, Any]) -> dict[str, list[type | st
     for name, stage in stages.items():
         named[f"stages.{name}.model.objective"] = stage.get("model.objective")
     classes: dict[str, list[type | str]] = {
-        key: list(class_paths(value)) for key, value in named.items()
+        key: [*class_paths(value), *_function_paths(value)] for key, value in named.items()
     }
     for key in ("layer_types", "feed_forward"):
         entries = as_list(model["config"].get(key))
@@ -101,6 +101,14 @@ def _classes_by_setting(settings: Mapping[str, Any]) -> dict[str, list[type | st
         if key == "layer_types":  # A user's Block may also go by a short name.
             classes[f"model.config.{key}"] += [layer_class(n) for n in names if "." not in n]
     return classes
+
+
+def _function_paths(setting: Any) -> Iterator[str]:
+    """Yield the functions that a class takes by their paths, such as a reward."""
+    for spec in class_specs(setting):
+        for name in getattr(import_class(spec["class_path"]), "function_arguments", ()):
+            if "." in (path := str(spec.get("init_args", {}).get(name))):
+                yield path
 
 
 def source_files(classes: Iterable[type | str], packages: Collection[str] = ()) -> dict[str, Path]:

@@ -47,7 +47,7 @@ def to_score(saved: dict[str, Any], config: dict[str, Any], *, is_own: bool) -> 
     }
 
 
-def to_inspect(saved: dict[str, Any]) -> dict[str, Any]:
+def to_inspect(saved: dict[str, Any], *, is_own: bool) -> dict[str, Any]:
     """The settings that `inspect` takes, which are those that decide the batches."""
     plain = _plain(saved)
     stages = {
@@ -56,7 +56,15 @@ def to_inspect(saved: dict[str, Any]) -> dict[str, Any]:
         )
         for name, stage in (saved.get("stages") or {}).items()
     }
+    if is_own:  # Ours say whether rows hold pairs or prompts. A user's may be gone by now.
+        plain["model"] |= _shipped(saved["model"], "objective")
+        for name, stage in (saved.get("stages") or {}).items():
+            stages[name] |= _shipped(stage, "model.objective")
     return plain | {"stages": stages, "keep_best": None}
+
+
+def _shipped(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    return {key: settings[key]} if _is_allowed(settings.get(key), ()) else {}
 
 
 def to_train(

@@ -65,6 +65,8 @@ class Request:
     code: dict[str, bytes] = field(default_factory=dict)
     #: The text of the chat template, if it is from a Jinja file.
     chat_template: str | None = None
+    #: By the key that names it, each model that an objective reads, such as a teacher.
+    frozen: dict[str, Checkpoint] = field(default_factory=dict)
     #: What to tell the user before the first step.
     notes: list[str] = field(default_factory=list)
 
@@ -169,7 +171,7 @@ def _inherited_settings(
     if command in SCORING and checkpoint:
         return inheritance.to_score(saved.settings, checkpoint.config, is_own=is_own), []
     if command == "inspect":
-        return inheritance.to_inspect(saved.settings), []
+        return inheritance.to_inspect(saved.settings, is_own=is_own), []
     if _is_whole_experiment(line.file_layers):  # So that a deleted line means the default.
         return {}, []
     given = given_keys(line.layers)

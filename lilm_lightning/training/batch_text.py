@@ -9,9 +9,10 @@ from tokenizers import Tokenizer
 
 from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.data import History, LilmDataModule, Source
-from lilm_lightning.data.batches.conversation_rows import training_rows
+from lilm_lightning.data.batches.loaders import rows_of
 from lilm_lightning.data.batches.selection import Selection, document_starts, documents
 from lilm_lightning.data.tokens.preparation import prepare_corpus
+from lilm_lightning.data.tokens.tokenizer import Ids
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.start.request import Request
@@ -35,11 +36,17 @@ def describe_batch(request: Request, step: int) -> Iterator[str]:
     for row, (number, window) in enumerate(places, 1):
         text, first = texts[number], window * segment.seq_len
         if text.is_packed:
-            spans = training_rows(text, segment.seq_len).spans_of(window)
+            rows = rows_of(segment.reads(number), text, segment.seq_len)
+            spans = rows.spans_of(window)
             used = sum(stop - start - 1 for start, stop, *_ in spans)
-            yield f"\nRow {row}: {segment.names[number]}, {used:,} tokens of conversations"
-            for start, stop, *_ in spans:
-                yield from _conversation(text, start, stop, starts[number], speller)
+            yield f"\nRow {row}: {segment.names[number]}, {used:,} tokens of {rows.packing.unit}s"
+            for start, stop, new, _ in spans:
+                document = starts[number].searchsorted(text.in_corpus(start), "right")
+                yield f"  --- {rows.packing.unit} {document:,} ---"
+                is_scored = np.arange(start, stop) >= new
+                if rows.packing.unit == "conversation":
+                    is_scored = text.loss_mask(start, stop)
+                yield from _marked(text.read(start, stop), is_scored, speller)
             continue
         ids, position = text.read(first, first + segment.seq_len + 1), text.in_corpus(first)
         document = starts[number].searchsorted(position, "right")
@@ -54,11 +61,8 @@ def describe_batch(request: Request, step: int) -> Iterator[str]:
             yield from (f"  | {line}" for line in shown.split("\n") if shown)
 
 
-def _conversation(
-    text: Selection, start: int, stop: int, starts: NDArray[np.int64], speller: Tokenizer
-) -> Iterator[str]:
-    yield f"  --- conversation {starts.searchsorted(text.in_corpus(start), 'right'):,} ---"
-    tokens = zip(text.read(start, stop).tolist(), text.loss_mask(start, stop), strict=True)
+def _marked(ids: Ids, loss_mask: NDArray[np.bool_], speller: Tokenizer) -> Iterator[str]:
+    tokens = zip(ids.tolist(), loss_mask, strict=True)
     for is_scored, run in groupby(tokens, lambda pair: pair[1]):
         spelt = speller.decode([token for token, _ in run], skip_special_tokens=False)
         shown = printable(spelt, keep_newlines=True)

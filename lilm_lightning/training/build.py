@@ -22,6 +22,7 @@ from lilm_lightning.config.stage_settings import timeline_stages
 from lilm_lightning.config.trainer_checks import check_trainer
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.model import LilmConfig, LilmModel
+from lilm_lightning.objectives.frozen import frozen_of
 from lilm_lightning.optim import parameter_groups
 from lilm_lightning.runs.facts import RunFacts
 from lilm_lightning.runs.identity import Experiment, Training
@@ -53,6 +54,7 @@ def build_data(request: Request) -> LilmDataModule:
     data = LilmDataModule(**settings.data)
     data.seed = settings.seed_everything
     data.only_for(command)
+    data.read_as(instantiate(settings, "model.objective").reads)
     if settings.stages:
         data.use_stages(timeline_stages(settings))
     scores_only = command == "test" or (command == "validate" and not data.holds_out)
@@ -78,8 +80,27 @@ def build_module(request: Request, data: LilmDataModule) -> LilmModule:
     resumes, rows = request.checkpoint is not None, settings.model.config["vocab_size"]
     start = StartingPoint(request.source, resumes, data=data, vocab_size=rows)
     module.start_from(start, data, reads_weights=reads_weights)
+    if request.command not in SCORING:
+        pin_frozen_models(request, module, data)
+        module.check_objectives(data)
     peak_lr(module)  # Refuses the optimizer's settings now, and not after the data is prepared.
     return module
+
+
+def pin_frozen_models(request: Request, module: LilmModule, data: LilmDataModule) -> None:
+    """Have the settings name the one file or revision of each teacher, and hash its weights."""
+    settings = request.settings
+    named = [("model.objective", settings.model.objective, module.objective)]
+    for stage in data.timeline.stages:
+        if spec := settings.stages.get(stage.name, {}).get("model.objective"):
+            named.append((stage.key("model.objective"), spec, stage.objective or module.objective))
+    for key, spec, objective in named:
+        for name, frozen in frozen_of(objective).items():
+            if frozen.name is not None:
+                frozen.root = settings.root
+                request.frozen[f"{key}.{name}"] = frozen.checkpoint
+                if name in spec.get("init_args", {}):
+                    spec["init_args"][name] = frozen.checkpoint.pinned
 
 
 def prepare_experiment(
@@ -182,6 +203,7 @@ def describe_experiment(
         size=settings.size,
         tokens_per_parameter=request.tokens_per_parameter,
         code=_code_hashes(request) if code is None else code,
+        frozen={key: checkpoint.fingerprint() for key, checkpoint in request.frozen.items()},
         tokenizer_fingerprint=data.tokenizer.fingerprint,
         fingerprints=data.fingerprints(),
         text_fingerprints=data.text_fingerprints(),

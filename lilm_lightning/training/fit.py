@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from lilm_lightning.callbacks.recorder import Recorder, RecordLogger, RunPlan
 from lilm_lightning.checkpoints import migrate, retention
 from lilm_lightning.config.arguments import Arguments
+from lilm_lightning.config.metrics import ranking_metric
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.timeline import warmup_of
 from lilm_lightning.errors import UserError
@@ -71,6 +72,8 @@ def train(
         data = build_data(request)
         module, experiment = prepare_experiment(request, data, trainer.world_size)
     module.check_layers(data, trainer.strategy.root_device)
+    for teacher in request.frozen.values():
+        retention.pin(teacher.path)
     request.notes += check(request, experiment)
 
     # The run to write to. Text counts by its content, so this is known only now.
@@ -137,7 +140,7 @@ def _plan_run(
         settings.keep_every,
         training.milestones(),
         data.timeline.ends,
-        metric=settings.keep_best,
+        metric=ranking_metric(settings),
     )
     if isinstance(start, Resume):  # It keeps its facts, and gains only those of this start.
         plan.continues, plan.facts = start.run, RunFacts.from_tags(settings.tags)
@@ -145,7 +148,7 @@ def _plan_run(
     else:
         plan.facts.epochs = data.epochs_per_source(training.steps)
         plan.facts.stage_steps |= _stage_steps(training, start.facts)
-    plan.facts.ranked_by = plan.facts.ranked_by or settings.keep_best
+    plan.facts.ranked_by = plan.facts.ranked_by or ranking_metric(settings)
     plan.facts.retention = retention_record(request)
     plan.facts.upload_checkpoints = settings.upload_checkpoints
     # A staged run is one curve, whichever run took its first steps.

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from lilm_lightning import hardware, lightning_private, threads
 from lilm_lightning.callbacks.diagnostics import Diagnostics
+from lilm_lightning.callbacks.objectives import Objectives
 from lilm_lightning.callbacks.stages import Stages
 from lilm_lightning.callbacks.step_counting import (
     RunLength,
@@ -52,7 +53,7 @@ class LilmModule(LightningModule):
         init_from: Weights to start from: a checkpoint, a run folder, an export, a state_dict, or
             a Hugging Face model's name or folder.
         compile: Compile each layer and the loss with torch.compile.
-        objective: What a step minimises: NextToken, or the class path of an Objective.
+        objective: What a step minimises: NextToken, Distill, DPO, GRPO or an Objective of your own.
         train_only: Patterns of the parameters to train. The others are frozen.
         lora: Train low-rank adapters, as in {"rank": 16}. It may also have `alpha` and `targets`.
     """
@@ -190,6 +191,10 @@ class LilmModule(LightningModule):
         start.set_up_data(data, scores_only=not data.has_split("train"))
         start.set_up_model(self.model, data, reads_weights=reads_weights)
 
+    def check_objectives(self, data: LilmDataModule) -> None:
+        for stage in data.timeline.stages:
+            (stage.objective or self.objective).check(data.tokenizer, stage.seq_len)
+
     def check_layers(self, data: LilmDataModule, device: torch.device) -> None:
         """Try a user's layers at each length that they will train on, once the data is prepared."""
         if self.config.has_user_layers and not self._has_checked_layers:
@@ -221,6 +226,7 @@ class LilmModule(LightningModule):
                 "micro_batch_size. Set those instead."
             )
         data.require_divisible_batches(trainer.world_size)
+        self.check_objectives(data)
         self.check_layers(data, trainer.strategy.root_device)
         if not data.has_split("val"):
             trainer.limit_val_batches = 0
@@ -353,11 +359,12 @@ class LilmModule(LightningModule):
 
 def step_callbacks(*validate_every: int | None) -> list[Callback]:
     """Return the callbacks that every LilmModule trains with, in their order."""
-    diagnostics = Diagnostics()
+    diagnostics, objectives = Diagnostics(), Objectives()
     return [
         RunLength(),
         ValidateEvery(*validate_every),
         Stages(),
+        objectives,
         diagnostics,
-        StepMetrics(diagnostics),
+        StepMetrics(diagnostics, objectives),
     ]

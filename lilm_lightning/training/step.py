@@ -27,9 +27,10 @@ _METRIC_NAMES = {
 
 def prepare(objective: Objective, model: LilmModel, batch: Batch) -> Batch:
     """Have the objective prepare a step's batch, and keep the list of scored places true."""
-    targets, version = batch["targets"], batch["targets"]._version
+    targets, version, scored = batch["targets"], batch["targets"]._version, batch.get("scored")
     batch = objective.prepare(model, batch)
-    if batch["targets"] is not targets or targets._version != version:
+    has_new_targets = batch["targets"] is not targets or targets._version != version
+    if has_new_targets and batch.get("scored") is scored:
         batch.pop("scored", None)
     return batch
 
@@ -37,7 +38,8 @@ def prepare(objective: Objective, model: LilmModel, batch: Batch) -> Batch:
 def count_over_ranks(objective: Objective, batch: Batch) -> Tensor | int:
     """Return what the step's sums are divided by. Every rank must call this."""
     kind = type(objective)
-    if kind.prepare is Objective.prepare and kind.count is Objective.count:
+    is_plain = kind.prepare is Objective.prepare and kind.count is Objective.count
+    if is_plain and "step_targets" in batch:
         return batch["step_targets"]  # The loader has counted them, which spares a collective.
     count = batch["inputs"].new_zeros((), dtype=torch.float32) + objective.count(batch)
     if dist.is_initialized():
@@ -96,7 +98,7 @@ class StepTotals:
             self.terms[name] = term.detach() + self.terms.get(name, 0)
         if stats.max_logit is not None:
             self.max_logits.append(stats.max_logit)
-        if self._sources:
+        if self._sources and objective.is_cross_entropy and "sources" in batch:
             self._add_by_source(batch, stats.token_losses)
         return terms
 

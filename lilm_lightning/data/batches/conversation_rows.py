@@ -44,6 +44,8 @@ class Packing:
     is_split: bool = False
     #: Whether the first answers all end their reasoning as soon as it is open.
     lacks_reasoning: bool = False
+    #: What it counts: `conversation`, `pair` or `prompt`.
+    unit: str = "conversation"
 
     @property
     def fill(self) -> float:
@@ -51,7 +53,9 @@ class Packing:
 
     def __str__(self) -> str:
         kept = self.conversations - self.too_long - self.unscored
-        unit = "sequence" if self.is_split else "conversation"
+        unit = "sequence" if self.is_split else self.unit
+        if unit == "prompt":
+            return f"{kept:,} prompt{'s' * (kept != 1)}, one to a row"
         why = ". One starts wherever the template rewrites earlier turns or their reasoning"
         return (
             f"{kept:,} {unit}{'s' * (kept != 1)} in {self.rows:,} "
@@ -61,11 +65,14 @@ class Packing:
 
     def losses(self) -> str:
         """Describe the conversations that were cut or left out, and the empty answers."""
+        too_long, unscored = "as no answer starts within a row", "with nothing to score"
+        if self.unit == "pair":
+            too_long, unscored = "as both sides must fit one row", "as the sides' prompts differ"
         counts = {
             "cut after a turn": self.cut_at_turn,
             "cut inside the first answer": self.cut_in_answer,
-            "left out, as no answer starts within a row": self.too_long,
-            "left out, with nothing to score": self.unscored,
+            f"left out, {too_long}": self.too_long,
+            f"left out, {unscored}": self.unscored,
             f"empty answer{'s' * (self.empty_answers != 1)}, scored as a stop": self.empty_answers,
         }
         said = "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
@@ -81,6 +88,8 @@ class ConversationRows:
     spans: Spans
     edges: NDArray[np.int64]
     packing: Packing
+    #: If not, all tokens from a span's NEW on are targets.
+    obeys_mask: bool = True
 
     def __len__(self) -> int:
         return self.packing.rows
@@ -100,7 +109,9 @@ class ConversationRows:
         for number, (start, stop, new, _) in enumerate(self.spans_of(row), 1):
             ids, end = self.text.read(start, stop), at + stop - start - 1
             inputs[at:end] = ids[:-1]
-            wanted = np.where(self.text.loss_mask(new, stop), ids[new - start :], IGNORE_INDEX)
+            wanted = ids[new - start :]
+            if self.obeys_mask:
+                wanted = np.where(self.text.loss_mask(new, stop), wanted, IGNORE_INDEX)
             targets[end - len(wanted) : end], at = wanted, end
             if documents is not None:
                 documents[at:] = number
@@ -118,6 +129,22 @@ def evaluation_rows(text: EvalText, seq_len: int, stride: int | None) -> Convers
     else half a row.
     """
     return _packed_once(text, seq_len, stride or -(-seq_len // 2))
+
+
+def last_answers(text: EvalText) -> NDArray[np.int64]:
+    """For each sequence: where it starts, and where its last run of targets starts and stops.
+
+    A sequence without targets has an empty run at its end.
+    """
+    parts = [np.zeros((0, 3), np.int64)]
+    for bounds in _blocks(text.bounds()):
+        loss_mask = text.loss_mask(int(bounds[0]), int(bounds[-1]))
+        edges = np.flatnonzero(np.diff(loss_mask, prepend=False, append=False))
+        runs = np.r_[0, 0, edges].reshape(-1, 2) + bounds[0]
+        last = runs[runs[:, 1].searchsorted(bounds[1:], "right") - 1]
+        last = np.where(last[:, 1:] > bounds[:-1, None], last, bounds[1:, None])
+        parts.append(np.column_stack([bounds[:-1] + 1, last]))
+    return np.concatenate(parts)
 
 
 def _packed_once(text: EvalText, seq_len: int, stride: int | None) -> ConversationRows:

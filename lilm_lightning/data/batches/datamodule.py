@@ -11,10 +11,10 @@ from lightning.pytorch import LightningDataModule
 
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
-from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader
+from lilm_lightning.data.batches.loaders import Batch, EvalLoader, TrainLoader, batch_of, rows_of
 from lilm_lightning.data.batches.prepared import PreparedData, TokenizerChoice
-from lilm_lightning.data.batches.selection import EvalText
-from lilm_lightning.data.batches.timeline import Stage, Timeline
+from lilm_lightning.data.batches.selection import EvalText, Selection
+from lilm_lightning.data.batches.timeline import Reads, Stage, Timeline
 from lilm_lightning.data.read.source import Source, named_sources
 from lilm_lightning.data.settings import DataSettings
 from lilm_lightning.data.tokens.preparation import prepare_share
@@ -94,10 +94,19 @@ class LilmDataModule(LightningDataModule):
 
     def use_stages(self, stages: Sequence[Stage]) -> None:
         """Follow these stages. The first has this module's settings, which validation keeps."""
+        first = self.timeline.stages[0].reads
+        stages = [replace(s, reads=s.objective.reads if s.objective else first) for s in stages]
         self.timeline = Timeline.with_unique_names(stages)
         self._sources["train"] = self.timeline.sources
         self.tokenizers.use_timeline(self.timeline)
         self._prepared = self._plan = None
+
+    def read_as(self, reads: Reads) -> None:
+        """Make the rows that the module's objective reads, in the stages that name no other."""
+        stages = [s if s.objective else replace(s, reads=reads) for s in self.timeline.stages]
+        if reads != self.timeline.stages[0].reads:
+            self.timeline = Timeline(stages)
+            self._prepared = self._plan = None
 
     def resume_from(self, history: History | None) -> None:
         """Read on from where a model stands, and keep its hold-out."""
@@ -108,8 +117,8 @@ class LilmDataModule(LightningDataModule):
     def prepared(self) -> PreparedData:
         if self._prepared is None:
             self.tokenizers.ask_servers()
-            first, history = list(self.timeline.stages[0].train), self.inherited or History()
-            arguments = self._sources, first, self._hold_out, self.tokenizer, history
+            stages, history = self.timeline.stages, self.inherited or History()
+            arguments = self._sources, stages, self._hold_out, self.tokenizer, history
             self._prepared = PreparedData(*arguments)
         return self._prepared
 
@@ -221,6 +230,8 @@ class LilmDataModule(LightningDataModule):
         return {name: text for name, text in self.prepared.later_hold_out.items() if name in begun}
 
     def setup(self, stage: str) -> None:
+        if objective := self.trainer and getattr(self.trainer.lightning_module, "objective", None):
+            self.read_as(objective.reads)
         if self.seed != _global_seed():
             self.seed, self._plan = _global_seed(), None
         self.prepare(stage)
@@ -312,6 +323,23 @@ class LilmDataModule(LightningDataModule):
             arguments = length, rows, rank, world_size, pin, None, self.isolate_documents
             loaders[name] = EvalLoader([text], *arguments)
         return loaders
+
+    def held_out_batches(self, stage: Stage) -> Iterator[Batch]:
+        """Yield a rank's share of the validation text that has what the stage's objective reads."""
+        rows = [
+            (text, number)
+            for name, text in self.scored_texts("val", stage.start + 1, is_fitting=True).items()
+            if isinstance(text, Selection) and text.is_packed
+            if name in stage.train or not self.holds_out
+            if stage.reads == "prompts" or stage.reads == text.corpus.kind
+            for number in range(len(rows_of(stage.reads, text, stage.seq_len)))
+        ]
+        rank, world_size, _ = self._placement()
+        rows = rows[rank::world_size]
+        # Decoding makes batches of its own.
+        size = len(rows) + 1 if stage.reads == "prompts" else stage.rows_to_score(world_size)
+        for first in range(0, len(rows), size):
+            yield batch_of(stage.reads, rows[first : first + size], stage.seq_len)
 
     def _require(self, split: str) -> None:
         if not self.has_split(split):

@@ -12,14 +12,14 @@ from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 from xxhash import xxh3_64_intdigest
 
 from lilm_lightning.data.batches.leaks import Sample
 from lilm_lightning.data.batches.migrate import upgrade_split
 from lilm_lightning.data.batches.selection import HeldOutText
-from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.data.batches.timeline import Reads, Stage
 
 _ROUNDS = 6
 
@@ -137,6 +137,11 @@ class Segment:
     @cached_property
     def _earlier_draws(self) -> list[int]:
         return self._mixture.draws(self.position)
+
+    def reads(self, source: int) -> Reads:
+        """Return what the rows of a source hold. Its content names that, unless it is tokens."""
+        _, _, *named = self.contents[source].split("/")
+        return cast(Reads, named[0]) if named else "tokens"
 
     def place(self, step: int, row: int) -> tuple[int, int]:
         """Return the source and the window of a row of a step, both counted from 0."""

@@ -18,11 +18,13 @@ from lilm_lightning.data.batches.history import History, TrainValSplit
 from lilm_lightning.data.batches.leaks import Sample
 from lilm_lightning.data.batches.near_copies import HeldDocuments, sample_of, unread
 from lilm_lightning.data.batches.overlap import find_overlap
+from lilm_lightning.data.batches.prompt_rows import prompt_hashes
 from lilm_lightning.data.batches.selection import (
     EvalText,
     HeldOutText,
     Selection,
     StoredSelection,
+    select_all,
     train_val_ranges,
 )
 from lilm_lightning.data.tokens.corpus import (
@@ -158,6 +160,8 @@ def _without_targets(corpus: Corpus) -> set[int]:
     for index, starts in corpus.indexes_with_starts():
         loss_mask = corpus.stream.loss_mask(int(starts[0]), int(starts[-1] + index[-1, TOKENS]))
         has_targets = np.logical_or.reduceat(loss_mask, starts - starts[0])
+        if corpus.kind == "pairs":  # A rejected side is not marked.
+            has_targets |= index[:, OFFSET] > 0
         found.update(index[~has_targets, DOCUMENT].tolist())
     return found
 
@@ -168,13 +172,15 @@ def split_corpora(
     later: Iterable[Corpus],
     hold_out: HoldOut | None,
     checks_leaks: bool,
+    by_prompt: Sequence[Corpus] = (),
 ) -> History:
     """Split the corpora that are new to a history.
 
     Only those of the first stage give text to hold out, each within its cap, so that no stage
     depends on those after it. Later ones give conversations, which those before them have not
     been trained on. What was ever held out is left out of every new corpus, and so are near copies
-    of what this run or its checkpoint holds out.
+    of what this run or its checkpoint holds out. The corpora `by_prompt` are split by their prompts
+    alone, since their answers are not what the model will be taught.
     """
     first, later = list(first), list(later)
     corpora = [*(corpus for corpus, _ in first), *later]
@@ -188,13 +194,21 @@ def split_corpora(
     splitter = _Splitter(before, whole, checks_leaks)
     carried = (*history.hold_out, *history.later_hold_out) if first else ()
     stored = [StoredSelection(text, first[0][0].tokenizer) for text in carried]
+    for corpus in (corpus for corpus, _ in new if corpus in by_prompt):
+        others = [other for other, _ in first if other.fingerprint != corpus.fingerprint]
+        chosen = _by_prompt(corpus, chosen, others, before | chosen, stored)
     splitter.hold_out([corpus for corpus, _ in first], chosen, stored)
     divisions = dict(history.divisions)
     for corpus, is_first in [*((corpus, True) for corpus, _ in new), *((c, False) for c in later)]:
         if corpus.fingerprint not in divisions:
-            if hold_out and corpus.is_conversations and not is_first:
-                so_far = replace(history, divisions=divisions)
-                chosen = _choose(so_far, splitter.held, [(corpus, None)], hold_out, checks_leaks)
+            if corpus.is_conversations and not is_first and (hold_out or corpus in by_prompt):
+                chosen = {}
+                if hold_out:
+                    so_far, own = replace(history, divisions=divisions), [(corpus, None)]
+                    chosen = _choose(so_far, splitter.held, own, hold_out, checks_leaks)
+                if corpus in by_prompt:
+                    others = [other for other in corpora if other.fingerprint in divisions]
+                    chosen = _by_prompt(corpus, chosen, others, splitter.held, stored)
                 splitter.hold_out([corpus], chosen)
             train, val, sample = splitter.split(corpus)
             is_scored = hold_out and (is_first or corpus.is_conversations)
@@ -204,6 +218,38 @@ def split_corpora(
             )
     held = [[document, *span] for document, span in splitter.held.items()]
     return replace(history, divisions=divisions, held=held)
+
+
+def _by_prompt(
+    corpus: Corpus, chosen: Held, others: list[Corpus], held: Held, stored: Sequence[EvalText]
+) -> Held:
+    """Hold out the prompts that other text holds out, and none that other corpora train on."""
+    inherited = {prompt for text in stored if text.is_packed for _, prompt in prompt_hashes(text)}
+    withheld, trained = set(inherited), set[int]()
+    for other in others:
+        for document, _, prompt in _prompts(other):
+            (withheld if document in held else trained).add(prompt)
+    own = list(_prompts(corpus)) if withheld or trained else []
+    # A checkpoint has only the prompts that it held out. Where many are here, it has read the rest.
+    found = sum(prompt in inherited for _, _, prompt in own)
+    is_familiar = found > sum(document in chosen for document, _, _ in own) / 2
+    chosen = dict(chosen)
+    for document, size, prompt in own:
+        if prompt in withheld:
+            chosen[document] = 0, size
+        elif is_familiar or prompt in trained:
+            chosen.pop(document, None)
+    return chosen
+
+
+def _prompts(corpus: Corpus) -> Iterator[tuple[int, int, int]]:
+    """Yield the document, its size and the hash of each prompt in a corpus."""
+    if corpus.is_conversations:
+        index = np.concatenate(list(corpus.indexes()))
+        ends = index[:, TOKENS].cumsum()
+        for start, prompt in prompt_hashes(select_all(corpus)):
+            _, size, offset, document = index[ends.searchsorted(start, "right")].tolist()
+            yield document, offset + size, prompt
 
 
 class _Splitter:
@@ -240,7 +286,7 @@ class _Splitter:
 def _choose(
     history: History,
     before: Held,
-    new: list[tuple[Corpus, int | None]],
+    new: Sequence[tuple[Corpus, int | None]],
     hold_out: HoldOut,
     checks_leaks: bool,
 ) -> Held:

@@ -10,11 +10,17 @@ import torch
 from numpy.typing import NDArray
 
 from lilm_lightning.data.batches.conversation_rows import IGNORE_INDEX as IGNORE_INDEX
-from lilm_lightning.data.batches.conversation_rows import evaluation_rows, training_rows
+from lilm_lightning.data.batches.conversation_rows import (
+    ConversationRows,
+    evaluation_rows,
+    training_rows,
+)
 from lilm_lightning.data.batches.history import History
+from lilm_lightning.data.batches.pair_rows import pair_rows
+from lilm_lightning.data.batches.prompt_rows import Prompt, PromptRows, prompt_rows
 from lilm_lightning.data.batches.read_ahead import read_ahead
 from lilm_lightning.data.batches.selection import EvalText, Selection
-from lilm_lightning.data.batches.timeline import Timeline
+from lilm_lightning.data.batches.timeline import Reads, Timeline
 
 # A scored text is cut into blocks, as neighbouring tokens are too alike to count as examples.
 _MOST_BLOCKS, _FEWEST_BLOCKS, _BLOCK_SIZE = 64, 8, 512
@@ -39,6 +45,10 @@ class Batch(TypedDict):
     scored: NotRequired[torch.Tensor]
     #: With `scored`: how many of those places each row has.
     scored_counts: NotRequired[list[int]]
+    #: For an objective that reads prompts: each row's. The rows themselves are then empty.
+    prompts: NotRequired[list[Prompt]]
+    #: With sampled answers: [rows, seq_len], each answer's weight at its targets.
+    weights: NotRequired[torch.Tensor]
     #: In training: [rows], each row's place in `LilmDataModule.source_names("train")`.
     sources: NotRequired[torch.Tensor]
     #: In training: the scored tokens of the whole step, over all ranks and micro-batches.
@@ -53,7 +63,7 @@ class Batch(TypedDict):
     blocks: NotRequired[torch.Tensor]
 
 
-def _empty_batch(rows: int, seq_len: int, isolates: bool) -> Batch:
+def empty_batch(rows: int, seq_len: int, isolates: bool) -> Batch:
     # By NumPy, since torch would start a team of threads for each thread that reads ahead.
     arrays = np.zeros((2 + isolates, rows, seq_len), np.int64)
     inputs, targets, *rest = map(torch.from_numpy, arrays)
@@ -79,11 +89,36 @@ def _row(batch: Batch, row: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[An
     return batch["inputs"].numpy()[row], batch["targets"].numpy()[row], documents
 
 
-def _find_scored(batch: Batch) -> None:
+def find_scored(batch: Batch) -> None:
     """List the scored places on the host, so that the loss need not wait for the device."""
     loss_mask = batch["targets"].numpy() != IGNORE_INDEX
     batch["scored"] = torch.from_numpy(np.flatnonzero(loss_mask))
     batch["scored_counts"] = loss_mask.sum(axis=1).tolist()
+
+
+def rows_of(reads: Reads, text: Selection, seq_len: int) -> ConversationRows | PromptRows:
+    """Return the rows that a source of conversations gives to an objective."""
+    if reads == "prompts":
+        return prompt_rows(text, seq_len)
+    return pair_rows(text, seq_len) if reads == "pairs" else training_rows(text, seq_len)
+
+
+def batch_of(
+    reads: Reads, rows: Sequence[tuple[Selection, int]], seq_len: int, first_row: int = 0
+) -> Batch:
+    """Make a batch of these rows of pairs or prompts, each given by its text and its number."""
+    if reads == "prompts":
+        batch = empty_batch(len(rows), 0, isolates=False)
+        batch["prompts"] = [
+            Prompt(prompt_rows(text, seq_len), number, row)
+            for row, (text, number) in enumerate(rows, first_row)
+        ]
+        return batch
+    batch = empty_batch(len(rows), seq_len, isolates=True)
+    for row, (text, number) in enumerate(rows):
+        pair_rows(text, seq_len).write(number, *_row(batch, row))
+    find_scored(batch)
+    return batch
 
 
 @dataclass
@@ -114,17 +149,20 @@ class TrainLoader:
             places = (segment.place(step, row) for row in range(first, first + rows))
             return ((segment.names[source], window) for source, window in places)
 
+        if (reads := self.timeline.after(step).reads) != "tokens":
+            own = [(self.sources[name], row) for name, row in windows(self.rank * rows, rows)]
+            return batch_of(reads, own, length, self.rank * rows)
         texts = [self.sources[name] for name in segment.names]
         # For all batches of a stage alike, so that a compiled model sees one kind.
         isolates = any(_isolates(text, self.isolate_documents) for text in texts)
-        batch = _empty_batch(rows, length, isolates)
+        batch = empty_batch(rows, length, isolates)
         numbers = np.empty(rows, np.int64)
         batch["sources"] = torch.from_numpy(numbers)
         for row, (name, window) in enumerate(windows(self.rank * rows, rows)):
             numbers[row] = names.index(name)
             self._write(self.sources[name], window, *_row(batch, row))
         if any(text.is_packed for text in texts):
-            _find_scored(batch)
+            find_scored(batch)
         batch["step_targets"] = segment.batch_size * length
         if any(text.corpus.has_labels for text in texts):
             batch["step_targets"] = sum(
@@ -218,7 +256,7 @@ class EvalLoader:
     def _batch(self, number: int, position: int) -> Batch:
         source = self.sources[number]
         isolates = _isolates(source, self.isolate_documents)
-        batch = _empty_batch(self.rows, self.seq_len, isolates)
+        batch = empty_batch(self.rows, self.seq_len, isolates)
         batch["inputs"].numpy()[:] = source.tokenizer.eot_id
         batch["targets"].numpy()[:] = IGNORE_INDEX
         write = self._write_conversations if source.is_packed else self._write_windows
@@ -239,7 +277,7 @@ class EvalLoader:
             rows.write(row, *_row(batch, row - first))
             read = np.concatenate([np.arange(at + 1, stop) for at, stop, *_ in rows.spans_of(row)])
             places[row - first, : len(read)] = read
-        _find_scored(batch)
+        find_scored(batch)
         answers = batch["targets"].numpy().ravel()[batch["scored"].numpy()]
         return int(tokenizer.token_bytes[answers].sum()) if tokenizer.byte_level else None
 

@@ -6,16 +6,17 @@ the sources that it needs.
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from lilm_lightning.data.batches import holdout
-from lilm_lightning.data.batches.conversation_rows import Packing, training_rows
+from lilm_lightning.data.batches.conversation_rows import Packing
 from lilm_lightning.data.batches.history import History
 from lilm_lightning.data.batches.holdout import HoldOut
+from lilm_lightning.data.batches.loaders import rows_of
 from lilm_lightning.data.batches.overlap import find_overlap, refuse_copy
 from lilm_lightning.data.batches.selection import (
     EvalText,
@@ -38,6 +39,7 @@ from lilm_lightning.redaction import is_redacted, redact
 
 #: Of the automatic hold-out. Less is only recorded.
 _NOTABLE_OVERLAP = 0.01
+_FIND_ANSWERS = "To read answers, set `form: prompt-completion`, with `column` for the answer."
 
 
 class CorpusChanged(UserError):
@@ -151,18 +153,21 @@ def _is_chat(source: Source, split: str) -> bool:
 class PreparedData:
     """The corpora of a run and their splits.
 
-    `first` names the training sources of the first stage, which give the hold-out.
+    The training sources of the first stage give the hold-out.
     """
 
     def __init__(
         self,
         sources: dict[str, dict[str, Source]],
-        first: list[str],
+        stages: Sequence[Stage],
         hold_out: HoldOut | None,
         tokenizer: Tokenizer,
         inherited: History,
     ) -> None:
-        self._sources, self._first, self._hold_out = sources, first, hold_out
+        self._sources, self._first, self._hold_out = sources, list(stages[0].train), hold_out
+        #: By training source, what the first objective to meet it reads.
+        self._reads = {name: stage.reads for stage in reversed(stages) for name in stage.train}
+        self._takes_prompts = any(stage.reads == "prompts" for stage in stages)
         self._tokenizer, self._inherited = tokenizer, inherited
         self._corpora: dict[tuple[str, str], Corpus] = {}
         self._kept: list[HeldOutText] = inherited.hold_out
@@ -213,9 +218,9 @@ class PreparedData:
         first = [(corpora[n], sources[n].max_tokens if is_trained else None) for n in self._first]
         if (key := tuple(corpora)) not in self._histories:
             with writing_cache():
-                self._histories[key] = holdout.split_corpora(
-                    self._inherited, first, corpora.values(), self._hold_out, self.checks_leaks
-                )
+                by_prompt = [c for name, c in corpora.items() if self._reads[name] != "tokens"]
+                arguments = first, corpora.values(), self._hold_out, self.checks_leaks, by_prompt
+                self._histories[key] = holdout.split_corpora(self._inherited, *arguments)
         return self._histories[key]
 
     @cached_property
@@ -239,14 +244,18 @@ class PreparedData:
         windows, copies = {}, Counter[str]()
         for name, source in stage.train.items():
             text, content = self.train[name], self.train[name].corpus.fingerprint
-            windows[name] = f"{content}/{copies[content]}", _count_windows(text, source, stage)
+            # Pairs and prompts make other rows, and so have a place of their own in the history.
+            key = f"{content}/{copies[content]}" + f"/{stage.reads}" * (stage.reads != "tokens")
+            windows[name] = key, _count_windows(text, source, stage)
             copies[content] += 1
         return windows
 
     def packings(self, stage: Stage) -> dict[str, Packing]:
         """Return how each of a stage's sources of conversations fills its rows."""
         packed = (name for name in stage.train if self.train[name].is_packed)
-        return {name: training_rows(self.train[name], stage.seq_len).packing for name in packed}
+        return {
+            name: rows_of(stage.reads, self.train[name], stage.seq_len).packing for name in packed
+        }
 
     def split(self, split: str) -> dict[str, EvalText]:
         if split == "train":
@@ -291,6 +300,13 @@ class PreparedData:
         texts = {name: select_all(self.corpus(split, name)) for name in self._sources[split]}
         if empty := next((name for name, text in texts.items() if len(text) < 2), None):
             raise UserError(f"{self._describe(split, empty)} gives no tokens to predict.")
+        for name, text in texts.items():
+            is_meant = self._takes_prompts or self._sources[split][name].form
+            if text.corpus.kind == "prompts" and not (is_meant or self._expected(split, name)):
+                raise UserError(
+                    f"{self._describe(split, name)} has prompts without answers.\n"
+                    f"If that is meant, set the source's `form: prompts`. {_FIND_ANSWERS}"
+                )
         if "train" not in self.splits or not self.checks_leaks:
             return dict(texts)
         train, divisions = [text.corpus for text in self.train.values()], self.history.divisions
@@ -350,8 +366,29 @@ class PreparedData:
         )
 
 
+def _require_fit_for_objective(text: Selection, stage: Stage, what: str) -> None:
+    kind, objective = text.corpus.kind, stage.key("model.objective")
+    if stage.reads == "pairs" and kind != "pairs":
+        raise UserError(
+            f"{what} is not read as pairs, which {objective} needs.\nIt must have the columns "
+            "`chosen` and `rejected`. If others make a conversation, set its `form: pairs`."
+        )
+    if stage.reads == "prompts" and not text.is_packed:
+        raise UserError(
+            f"{what} is plain text, but {objective} needs prompts.\n"
+            "Give conversations, or a table with a `prompt` column."
+        )
+    if stage.reads == "tokens" and kind in ("pairs", "prompts"):
+        fitting = "DPO" if kind == "pairs" else "GRPO"
+        raise UserError(
+            f"{what} holds {kind}, which {objective} does not read.\n"
+            f"Set that to {fitting}. {_FIND_ANSWERS}"
+        )
+
+
 def _count_windows(text: Selection, source: Source, stage: Stage) -> int:
     what = f"{stage.key('data.train')}: {source.shown}"
+    _require_fit_for_objective(text, stage, what)
     if not text.is_packed:
         if len(text) <= stage.seq_len:
             raise UserError(
@@ -359,13 +396,14 @@ def _count_windows(text: Selection, source: Source, stage: Stage) -> int:
                 f"{stage.seq_len + 1}. Add text or lower data.seq_len."
             )
         return (len(text) - 1) // stage.seq_len
-    packing = training_rows(text, stage.seq_len).packing if len(text) else None
+    packing = rows_of(stage.reads, text, stage.seq_len).packing if len(text) else None
     if packing and packing.rows:
         return packing.rows
     if packing and packing.too_long:
+        lack = "pair that fits" if stage.reads == "pairs" else "answer that starts"
         raise UserError(
-            f"{what} has no answer that starts within {stage.seq_len:,} tokens.\nRaise "
-            f"{stage.key('data.seq_len')}. At {packing.longest:,}, every conversation is whole."
+            f"{what} has no {lack} within {stage.seq_len:,} tokens.\nRaise "
+            f"{stage.key('data.seq_len')}. At {packing.longest:,}, every {packing.unit} is whole."
         )
     raise UserError(
         f"{what} has no answer to train on beside those that are held out.\nAdd conversations."

@@ -5,20 +5,18 @@ counts if its tokens are in the scored text. The questions are then exactly thos
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 from lilm_lightning.data.batches.datamodule import LilmDataModule
 from lilm_lightning.data.batches.selection import EvalText, Selection
 from lilm_lightning.data.read.messages import Conversation
-from lilm_lightning.data.read.records import Columns, Record
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.chat_format import FinalAnswer, format_of
-from lilm_lightning.data.tokens.chunks import Reader
+from lilm_lightning.data.tokens.chunks import Reader, RowReader
 from lilm_lightning.data.tokens.preparation import holds_conversations
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 from lilm_lightning.errors import UserError
@@ -36,25 +34,6 @@ class Question:
     #: The answer's tokens, and its text as the model would write it, without any reasoning.
     answer_ids: list[int]
     expected: str
-
-
-class _EveryColumn(Columns):
-    """Reads the columns that training has no use for too, and keeps the row."""
-
-    def __init__(self, found: Sequence[str], source: Source, place: str) -> None:
-        super().__init__(found, source, place)
-        self.names = [name for name in found if found.count(name) == 1]
-
-    def record(self, row: dict[str, Any], place: str) -> Record:
-        record = super().record(row, place)
-        if isinstance(record.content, Conversation):
-            cells = {name.strip(): cell for name, cell in row.items()}  # As in "prompt, city".
-            return record._replace(content=record.content._replace(row=cells))
-        return record
-
-
-class _RowReader(Reader):
-    columns_class = _EveryColumn
 
 
 def questions_of(data: LilmDataModule, split: str, name: str, text: EvalText) -> list[Question]:
@@ -98,15 +77,15 @@ def questions_of(data: LilmDataModule, split: str, name: str, text: EvalText) ->
 def _readers(data: LilmDataModule, split: str, name: str, text: EvalText) -> Iterator[Reader]:
     """Yield the sources that the text may be from."""
     if name in data.sources(split):
-        yield _RowReader(data.sources(split)[name], split)
+        yield RowReader(data.sources(split)[name], split)
     elif isinstance(text, Selection):
-        yield _RowReader(data.timeline.sources[name], "train")
+        yield RowReader(data.timeline.sources[name], "train")
     else:  # A checkpoint has carried it here, or some of its conversations were left out.
         earlier = data.inherited.sources.values() if data.inherited else ()
         for source in *data.timeline.sources.values(), *(Source(**each) for each in earlier):
             with suppress(UserError, OSError):
                 if holds_conversations(source, "train"):
-                    yield _RowReader(source, "train")
+                    yield RowReader(source, "train")
 
 
 def _bytes_of(ids: Ids) -> bytes:

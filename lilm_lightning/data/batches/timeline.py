@@ -3,11 +3,14 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.errors import UserError
 from lilm_lightning.optim import Schedule, WarmupStableDecay
+
+#: Windows of text and packed conversations, packed preference pairs, or one prompt to a row.
+Reads = Literal["tokens", "pairs", "prompts"]
 
 
 class Pool(NamedTuple):
@@ -41,6 +44,8 @@ class Stage:
     pools: tuple[Pool, ...] = ()
     #: The Objective that this stage or an earlier one names. None leaves the module's own.
     objective: Any = None
+    #: What its objective reads.
+    reads: Reads = "tokens"
 
     def weights(self, sizes: Sequence[int]) -> list[float]:
         """Return its sources' weights, given their sizes. A size of 0 may leave a weight 0."""

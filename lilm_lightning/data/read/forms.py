@@ -151,7 +151,10 @@ class Form:
         if turns and role_of(turns[0]) == "assistant" and cells.get("question"):
             return self._turns(cells, "question", "user"), turns
         if turns and role_of(turns[-1]) != "assistant" and cells.get("chosen"):
-            raise BadRecord("its last answer is in `chosen`. Set the source's `column` to that")
+            raise BadRecord(
+                "its last answer is in `chosen`. Set the source's `column` to that, or its "
+                "`form` to pairs"
+            )
         if turns and role_of(turns[-1]) != "assistant" and not is_empty(cells.get("answer")):
             return _continued(turns, self._turns(cells, "answer", "assistant"))
         return [], turns

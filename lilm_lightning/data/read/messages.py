@@ -56,6 +56,15 @@ class Conversation(NamedTuple):
     unclear_mark: str = ""
     #: The table's row that it was read from, if the reader keeps that.
     row: dict[str, Any] | None = None
+    #: Of a preference pair: the answer that its last one was preferred to.
+    rejected: Message | None = None
+    #: Whether it is a prompt alone. Its last answer is then empty.
+    is_prompt: bool = False
+
+    @property
+    def kind(self) -> str:
+        """What a source of such records holds."""
+        return "pairs" if self.rejected else "prompts" if self.is_prompt else "conversations"
 
     def choose(self, which: str | None) -> "Conversation":
         """Return it with the answers scored that a source's `train_on` names."""

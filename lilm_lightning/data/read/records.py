@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, get_args
 
 from lilm_lightning.data.read.forms import TURN_COLUMNS, Form
 from lilm_lightning.data.read.messages import Conversation, holds_turns, is_empty, is_turn_list
+from lilm_lightning.data.read.pairs_and_prompts import form_of
 from lilm_lightning.data.read.source import FormName, Source, match_column
 from lilm_lightning.data.read.splits import split_named
 from lilm_lightning.errors import UserError
@@ -51,7 +52,7 @@ def content_column(found: Sequence[str], source: Source) -> str | None:
     """Return the column that holds a table's content, or None if it has none."""
     if plain := _plain_column(found, source):
         return plain
-    form = Form.recognised(found, source)
+    form = form_of(found, source)
     return form.content if form else None
 
 
@@ -84,7 +85,7 @@ class Columns:
         self.content = content
         #: Whether the columns show that each row is a conversation. If not, a value may show it.
         self.is_form = _plain_column(found, source) is None
-        self._form = Form.recognised(found, source) if self.is_form or source.column else None
+        self._form = form_of(found, source) if self.is_form or source.column else None
         self._may_hold_turns_as_text = match_column([content], *TURN_COLUMNS, "chosen") is not None
         #: `datasets.map` leaves the text beside the ids that it made from it.
         self.ids = content if source.column else match_column(found, _IDS) or content
@@ -206,6 +207,21 @@ class Columns:
                 raise UserError(f"{place}: {name} may hold only 0 and 1. Mend or remove it.")
             loss_mask = list(map(min, loss_mask, counted)) if loss_mask else counted
         return list(compress(ids, real)), loss_mask and list(compress(loss_mask, real))
+
+
+class EveryColumn(Columns):
+    """Reads the columns that training has no use for too, and keeps the row."""
+
+    def __init__(self, found: Sequence[str], source: Source, place: str) -> None:
+        super().__init__(found, source, place)
+        self.names = [name for name in found if found.count(name) == 1]
+
+    def record(self, row: dict[str, Any], place: str) -> Record:
+        record = super().record(row, place)
+        if isinstance(record.content, Conversation):
+            cells = {name.strip(): cell for name, cell in row.items()}  # As in "prompt, city".
+            return record._replace(content=record.content._replace(row=cells))
+        return record
 
 
 def _is_binary(values: list[Any]) -> bool:

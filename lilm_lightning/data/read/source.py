@@ -19,7 +19,9 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "bin", "npy"]
-FormName = Literal["text", "messages", "sharegpt", "alpaca", "prompt-completion"]
+FormName = Literal[
+    "text", "messages", "sharegpt", "alpaca", "prompt-completion", "pairs", "prompts"
+]
 ControlTokens = Literal["text"]
 TrainOn = Literal["last_answer", "every_answer"]
 RawDtype = Literal["uint16", "uint32"]

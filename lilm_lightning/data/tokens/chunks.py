@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from lilm_lightning.data.read.files import READ_CHARS, DataFile, list_files
 from lilm_lightning.data.read.messages import Conversation
-from lilm_lightning.data.read.records import Columns, Record
+from lilm_lightning.data.read.records import Columns, EveryColumn, Record
 from lilm_lightning.data.read.signatures import refuse_control_tokens
 from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.read.splits import refuse_several_splits
@@ -105,6 +105,8 @@ class Reader:
                 f"{conversation.place}: {conversation.unclear_mark}, or set the source's "
                 "`train_on: every_answer` to score answers whatever their marks."
             )
+        if conversation.kind != "conversations":
+            return _pair_or_prompt(conversation, tokenizer)
         return encoder_of(tokenizer).encode(conversation)
 
     def starts_with_conversation(self, files: Iterable[DataFile]) -> bool:
@@ -150,7 +152,7 @@ class Reader:
     def _records(self, file: DataFile) -> Iterator[Record]:
         """Yield the rows of a table. Any other file has none."""
         read = TABLE_READERS.get(file.format)
-        first_split = ""
+        first_split = first_kind = ""
         for record in read(file, self.source, self.columns_class) if read else ():
             first_split = first_split or record.split
             if record.split not in ("", first_split):
@@ -159,7 +161,34 @@ class Reader:
                     f"{first_split}.\nSave each split as a file of its own. To read every row, set "
                     "the source's `split`: `all` for plain files, or a data set's name for it."
                 )
+            if isinstance(said := record.content, Conversation) and said.messages:
+                first_kind = first_kind or said.kind
+                if said.kind != first_kind:
+                    raise UserError(
+                        f"{record.place}: its columns are those of {said.kind}, and an earlier "
+                        f"row's those of {first_kind}.\nGive every record the same columns."
+                    )
             yield record
+
+
+class RowReader(Reader):
+    """Gives each conversation with the table's row that it was read from."""
+
+    columns_class = EveryColumn
+
+
+def _pair_or_prompt(conversation: Conversation, tokenizer: Tokenizer) -> list[Masked]:
+    """Encode a pair as its chosen and its unmarked rejected side, and a prompt as a text."""
+    encoder = encoder_of(tokenizer)
+    prompt, answer = encoder.prompt_and_answer(conversation)
+    if conversation.rejected is None:
+        return [(np.array(prompt), np.ones(len(prompt), np.bool_))]
+    other = conversation._replace(messages=[*conversation.messages[:-1], conversation.rejected])
+    same_prompt, rejected = encoder.prompt_and_answer(other)
+    is_sound = conversation.loss_mask[-1] and same_prompt == prompt
+    mask = np.repeat([False, is_sound], [len(prompt), len(answer)])
+    ids = np.array(prompt + rejected)
+    return [(np.array(prompt + answer), mask), (ids, np.zeros(len(ids), np.bool_))]
 
 
 def _text_of(chunk: Chunk) -> str:
@@ -176,7 +205,10 @@ def _record_chunks(record: Record, separator: str | None, tokenizer: Tokenizer) 
         elif isinstance(value, Conversation):
             if value.messages:
                 said = "\0".join(value.texts()).encode()
-                yield Chunk(value, len(said), 0, xxh3_64_intdigest(said) >> 1)
+                # The pairs of one prompt are one document, and so are held out together.
+                asked = value._replace(messages=value.messages[:-1])
+                key = "\0".join(asked.texts()).encode() if value.rejected else said
+                yield Chunk(value, len(said), 0, xxh3_64_intdigest(key) >> 1)
         elif value is not None and value != []:
             yield from _id_chunks(value, loss_mask, tokenizer, place)
     except UnicodeEncodeError as error:

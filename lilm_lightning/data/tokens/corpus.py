@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from lilm_lightning.atomic import replacing
+from lilm_lightning.data.read.source import Source
 from lilm_lightning.data.token_cache import digest, local_stamp, progress_bar
 from lilm_lightning.data.tokens.tokenizer import Ids, Tokenizer
 from lilm_lightning.errors import UserError
@@ -160,8 +161,11 @@ class Corpus:
 
     The record has `files` (TokenFile fields), `indexes` (path, rows, tokens, size), `documents`,
     `is_text` (whether sizes are bytes, not tokens), `fingerprint` and, for text, `lost_bytes`
-    and `is_altered`. Conversations have `is_templated`, and sizes in bytes.
+    and `is_altered`. Conversations have `is_templated`, their `kind`, and sizes in bytes.
     """
+
+    #: The source and the role that it was prepared from.
+    origin: tuple[Source, str]
 
     def __init__(
         self, record: dict[str, Any], root: Path, tokenizer: Tokenizer, inputs: Iterable[str] = ()
@@ -182,6 +186,8 @@ class Corpus:
         self.is_templated: bool = record.get("is_templated", False)
         #: Whether each row of the index is a sequence of a conversation, after an end of text.
         self.is_conversations = self.is_templated or self.has_labels
+        #: `pairs` or `prompts`, where it holds those.
+        self.kind: str | None = record.get("kind")
         self._indexes = [(root / path, rows) for path, rows, _, _ in record["indexes"]]
         self.chunks: int = sum(rows for _, rows in self._indexes)
         self.hash_files = [path.with_suffix(".hashes") for path, _ in self._indexes]

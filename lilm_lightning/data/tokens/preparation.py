@@ -122,6 +122,7 @@ def _prepare(name: str, tokenizer: Tokenizer, expected: str | None, reader: Read
         corpus = _from_url(name, reader, tokenizer, expected)
     else:
         corpus, _ = _from_files(name, reader, tokenizer, reader.files())
+    corpus.origin = reader.source, reader.role
     if reader.source.train_on and not corpus.is_templated:
         raise UserError(f"{reader.source.shown}: `train_on` applies only to messages. Remove it.")
     if corpus.lost_share > _MOST_LOST_SHARE:

@@ -44,7 +44,8 @@ SHARD_BYTES = 32 << 20
 _BATCH_BYTES = 1 << 20
 # One batch is tokenized on every core while the next is read and the last is converted.
 _BATCHES_IN_FLIGHT = 2
-_KINDS = {"text": "text", "ids": "token ids", "conversations": "conversations"}
+_TEMPLATED = ("conversations", "pairs", "prompts")
+_KINDS = {"text": "text", "ids": "token ids"} | {kind: kind for kind in _TEMPLATED}
 
 
 class Shard(NamedTuple):
@@ -160,7 +161,8 @@ class ShardWriter:
         stream = TokenStream(files, self.tokenizer.vocab_size)
         if not any(not file.has_mask or file.mask.read(0, file.tokens).any() for file in files):
             cause = "its labels leave" if kinds == {"ids"} else "with no answers to score, it has"
-            raise UserError(f"{self.source.shown}: {cause} no token to predict.")
+            hint = "\nFor prompts alone, set `form: prompts`." * (kinds == {"conversations"})
+            raise UserError(f"{self.source.shown}: {cause} no token to predict.{hint}")
         return {
             "files": [(f"{s.stem}.bin", *f[1:]) for s, f in zip(shards, files, strict=True)],
             "indexes": [
@@ -168,7 +170,8 @@ class ShardWriter:
             ],
             "documents": sum(shard.documents for shard in shards),
             "is_text": kinds == {"text"},
-            "is_templated": kinds == {"conversations"},
+            "is_templated": min(kinds) in _TEMPLATED,
+            "kind": min(kinds),
             "lost_bytes": sum(shard.lost_bytes for shard in shards),
             "is_altered": any(shard.is_altered for shard in shards),
             "fingerprint": stream.fingerprint(),
@@ -327,7 +330,7 @@ def _encode(batch: list[Chunk], tokenizer: Tokenizer, reader: Reader) -> _Encode
         if isinstance(content, Conversation):
             (ids, mask), *later = reader.encode(content, tokenizer)
             lost += 0 if tokenizer.covers_all_text else _lost_bytes(content, tokenizer)
-            kinds.add("conversations")
+            kinds.add(content.kind)
         else:
             ids, later = next(encoded) if isinstance(content, str) else content, []
             kinds.add("text" if isinstance(content, str) else "ids")

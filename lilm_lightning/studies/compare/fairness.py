@@ -11,6 +11,9 @@ from lilm_lightning.studies.eval_set import OF_TEXT, EvalSet, is_per_token
 
 
 def default_metric(runs: Sequence[Run]) -> str:
+    ranked_by, *others = {run.facts.ranked_by for run in runs} or {None}
+    if ranked_by and not others and any(run.final(ranked_by) is not None for run in runs):
+        return ranked_by
     only_tested = runs and all(run.facts.command == "test" for run in runs)
     unit = "loss" if len(_tokenizers(runs)) <= 1 else "bits_per_byte"
     return f"{'test' if only_tested else 'val'}/{unit}"

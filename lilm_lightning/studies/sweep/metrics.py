@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 
 from lilm_lightning.config.layers import given_keys
-from lilm_lightning.config.metrics import is_of_a_scorer, require_direction, require_logged
+from lilm_lightning.config.metrics import (
+    is_of_a_scorer,
+    ranking_metric,
+    require_direction,
+    require_logged,
+)
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.errors import UserError
 from lilm_lightning.runs.facts import RunFacts
@@ -15,6 +20,12 @@ def metrics_of(study: Study) -> list[str]:
     """Give the metrics that the study names, or else its `keep_best`. The first ranks and tunes."""
     keep_best = given_keys(study.layers).get("keep_best")
     return study.metrics or ([str(keep_best)] if keep_best else [])
+
+
+def shared_ranking(runs: Sequence[Settings]) -> list[str]:
+    """Give the metric that all the runs are ranked by, if any, such as their objective's."""
+    metric, *others = set(map(ranking_metric, runs))
+    return [metric] if metric and not others else []
 
 
 def require_scored(settings: Settings, metrics: Sequence[str]) -> None:

@@ -19,7 +19,7 @@ from lilm_lightning.runs.user_code import user_files
 from lilm_lightning.studies.sweep import tuning
 from lilm_lightning.studies.sweep.job import Job
 from lilm_lightning.studies.sweep.labels import label
-from lilm_lightning.studies.sweep.metrics import metrics_of, require_scored_alike
+from lilm_lightning.studies.sweep.metrics import metrics_of, require_scored_alike, shared_ranking
 from lilm_lightning.studies.sweep.migrate_versions import version_folder
 from lilm_lightning.studies.sweep.overview import overview
 from lilm_lightning.studies.sweep.pool import Pool, Runner, Task
@@ -46,7 +46,6 @@ class Sweep:
 
     def __init__(self, study: Study, runner: Runner) -> None:
         self._study, self._runner = study, runner
-        self._metrics = metrics_of(study)
         self._checker = VariantChecker(study, runner.admit)
         self._entries = {v.name: VariantEntries(v.name, rung=v.rung.name) for v in study.variants}
         #: By version, the names of the variants that have it.
@@ -63,6 +62,7 @@ class Sweep:
             for v in study.variants
             for choice in self._choices[v.name]
         ]
+        self._metrics = metrics_of(study) or shared_ranking([each.settings for each in requests])
         #: The user's own files that any variant names.
         self.code: dict[str, bytes] = {}
         for request in requests:

@@ -1,0 +1,81 @@
+"""What an objective can ask of the run that it is part of, and tell it."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lilm_lightning.data import Tokenizer
+from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.escaping import printable
+from lilm_lightning.model import LilmModel
+from lilm_lightning.objectives.frozen import Frozen, freeze, plain_weights
+from lilm_lightning.redaction import redact
+
+
+class Context:
+    """An objective's `context` during one stage.
+
+    Attributes:
+        tokenizer: The run's, with its chat template.
+        stage: It has `seq_len` and `micro_batch_size`.
+        seed: The run's `seed_everything`.
+        step: The steps that have been taken.
+        means: What `log` was given in the last step, as means over all devices.
+        tokens: The tokens of this step over all devices, if `prepare` has made rows of its own.
+    """
+
+    def __init__(
+        self, model: LilmModel, tokenizer: Tokenizer, stage: Stage, seed: int, device: torch.device
+    ) -> None:
+        self.tokenizer, self.stage, self.seed, self.device = tokenizer, stage, seed, device
+        self.step = 0
+        self.means: dict[str, Tensor] = {}
+        self.tokens: int | None = None
+        self.is_compiled = model.is_compiled
+        self._model, self._copy = model, Frozen().empty(model.config)
+        self._sums: dict[str, Tensor] = {}
+        self._has_warned = False
+
+    def plain_model(self) -> LilmModel:
+        """Give the model as it is now, to sample from. Every device must call this.
+
+        It is neither compiled nor sharded, so each device can make as many passes as it needs.
+        """
+        self._copy.head_rows = self._model.head_rows
+        return freeze(self._copy, plain_weights(self._model), self.device)
+
+    def log(self, name: str, values: Tensor | Sequence[float]) -> None:
+        """Log the mean of all values that a step gives for this name, as `train/NAME`.
+
+        Every device must log the same names. In `validate`, it is `val/NAME`.
+        """
+        values = torch.as_tensor(values, dtype=torch.float32, device=self.device).detach()
+        sums = torch.stack([values.new_tensor(values.numel()), values.sum(), values.square().sum()])
+        self._sums[name] = sums + self._sums.get(name, 0)
+
+    def take_logged(self, *, may_differ: bool = False) -> dict[str, Tensor]:
+        """Give each name's count, sum and sum of squares over all devices, and start anew.
+
+        The names `may_differ` where a device has had no rows, at the cost of a wait for all.
+        """
+        sums, self._sums = self._sums, {}
+        if not dist.is_initialized():
+            return sums
+        names: list[Any] = [list(sums)] * dist.get_world_size()
+        if may_differ:
+            dist.all_gather_object(names, list(sums))
+        if not (every := sorted(set().union(*names))):
+            return {}
+        nothing = torch.zeros(3, dtype=torch.float32, device=self.device)
+        dist.all_reduce(table := torch.stack([sums.get(name, nothing) for name in every]))
+        return dict(zip(every, table.unbind(), strict=True))
+
+    def warn_once(self, text: str) -> None:
+        """Print a warning, unless this device has printed one in this stage."""
+        if not self._has_warned:
+            self._has_warned = True
+            print(f"warning: {printable(redact(text))}", file=sys.stderr, flush=True)
