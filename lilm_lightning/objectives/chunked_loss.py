@@ -153,6 +153,12 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
             part += project(rows, right.T)
 
 
+def _head_gradient(ctx: Any, padded_head: Tensor, head: Tensor) -> Tensor:
+    """Make room for the head's gradient. That of a frozen head has no rows."""
+    rows = padded_head if ctx.needs_input_grad[1] else padded_head[:0]
+    return torch.zeros_like(rows, dtype=torch.promote_types(head.dtype, torch.float32))
+
+
 class _SummedLoss(torch.autograd.Function):
     """Finds the gradients in the forward pass, so no logits are kept or computed twice."""
 
@@ -163,7 +169,7 @@ class _SummedLoss(torch.autograd.Function):
         score = _fused_scoring(hidden) if details.compiled else _loss_and_gradient
         weight, flat_targets = _padded(head.to(hidden.dtype)), targets.flatten()
         hidden_grad = torch.empty_like(hidden)
-        head_grad = torch.zeros_like(weight, dtype=torch.promote_types(head.dtype, torch.float32))
+        head_grad = _head_gradient(ctx, weight, head)
         loss, losses, largest = head_grad.new_zeros(()), [], []
         for rows in _chunks(hidden, head):
             logits = _logits(hidden[rows], weight, len(head), details.linear)
@@ -181,7 +187,8 @@ class _SummedLoss(torch.autograd.Function):
             loss += chunk_losses.sum()
             losses.append(chunk_losses)
             _write_product(hidden_grad[rows], logits_grad, weight)
-            add_product(head_grad, logits_grad.T, hidden[rows])
+            if ctx.needs_input_grad[1]:
+                add_product(head_grad, logits_grad.T, hidden[rows])
             del logits_grad  # Or the next chunk's logits would be made beside it.
         details.token_losses = torch.cat(losses).view_as(targets)
         details.max_logit = torch.stack(largest).amax().float() if largest else None
@@ -239,7 +246,7 @@ class _LogProbs(torch.autograd.Function):
         hidden, head, targets, log_sums = ctx.saved_tensors
         gradient_of = compiled(_logits_gradient) if ctx.compiled else _logits_gradient
         weight, hidden_grad = _padded(head.to(hidden.dtype)), torch.empty_like(hidden)
-        head_grad = torch.zeros_like(weight, dtype=torch.promote_types(head.dtype, torch.float32))
+        head_grad = _head_gradient(ctx, weight, head)
         for rows in _chunks(hidden, head):
             logits_grad = gradient_of(
                 _logits(hidden[rows], weight, len(head)),
@@ -249,6 +256,7 @@ class _LogProbs(torch.autograd.Function):
                 log_sum_grad[rows],
             )
             _write_product(hidden_grad[rows], logits_grad, weight)
-            add_product(head_grad, logits_grad.T, hidden[rows])
+            if ctx.needs_input_grad[1]:
+                add_product(head_grad, logits_grad.T, hidden[rows])
             del logits_grad
         return hidden_grad, head_grad[: len(head)], None, None

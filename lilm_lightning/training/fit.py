@@ -95,6 +95,7 @@ def train(
         notes = [*request.notes, *start.reasons, *data.notes()]
         notes += _warnings(request, experiment, module)
         notes += _overview(request, experiment, module, data, trainer)
+        notes += summary.describe_tuning(module.model, request.source, data.tokenizer)
         print(redact("\n".join(notes)), file=sys.stderr, flush=True)
     ckpt_path = request.checkpoint.path if request.checkpoint else None
     session.fit(trainer, module, data, ckpt_path, recorder, settings)

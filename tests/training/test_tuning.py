@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lilm_lightning import LilmModel, LilmModule
 from lilm_lightning.errors import UserError
 from lilm_lightning.model.layers import Block
+from lilm_lightning.objectives import cross_entropy, token_log_probs
 from lilm_lightning.optim import AdamW, Cosine, Muon, ScaledMuon
 from tests.records import load
 from tests.training import test_collectives
@@ -25,6 +26,7 @@ SMALL = replace(CONFIG, n_layer=3, n_conv_layers=1)
 LORA = {"rank": 2, "alpha": 6}
 IDS = torch.arange(24).view(2, 12)
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
+IN_PLACE = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
 
 
 def trained_names(module):
@@ -178,3 +180,16 @@ def test_flops_are_those_that_torch_counts(tuning):
 def test_plan_knows_the_collectives(third_step, monkeypatch, strategy, tuning):  # noqa: F811
     monkeypatch.setattr(test_collectives, "LilmModule", partial(LilmModule, **tuning))
     assert third_step(strategy, 1, Muon, 1, "bf16-mixed")  # It compares them with the plan's.
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_a_frozen_head_takes_no_product_for_its_gradient(by_token):
+    counted = []
+    for patterns in ("final_norm", "final_norm,lm_head"):
+        model = LilmModule(SMALL, train_only=patterns).model
+        batch = {"inputs": IDS, "targets": IDS}
+        with FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
+            loss = token_log_probs(model, batch)[0] if by_token else cross_entropy(model, batch)
+            loss.sum().backward()
+        counted.append(counter.get_total_flops())
+    assert counted[1] - counted[0] == 2 * IDS.numel() * model.head.weight.numel()
