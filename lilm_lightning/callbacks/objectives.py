@@ -14,7 +14,7 @@ from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.model import LilmModel
 from lilm_lightning.objectives import Frozen, Objective
 from lilm_lightning.objectives.context import Context
-from lilm_lightning.objectives.frozen import freeze, frozen_of, plain_weights
+from lilm_lightning.objectives.frozen import forward_flops, freeze, frozen_of, plain_weights
 
 if TYPE_CHECKING:
     from lilm_lightning.training.module import LilmModule
@@ -64,8 +64,9 @@ class Objectives(Callback):
         is_under_way = module.global_step > stage.start
         saved, self._saved = self._saved if is_under_way else {}, {}
         for name, frozen in frozen_of(objective).items():
-            frozen.model = _load(frozen, module, saved.get(name))
-            self._flops_per_token[name] = frozen.model.flops_per_token(stage.seq_len) // 3
+            frozen.model = frozen.empty(module.config)
+            self._flops_per_token[name] = forward_flops(frozen.model, stage.seq_len)
+            _load(frozen, module, saved.get(name))
         return objective
 
     def _leave(self) -> None:
@@ -111,8 +112,8 @@ class Objectives(Callback):
         trainer.callback_metrics.update({k: torch.tensor(v) for k, v in scores.items()})
 
 
-def _load(frozen: Frozen, module: "LilmModule", saved: dict[str, Tensor] | None) -> LilmModel:
-    model = frozen.empty(module.config)
+def _load(frozen: Frozen, module: "LilmModule", saved: dict[str, Tensor] | None) -> None:
+    model = frozen.model
     if frozen.name is not None:
         weights = frozen.checkpoint.weights_for(model)
     else:
@@ -124,7 +125,6 @@ def _load(frozen: Frozen, module: "LilmModule", saved: dict[str, Tensor] | None)
         model.is_compiled = True
         for block in model.blocks:
             block.compile(dynamic=False)
-    return model
 
 
 def _set_dropout(model: LilmModel, is_on: bool) -> None:

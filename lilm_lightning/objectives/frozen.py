@@ -47,6 +47,11 @@ def frozen_of(objective: object) -> dict[str, Frozen]:
     return {name: value for name, value in vars(objective).items() if isinstance(value, Frozen)}
 
 
+def forward_flops(model: LilmModel, seq_len: int) -> int:
+    """Count a token's FLOPs in a pass that has no backward pass."""
+    return model.flops_per_token(seq_len) // 3
+
+
 def plain_weights(model: LilmModel) -> dict[str, torch.Tensor]:
     """Give a model's weights whole and without adapters. Every rank must call this.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from lilm_lightning.callbacks.step_counting import planned_steps
 from lilm_lightning.config import sizing
+from lilm_lightning.config.metrics import objectives_of
 from lilm_lightning.config.settings import Settings
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.batches.conversation_rows import Packing
@@ -15,12 +16,15 @@ from lilm_lightning.data.tokens.tokenizer import ByteTokenizer, requested_size
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.model.lora import is_adapter
+from lilm_lightning.objectives import Objective
+from lilm_lightning.objectives.frozen import forward_flops, frozen_of
 from lilm_lightning.plan import epochs
 from lilm_lightning.plan.devices import Assumptions, Layout, Speed, layout_of, speed_of
 from lilm_lightning.plan.memory import Memory
 from lilm_lightning.plan.traffic import Communication, communication, step_traffic
 from lilm_lightning.release.export.stock.outlook import export_outlook
 from lilm_lightning.start.request import Request
+from lilm_lightning.training import LilmModule
 from lilm_lightning.training.build import build_data, build_module, check_trainer_anywhere, peak_lr
 
 #: The share of a device's memory that leaves room for the error of the estimate.
@@ -42,6 +46,10 @@ class StageCost:
     accumulation: int
     tokens: int
     flops: int
+    #: Of each model that its objective reads, such as a teacher. `flops` leaves them out.
+    frozen_flops: dict[str, int]
+    #: Whether the model writes its own answers. Its figures then take a row for each prompt.
+    samples: bool
     mixture: dict[str, float | None]
     epochs: dict[str, float | None]
     #: How its conversations fill the rows, once they are prepared.
@@ -80,6 +88,7 @@ class Cost:
     tokens_per_parameter: float
     flops_per_token: int
     flops: int
+    frozen_flops: dict[str, int]
     epochs: dict[str, float | None]
     #: Whether `epochs` comes from the prepared data, or only from each source's max_tokens.
     epochs_are_exact: bool
@@ -120,13 +129,14 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
     isolating = [
         stage.name
         for stage in data.timeline.stages
-        if isolates or (isolates is None and opens_data and data.prepared.packings(stage))
+        if isolates
+        or stage.reads != "tokens"
+        or (isolates is None and opens_data and data.prepared.packings(stage))
     ]
-    memory = Memory(module, layout, saves=saves, isolating=isolating)
+    objectives = [stage.objective or module.objective for stage in data.timeline.stages]
+    memory = Memory(module, layout, saves=saves, isolating=isolating, objectives=objectives)
     stages = [
-        _stage_cost(
-            data, module.model, stage, stage.end or steps, memory, layout, speed, opens_data
-        )
+        _stage_cost(data, module, stage, stage.end or steps, memory, layout, speed, opens_data)
         for stage in data.timeline.stages
     ]
     first, parameters = stages[0], parameters_by_part(module.model)
@@ -155,6 +165,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
         tokens_per_parameter=tokens / parameters["total"],
         flops_per_token=flops // tokens,
         flops=flops,
+        frozen_flops=dict(sum((Counter(stage.frozen_flops) for stage in stages), Counter[str]())),
         epochs=dict(data.epochs_per_source(steps)) if opens_data else _summed_epochs(stages),
         epochs_are_exact=opens_data,
         checkpoint_bytes=memory.saved_bytes + len(json.dumps(records, default=str)),
@@ -174,7 +185,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
 
 def _stage_cost(
     data: LilmDataModule,
-    model: LilmModel,
+    module: LilmModule,
     stage: Stage,
     end: int,
     memory: Memory,
@@ -183,9 +194,15 @@ def _stage_cost(
     opens_data: bool,
 ) -> StageCost:
     rows, steps = stage.micro_batches(layout.world_size), end - stage.start
-    tokens = steps * stage.tokens_per_step
+    tokens, model = steps * stage.tokens_per_step, module.model
     flops = tokens * model.flops_per_token(stage.seq_len)
-    seconds = flops / (speed.peak_flops * speed.mfu * layout.world_size)
+    frozen_flops = {
+        name: tokens * forward_flops(frozen.empty(module.config), stage.seq_len)
+        for name, frozen in frozen_of(stage.objective or module.objective).items()
+    }
+    seconds = (flops + sum(frozen_flops.values())) / (
+        speed.peak_flops * speed.mfu * layout.world_size
+    )
     read = epochs.epochs_from_caps(stage, tokens)
     if opens_data:
         exact = data.epochs_per_source(end, stage.start)
@@ -204,6 +221,8 @@ def _stage_cost(
         accumulation=len(rows),
         tokens=tokens,
         flops=flops,
+        frozen_flops=frozen_flops,
+        samples=stage.reads == "prompts",
         mixture=epochs.shares(stage, data if opens_data else None),
         epochs=read,
         packing=data.prepared.packings(stage) if opens_data else {},
@@ -254,7 +273,9 @@ def _spare_the_tokenizer(settings: Settings, data: LilmDataModule) -> bool:
     """
     config, name = settings.model.config, settings.data["tokenizer"]
     config["vocab_size"] = config["vocab_size"] or requested_size(name)
-    if config["vocab_size"] and not settings.model.init_from:
+    # An objective may check the tokenizer, as against a teacher's.
+    has_check = any(kind.check is not Objective.check for kind in objectives_of(settings))
+    if config["vocab_size"] and not (settings.model.init_from or has_check):
         data.use_tokenizer(ByteTokenizer())
         return name == "bytes" or requested_size(name) is not None
     return True

@@ -40,6 +40,11 @@ def _shape(cost: Cost) -> Rows:
 
 
 def _batches(stage: StageCost) -> Rows:
+    if stage.samples:
+        return [
+            ("steps", f"{stage.steps:,} of {stage.batch_size:,} prompts"),
+            ("a guess", f"that each prompt's answers fill one row of {stage.seq_len:,} tokens"),
+        ]
     return [
         ("steps", f"{stage.steps:,} of {stage.batch_size:,} x {stage.seq_len:,} tokens"),
         ("accumulation", f"{stage.accumulation} x {stage.micro_batch_size} sequences a device"),
@@ -78,6 +83,7 @@ def _training(cost: Cost) -> Rows:
         *(steps if count > 1 else _batches(cost.stages[0])),
         ("tokens", f"{cost.tokens:,}, or {cost.tokens_per_parameter:.3g} per parameter"),
         ("FLOPs", f"{cost.flops:.3e}, or {cost.flops_per_token:,} per token"),
+        *((f"{name}'s FLOPs", f"{flops:.3e} more") for name, flops in cost.frozen_flops.items()),
         ("checkpoint", f"{_size(cost.checkpoint_bytes)}; {kept}"),
         ("disk", _size(cost.checkpoint_bytes * cost.checkpoints_kept)),
     ]

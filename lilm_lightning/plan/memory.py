@@ -10,7 +10,10 @@ import torch
 from torch import nn
 
 from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.model import LilmModel
 from lilm_lightning.model.lora import adapted_layers
+from lilm_lightning.objectives import Objective
+from lilm_lightning.objectives.frozen import frozen_of
 from lilm_lightning.optim import AdamW, Muon, parameter_groups
 from lilm_lightning.optim.adamw import by_shape
 from lilm_lightning.optim.averaged_weights import AveragedWeights
@@ -35,7 +38,13 @@ class Memory:
     """The estimate for one module on one layout. `isolating` stages keep documents apart."""
 
     def __init__(
-        self, module: LilmModule, layout: Layout, *, saves: bool, isolating: Collection[str] = ()
+        self,
+        module: LilmModule,
+        layout: Layout,
+        *,
+        saves: bool,
+        isolating: Collection[str] = (),
+        objectives: Collection[Objective] = (),
     ) -> None:
         self._isolating = isolating
         self._module, self._layout, self._saves = module, layout, saves
@@ -59,6 +68,11 @@ class Memory:
         # A checkpoint has a matrix with an adapter twice: merged, and as it was.
         twice = _count(layer.weight for layer in adapted_layers(module.model).values())
         self.saved_bytes = self._width * (self._weights + twice + self._state)
+        references = [
+            sum(frozen.name is None for frozen in frozen_of(objective).values())
+            for objective in objectives
+        ]
+        self.saved_bytes += max(references, default=0) * self._frozen_bytes(module.model)
         self._merged_bytes = self._width * twice if saves and layout.shards == 1 else 0
 
     def by_part(self, stage: Stage) -> dict[str, int]:
@@ -73,6 +87,10 @@ class Memory:
         }
         if layout.shards > 1:
             parts["gathered layers"] = self._gathered_bytes(len(rows))
+        for name, frozen in frozen_of(stage.objective or module.objective).items():
+            parts[name] = self._frozen_bytes(frozen.empty(module.config))
+        if stage.reads == "prompts":
+            parts["copy to sample from"] = self._frozen_bytes(module.model)
         in_pass = pass_bytes(
             module.model,
             replace(module.config, **stage.model),
@@ -105,6 +123,12 @@ class Memory:
         smaller = range(1, stage.micro_batches(self._layout.world_size)[0])
         rows = bisect_right(smaller, room, key=lambda n: self.by_part(with_rows(n))["total"])
         return with_rows(rows).micro_batches(self._layout.world_size)[0] if rows else None
+
+    def _frozen_bytes(self, model: LilmModel) -> int:
+        """What a frozen model takes on every device. Autocast's type holds its layers' matrices."""
+        hidden = _count(model.parameter_roles()["hidden"])
+        rounded = 2 if "16-mixed" in self._layout.precision else 4
+        return 4 * _count(model.parameters()) - (4 - rounded) * hidden
 
     def _gathered_bytes(self, accumulation: int) -> int:
         """What FSDP holds whole: the embedding, the head, two layers, and their gradients."""

@@ -106,7 +106,14 @@ def settings():
 def test_every_command_names_real_flags_and_shipped_files(page, settings):
     # What stands below a source, a class or a stage is the user's to name.
     known = {*settings, *FIELDS, "config", "print_config", "help", "trainer.help"}
-    open_ended = ("stages.", "data.train.", "model.optimizer.", "model.schedule.", "tags")
+    open_ended = (
+        "model.lora.",
+        "stages.",
+        "data.train.",
+        "model.optimizer.",
+        "model.schedule.",
+        "tags",
+    )
     open_ended += ("model.objective.", "model.config.feed_forward.")
     for name, *words in commands_of(page, "lightning"):
         parameters = inspect.signature(

@@ -136,3 +136,14 @@ def test_a_study_is_judged_by_what_the_objective_measures(name, metric):
     Path("study.yaml").write_text(json.dumps(study))
     out = lightning("sweep", "--config=study.yaml").stdout
     assert metric in out and "val/loss" not in out
+
+
+@pytest.mark.parametrize(("name", "frozen"), [("distill", "teacher"), ("dpo", "reference")])
+def test_plan_has_the_flops_and_the_memory_of_a_frozen_model(name, frozen, command):
+    flags = staged(name)
+    command("fit", *flags)
+    plan, run = json.loads(command("plan", *flags, "--format=json").out), only_run("tiny")
+    assert plan["frozen_flops"] == {frozen: curve(run, f"train/{frozen}_flops")[6]}
+    first, taught = (stage["memory_bytes"] for stage in plan["stages"])
+    assert frozen not in first and taught[frozen] >= 4 * plan["parameters"]["total"]
+    assert f"{frozen}'s FLOPs" in command("plan", *flags).out

@@ -108,11 +108,11 @@ def test_another_tokenizer_is_refused_by_name_before_the_first_stage(command):
 def test_dpo_on_packed_pairs_is_the_formula_on_each_alone(normalize_length):
     teaching_experiment()
     rows = pairs(15)
-    data = data_of(write_rows("few.jsonl", rows), batch_size=5)
+    data = data_of(write_rows("few.jsonl", rows), batch_size=6)
     with_dropout = replace(CHAT, attn_dropout_p=0.3, resid_dropout_p=0.3)
     models, curves = fit(DPO(0.7, normalize_length), data, 2, with_dropout)
     reference, before, after = (model.eval() for model in models)
-    assert data.plan.segments[0].cursors[0].windows == 5  # So each step has every pair.
+    assert data.plan.segments[0].cursors[0].windows == 6  # So each step has every pair.
     margins = []
     for row in rows:
         ratios = []
