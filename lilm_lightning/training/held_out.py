@@ -84,7 +84,7 @@ class _Comparison:
         return data.scored_texts(self._split, None, is_fitting=False), {}
 
     def _add_loss(self, metric: str, texts: Texts, seq_len: int) -> None:
-        # Conversations that are only prompts have no loss.
+        # The loader needs something to score, which a source of conversations may lack.
         scored = [t for t in texts.values() if not t.is_packed or t.loss_mask(0, len(t)).any()]
         if not scored:
             return
