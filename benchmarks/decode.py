@@ -161,7 +161,8 @@ def main() -> None:
     settings = partial(Sampling, options.temperature, options.top_k, options.top_p)
     speeds, errors = {}, {}
     for name, write in contenders.items():
-        write(task._replace(prompts=task.prompts[:4], limits=[4] * 4), settings(0))  # To warm up.
+        few = task.prompts[:4]
+        write(task._replace(prompts=few, limits=[4] * len(few)), settings(0))  # To warm up.
         lengths, start = [], time.perf_counter()
         for seed in range(options.rounds):
             completions = write(task, settings(seed))
