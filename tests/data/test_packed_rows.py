@@ -108,6 +108,20 @@ def test_long_conversations_are_cut_at_a_turn_where_one_fits_and_are_counted():
     assert sorted(one_pass(whole)) == sorted(map(as_segment, LONG.values()))
 
 
+@pytest.mark.parametrize(("share", "count"), [(1, "32"), (0.25, "8"), (0.1, "3.2")])
+def test_the_note_says_how_many_conversations_a_step_holds(share, count):
+    """Four of them fill a row, and those that are left out do not count."""
+    dialogues = [[f"{n:05}", "b" * 5] for n in range(40)] + [LONG["prompt"]] * 9
+    sources = [{"path": write_dialogues("chats.jsonl", dialogues), "weight": share * 20}]
+    if share < 1:
+        text = write_documents("text.jsonl", random_documents(100))
+        sources.append({"path": text, "weight": 20 - share * 20})
+    seq_len = 4 * len(as_segment(dialogues[0])[0])
+    data = LilmDataModule(sources, seq_len=seq_len, batch_size=8, val_fraction=0)
+    data.prepare("fit")
+    assert data.notes()[0].endswith(f"scored. A step holds about {count} of them.")
+
+
 def test_empty_answers_are_counted():
     data = chats([["a", "", "b", "c"], ["d", ""], ["", "e"]], val_fraction=0)
     data.prepare("fit")

@@ -87,6 +87,7 @@ def test_only_the_last_answer_is_scored_and_what_cannot_be_a_pair_is_counted():
     assert [targets for _, targets in sequences(data)] == ["d<|end|>", "e<|end|>"]
     notes = " ".join(data.notes())
     assert "1 pair in 1 row" in notes and "A seq_len of 70 would" in notes
+    assert f"A step holds about {data.batch_size} of them." in notes
     assert "1 left out, as both sides must fit" in notes and "1 left out, as the sides'" in notes
 
 

@@ -152,11 +152,16 @@ class LilmDataModule(LightningDataModule):
         return notes
 
     def _packing_notes(self) -> list[str]:
-        """Say how full the prepared rows of conversations are, and what did not fit."""
+        """Say how full the rows of conversations are, what a step holds, and what did not fit."""
         prepared, notes = self.prepared, []
         for stage in self.timeline.stages if "train" in prepared.splits else ():
+            weights = stage.weights([windows for _, windows in prepared.windows(stage).values()])
+            shares = dict(zip(stage.train, weights, strict=True))
             for name, packing in prepared.packings(stage).items():
-                notes.append(f"{name}: {packing}.")
+                kept = packing.conversations - packing.too_long - packing.unscored
+                each = stage.batch_size * shares[name] / sum(weights) * kept / packing.rows
+                count = f"{each:,.0f}" if each >= 10 else f"{each:.2g}"
+                notes.append(f"{name}: {packing}. A step holds about {count} of them.")
                 if losses := packing.losses():
                     notes.append(f"warning: {name}: {losses}.")
                 if packing.lacks_reasoning:
