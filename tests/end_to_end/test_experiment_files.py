@@ -7,6 +7,7 @@ study `lightning sweep --check`, with a little local text in place of each corpu
 import json
 import os
 import random
+import re
 import runpy
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ import pytest
 import yaml
 
 from tests.processes import EXPERIMENTS, lightning
+from tests.published_models import TEMPLATE, save_model
 
 FILES = [
     str(path.relative_to(EXPERIMENTS.parent))
@@ -94,6 +96,10 @@ def check_yaml(path):
     has_data = "data.train" in settings or "train" in settings.get("data", {})
     files = [path] if has_data else [Path(BASE_OF_OVERLAYS), path]
     flags = [f"--config={file}" for file in files]
+    base = settings.get("model", {}).get("init_from") or ""
+    if re.fullmatch(r"[\w-]+/\w[\w.-]*", base) and not is_shipped(base):
+        # A folder goes before the Hub's model of the same name.
+        save_model(base, max_position_embeddings=8192, tokenizer={"template": TEMPLATE})
     lightning("fit", *flags, "--print_config")
     for file in files:
         take_offline(file)
