@@ -19,8 +19,9 @@ from tests.ideas import EXPERTS, Z_LOSS, save_ideas
 from tests.processes import callback, lightning
 from tests.published_models import save_model
 from tests.records import checkpoints, curve, info, mlflow_runs, only_run, runs
-from tests.scorers import answer_table
+from tests.scorers import TEMPLATE, answer_table, write_rows
 from tests.speedups import speedups
+from tests.teaching import REWARDS, objective, train_teacher
 from tests.texts import RACE_OPTIONS, TINY, random_documents, tiny_experiment, write_documents
 
 AXES = (
@@ -28,7 +29,10 @@ AXES = (
         *("resume", "branch", "init_from", "validate", "test"),
         *("generate", "chat", "export", "inspect", "plan", "reproduce"),
     ),
-    ("file", "folder", "mixture", "password", "tokens", "stages", "chats", "imported"),
+    (
+        *("file", "folder", "mixture", "password", "tokens", "stages", "chats", "imported"),
+        *("distilled", "pairs", "prompts"),
+    ),
     ("bytes", "bpe", "spaced", "wordpiece", "unigram"),
     ("file", "run", "name folder", "name", "last", "mlflow"),
 )
@@ -93,7 +97,26 @@ class Guarded(SimpleHTTPRequestHandler):
         pass
 
 
+def taught_flags(kind, tokenizer):
+    """A teacher and adapters, or a stage of preferences or of a reward. Step 3 is inside it."""
+    if kind == "distilled":
+        train_teacher("--config=tiny.yaml", f"--data.tokenizer={tokenizer}")
+        adapters = ["--model.lora.rank=2", "--model.train_only=embed_tokens,lm_head"]
+        return [objective("Distill", teacher=str(checkpoints(only_run("teacher"))[-1])), *adapters]
+    Path("rewards.py").write_text(REWARDS)
+    Path("terse.jinja").write_text(TEMPLATE)
+    words = sorted({word[:4] for text in random_documents(9, seed=5) for word in text.split()})
+    sides = {"chosen": "a", "rejected": "b"} if kind == "pairs" else {}
+    write_rows("taught.jsonl", [{"prompt": word, **sides} for word in words])
+    arguments = {} if sides else {"reward": "rewards.vowels", "max_new_tokens": 3}
+    taught = objective("DPO" if sides else "GRPO", "stages.two.model.objective", **arguments)
+    stages = "--stages={one: {steps: 2}, two: {steps: 4, data.train: taught.jsonl}}"
+    return [stages, taught, "--data.chat_template=terse.jinja"]
+
+
 def source_flags(kind, tokenizer, request):
+    if kind in ("distilled", "pairs", "prompts"):
+        return taught_flags(kind, tokenizer)
     if kind == "folder":
         Path("texts").mkdir()
         Path("texts/test.txt").write_text("Not to be trained on.")
@@ -152,6 +175,7 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         command("sync", run)
         path["mlflow"] = f"runs:/{mlflow_runs()[1][0].info.run_id}"
     path = path.get(path_kind, "last")
+    has_stages = source in ("stages", "pairs", "prompts")
     given, quiet = f"--ckpt_path={path}", "--trainer.logger=false"
 
     if action in ("resume", "branch", "init_from"):
@@ -159,7 +183,7 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
             lightning("fit", *flags, f"--model.init_from={path}", callback("NoteRows"))
         else:
             smaller = ["--data.batch_size=4"]
-            if source == "stages":  # Step 3 comes again, and must not be stopped at.
+            if has_stages:  # Step 3 comes again, and must not be stopped at.
                 smaller = ["--stages.two.data.batch_size=4", "--trainer.callbacks=[]"]
             lightning("fit", given, *smaller * (action == "branch"))
         assert len(runs("tiny")) == (1 if action == "resume" else 2)
@@ -167,7 +191,8 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
         assert info(newest)["status"] == "FINISHED"
         assert curve(newest, "val/tokens")[6] == curve(run, "val/tokens")[3]
         assert curve(newest, "val/overlap")[6] == 0
-        if source != "stages" or action == "resume":  # An edited stage takes its steps again.
+        # An edited stage takes its steps again, and the rows of prompts are empty.
+        if source != "prompts" and (not has_stages or action == "resume"):
             rows = Path("rows").read_text().split()
             assert len(set(rows)) == len(rows) > 24
     elif action == "validate":

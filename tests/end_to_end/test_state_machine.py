@@ -25,9 +25,19 @@ from tests.dialogues import write_dialogues
 from tests.ideas import EXPERTS, save_ideas
 from tests.processes import callback, lightning
 from tests.published_models import save_model
-from tests.records import checkpoints, curve, info, runs, saved_steps
-from tests.scorers import answer_table
+from tests.records import (
+    assert_identical,
+    checkpoints,
+    curve,
+    info,
+    load,
+    only_run,
+    runs,
+    saved_steps,
+)
+from tests.scorers import answer_table, write_rows
 from tests.speedups import speedups
+from tests.teaching import objective
 from tests.texts import RACE_OPTIONS, random_documents, tiny_experiment, write_documents
 
 EOT = 256
@@ -249,6 +259,35 @@ class Research(RuleBasedStateMachine):
         assert stop == "SIGKILL" or max(scores, key=scores.get) in saved_steps(newest)
         asked = {row["expected"] for row in answer_table(newest)}
         assert asked == set(answers_in(reading(newest)[1]))
+
+    @rule(pick=picks, kind=st.sampled_from(["Distill", "DPO", "GRPO"]), rank=st.integers(0, 2))
+    def teach(self, pick, kind, rank):
+        """Whatever came before, an objective resumes exactly, and keeps a clean hold-out."""
+        _, step, path = self.checkpoint(pick)
+        asked = [text.strip()[:3] + "?" for text in random_documents(60, "asked", words=1)]
+        sides = {"chosen": "y", "rejected": "n"} if kind == "DPO" else {"completion": "y"}
+        source = write_rows(f"{kind}.jsonl", [{"prompt": prompt, **sides} for prompt in asked])
+        arguments = {
+            "Distill": {"teacher": str(path), "on_policy": True, "max_new_tokens": 3},
+            "DPO": {},
+            "GRPO": {"reward": "likeness.shared", "max_new_tokens": 3},
+        }
+        flags = [f"--ckpt_path={path}", "--stages=null", f"--trainer.max_steps={step + 4}"]
+        flags += [f"--data.train={source}", objective(kind, **arguments[kind])]
+        flags += ["--evaluate.answers=[]", "--keep_best=null", "--data.val_fraction=0.1"]
+        flags += ["--data.chat_template=terse.jinja", "--data.chat_template_kwargs={terse: true}"]
+        if rank:  # A new chat token needs the tables to train, whether or not they are tied.
+            tables = {"embed_tokens", "lm_head"} & {
+                k.split(".")[1] for k in load(path)["state_dict"]
+            }
+            flags += [f"--model.lora.rank={rank}", f"--model.train_only={','.join(sorted(tables))}"]
+        whole, stopped = (f"{name}{len(list(Path('runs').iterdir()))}" for name in "ws")
+        lightning("fit", *flags, f"--name={whole}", "--trainer.callbacks=[]")
+        signal = callback("Signal", step=step + 2).partition("=")[2]
+        lightning("fit", *flags, f"--name={stopped}", f"--trainer.callbacks=[{signal}]", code=143)
+        lightning("fit", f"--ckpt_path={stopped}", "--trainer.callbacks=[]")
+        assert_identical(only_run(whole), only_run(stopped))
+        assert not any(curve(only_run(whole), "val/overlap").values())
 
     @rule(pick=picks)
     def reproduce(self, pick):
