@@ -63,7 +63,7 @@ def exported_template(template: ChatTemplate) -> str:
 
 
 def gguf_template(template: ChatTemplate) -> str:
-    """Keep reasoning off where it is, though llama-server sets `enable_thinking` unasked."""
+    """Undo what llama-server sets unasked: `enable_thinking`, and today's date."""
     question = [{"role": "user", "content": "?"}]
     off, on = (
         replace(template, arguments={**template.arguments, "enable_thinking": is_on})
@@ -71,7 +71,9 @@ def gguf_template(template: ChatTemplate) -> str:
     )
     usual, without, reasoning = (one.render(question, (), True) for one in (template, off, on))
     switch = "{%- set enable_thinking = think if think is defined else false %}\n"
-    return switch * (usual == without != reasoning) + exported_template(template)
+    dates = [name for name in ("date_string", "datetime") if name in template.source]
+    unset = "".join(f"{{%- set {name} = lilm_undefined %}}\n" for name in dates)
+    return switch * (usual == without != reasoning) + unset + exported_template(template)
 
 
 def template_of_export(source: str, roles: dict[str, Any]) -> ChatTemplate | None:
