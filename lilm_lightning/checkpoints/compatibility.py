@@ -18,7 +18,8 @@ EMBEDDING = "embed_tokens.weight"
 def config_defaults(saved: dict[str, Any]) -> dict[str, Any]:
     """Give the fields of a saved config that a run from its weights takes over."""
     default = asdict(LilmConfig())
-    kept = (default.keys() - _SAME_WEIGHTS | {"rope_theta", "init"}) & saved.keys()
+    rope = {key for key in default if key.startswith("rope_")}
+    kept = (default.keys() - _SAME_WEIGHTS | rope | {"init"}) & saved.keys()
     longest = max(default["max_seq_len"], saved.get("max_seq_len", 0))
     return {key: saved[key] for key in sorted(kept)} | {"max_seq_len": longest}
 

@@ -130,7 +130,7 @@ class _Trial:
                 setattr(owner, leaf, value.clone())
         hardware.seed_device(self.device, 0)
         positions = torch.arange(x.size(1), device=x.device) if positions is None else positions
-        rotation = rotation_at(positions, self.config.head_dim, self.config.rope_theta)
+        rotation = rotation_at(positions, self.config)
         tokens = self.layer.tokens_for("forward", trial_tokens(x, self.config))
         with seeded(0):
             out, terms = split_terms(self.layer(x.clone(), rotation, *(rest or [None]), **tokens))

@@ -14,6 +14,7 @@ _SIZES = (
     "intermediate_size",
     "kernel_size",
     "max_seq_len",
+    "rope_original_len",
 )
 _Plain = bool | int | float | str | None
 #: `class_path` and `init_args`. Not of `Any`, in which the parser would import what a value names.
@@ -58,6 +59,11 @@ class LilmConfig:
         feed_forward: Each layer's feed-forward network: `swiglu` or your class. Name an nn.Module
             of your own as `mine.Experts`, or with `class_path` and `init_args`.
         qkv_bias: Give queries, keys and values a bias, as Qwen2 does.
+        rope_factor: Slow RoPE's long waves so many times. This is the scaling of Llama 3.1 and
+            later, and 1 is none.
+        rope_original_len: The context length before that scaling.
+        rope_low_freq_factor: The most turns in that length of a wave slowed in full.
+        rope_high_freq_factor: The fewest turns in it of a wave that is not slowed.
     """
 
     # The marks say what a setting affects, and how large it may be. See config/settings.py.
@@ -87,6 +93,10 @@ class LilmConfig:
     match_length: Annotated[int, ("limit", 64)] = 0
     feed_forward: str | ClassWithArguments = "swiglu"
     qkv_bias: Annotated[bool, "stock"] = False
+    rope_factor: Annotated[float, "same_weights", "stock"] = 1.0
+    rope_original_len: Annotated[int, "same_weights", "stock", ("limit", 2**24)] = 8192
+    rope_low_freq_factor: Annotated[float, "same_weights", "stock"] = 1.0
+    rope_high_freq_factor: Annotated[float, "same_weights", "stock"] = 4.0
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -94,8 +104,13 @@ class LilmConfig:
             self._require(name, type(size) is int and size >= 1, "a whole number of at least 1")
         for name in ("attn_dropout_p", "resid_dropout_p"):
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
-        for name in ("rope_theta", "norm_eps"):
+        for name in ("rope_theta", "rope_factor", "rope_low_freq_factor", "norm_eps"):
             self._require(name, 0 < getattr(self, name) < math.inf, "a positive number")
+        self._require(
+            "rope_high_freq_factor",
+            self.rope_low_freq_factor < self.rope_high_freq_factor < math.inf,
+            f"a number above rope_low_freq_factor ({self.rope_low_freq_factor})",
+        )
         for name in ("bigram_rows", "match_length"):
             size = getattr(self, name)
             self._require(name, type(size) is int and size >= 0, "a whole number, or 0 for none")

@@ -81,7 +81,7 @@ def _count(config: LilmConfig, index: int, seq_len: int, *, only_mlp: bool) -> i
 
     def per_token(length: int) -> float:
         x = torch.randn(1, length, config.n_embd)
-        rotation = rotation_at(torch.arange(length), config.head_dim, config.rope_theta)
+        rotation = rotation_at(torch.arange(length), config)
         with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
             if only_mlp:
                 layer.mlp(x)

@@ -144,7 +144,7 @@ class Block(nn.Module):
         self.norm2 = RMSNorm(config.n_embd, config.norm_eps)
         self.mlp: nn.Module = self._mlp_class(config, **config.feed_forward_arguments)
         self.dropout = nn.Dropout(config.resid_dropout_p)
-        self._rope = (config.head_dim, config.rope_theta)
+        self._rope_config = config
 
     def layer_input(self, x: Tensor, tokens: Tokens | None) -> Tensor:
         """The residual stream as this layer takes it up. Each token must be treated alone."""
@@ -244,7 +244,7 @@ class Block(nn.Module):
         self, x: Tensor, ids: Tensor | None = None, embedding: Tensor | None = None
     ) -> Tensor:
         """`mix` on `_mixer_inputs` whose rows begin at position 0."""
-        rotation = rotation_at(torch.arange(x.size(1), device=x.device), *self._rope)
+        rotation = rotation_at(torch.arange(x.size(1), device=x.device), self._rope_config)
         tokens = None if ids is None or embedding is None else Tokens(ids[..., 0], embedding)
         return self.mix(x, rotation, **self.tokens_for("mix", tokens))
 

@@ -271,7 +271,7 @@ class LilmModel(nn.Module):
         else:
             cache = cache or Cache(keeps=False)
             positions = cache.advance(input_ids, mask)
-        rotation = rotation_at(positions, config.head_dim, config.rope_theta)
+        rotation = rotation_at(positions, config)
         if self.lookups is None:
             x = self.embed_tokens(input_ids)
         else:

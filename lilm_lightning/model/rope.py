@@ -1,9 +1,12 @@
 """Rotary position embedding."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .config import LilmConfig
 
 
 class Rotation(NamedTuple):
@@ -17,10 +20,26 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-def rotation_at(positions: Tensor, head_dim: int, theta: float) -> Rotation:
-    pairs = torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32)
-    angles = positions.float()[..., None, None] * (theta ** (pairs / head_dim)).reciprocal()
+def rotation_at(positions: Tensor, config: LilmConfig) -> Rotation:
+    frequencies = unscaled_frequencies(config, positions.device)
+    if config.rope_factor != 1:
+        frequencies = frequencies * llama3_scales(frequencies, config)
+    angles = positions.float()[..., None, None] * frequencies
     return Rotation(angles.cos(), angles.sin())
+
+
+def unscaled_frequencies(config: LilmConfig, device: torch.device | None = None) -> Tensor:
+    """The angle by which each pair of channels turns from one token to the next."""
+    pairs = torch.arange(0, config.head_dim, 2, device=device, dtype=torch.float32)
+    return (config.rope_theta ** (pairs / config.head_dim)).reciprocal()
+
+
+def llama3_scales(frequencies: Tensor, config: LilmConfig) -> Tensor:
+    """Each frequency's multiplier: 1 if it is high, 1 / rope_factor if low, and a ramp between."""
+    turns = frequencies * config.rope_original_len / (2 * math.pi)
+    low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return kept + (1 - kept) / config.rope_factor
 
 
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:

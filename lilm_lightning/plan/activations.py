@@ -84,7 +84,7 @@ def _traced_mix(config: LilmConfig, index: int, length: int, is_mixed: bool) -> 
     layer = build_on_cpu(config, index, seed=index)[0]
 
     def mix(x: Tensor) -> None:
-        rotation = rotation_at(torch.arange(length), config.head_dim, config.rope_theta)
+        rotation = rotation_at(torch.arange(length), config)
         layer.mix(x, rotation, **layer.tokens_for("mix", trial_tokens(x.detach(), config)))
 
     # Unlike the meta device, fake tensors take autocast and the fused attention.

@@ -16,6 +16,10 @@ from tests.published_models import TOKENS, edit_json, save_model, their_model
 
 KINDS = ["llama", "qwen2", "qwen3", "lfm2"]
 ROPE = {"rope_type": "default", "rope_theta": 50.0}
+ORIGINAL = "original_max_position_embeddings"
+# With that theta, a head of 8 channels has one wave that is kept, one on the ramp and two slowed.
+SCALING = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 3.0}
+SCALING[ORIGINAL] = 32
 
 
 def assert_same_logits(name):
@@ -33,8 +37,9 @@ def assert_same_logits(name):
         {"tie_word_embeddings": True, "dtype": torch.bfloat16, "vocab_size": 320},
         {"tie_word_embeddings": False, "shard": "10KB", "rope_parameters": ROPE},
         {"dtype": torch.float16, "num_key_value_heads": 2, "rms_norm_eps": 0.1, "norm_eps": 0.1},
+        {"rope_parameters": ROPE | SCALING},
     ],
-    ids=["tied-bf16-padded", "untied-sharded", "f16-eps"],
+    ids=["tied-bf16-padded", "untied-sharded", "f16-eps", "llama3-rope"],
 )
 def test_logits_match_and_the_weights_map_back(kind, settings):
     folder = save_model("model", kind, **settings)
@@ -54,6 +59,17 @@ def test_the_spellings_of_transformers_4(kind):
         gone.append("intermediate_size")
     edit_json(config, gone + ["head_dim"] * (kind == "llama"), **old)
     assert assert_same_logits("model")[0].config.rope_theta == 30
+
+
+@pytest.mark.parametrize(
+    ("outer", "left_out", "length"),
+    [({}, "", 32), ({}, "rope_type", 32), ({}, ORIGINAL, 64), ({ORIGINAL: 20}, "", 20)],
+)
+def test_llama3_scaling_as_transformers_4_spelt_it(outer, left_out, length):
+    scaling = {k: v for k, v in (SCALING | {"type": "llama3"}).items() if k != left_out}
+    config = save_model("model") / "config.json"
+    edit_json(config, ["rope_parameters"], rope_theta=50, rope_scaling=scaling, **outer)
+    assert assert_same_logits("model")[0].config.rope_original_len == length
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -97,7 +113,10 @@ def test_published_keys_that_change_nothing_are_let_through(kind):
         ("llama", {"model_type": "mistral"}, "model_type is 'mistral'"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, 'RoPE scaling .*"linear"'),
-        ("llama", {"rope_parameters": ROPE | {"rope_type": "llama3"}}, 'RoPE scaling .*"llama3"'),
+        ("llama", {"rope_parameters": ROPE | {"rope_type": "dynamic"}}, 'RoPE scaling .*"dynamic"'),
+        ("llama", {"rope_parameters": ROPE | {"rope_type": "llama3"}}, "faulty.*factor"),
+        ("llama", {"rope_scaling": SCALING | {"factor": 0}}, "rope_factor is 0"),
+        ("llama", {"rope_scaling": SCALING | {"high_freq_factor": 1.5}}, "rope_high_freq_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor: 0.5"),
         ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias.*mlp_bias"),
         ("llama", {"hidden_act": "gelu"}, 'hidden_act: "gelu"'),

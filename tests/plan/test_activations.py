@@ -54,7 +54,7 @@ class Wide(torch.nn.Sequential):
 def really_kept(config, precision, rows):
     layer, saved = LilmModel(config).layers[0], []
     x = torch.randn(rows, LENGTH, config.n_embd, requires_grad=True)
-    rotation = rotation_at(torch.arange(LENGTH), config.head_dim, config.rope_theta)
+    rotation = rotation_at(torch.arange(LENGTH), config)
     with (
         torch.autograd.graph.saved_tensors_hooks(saved.append, lambda tensor: tensor),
         torch.autocast("cpu", enabled="mixed" in precision),

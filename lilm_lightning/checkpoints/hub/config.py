@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from lilm_lightning.checkpoints.hub.layout import ARCHITECTURES
+from lilm_lightning.checkpoints.hub.layout import ARCHITECTURES, LLAMA3_ROPE_KEYS
 from lilm_lightning.config.settings import limit
 from lilm_lightning.model import LilmConfig
 
@@ -40,7 +40,7 @@ def lilm_config(published: dict[str, Any]) -> LilmConfig:
     try:
         if options := list(_unsupported(given)):
             raise ValueError(f"it has {', and '.join(options)}")
-        width, heads = given["hidden_size"], given["num_attention_heads"]
+        width, heads, rope = given["hidden_size"], given["num_attention_heads"], _rope(given)
         shape = {
             "vocab_size": given["vocab_size"],
             "n_layer": given["num_hidden_layers"],
@@ -49,7 +49,7 @@ def lilm_config(published: dict[str, Any]) -> LilmConfig:
             "kv_heads": given.get("num_key_value_heads") or heads,
             "head_width": given.get("head_dim") or width // heads,
             "max_seq_len": given["max_position_embeddings"],
-            "rope_theta": float(_rope(given)["rope_theta"]),
+            "rope_theta": float(rope["rope_theta"]),
             "qk_norm": kind in ("qwen3", "lfm2"),
             "qkv_bias": kind == "qwen2",
             "tie_embeddings": bool(given.get("tie_word_embeddings")),
@@ -57,6 +57,8 @@ def lilm_config(published: dict[str, Any]) -> LilmConfig:
         }
         if shape["head_width"] * heads == width:
             shape["head_width"] = None
+        if rope["rope_type"] == "llama3":
+            shape |= {ours: rope[theirs] for ours, theirs in LLAMA3_ROPE_KEYS.items()}
         if kind == "lfm2":
             shape |= _lfm2(given)
         else:
@@ -84,7 +86,7 @@ def _unsupported(given: dict[str, Any]) -> Iterator[str]:
         yield "code of its own (auto_map), which is never run"
     if quantisation := given.get("quantization_config") or given.get("quantization"):
         yield f"quantised weights (quantization_config: {quantisation.get('quant_method', 'set')})"
-    if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
+    if (scaling := rope["rope_type"]) not in ("default", "llama3"):
         yield f"RoPE scaling ({shown('rope_type', scaling)})"
     part = rope.get("partial_rotary_factor", given.get("partial_rotary_factor"))
     if part not in (None, 1):
@@ -109,7 +111,11 @@ def _unsupported(given: dict[str, Any]) -> Iterator[str]:
 def _rope(given: dict[str, Any]) -> dict[str, Any]:
     """Gather RoPE's settings, which transformers 5 keeps in another place than earlier versions."""
     inner = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    return {"rope_theta": given.get("rope_theta", 10_000.0), **inner}
+    rope = {"rope_theta": given.get("rope_theta", 10_000.0), **inner}
+    rope.setdefault("rope_type", inner.get("type", "default"))
+    # For this key alone, transformers puts the outer value first.
+    key = "original_max_position_embeddings"
+    return rope | {key: given.get(key, inner.get(key, given["max_position_embeddings"]))}
 
 
 def _lfm2(given: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,13 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
     "lfm2": "Lfm2ForCausalLM",
 }
+#: By field of LilmConfig, its key in the `rope_parameters` of the type `llama3`.
+LLAMA3_ROPE_KEYS = {
+    "rope_factor": "factor",
+    "rope_original_len": "original_max_position_embeddings",
+    "rope_low_freq_factor": "low_freq_factor",
+    "rope_high_freq_factor": "high_freq_factor",
+}
 
 # Each module here, in Llama and Qwen, and in LFM2. All but the last three are of a layer.
 _MODULES = (

@@ -1,6 +1,7 @@
 """Running an export in its runtime, and comparing it with the model that it was made from."""
 
 import shutil
+import unicodedata
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import product
@@ -17,6 +18,7 @@ from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.release.export.stock import llama_cpp
+from lilm_lightning.release.export.stock.gguf_vocabulary import is_like_qwen
 from lilm_lightning.release.trained import TrainedModel
 
 TEXT = (
@@ -94,10 +96,11 @@ def check_llama_cpp(trained: TrainedModel, file: Path, dtype: str) -> str:
         return f"Not checked, as llama.cpp's {llama_cpp.TOKENIZE} is not on the PATH."
     runtime, tokenizer = "llama.cpp", trained.tokenizer
     start = [] if tokenizer.chat else [tokenizer.eot_id]
+    body = unicodedata.normalize("NFC", TEXT) if is_like_qwen(tokenizer) else TEXT
     # llama-results can abort unless the number of tokens is a multiple of four.
     endings = ".a" * 4, " 1,b" * 2
-    texts = (TEXT + ending[:length] for ending, length in product(endings, range(9)))
-    text = next((t for t in texts if (len(start) + len(tokenizer.encode(t))) % 4 == 0), TEXT)
+    texts = (body + ending[:length] for ending, length in product(endings, range(9)))
+    text = next((t for t in texts if (len(start) + len(tokenizer.encode(t))) % 4 == 0), body)
     ids = start + tokenizer.encode(text)
     try:
         found = [_same_tokens(runtime, "a mixed-script text", ids, llama_cpp.token_ids(file, text))]

@@ -21,7 +21,11 @@ from lilm_lightning.release.export.destination import staged_export
 from lilm_lightning.release.export.model_card import model_card
 from lilm_lightning.release.export.self_check import check_transformers
 from lilm_lightning.release.export.stock.blueprint import Blueprint
-from lilm_lightning.release.export.stock.transformers_form import stock_config, stock_weights
+from lilm_lightning.release.export.stock.transformers_form import (
+    require_same_splitting,
+    stock_config,
+    stock_weights,
+)
 from lilm_lightning.release.export.stock.way_back import OWN_CONFIG, own_config
 from lilm_lightning.release.export.tokenizer_files import tokenizer_files
 from lilm_lightning.release.export.user_files import UserFiles, user_files
@@ -54,6 +58,7 @@ def export(
     if stock:
         rows = max(trained.tokenizer.vocab_size, tokenizer.pad_id + 1)
         blueprint = Blueprint.of(trained.model, "transformers", rows)
+        require_same_splitting(blueprint.architecture, trained.tokenizer)
         weights = {name: _stored(weight, dtype) for name, weight in stock_weights(blueprint)}
         lines = [blueprint.describe(sum(weight.numel() for weight in weights.values()))]
         config, code, notes = stock_config(blueprint), {}, lines.copy()

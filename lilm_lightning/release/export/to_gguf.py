@@ -20,7 +20,7 @@ from lilm_lightning.release.export.stock.architecture import cuda_warning
 from lilm_lightning.release.export.stock.blueprint import Blueprint
 from lilm_lightning.release.export.stock.gguf_file import QUANTISED, Dtype, GgufFile
 from lilm_lightning.release.export.stock.gguf_layout import layout_of
-from lilm_lightning.release.export.stock.gguf_vocabulary import vocabulary
+from lilm_lightning.release.export.stock.gguf_vocabulary import normalizer_warning, vocabulary
 from lilm_lightning.release.export.stock.modelfile import modelfile, required_version
 from lilm_lightning.release.export.stock.way_back import OWN_CONFIG, own_config, weights_from
 from lilm_lightning.release.export.to_folder import export_facts
@@ -81,6 +81,8 @@ def export_gguf(
     lines = [description, *notes]
     if warning := cuda_warning(blueprint.config):
         lines.append(f"Run it with `--device none`: {warning}.")
+    if warning := normalizer_warning(tokenizer):
+        lines.append(f"For the same tokens as in training, {warning}.")
     if not is_file:
         usage = [_OLLAMA] if texts else []
         usage.append(f"`{GGUF}` was written with `--dtype {dtype}`.")

@@ -52,6 +52,9 @@ def choose_architecture(config: LilmConfig, format: Format) -> Architecture:
     if others := sorted(set(config.layer_kinds) - {"conv", "attention"}):
         raise refusal("layer_types", f"no stock architecture has the mixer {others[0]!r}")
 
+    is_llama = not (config.n_conv_layers or config.qk_norm or config.qkv_bias)
+    if format == "gguf" and config.rope_factor != 1 and not is_llama:
+        raise refusal("rope_factor", "it needs Llama, with no conv layers, qk_norm or qkv_bias")
     if config.qkv_bias:
         if config.n_conv_layers or config.qk_norm:
             raise refusal("qkv_bias", "Qwen2, which has it, has no conv layers and no qk_norm")

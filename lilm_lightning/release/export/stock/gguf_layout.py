@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lilm_lightning.checkpoints.hub.layout import paired_in_halves
+from lilm_lightning.model.rope import llama3_scales, unscaled_frequencies
 from lilm_lightning.release.export.stock.architecture import attention_interval
 from lilm_lightning.release.export.stock.blueprint import TAPS, Blueprint, Tensors, padded
 from lilm_lightning.release.export.stock.mamba import Mamba
@@ -66,6 +67,9 @@ class Layout:
 
     def tensors(self) -> Tensors:
         """Make the tensors one at a time. A weight that has no place here is a KeyError."""
+        if self.config.rope_factor != 1:  # llama.cpp divides each frequency by its entry here.
+            scales = llama3_scales(unscaled_frequencies(self.config), self.config)
+            yield "rope_freqs.weight", scales.reciprocal()
         for name, weight in self.blueprint.outside_layers().items():
             yield self.names[name], self._adapted(name, weight)
         for index, kind in enumerate(self.config.layer_kinds):

@@ -26,6 +26,7 @@ _SPLITTERS = {
     ((_LLAMA_3, "bytes"), False): "smaug-bpe",
     ((_QWEN, "bytes"), False): "qwen2",
 }
+_NFC = {"type": "NFC"}
 _PREFIX = {"type": "Prepend", "prepend": "▁"}
 _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -70,6 +71,23 @@ def vocabulary(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
+def is_like_qwen(tokenizer: Tokenizer) -> bool:
+    """Whether it composes accents (NFC), and then splits words as Qwen's does."""
+    return _is_like_qwen(json.loads(tokenizer.to_json()))
+
+
+def normalizer_warning(tokenizer: Tokenizer) -> str | None:
+    """Say for which text llama.cpp's tokens differ, if the tokenizer is Qwen's."""
+    if is_like_qwen(tokenizer):
+        return "text must be in Unicode's form NFC, as llama.cpp does not normalise it"
+    return None
+
+
+def _is_like_qwen(spec: Spec) -> bool:
+    patterns = [step.get("pattern") for step in _steps(spec["pre_tokenizer"])]
+    return _steps(spec["normalizer"]) == [_NFC] and patterns == [{"Regex": _QWEN}, None]
+
+
 def _refusal(why: str) -> Inexact:
     why = f"llama.cpp would split text differently, as {why}"
     return Inexact("gguf", "data.tokenizer", why)
@@ -99,7 +117,8 @@ def _splitting(step: Spec) -> tuple[str, ...]:
 
 def _byte_level(spec: Spec) -> dict[str, Any]:
     model = spec["model"]
-    if normalizers := _steps(spec["normalizer"]):
+    # llama.cpp runs Qwen's own models without their NFC too. Nearly all text is in that form.
+    if (normalizers := _steps(spec["normalizer"])) and not _is_like_qwen(spec):
         raise _refusal(f"it has the normalizer {normalizers[0]['type']}")
     steps = tuple(name for step in _steps(spec["pre_tokenizer"]) for name in _splitting(step))
     if "bytes" not in steps:

@@ -11,7 +11,8 @@ from lilm_lightning.release.export.stock.architecture import (
     choose_architecture,
     cuda_warning,
 )
-from lilm_lightning.release.export.stock.gguf_vocabulary import vocabulary
+from lilm_lightning.release.export.stock.gguf_vocabulary import normalizer_warning, vocabulary
+from lilm_lightning.release.export.stock.transformers_form import require_same_splitting
 
 
 def export_outlook(config: LilmConfig, tokenizer: Tokenizer | None) -> dict[str, str]:
@@ -19,12 +20,17 @@ def export_outlook(config: LilmConfig, tokenizer: Tokenizer | None) -> dict[str,
     outlook = {"lilm": "yes"}
     for format in get_args(Format):
         try:
-            outlook[format] = f"yes, as {TITLES[choose_architecture(config, format)]}"
+            architecture = choose_architecture(config, format)
+            outlook[format] = f"yes, as {TITLES[architecture]}"
+            if format == "transformers" and tokenizer:
+                require_same_splitting(architecture, tokenizer)
             if format == "gguf" and (warning := cuda_warning(config)):
                 outlook[format] += f" ({warning})"
             if format == "gguf" and tokenizer:
                 vocabulary(tokenizer)
-            elif format == "gguf":
+                if warning := normalizer_warning(tokenizer):
+                    outlook[format] += f" ({warning})"
+            if not tokenizer and (format == "gguf" or architecture == "qwen2"):
                 outlook[format] += ", if the tokenizer allows; --prepare checks it"
         except Inexact as refusal:
             outlook[format] = f"no, because of {refusal.obstacle}: {refusal.why}"

@@ -8,16 +8,27 @@ from torch import Tensor
 
 from lilm_lightning.checkpoints.hub.layout import (
     ARCHITECTURES,
+    LLAMA3_ROPE_KEYS,
     paired_in_halves,
     to_transformers,
     transformers_name,
 )
+from lilm_lightning.data import Tokenizer
 from lilm_lightning.model import LilmConfig
+from lilm_lightning.release.export.stock.architecture import Architecture, Inexact
 from lilm_lightning.release.export.stock.blueprint import CONV_BIAS, Blueprint, Tensors, padded
+from lilm_lightning.release.export.stock.gguf_vocabulary import is_like_qwen
 from lilm_lightning.release.export.stock.mamba import Mamba
 
 # So large that the gate is linear, and that what a fine-tune adds to it is lost in it.
 _GATE = 2.0**10
+
+
+def require_same_splitting(architecture: Architecture, tokenizer: Tokenizer) -> None:
+    """Refuse a tokenizer that AutoTokenizer would not load as its files describe it."""
+    if architecture == "qwen2" and not is_like_qwen(tokenizer):
+        why = "transformers splits the text of any Qwen2, which qkv_bias needs, as Qwen's does"
+        raise Inexact("transformers", "data.tokenizer", why)
 
 
 def stock_config(blueprint: Blueprint) -> dict[str, Any]:
@@ -30,7 +41,7 @@ def stock_config(blueprint: Blueprint) -> dict[str, Any]:
         "num_attention_heads": config.n_head,
         "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_dim,
-        "rope_parameters": {"rope_type": "default", "rope_theta": float(config.rope_theta)},
+        "rope_parameters": _rope_parameters(config),
         "tie_word_embeddings": config.tie_embeddings,
         "norm_eps" if kind == "lfm2" else "rms_norm_eps": float(config.norm_eps),
     }
@@ -63,6 +74,14 @@ def stock_weights(blueprint: Blueprint) -> Tensors:
     for layer_name in (k.removesuffix(CONV_BIAS) for k in blueprint.weights if CONV_BIAS in k):
         for part, rows in (("in_proj", 3 * config.n_embd), ("conv_proj", config.n_embd)):
             yield transformers_name(f"{layer_name}{part}.bias", kind), torch.zeros(rows)
+
+
+def _rope_parameters(config: LilmConfig) -> dict[str, Any]:
+    plain = {"rope_type": "default", "rope_theta": float(config.rope_theta)}
+    if config.rope_factor == 1:
+        return plain
+    scaling = {theirs: getattr(config, ours) for ours, theirs in LLAMA3_ROPE_KEYS.items()}
+    return plain | {"rope_type": "llama3", **scaling}
 
 
 def _layer_types(config: LilmConfig, conv: str) -> list[str]:
