@@ -35,9 +35,12 @@ _OTHER_FLAGS = {
     "--print_config": "Print every setting as it would be used.",
     "--mixer CLASS": "Let a foreign checkpoint import this class (any kind).",
     "--model.optimizer.help CLASS": "A class's arguments, as for any such key.",
+    "--model.config.help": "The keys of the network's shape.",
     "--evaluate.help": "The keys that score answers and run benchmarks.",
     "--trainer.help": "The other trainer keys, which are Lightning's own.",
 }
+# The sections that have a help of their own, each with its page of the docs.
+_PAGES = {"model.config.": "architecture", "evaluate.": "scores"}
 _RULES = (
     "Each key, shown with its default, can stand in a YAML file or be a flag. A later file wins, "
     "and flags win over files."
@@ -54,9 +57,9 @@ def shows_help(command: str, description: str | None, words: Sequence[str]) -> b
         if flag == "--trainer.help":
             _print_keys(command, "docs/lightning.md explains these.", _other_trainer_keys(), {})
             return True
-        if flag == "--evaluate.help":
-            keys = [key for key in FIELDS if key.startswith("evaluate.")]
-            _print_keys(command, "docs/scores.md explains these.", keys, _texts())
+        if flag.endswith(".help") and (section := flag[2:].removesuffix("help")) in _PAGES:
+            keys = [key for key in FIELDS if key.startswith(section)]
+            _print_keys(command, f"docs/{_PAGES[section]}.md explains these.", keys, _texts())
             return True
         if flag.endswith(".help") and (key := flag[2:].removesuffix(".help")) in FIELDS:
             _print_class_help(key, value or ("" if following.startswith("-") else following))
@@ -67,7 +70,7 @@ def shows_help(command: str, description: str | None, words: Sequence[str]) -> b
 def _usual_keys(command: str) -> list[str]:
     if command != "fit":
         return list(keys_with("scoring", command))
-    elsewhere = ("average", "trainer.", "evaluate.")
+    elsewhere = ("average", "trainer.", *_PAGES)
     ours = [key for key in FIELDS if not key.startswith(elsewhere)]
     return [*ours, *_COMMON_TRAINER_KEYS]
 

@@ -14,7 +14,7 @@ def keys_and_defaults(shown):
     return {
         key: text
         for key, text in found.items()
-        if key not in ("print_config", "trainer.help", "evaluate.help")
+        if key not in ("print_config", "trainer.help", "evaluate.help", "model.config.help")
     }
 
 
@@ -22,6 +22,7 @@ def test_fit_shows_every_key_with_the_default_that_a_parse_gives(command):
     ours, lightnings = command("fit", "--help").out, command("fit", "--trainer.help").out
     assert len(ours.splitlines()) < 100
     shown = keys_and_defaults(ours) | keys_and_defaults(lightnings)
+    shown |= keys_and_defaults(command("fit", "--model.config.help").out)
     assert "evaluate.answers" in keys_and_defaults(command("fit", "--evaluate.help").out)
     parsed = flatten(parse([]).as_dict())
     del parsed["name"]  # It follows the file.

@@ -105,7 +105,15 @@ def settings():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_names_real_flags_and_shipped_files(page, settings):
     # What stands below a source, a class or a stage is the user's to name.
-    known = {*settings, *FIELDS, "config", "print_config", "help", "trainer.help"}
+    known = {
+        *settings,
+        *FIELDS,
+        "config",
+        "print_config",
+        "help",
+        "trainer.help",
+        "model.config.help",
+    }
     open_ended = (
         "model.lora.",
         "stages.",
