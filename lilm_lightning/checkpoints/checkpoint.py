@@ -33,7 +33,6 @@ from lilm_lightning.checkpoints.finding import (
     newest_checkpoint,
     saved_checkpoint,
 )
-from lilm_lightning.checkpoints.hub.folder import WAY_BACK
 from lilm_lightning.checkpoints.hub.model import ImportedModel
 from lilm_lightning.checkpoints.hub.tokenizer import has_tokens_of
 from lilm_lightning.checkpoints.own_export import (
@@ -43,6 +42,7 @@ from lilm_lightning.checkpoints.own_export import (
     exported_tokenizer_for,
     safetensors_at,
 )
+from lilm_lightning.checkpoints.stock.way_back import StockExport
 from lilm_lightning.data import History, Tokenizer
 from lilm_lightning.data.batches.prepared import CorpusChanged
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
@@ -104,13 +104,13 @@ class Checkpoint:
         """Find what the user means by --ckpt_path or model.init_from, in any command.
 
         Args:
-            given: A file, a run's folder or name, an MLflow run id, `last`, or a Hugging Face
-                model's name or folder.
+            given: A file, a run's folder or name, an MLflow run id, `last`, an export, or a
+                Hugging Face model's name or folder.
             root: The folder of the runs.
             name: With `last`, the name whose newest run is meant. Without, it is the newest of all.
             fetches: Whether `last` asks MLflow for a run that is not here.
             newest_anywhere: Whether to ask MLflow if the run has gone on, on another machine.
-            for_init: Whether weights alone will do, so that it may be an export or a state_dict.
+            for_init: Whether weights alone will do, so that it may be a bare state_dict.
         """
         given, path = str(given), Path(given).expanduser()
         # If a run and a folder have one name, `mine` is the run and `./mine` is the folder.
@@ -118,17 +118,18 @@ class Checkpoint:
         is_weights = safetensors_at(path) and (
             for_init or not (is_run_name or RunFolder.find(path))
         )
-        if (is_weights or not is_run_name) and (model := ImportedModel.open(given, root)):
-            return cls._of_imported(model)
-        if is_weights and not for_init:
+        if is_weights or not is_run_name:
+            if export := StockExport.open(path):
+                return cls._of_weights(export)
+            if model := ImportedModel.open(given, root):
+                return cls._of_imported(model)
+        if is_weights and not (for_init or LilmWeights(path).has_exported_tokenizer):
             raise UserError(f"{path} holds weights, but no run.\n{WEIGHTS_ALONE}")
         if is_weights:
             return cls._of_weights(LilmWeights(path))
         if not path.is_file():
             run = find_run(given, root, name, fetches, newest_anywhere)
             return cls.read(newest_checkpoint(run, asks_mlflow=newest_anywhere))
-        if path.suffix.lower() == ".gguf":
-            raise UserError(f"{path} is a GGUF, which is written but never read.\n{WAY_BACK}")
         if for_init and not is_checkpoint(read_torch_file(path)):
             return cls._of_weights(LilmWeights(path))
         return cls.read(path)
@@ -193,7 +194,7 @@ class Checkpoint:
             weights.config,
             seq_len=weights.config_json.get("max_position_embeddings", 0),
             batch_size=0,
-            settings={"model": {"config": weights.config}, "data": {}},
+            settings=weights.settings,
             tags=RunFacts(imported_model_type=weights.config_json.get(DESCENT)).to_tags(),
             source=weights,
         )
@@ -223,7 +224,7 @@ class Checkpoint:
 
     @property
     def kind(self) -> Literal["run", "imported", "export", "state_dict"]:
-        """Where it is from. An export for one of transformers' own classes is `imported`."""
+        """Where it is from. A stock export that the importer takes is `imported`."""
         if self.source is None:
             return "run"
         if isinstance(self.source, ImportedModel):
@@ -282,8 +283,10 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """The tokenizer of a run's checkpoint or an imported model. See also `tokenizer_for`."""
+        """Its tokenizer, which a bare state_dict lacks. See also `tokenizer_for`."""
         if isinstance(self.source, LilmWeights):
+            if self.source.has_exported_tokenizer:
+                return self.source.tokenizer
             raise UserError(f"{self} holds weights, but no run.\n{WEIGHTS_ALONE}")
         return Tokenizer.from_state(self.tokenizer_state)
 

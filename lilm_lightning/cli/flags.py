@@ -26,7 +26,7 @@ from lilm_lightning.errors import UserError
 
 # The help of the flags that several commands share. A docstring explains only its own.
 _SHARED_HELP = {
-    "ckpt_path": "A checkpoint, a run, an MLflow run id, `last`, or a Hugging Face model.",
+    "ckpt_path": "A checkpoint, a run, an export, an MLflow id, `last`, or a Hugging Face model.",
     "average": "Use the mean of this many checkpoints, up to the one named.",
     "name": "With `last`, the name whose newest run is meant. By default, any name.",
     "mixer": "A mixer's or feed-forward network's class to import, for someone else's checkpoint.",

@@ -99,7 +99,7 @@ def parse_request(command: str, arguments: Arguments) -> Request:
     checkpoint, weights, init_from = _choose_weights(found, asked.ckpt_path, lookup, saved)
 
     name = line.default_name
-    if command in SCORING and weights and weights.kind == "imported":
+    if command in SCORING and weights and (weights.kind == "imported" or (found and not name)):
         name = weights.settings["name"]
     defaults = _defaults_for_weights(command, saved, checkpoint, weights, lookup.optimizer)
     source = checkpoint or weights
@@ -144,7 +144,7 @@ def _follow_ckpt_path(
         if command == "inspect" or not name:
             raise
         return SavedRun(), None  # `last` starts the first run of a name.
-    if found.kind != "imported":
+    if found.kind == "run":
         is_file = Path(asked.ckpt_path).expanduser().is_file()
         return SavedRun(found.run, found.settings, found.facts, is_named_file=is_file), found
     if command == "inspect":
@@ -195,7 +195,7 @@ def _choose_weights(
 ) -> tuple[Checkpoint | None, Checkpoint | None, str | None]:
     """Give the checkpoint to resume, the first weights, and their name as the user typed it."""
     init_from = lookup.init_from
-    if found and found.kind == "imported":  # It has no run to resume, so it counts as init_from.
+    if found and found.kind != "run":  # It has no run to resume, so it counts as init_from.
         if init_from not in (None, ckpt_path, found.pinned):
             raise UserError(_TWO_SOURCES)
         return None, found, ckpt_path
@@ -284,10 +284,13 @@ def _defaults_for_weights(
         layer["model.config"].update(attn_dropout_p=0.0, resid_dropout_p=0.0, max_seq_len=longest)
         usual = min(longest, _USUAL_SEQ_LEN)
         layer["data.seq_len"] = checkpoint.settings["data"]["seq_len"] if checkpoint else usual
-        if command == "test" and source.kind == "imported":
+        if command == "test" and source.kind != "run":
             layer["data.micro_batch_size"] = 1  # Nobody has chosen one that fits this model.
         if optimizer.endswith(".AdamW"):
             layer["model.optimizer.lr"] = _FINE_TUNING_LR
+    if command in SCORING and source.kind == "export":  # As `export` measured it.
+        layer |= {f"data.{key}": value for key, value in source.settings["data"].items()}
+        layer["trainer.precision"] = "32-true"
     return layer
 
 

@@ -63,9 +63,9 @@ def test_a_resume_with_another_tokenizer_names_the_runs_own(command):
 def test_an_export_in_place_of_a_run_is_scored_as_advised_and_at_its_own_length(command):
     command("fit", tiny_experiment())
     command("export", "--ckpt_path=tiny", "--out=out", "--skip_check")
-    for path in ("out", "out/model.safetensors"):
-        assert "need the run" in command("generate", f"--ckpt_path={path}", code=1).err
-    assert "--model.init_from" in command(*TEST, "--ckpt_path=out", code=1).err
+    bare = "--ckpt_path=out/model.safetensors"
+    assert "need the run" in command("generate", bare, code=1).err
+    assert "--model.init_from" in command(*TEST, bare, code=1).err
     command(*TEST, "--ckpt_path=tiny")
     expected = pytest.approx(curve(only_run("tiny-test"), "test/loss")[6], abs=1e-6)
     for name, start in (("copy", "out"), ("weights", "tiny")):

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from lilm_lightning.checkpoints.own_export import GGUF
 from lilm_lightning.data import LilmDataModule
 from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from lilm_lightning.errors import UserError
-from lilm_lightning.release.export.destination import GGUF, staged_export
+from lilm_lightning.release.export.destination import staged_export
 from lilm_lightning.release.export.stock.modelfile import modelfile
 from tests.data.corpora import byte_stream, documents, serialised, tokens_of, write
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -242,7 +243,7 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
             assert [message["role"] for message in chat.messages[-2:]] == ["tool", "assistant"]
     elif action == "export":
         stock = ["export", given, "--out=stock", "--format=transformers"]
-        gguf = ["export", given, "--out=gguf", "--format=gguf"]
+        gguf = ["export", given, "--out=gguf", "--format=gguf", "--dtype=q4_0"]
         obstacles = {
             "folder": "tests.mixers.Decayed",
             "tokens": "bigram_rows",
@@ -256,10 +257,16 @@ def test_a_command_on_a_stopped_run(action, source, family, path_kind, command, 
             printed = command(*gguf, code=int(not is_exact))
             assert is_exact or "data.tokenizer" in printed.err
         command("export", given, "--out=out")
-        for start in ("out", "stock") if source == "imported" else ("out",):
+        expected = {"out": pytest.approx(loss, abs=1e-6)}
+        if not obstacle:
+            expected["stock"] = expected["out"]
+        if Path("gguf").exists():
+            before, after = re.search(r"  loss +(\S+) +(\S+)", printed.out).groups()
+            assert float(before) == pytest.approx(loss, abs=6e-5)
+            expected["gguf"] = pytest.approx(float(after), abs=6e-5)
+        for start, wanted in expected.items():
             command("validate", *but_tokenizer, f"--model.init_from={start}", f"--name={start}")
-            scored = curve(only_run(f"{start}-validate"), "val/loss")
-            assert scored == {0: pytest.approx(loss, abs=1e-6)}
+            assert curve(only_run(f"{start}-validate"), "val/loss") == {0: wanted}
             tags = (info(each)["tags"] for each in (run, only_run(f"{start}-validate")))
             assert len({each["data.tokenizer.fingerprint"] for each in tags}) == 1
     elif action == "reproduce":

@@ -14,6 +14,7 @@ from lilm_lightning.checkpoints.checkpoint import Checkpoint
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.model import LilmConfig
 from tests.dialogues import random_dialogues, write_dialogues
+from tests.processes import REPOSITORY
 from tests.published_models import edit_json, save_model, save_tokenizer
 from tests.records import curve, info, only_run, runs
 from tests.texts import TINY, tiny_experiment
@@ -151,12 +152,11 @@ def test_an_export_that_cannot_come_back_says_what_can(command):
     def refusal(start):
         return command("fit", DATA, start, code=1).err
 
-    assert "--format lilm" in refusal(
-        exported(command, "transformers", "--model.config.n_conv_layers=1")
-    )
-    command("export", "--ckpt_path=tiny", "--out=out.gguf", "--skip_check")
+    exported(command, "transformers", "--model.config.n_conv_layers=1")
+    old = REPOSITORY / "tests/fixtures/format-2/exports"
     for flag in ("--model.init_from", "--ckpt_path"):
-        assert "is a GGUF" in refusal(f"{flag}=out.gguf")
+        assert "Give the run" in refusal(f"{flag}={old / 'transformers'}")
+        assert "is a GGUF without lilm's record" in refusal(f"{flag}={old / 'chat.gguf'}")
     command("export", "--ckpt_path=tiny", "--out=own", "--skip_check")
     for name in ("out", "own"):
         edit_json(f"{name}/config.json", export_format=4)

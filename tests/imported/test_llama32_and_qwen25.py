@@ -15,6 +15,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from lilm_lightning.checkpoints.hub.config import lilm_config
+from lilm_lightning.checkpoints.stock.architecture import Inexact
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.model.cache import Cache
@@ -22,7 +23,6 @@ from lilm_lightning.model.rope import rotation_at
 from lilm_lightning.release import TrainedModel
 from lilm_lightning.release.export.self_check import TEXT, own_logits
 from lilm_lightning.release.export.stock import llama_cpp
-from lilm_lightning.release.export.stock.architecture import Inexact
 from lilm_lightning.release.export.stock.outlook import export_outlook
 from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.release.export.to_gguf import export_gguf

@@ -145,7 +145,7 @@ def test_only_an_untouched_export_of_the_same_model_is_replaced(run, command):
         "is a file" in command("export", "--ckpt_path", run, "--out", run / "run.json", code=1).err
     )
     with pytest.raises(UserError, match=r"as --model\.init_from"):
-        TrainedModel.load(OUT)
+        TrainedModel.load(OUT / "model.safetensors")
 
 
 def test_a_failed_export_leaves_nothing(monkeypatch):

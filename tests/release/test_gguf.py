@@ -5,13 +5,14 @@ from pathlib import Path
 import gguf
 import pytest
 
+from lilm_lightning.checkpoints.stock import gguf_layout
 from lilm_lightning.data.tokens.chat_export import gguf_template
 from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.data.tokens.gguf_record import read_gguf
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import Sampling, TrainedModel, generate
 from lilm_lightning.release.export.self_check import Agreement, own_logits
-from lilm_lightning.release.export.stock import gguf_layout, llama_cpp
+from lilm_lightning.release.export.stock import llama_cpp
 from lilm_lightning.release.export.stock.outlook import export_outlook
 from lilm_lightning.release.export.to_gguf import export_gguf
 from tests.published_models import BOS, EOS, save_model

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from lilm_lightning.checkpoints.stock.architecture import Inexact
 from lilm_lightning.model import LilmConfig
-from lilm_lightning.release.export.stock.architecture import Inexact
 from lilm_lightning.release.export.stock.outlook import export_outlook
 from lilm_lightning.release.export.to_folder import export
 from lilm_lightning.release.export.to_gguf import export_gguf
@@ -49,7 +49,7 @@ def test_a_setting_that_the_mapping_does_not_know_is_refused(monkeypatch):
     class Later(LilmConfig):
         twist: float = 0.0
 
-    monkeypatch.setattr("lilm_lightning.release.export.stock.architecture.LilmConfig", Later)
+    monkeypatch.setattr("lilm_lightning.checkpoints.stock.architecture.LilmConfig", Later)
     trained = random_model()
     trained.model.config = Later(**asdict(trained.model.config))
     export_gguf(trained, Path("plain.gguf"))

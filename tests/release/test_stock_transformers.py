@@ -5,11 +5,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lilm_lightning.checkpoints.stock import transformers_form
 from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.errors import UserError
 from lilm_lightning.release import Sampling, TrainedModel, generate
 from lilm_lightning.release.export.self_check import Agreement, own_logits
-from lilm_lightning.release.export.stock import transformers_form
 from lilm_lightning.release.export.to_folder import export
 from tests.release import runtimes
 from tests.release.families import FAMILIES, tokenizer_of

@@ -19,7 +19,7 @@ from lilm_lightning.data import History, Tokenizer
 from lilm_lightning.data.tokens.published import load_pretrained
 from lilm_lightning.errors import UserError
 
-WAY_BACK = "Give the run that it came from. model.init_from also takes a --format lilm export."
+WAY_BACK = "Give the run that it came from, or a local export that this release has made of it."
 
 
 @dataclass

@@ -14,6 +14,7 @@ from lilm_lightning.data.token_cache import cache_root, cached, digest
 from lilm_lightning.data.tokens import migrate
 from lilm_lightning.data.tokens.chat_export import template_of_export
 from lilm_lightning.data.tokens.chat_template import ChatTemplate
+from lilm_lightning.data.tokens.gguf_record import is_gguf, read_gguf
 from lilm_lightning.data.tokens.tokenizer import EOT_TOKEN, HuggingFaceTokenizer, Tokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.redaction import redact
@@ -30,6 +31,8 @@ _AFTER_THE_END = re.compile(r"(?<=[%#}]\})\s+\Z|(?<!\n)\n\Z")
 def load_pretrained(name: str) -> Tokenizer:
     """Load the tokenizer that `data.tokenizer` names."""
     path = Path(name).expanduser()
+    if is_gguf(path):
+        return Tokenizer.from_state(read_gguf(path)[1]["tokenizer"])
     if path.is_dir():
         path /= "tokenizer.json"
     if path.is_file():

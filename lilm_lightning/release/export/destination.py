@@ -6,7 +6,6 @@ from pathlib import Path
 
 from lilm_lightning.atomic import explain_write_errors, scratch_beside, sha256_of
 from lilm_lightning.checkpoints.own_export import CHECKSUMS
-from lilm_lightning.checkpoints.own_export import GGUF as GGUF
 from lilm_lightning.errors import UserError
 
 _STAGE = "lilm-export"

@@ -12,13 +12,13 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from lilm_lightning.checkpoints.stock.gguf_vocabulary import is_like_qwen
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.chat_encoder import encoder_of
 from lilm_lightning.data.tokens.prompts import document_start
 from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.release.export.stock import llama_cpp
-from lilm_lightning.release.export.stock.gguf_vocabulary import is_like_qwen
 from lilm_lightning.release.trained import TrainedModel
 
 TEXT = (

@@ -15,18 +15,18 @@ import lilm_lightning.model
 from lilm_lightning.checkpoints.hub.config import lilm_config
 from lilm_lightning.checkpoints.migrate import EXPORT_FORMAT
 from lilm_lightning.checkpoints.own_export import DESCENT, SAFETENSORS, SCORED_WITH, SCORING_KEYS
+from lilm_lightning.checkpoints.stock.blueprint import Blueprint
+from lilm_lightning.checkpoints.stock.transformers_form import (
+    require_same_splitting,
+    stock_config,
+    stock_weights,
+)
+from lilm_lightning.checkpoints.stock.way_back import OWN_CONFIG, own_config
 from lilm_lightning.data.tokens.continuation import DEFAULT_NEW_TOKENS
 from lilm_lightning.data.tokens.published import ORIGINAL_TOKENIZER, original_record
 from lilm_lightning.release.export.destination import staged_export
 from lilm_lightning.release.export.model_card import model_card
 from lilm_lightning.release.export.self_check import check_transformers
-from lilm_lightning.release.export.stock.blueprint import Blueprint
-from lilm_lightning.release.export.stock.transformers_form import (
-    require_same_splitting,
-    stock_config,
-    stock_weights,
-)
-from lilm_lightning.release.export.stock.way_back import OWN_CONFIG, own_config
 from lilm_lightning.release.export.tokenizer_files import tokenizer_files
 from lilm_lightning.release.export.user_files import UserFiles, user_files
 from lilm_lightning.release.trained import TrainedModel

@@ -8,6 +8,11 @@ from pathlib import Path
 import torch
 
 from lilm_lightning.checkpoints.own_export import GGUF
+from lilm_lightning.checkpoints.stock.architecture import cuda_warning
+from lilm_lightning.checkpoints.stock.blueprint import Blueprint
+from lilm_lightning.checkpoints.stock.gguf_layout import layout_of
+from lilm_lightning.checkpoints.stock.gguf_vocabulary import normalizer_warning, vocabulary
+from lilm_lightning.checkpoints.stock.way_back import OWN_CONFIG, own_config, weights_from
 from lilm_lightning.data.tokens.chat_export import gguf_template
 from lilm_lightning.data.tokens.gguf_record import RECORD_KEY, pack_record
 from lilm_lightning.model import LilmConfig, LilmModel
@@ -16,13 +21,8 @@ from lilm_lightning.release.export.destination import staged_export, staged_file
 from lilm_lightning.release.export.model_card import model_card
 from lilm_lightning.release.export.quantisation_cost import Cost
 from lilm_lightning.release.export.self_check import check_llama_cpp
-from lilm_lightning.release.export.stock.architecture import cuda_warning
-from lilm_lightning.release.export.stock.blueprint import Blueprint
 from lilm_lightning.release.export.stock.gguf_file import QUANTISED, Dtype, GgufFile
-from lilm_lightning.release.export.stock.gguf_layout import layout_of
-from lilm_lightning.release.export.stock.gguf_vocabulary import normalizer_warning, vocabulary
 from lilm_lightning.release.export.stock.modelfile import modelfile, required_version
-from lilm_lightning.release.export.stock.way_back import OWN_CONFIG, own_config, weights_from
 from lilm_lightning.release.export.to_folder import export_facts
 from lilm_lightning.release.trained import TrainedModel
 

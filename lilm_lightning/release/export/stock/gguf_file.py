@@ -13,7 +13,7 @@ from gguf import GGUFValueType, LlamaFileType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lilm_lightning.release.export.stock.gguf_layout import Layout
+from lilm_lightning.checkpoints.stock.gguf_layout import Layout
 
 Dtype = Literal["f32", "bf16", "q8_0", "q4_0"]
 QUANTISED = ("q8_0", "q4_0")

@@ -5,9 +5,9 @@ import re
 from itertools import pairwise
 from typing import Any
 
+from lilm_lightning.checkpoints.stock.gguf_vocabulary import NO_MERGES
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.data.tokens.chat_template import ChatTemplate, TemplateFault
-from lilm_lightning.release.export.stock.gguf_vocabulary import NO_MERGES
 
 # What a template writes between the contents of two roles. "" is the start, or the end.
 Separators = dict[tuple[str, str], str]

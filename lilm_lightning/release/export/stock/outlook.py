@@ -2,17 +2,17 @@
 
 from typing import get_args
 
-from lilm_lightning.data import Tokenizer
-from lilm_lightning.model import LilmConfig
-from lilm_lightning.release.export.stock.architecture import (
+from lilm_lightning.checkpoints.stock.architecture import (
     TITLES,
     Format,
     Inexact,
     choose_architecture,
     cuda_warning,
 )
-from lilm_lightning.release.export.stock.gguf_vocabulary import normalizer_warning, vocabulary
-from lilm_lightning.release.export.stock.transformers_form import require_same_splitting
+from lilm_lightning.checkpoints.stock.gguf_vocabulary import normalizer_warning, vocabulary
+from lilm_lightning.checkpoints.stock.transformers_form import require_same_splitting
+from lilm_lightning.data import Tokenizer
+from lilm_lightning.model import LilmConfig
 
 
 def export_outlook(config: LilmConfig, tokenizer: Tokenizer | None) -> dict[str, str]:

@@ -7,8 +7,8 @@ from typing import Any
 from gguf import TokenType
 from tokenizers.pre_tokenizers import ByteLevel
 
+from lilm_lightning.checkpoints.stock.architecture import Inexact
 from lilm_lightning.data import Tokenizer
-from lilm_lightning.release.export.stock.architecture import Inexact
 
 Spec = dict[str, Any]
 

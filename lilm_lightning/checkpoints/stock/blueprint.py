@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.release.export.stock.architecture import (
+from lilm_lightning.checkpoints.stock.architecture import (
     CUDA_KERNEL_SIZES,
     TITLES,
     Architecture,
     Format,
     choose_architecture,
 )
+from lilm_lightning.model import LilmConfig, LilmModel
 
 Tensors = Iterator[tuple[str, Tensor]]
 

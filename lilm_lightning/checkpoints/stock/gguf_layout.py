@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lilm_lightning.checkpoints.hub.layout import paired_in_halves
+from lilm_lightning.checkpoints.stock.architecture import attention_interval
+from lilm_lightning.checkpoints.stock.blueprint import TAPS, Blueprint, Tensors, padded
+from lilm_lightning.checkpoints.stock.mamba import Mamba
 from lilm_lightning.model.rope import llama3_scales, unscaled_frequencies
-from lilm_lightning.release.export.stock.architecture import attention_interval
-from lilm_lightning.release.export.stock.blueprint import TAPS, Blueprint, Tensors, padded
-from lilm_lightning.release.export.stock.mamba import Mamba
 
 Q8_BLOCK = 32
 # Q8_0 holds 127 times a power of two exactly, and so does bf16.

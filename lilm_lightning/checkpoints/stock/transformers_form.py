@@ -13,12 +13,12 @@ from lilm_lightning.checkpoints.hub.layout import (
     to_transformers,
     transformers_name,
 )
+from lilm_lightning.checkpoints.stock.architecture import Architecture, Inexact
+from lilm_lightning.checkpoints.stock.blueprint import CONV_BIAS, Blueprint, Tensors, padded
+from lilm_lightning.checkpoints.stock.gguf_vocabulary import is_like_qwen
+from lilm_lightning.checkpoints.stock.mamba import Mamba
 from lilm_lightning.data import Tokenizer
 from lilm_lightning.model import LilmConfig
-from lilm_lightning.release.export.stock.architecture import Architecture, Inexact
-from lilm_lightning.release.export.stock.blueprint import CONV_BIAS, Blueprint, Tensors, padded
-from lilm_lightning.release.export.stock.gguf_vocabulary import is_like_qwen
-from lilm_lightning.release.export.stock.mamba import Mamba
 
 # So large that the gate is linear, and that what a fine-tune adds to it is lost in it.
 _GATE = 2.0**10

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lilm_lightning.release.export.stock.blueprint import CONV_BIAS, TAPS, padded
+from lilm_lightning.checkpoints.stock.blueprint import CONV_BIAS, TAPS, padded
 
 # The norm's relative error is the square of (the conv's output / the ballast).
 _MARGIN = 2.0**11

@@ -18,14 +18,14 @@ from torch import Tensor
 from lilm_lightning.atomic import sha256_of
 from lilm_lightning.checkpoints.migrate import require_readable_export
 from lilm_lightning.checkpoints.own_export import CHECKSUMS, GGUF, SAFETENSORS, LilmWeights
+from lilm_lightning.checkpoints.stock.architecture import Format, choose_architecture
+from lilm_lightning.checkpoints.stock.blueprint import Blueprint
+from lilm_lightning.checkpoints.stock.gguf_layout import layout_of
+from lilm_lightning.checkpoints.stock.transformers_form import stock_weights
 from lilm_lightning.data import History
 from lilm_lightning.data.tokens.gguf_record import is_gguf, read_gguf
 from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmConfig, LilmModel
-from lilm_lightning.release.export.stock.architecture import Format, choose_architecture
-from lilm_lightning.release.export.stock.blueprint import Blueprint
-from lilm_lightning.release.export.stock.gguf_layout import layout_of
-from lilm_lightning.release.export.stock.transformers_form import stock_weights
 
 #: The key of an export's config that has the model's own, where the rest is a stock architecture's.
 OWN_CONFIG = "lilm_config"

@@ -1,0 +1,1 @@
+"""How the stock architectures of llama.cpp and transformers hold a model, in both directions."""
