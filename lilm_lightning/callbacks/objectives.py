@@ -10,11 +10,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from lilm_lightning.config.metrics import fingerprint_of
 from lilm_lightning.data.batches.timeline import Stage
+from lilm_lightning.data.token_cache import digest
 from lilm_lightning.model import LilmModel
 from lilm_lightning.objectives import Frozen, Objective
 from lilm_lightning.objectives.context import Context
 from lilm_lightning.objectives.frozen import forward_flops, freeze, frozen_of, plain_weights
+from lilm_lightning.runs.user_code import source_of
 
 if TYPE_CHECKING:
     from lilm_lightning.training.module import LilmModule
@@ -29,6 +32,8 @@ class Objectives(Callback):
         self._flops, self._flops_per_token = Counter[str](), dict[str, int]()
         #: From a checkpoint: the weights that its stage began with.
         self._saved: dict[str, dict[str, Tensor]] = {}
+        #: A hash of the functions that the objective was given.
+        self._code = ""
         #: Of the last step.
         self.metrics: dict[str, Tensor | float] = {}
         self.tokens = 0
@@ -61,6 +66,8 @@ class Objectives(Callback):
         objective = self._objective = stage.objective or module.objective
         arguments = module.model, module.data.tokenizer, stage, module.seed, module.device
         objective.context = Context(*arguments)
+        functions = [getattr(objective, name) for name in objective.function_arguments]
+        self._code = digest([getattr(f, "__name__", "") for f in functions], source_of(functions))
         is_under_way = module.global_step > stage.start
         saved, self._saved = self._saved if is_under_way else {}, {}
         for name, frozen in frozen_of(objective).items():
@@ -107,9 +114,15 @@ class Objectives(Callback):
             model = objective.context.plain_model()
             for batch in module.data.held_out_batches(stage):
                 objective.validate(model, trainer.strategy.batch_to_device(batch))
-        scores = dict(_means_and_errors(objective.context.take_logged(may_differ=True)))
+        logged = objective.context.take_logged(may_differ=True)
+        scores = dict(_means_and_errors(logged))
+        texts = [text.text_fingerprint for text in module.data.held_out_texts(stage)]
+        for name, (count, *_) in logged.items():
+            if (key := f"val/{name}") == objective.ranked_by:
+                # So that `compare` refuses a score on other pairs, or by another reward.
+                scores[fingerprint_of(key)] = int(digest(texts, int(count), self._code)[:12], 16)
         module.scores |= scores
-        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in scores.items()})
+        trainer.callback_metrics.update({k: torch.tensor(float(v)) for k, v in scores.items()})
 
 
 def _load(frozen: Frozen, module: "LilmModule", saved: dict[str, Tensor] | None) -> None:

@@ -28,6 +28,7 @@ class Objective:
     #: The metric that ranks checkpoints and a study's runs by default, if not `val/loss`.
     ranked_by: ClassVar[str | None] = None
     #: The arguments that are paths of a user's functions, whose source counts as its own does.
+    #: It keeps each function under the argument's name.
     function_arguments: ClassVar[tuple[str, ...]] = ()
     #: It is set as each of its stages begins.
     context: Context

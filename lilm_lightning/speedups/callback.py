@@ -53,6 +53,8 @@ class Speedups(Callback):
         module = cast(LilmModule, pl_module)
         if module.config.has_user_layers:
             raise UserError("Speedups knows only lilm's own layers.\nRemove the callback.")
+        if module.model.tuning:  # Some of them read a matrix and would pass over its adapter.
+            raise UserError("Speedups needs the whole model to train.\nRemove the callback.")
         needs_bf16 = self.bf16_stream or self.fp8_feed_forward
         if needs_bf16 and trainer.precision != "bf16-mixed":
             raise UserError(

@@ -14,6 +14,7 @@ from lightning.pytorch import Trainer, seed_everything
 
 from lilm_lightning.callbacks.recorder import RunPlan
 from lilm_lightning.callbacks.step_counting import planned_steps
+from lilm_lightning.checkpoints import retention
 from lilm_lightning.config import sizing
 from lilm_lightning.config.arguments import Arguments
 from lilm_lightning.config.parser import blame, instantiate, print_config
@@ -88,7 +89,7 @@ def build_module(request: Request, data: LilmDataModule) -> LilmModule:
 
 
 def pin_frozen_models(request: Request, module: LilmModule, data: LilmDataModule) -> None:
-    """Have the settings name the one file or revision of each teacher, and hash its weights."""
+    """Have the settings name the one file or revision of each teacher."""
     settings = request.settings
     named = [("model.objective", settings.model.objective, module.objective)]
     for stage in data.timeline.stages:
@@ -99,6 +100,8 @@ def pin_frozen_models(request: Request, module: LilmModule, data: LilmDataModule
             if frozen.name is not None:
                 frozen.root = settings.root
                 request.frozen[f"{key}.{name}"] = frozen.checkpoint
+                if request.command == "fit":  # Its own run may train on, and delete the file.
+                    retention.pin(frozen.checkpoint.path)
                 if name in spec.get("init_args", {}):
                     spec["init_args"][name] = frozen.checkpoint.pinned
 

@@ -72,8 +72,6 @@ def train(
         data = build_data(request)
         module, experiment = prepare_experiment(request, data, trainer.world_size)
     module.check_layers(data, trainer.strategy.root_device)
-    for teacher in request.frozen.values():
-        retention.pin(teacher.path)
     request.notes += check(request, experiment)
 
     # The run to write to. Text counts by its content, so this is known only now.

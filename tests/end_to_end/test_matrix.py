@@ -78,7 +78,12 @@ def imported_model(family):
     """Each architecture, with a tokenizer of this family. Gives the setting for that."""
     kind = {"bytes": "llama", "spaced": "llama", "bpe": "qwen3"}.get(family, "lfm2")
     if family in ("bytes", "bpe"):
-        save_model("base", kind, tokenizer={"adds_start": family == "bytes", "eos": "</s>"})
+        rope = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0}
+        rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+        scaled = {"rope_parameters": rope} if family == "bytes" else {}
+        save_model(
+            "base", kind, tokenizer={"adds_start": family == "bytes", "eos": "</s>"}, **scaled
+        )
     else:
         own = Tokenizer.from_file(tokenizer_setting(family))
         save_model("base", kind, tokenizer={"eos": "</s>"}, vocab_size=own.get_vocab_size())

@@ -26,6 +26,7 @@ WIDE = ["--model.config.n_embd=32", "--model.config.intermediate_size=32"]
 QUIET = "--trainer.logger=false"
 SHAPES = MAPPINGS | ODD_SHAPES | {"gated with a bias": MAPPINGS["lfm2"] | {"conv_bias": True}}
 SHAPES["qwen2"] = MAPPINGS["llama"] | {"qkv_bias": True}
+SHAPES["llama3"] = MAPPINGS["llama"] | {"rope_factor": 8.0, "rope_original_len": 16}
 
 
 def last(name, key):

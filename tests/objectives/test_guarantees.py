@@ -147,3 +147,12 @@ def test_plan_has_the_flops_and_the_memory_of_a_frozen_model(name, frozen, comma
     first, taught = (stage["memory_bytes"] for stage in plan["stages"])
     assert frozen not in first and taught[frozen] >= 4 * plan["parameters"]["total"]
     assert f"{frozen}'s FLOPs" in command("plan", *flags).out
+
+
+def test_runs_with_other_rewards_are_not_ranked_by_them(command):
+    flags = [*teaching_experiment(), *objective_flags("grpo")]
+    command("fit", *flags, "--name=a")
+    command("fit", *flags, "--name=b", "--model.objective.group_size=2")
+    command("fit", *flags, "--name=c", "--model.objective.reward=rewards.letters")
+    assert "val/reward" in command("compare", "a", "b").out
+    assert "val/reward" in command("compare", "a", "c", code=1).err

@@ -329,14 +329,21 @@ class LilmDataModule(LightningDataModule):
             loaders[name] = EvalLoader([text], *arguments)
         return loaders
 
+    def held_out_texts(self, stage: Stage) -> list[Selection]:
+        """List the validation texts that have the pairs or the prompts that a stage reads."""
+        texts = []
+        for name, text in self.scored_texts("val", stage.start + 1, is_fitting=True).items():
+            if isinstance(text, Selection) and (name in stage.train or not self.holds_out):
+                has_prompts = text.is_packed and stage.reads == "prompts"
+                if has_prompts or stage.reads == text.corpus.kind:
+                    texts.append(text)
+        return texts
+
     def held_out_batches(self, stage: Stage) -> Iterator[Batch]:
-        """Yield a rank's share of the validation text that has what the stage's objective reads."""
+        """Yield a rank's share of `held_out_texts`, in the rows that the stage trains on."""
         rows = [
             (text, number)
-            for name, text in self.scored_texts("val", stage.start + 1, is_fitting=True).items()
-            if isinstance(text, Selection) and text.is_packed
-            if name in stage.train or not self.holds_out
-            if stage.reads == "prompts" or stage.reads == text.corpus.kind
+            for text in self.held_out_texts(stage)
             for number in range(len(rows_of(stage.reads, text, stage.seq_len)))
         ]
         rank, world_size, _ = self._placement()

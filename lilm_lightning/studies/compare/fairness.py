@@ -67,7 +67,8 @@ def require_same_eval_set(runs: Sequence[Run], metric: str) -> None:
             f"The task {task} had other questions for some of the runs, so {metric} cannot "
             "rank them.\nEvaluate all of them on one version, under a new name for the task."
         )
-    if is_answer_score(runs, metric):
+    is_marked = split != "eval" and any(fingerprint_of(metric) in run.curves for run in runs)
+    if is_marked or is_answer_score(runs, metric):
         for run in runs[1:]:
             if run.final(fingerprint_of(metric)) != runs[0].final(fingerprint_of(metric)):
                 what = "conversations, or with other columns or code for the scorer"

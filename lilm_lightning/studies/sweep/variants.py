@@ -207,6 +207,8 @@ class VariantChecker:
             data = build_data(request)
             module, experiment = prepare_experiment(request, data, devices * nodes, self.stored)
             eval_set = self._eval_set(variant, experiment)
+        named = request.frozen.keys() & flatten(settings).keys()  # A teacher's run may train on.
+        settings = merge([settings, {key: request.frozen[key].pinned for key in named}])
         for note in data.notes():
             if note.startswith("warning: "):
                 warn_once(redact(note.removeprefix("warning: ")))
