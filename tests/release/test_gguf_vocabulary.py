@@ -6,12 +6,13 @@ import pytest
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
+from lilm_lightning.checkpoints.stock import gguf_vocabulary
 from lilm_lightning.checkpoints.stock.architecture import Inexact
 from lilm_lightning.checkpoints.stock.gguf_vocabulary import vocabulary
 from lilm_lightning.data.tokens.tokenizer import HuggingFaceTokenizer
 from lilm_lightning.errors import UserError
 from lilm_lightning.release.export.self_check import TEXT
-from lilm_lightning.release.export.stock import gguf_vocabulary, llama_cpp
+from lilm_lightning.release.export.stock import llama_cpp
 from lilm_lightning.release.export.to_gguf import export_gguf
 from tests.release import runtimes
 from tests.release.families import tokenizer_of
