@@ -44,7 +44,7 @@ test-slurm: slurm
 # Leaves its figures in cuda-figures.txt. Pass BENCHMARK="--reference FILE" to time other models too.
 test-cuda: export LILM_TEST_CUDA = 1
 test-cuda: $(VENV)/.installed
-	$(BIN)/pytest -n auto --maxprocesses 8 tests/training/test_cuda.py tests/training/test_saving.py -k "cuda and not full_size"
+	$(BIN)/pytest -n auto --maxprocesses 8 tests/training/test_cuda.py tests/training/test_saving.py tests/objectives/test_guarantees.py -k "cuda and not full_size"
 	$(BIN)/pytest tests/model/test_decoding_cuda.py tests/speedups/test_kernels.py
 	$(BIN)/pytest tests/training/test_cuda.py -k full_size
 	$(if $(BENCHMARK),$(BIN)/python benchmarks/training_step.py --device cuda --batch-size 8 --steps 20 --rounds 1 $(BENCHMARK) >> cuda-figures.txt)

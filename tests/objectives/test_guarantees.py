@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.processes import EXACT, callback, lightning, start_ranks
 from tests.records import assert_identical, checkpoints, curve, info, load, only_run, runs
@@ -156,3 +157,20 @@ def test_runs_with_other_rewards_are_not_ranked_by_them(command):
     command("fit", *flags, "--name=c", "--model.objective.reward=rewards.letters")
     assert "val/reward" in command("compare", "a", "b").out
     assert "val/reward" in command("compare", "a", "c", code=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_cuda_takes_the_cpus_steps_and_resumes_exactly(name):
+    flags = [*staged(name), *EXACT, "--model.config.n_embd=32", "--model.config.head_width=16"]
+    lightning("fit", *flags, "--name=cpu")
+    flags += ["--trainer.accelerator=cuda", "--trainer.devices=1"]
+    lightning("fit", *flags, "--name=cuda")
+    assert curve(only_run("cuda")) == pytest.approx(curve(only_run("cpu")), abs=1e-3)
+    flags += ["--trainer.precision=bf16-mixed", "--trainer.deterministic=true"]
+    flags.append("--model.compile=true")
+    lightning("fit", *flags, "--name=whole")
+    lightning("fit", *flags, callback("Signal", step=4), code=143)
+    lightning("fit", "--ckpt_path=tiny", "--trainer.callbacks=[]", "--trainer.devices=1")
+    assert_identical(only_run("tiny"), only_run("whole"))
