@@ -238,7 +238,8 @@ def said(**changes):
         (said() | {"kto_tag": "FALSE"}, "`kto_tag` marks the answer as a bad one"),
         (said() | {"images": [], "audios": ["a.wav"]}, "`audios`.*only text"),
         ({"messages": turns("q", "a", "q"), "chosen": "a"}, "last answer is in `chosen`"),
-        ({"prompt": "q"}, "no column 'text'"),
+        ({"prompt": "q"}, "its columns are those of prompts"),
+        ({"say": "q"}, "no column 'text'"),
         ({"question": "q", "answer": "a"}, "form: prompt-completion"),
     ],
 )
@@ -550,7 +551,7 @@ def test_a_text_that_is_json_stays_a_text(extension, text):
 def test_the_advice_for_a_preference_set_gives_each_question_once(extension, prompt, chosen):
     path = table(extension, [{"prompt": prompt, "chosen": chosen, "rejected": "no"}])
     with pytest.raises(UserError, match="`form: prompt-completion`, with `column` for the answer"):
-        prepared(path)
+        LilmDataModule(path, val_fraction=0).prepare()
     corpus = prepared(path, column="chosen", form="prompt-completion")
     expected = prepared(table("jsonl", [{"messages": turns("q", "a")}], "b"))
     assert corpus.fingerprint == expected.fingerprint
