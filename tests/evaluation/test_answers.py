@@ -281,3 +281,11 @@ def test_scores_from_an_edited_scorer_or_column_are_not_compared(command):
     for name, code in {"same": 0, "edited": 1, "relabelled": 1}.items():
         command("compare", "first", name, "--metric=val/first_letter", code=code)
         command("compare", "first", name, "--metric=val/exact_match")
+
+
+def test_an_export_is_asked_the_questions_of_its_run(command):
+    flags = [*answering_experiment(), "--evaluate.answers=exact_match"]
+    command("fit", *flags)
+    command("export", "--ckpt_path=tiny", "--out=out", "--skip_check")
+    command("validate", *flags, "--model.init_from=out", "--name=out")
+    assert answer_table(only_run("out-validate")) == answer_table(only_run("tiny"))

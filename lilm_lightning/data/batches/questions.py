@@ -44,7 +44,9 @@ def questions_of(data: LilmDataModule, split: str, name: str, text: EvalText) ->
     spans = pairwise(text.bounds().tolist())
     wanted = Counter(_bytes_of(text.read(start + 1, stop)) for start, stop in spans)
     held = None
-    if name not in data.sources(split):
+    # It spares encoding the others. An export's history does not say which documents they are.
+    are_known = not data.inherited or data.inherited.held
+    if name not in data.sources(split) and are_known:
         held = {document for document, _, _ in data.prepared.history.held}
     questions = []
     for reader in _readers(data, split, name, text):
