@@ -30,7 +30,7 @@ class Objectives(Callback):
         self._objective: Objective | None = None
         #: By the name of each frozen model: its FLOPs so far, and those of one token.
         self._flops, self._flops_per_token = Counter[str](), dict[str, int]()
-        #: From a checkpoint: the weights that its stage began with.
+        #: From a checkpoint or an earlier fit: the result of `_references`.
         self._saved: dict[str, dict[str, Tensor]] = {}
         #: A hash of the functions that the objective was given.
         self._code = ""
@@ -57,6 +57,7 @@ class Objectives(Callback):
         self.metrics |= {f"train/{name}_flops": float(n) for name, n in self._flops.items()}
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved = self._references()  # A checkpoint may yet be saved.
         self._leave()
 
     def _enter(self, module: "LilmModule", stage: Stage) -> Objective:
@@ -73,7 +74,7 @@ class Objectives(Callback):
         for name, frozen in frozen_of(objective).items():
             frozen.model = frozen.empty(module.config)
             self._flops_per_token[name] = forward_flops(frozen.model, stage.seq_len)
-            _load(frozen, module, saved.get(name))
+            _load(frozen, module, saved.get(f"{type(objective).__name__}.{name}"))
         return objective
 
     def _leave(self) -> None:
@@ -83,15 +84,21 @@ class Objectives(Callback):
             del self._objective.context
         self._objective, self._flops_per_token = None, {}
 
+    def _references(self) -> dict[str, dict[str, Tensor]]:
+        """Give the weights that the stage began with, under names such as `DPO.reference`."""
+        if self._objective is None:
+            return self._saved
+        return {
+            f"{type(self._objective).__name__}.{name}": frozen.model.state_dict()
+            for name, frozen in frozen_of(self._objective).items()
+            if frozen.name is None
+        }
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        weights = dict(self._saved)
-        for name, frozen in frozen_of(self._objective).items() if self._objective else ():
-            if frozen.name is None:
-                weights[name] = frozen.model.state_dict()
         if self._flops:
-            checkpoint["frozen"] = {"flops": dict(self._flops), "weights": weights}
+            checkpoint["frozen"] = {"flops": dict(self._flops), "weights": self._references()}
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

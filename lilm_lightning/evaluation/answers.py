@@ -96,9 +96,8 @@ def score_replies(
         for question, reply in zip(questions, replies, strict=True):
             conversation = question.conversation
             row = copy.deepcopy(conversation.row or {"messages": conversation.messages})
-            results.append(
-                call_scorer(scorer.function, reply.text, Record(row, question.expected, parse))
-            )
+            record = Record(row, None if conversation.is_prompt else question.expected, parse)
+            results.append(call_scorer(scorer.function, reply.text, record))
         for row, result in zip(scores.table, results, strict=True):
             row[name] = None if isinstance(result, str) else result
             if isinstance(result, str):

@@ -36,7 +36,8 @@ class Context:
         self.means: dict[str, Tensor] = {}
         self.tokens: int | None = None
         self.is_compiled = model.is_compiled
-        self._model, self._copy = model, Frozen().empty(model.config)
+        self._model = model
+        self._copy: LilmModel | None = None
         self._sums: dict[str, Tensor] = {}
         self._has_warned = False
 
@@ -45,6 +46,7 @@ class Context:
 
         It is neither compiled nor sharded, so each device can make as many passes as it needs.
         """
+        self._copy = self._copy or Frozen().empty(self._model.config)
         self._copy.head_rows = self._model.head_rows
         return freeze(self._copy, plain_weights(self._model), self.device)
 

@@ -14,13 +14,24 @@ class Record(dict[str, Any]):
     """A table's row, with what was read from it whatever its form.
 
     Attributes:
-        expected: The row's own answer, as the model would write it.
         parse: Turns an answer into a message, with its `content` and any `tool_calls`.
     """
 
-    def __init__(self, row: Mapping[str, Any], expected: str, parse: Callable[[str], Message]):
+    def __init__(
+        self, row: Mapping[str, Any], expected: str | None, parse: Callable[[str], Message]
+    ):
         super().__init__(row)
-        self.expected, self.parse = expected, parse
+        self._expected, self.parse = expected, parse
+
+    @property
+    def expected(self) -> str:
+        """The row's own answer, as the model would write it."""
+        if self._expected is None:
+            raise ValueError(
+                "the record is a prompt without an answer. To read one, set the source's "
+                "`form: prompt-completion`, with `column` for the answer"
+            )
+        return self._expected
 
 
 def call_scorer(scorer: Scorer, answer: str, record: Record) -> float | str:

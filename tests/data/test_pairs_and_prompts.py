@@ -125,11 +125,11 @@ def test_what_an_objective_cannot_read_is_refused(rows, reads, complaint):
 @pytest.mark.parametrize(
     ("row", "options", "expected"),
     [
-        ({"prompt": ASKED, "target": 7, "label": 0}, {}, ""),
-        ({"prompt": turns(ASKED), "solution": [1, 2]}, {}, ""),
-        ({"messages": turns(ASKED)}, {"form": "prompts"}, ""),
-        ({"problem": ASKED, "answer": "7"}, {"form": "prompts"}, ""),
-        ({"say": ASKED}, {"form": "prompts", "column": "say"}, ""),
+        ({"prompt": ASKED, "target": 7, "label": 0}, {}, None),
+        ({"prompt": turns(ASKED), "solution": [1, 2]}, {}, None),
+        ({"messages": turns(ASKED)}, {"form": "prompts"}, None),
+        ({"problem": ASKED, "answer": "7"}, {"form": "prompts"}, None),
+        ({"say": ASKED}, {"form": "prompts", "column": "say"}, None),
         ({"prompt": ASKED, "answer": "7", "city": "Oslo"}, {}, "7"),
         (PAIRS["texts"], {}, GOOD),
     ],

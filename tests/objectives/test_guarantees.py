@@ -174,3 +174,13 @@ def test_cuda_takes_the_cpus_steps_and_resumes_exactly(name):
     lightning("fit", *flags, callback("Signal", step=4), code=143)
     lightning("fit", "--ckpt_path=tiny", "--trainer.callbacks=[]", "--trainer.devices=1")
     assert_identical(only_run("tiny"), only_run("whole"))
+
+
+def test_a_branch_keeps_the_reference_of_the_same_objective_only(command):
+    flags = [*teaching_experiment(), *EXACT]
+    command("fit", *flags, *objective_flags("dpo"))
+    further = ["fit", f"--ckpt_path={checkpoints(only_run('tiny'))[-1]}", "--trainer.max_steps=7"]
+    command(*further, "--name=longer")
+    assert curve(only_run("longer"), "train/margin")[7] > 0.1
+    command(*further, "--name=other", *objective_flags("grpo"))
+    assert curve(only_run("other"), "train/kl")[7] == 0

@@ -227,6 +227,8 @@ def test_a_reward_that_raises_or_gives_nan_is_counted_and_one_that_always_does_s
     broken = objective("GRPO", reward="rewards.broken", **brief)
     err = command("fit", *flags, broken, "--trainer.max_steps=30", "--name=broken", code=1).err
     assert "KeyError: 'missing'" in err and "every answer for 10 steps" in err
+    no_answer = objective("GRPO", reward="exact_match", **brief)
+    assert "prompt without an answer" in command("fit", *flags, no_answer, "--name=none").err
     for reward, complaint in ("rewards.absent", "has no absent"), ("exact", "no scorer exact"):
         assert complaint in command("fit", *flags, objective("GRPO", reward=reward), code=1).err
 

@@ -48,10 +48,10 @@ class Prompt:
         return self._rows.records[self._document][0]
 
     @cached_property
-    def expected(self) -> str:
+    def expected(self) -> str | None:
         """The record's own answer as the model would write it, if it has one."""
         chat = format_of(self._rows.text.tokenizer)
-        return FinalAnswer(chat, self.ids).extend(self._answer_ids)
+        return FinalAnswer(chat, self.ids).extend(self._answer_ids) if self._answer_ids else None
 
 
 class PromptRows:
