@@ -25,7 +25,7 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.escaping import printable
 from lilm_lightning.evaluation import answers
 from lilm_lightning.model import LilmModel
-from lilm_lightning.objectives.frozen import plain_weights
+from lilm_lightning.objectives.frozen import freeze, plain_weights
 from lilm_lightning.redaction import redact
 from lilm_lightning.release import score_record
 from lilm_lightning.release.evaluation import Tasks
@@ -121,8 +121,7 @@ class Evaluate(Callback):
         data = self._data
         with torch.device("meta"):
             model = LilmModel(module.config)
-        model.load_state_dict(plain_weights(module.model), assign=True)
-        model.float().to(module.device).eval()
+        freeze(model, plain_weights(module.model), module.device)
         for callback in callbacks_of(self._trainer):
             if isinstance(callback, Checkpointing):  # A signal must not wait for all this work.
                 model.register_forward_pre_hook(callback.write_if_signalled)

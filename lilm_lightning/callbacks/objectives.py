@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lilm_lightning.config.metrics import fingerprint_of
+from lilm_lightning.data.batches.prompt_rows import prompt_rows
 from lilm_lightning.data.batches.timeline import Stage
 from lilm_lightning.data.token_cache import digest
 from lilm_lightning.model import LilmModel
@@ -64,13 +65,14 @@ class Objectives(Callback):
         if self._objective and self._objective.context.stage is stage:
             return self._objective
         self._leave()
-        objective = self._objective = stage.objective or module.objective
+        objective = self._objective = module.objective_of(stage)
         arguments = module.model, module.data.tokenizer, stage, module.seed, module.device
         objective.context = Context(*arguments)
         functions = [getattr(objective, name) for name in objective.function_arguments]
         self._code = digest([getattr(f, "__name__", "") for f in functions], source_of(functions))
         is_under_way = module.global_step > stage.start
-        saved, self._saved = self._saved if is_under_way else {}, {}
+        saved = self._saved if is_under_way else {}
+        self._saved = {}
         for name, frozen in frozen_of(objective).items():
             frozen.model = frozen.empty(module.config)
             self._flops_per_token[name] = forward_flops(frozen.model, stage.seq_len)
@@ -112,7 +114,7 @@ class Objectives(Callback):
         if trainer.sanity_checking or trainer.state.fn != TrainerFn.FITTING:
             return
         stage = module.data.timeline.after(trainer.global_step - 1)
-        if type(stage.objective or module.objective).validate is Objective.validate:
+        if type(module.objective_of(stage)).validate is Objective.validate:
             return
         objective = self._enter(module, stage)
         # Each new shape would be compiled anew.
@@ -121,9 +123,12 @@ class Objectives(Callback):
             model = objective.context.plain_model()
             for batch in module.data.held_out_batches(stage):
                 objective.validate(model, trainer.strategy.batch_to_device(batch))
-        logged = objective.context.take_logged(may_differ=True)
+        logged = objective.context.take_logged(names_may_differ=True)
         scores = dict(_means_and_errors(logged))
-        texts = [text.text_fingerprint for text in module.data.held_out_texts(stage)]
+        held_out = module.data.held_out_texts(stage)
+        texts = [text.text_fingerprint for text in held_out]
+        if objective.function_arguments and stage.reads == "prompts":
+            texts += [prompt_rows(text, stage.seq_len).fingerprint for text in held_out]
         for name, (count, *_) in logged.items():
             if (key := f"val/{name}") == objective.ranked_by:
                 # So that `compare` refuses a score on other pairs, or by another reward.

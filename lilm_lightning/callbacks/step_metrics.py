@@ -133,7 +133,7 @@ class StepMetrics(Callback):
         stage = timeline.after(module.global_step - 1)
         if module.totals.has_loss:
             metrics |= {f"train/{name}": term for name, term in module.totals.terms.items()}
-            if (stage.objective or module.objective).is_cross_entropy:
+            if module.objective_of(stage).is_cross_entropy:
                 metrics["train/perplexity"] = module.totals.terms["loss"].exp()
         if progress.lr is not None:
             metrics["train/lr"] = progress.lr

@@ -102,7 +102,8 @@ def _matching(names: Collection[str], patterns: Sequence[str], setting: str) -> 
             # One of each kind, and the last two, which are outside the layers.
             kinds = {re.sub(r"\.\d+", "", name): name for name in names}
             examples = [name.removesuffix(".weight") for name in kinds.values()]
-            examples[_EXAMPLES - 2 : -2] = []
+            if len(examples) > _EXAMPLES:
+                examples = examples[: _EXAMPLES - 2] + examples[-2:]
             raise ValueError(
                 f"{setting} has {pattern!r}, which matches nothing.\n"
                 f"Give whole parts of a name, with * for any text. Some names are:\n"

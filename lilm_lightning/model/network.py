@@ -99,6 +99,10 @@ class LilmModel(nn.Module):
         """Count the parameters of the model that checkpoints hold, in which adapters are merged."""
         return sum(w.numel() for name, w in self.named_parameters() if not is_adapter(name))
 
+    def count_trained(self) -> int:
+        """Count the parameters that train, adapters included."""
+        return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+
     def tune(
         self, train_only: Sequence[str] | None = None, lora: Mapping[str, Any] | None = None
     ) -> None:

@@ -59,22 +59,24 @@ class Context:
         sums = torch.stack([values.new_tensor(values.numel()), values.sum(), values.square().sum()])
         self._sums[name] = sums + self._sums.get(name, 0)
 
-    def take_logged(self, *, may_differ: bool = False) -> dict[str, Tensor]:
-        """Give each name's count, sum and sum of squares over all devices, and start anew.
-
-        The names `may_differ` where a device has had no rows, at the cost of a wait for all.
-        """
-        sums, self._sums = self._sums, {}
+    def gather(self, values: list[Any]) -> list[Any]:
+        """Join the lists of all devices, each of which must call this."""
         if not dist.is_initialized():
+            return values
+        lists: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(lists, values)
+        return [value for each in lists for value in each]
+
+    def take_logged(self, *, names_may_differ: bool = False) -> dict[str, Tensor]:
+        """Give each name's count, sum and sum of squares over all devices, and start anew."""
+        sums, self._sums = self._sums, {}
+        names = sorted(set(self.gather(list(sums)) if names_may_differ else sums))
+        if not (names and dist.is_initialized()):
             return sums
-        names: list[Any] = [list(sums)] * dist.get_world_size()
-        if may_differ:
-            dist.all_gather_object(names, list(sums))
-        if not (every := sorted(set().union(*names))):
-            return {}
         nothing = torch.zeros(3, dtype=torch.float32, device=self.device)
-        dist.all_reduce(table := torch.stack([sums.get(name, nothing) for name in every]))
-        return dict(zip(every, table.unbind(), strict=True))
+        table = torch.stack([sums.get(name, nothing) for name in names])
+        dist.all_reduce(table)
+        return dict(zip(names, table.unbind(), strict=True))
 
     def warn_once(self, text: str) -> None:
         """Print a warning, unless this device has printed one in this stage."""

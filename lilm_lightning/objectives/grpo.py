@@ -60,7 +60,10 @@ class GRPO(Objective):
         context, size = self.context, self.group_size
         sampling = size, self.max_new_tokens, self.temperature
         answers = rollouts.sample(context, context.plain_model(), batch["prompts"], *sampling)
-        groups = [self._rewards(answers[n : n + size]) for n in range(0, len(answers), size)]
+        rewards = self._rewards(answers)
+        given = (rewards[n : n + size] for n in range(0, len(answers), size))
+        groups = [_without_failures(group, group) for group in given]
+        context.log("reward", [reward for group in groups for reward in group])
         context.log("equal_groups", [min(group) == max(group) for group in groups])
         advantages = [advantage for group in groups for advantage in _advantages(group)]
         self._sampled_tokens = sum(len(answer.tokens) for answer in answers)
@@ -81,25 +84,26 @@ class GRPO(Objective):
 
     def validate(self, model: LilmModel, batch: Batch) -> None:
         greedy = 1, self.max_new_tokens, 0.0
-        self._rewards(rollouts.sample(self.context, model, batch["prompts"], *greedy))
+        rewards = self._rewards(rollouts.sample(self.context, model, batch["prompts"], *greedy))
+        every = self.context.gather(rewards)
+        if any(reward is not None for reward in every):  # Or 0 might pass for the best.
+            self.context.log("reward", _without_failures(rewards, every))
 
-    def _rewards(self, answers: list[Rollout]) -> list[float]:
-        """Call the reward. An answer on which it fails gets the lowest of the rest, or 0."""
-        context, results = self.context, []
+    def _rewards(self, answers: list[Rollout]) -> list[float | None]:
+        """Call the reward. It is None where that fails."""
+        context, rewards = self.context, list[float | None]()
+        parse = format_of(context.tokenizer).parse
+        sign = 1 if getattr(self.reward, "higher_is_better", True) else -1
         for answer in answers:
-            prompt, parse = answer.prompt, format_of(context.tokenizer).parse
-            record = Record(copy.deepcopy(prompt.columns), prompt.expected, parse)
-            results.append(result := call_scorer(self.reward, answer.text(context), record))
+            record = Record(copy.deepcopy(answer.prompt.columns), answer.prompt.expected, parse)
+            result = call_scorer(self.reward, answer.text(context), record)
             if isinstance(result, str):
                 context.warn_once(
-                    f"the reward failed on {prompt.place}: {result}. Such an answer gets the "
-                    "lowest reward of its group, or 0. failed_rewards has their share."
+                    f"the reward failed on {answer.prompt.place}: {result}. Such an answer gets "
+                    "the lowest reward of its group, or 0. failed_rewards has their share."
                 )
-        sign = 1 if getattr(self.reward, "higher_is_better", True) else -1
-        worst = min([0.0, *(sign * result for result in results if not isinstance(result, str))])
-        rewards = [worst if isinstance(result, str) else sign * result for result in results]
-        context.log("reward", rewards)
-        context.log("failed_rewards", [isinstance(result, str) for result in results])
+            rewards.append(None if isinstance(result, str) else sign * result)
+        context.log("failed_rewards", [reward is None for reward in rewards])
         return rewards
 
     def _require_some_reward(self) -> None:
@@ -110,6 +114,11 @@ class GRPO(Objective):
                 f"The reward has failed on every answer for {_MOST_FAILED_STEPS} steps, so there "
                 "is nothing to learn from.\nThe warning above has its first error."
             )
+
+
+def _without_failures(rewards: list[float | None], peers: list[float | None]) -> list[float]:
+    worst = min([0.0, *(reward for reward in peers if reward is not None)])
+    return [worst if reward is None else reward for reward in rewards]
 
 
 def _advantages(rewards: list[float]) -> list[float]:

@@ -99,6 +99,6 @@ def _agree(context: Context, rows: int, tokens: int) -> tuple[int, int]:
         dist.all_reduce(counts)
         rows, tokens = int(counts[:, 0].max()), int(counts[:, 1].sum())
     if context.is_compiled:  # Each size of micro-batch is compiled anew.
-        size = min(1 << (rows - 1).bit_length(), context.stage.micro_batch_size or rows * 2)
-        rows += -rows % size
+        power_of_two = 1 << (rows - 1).bit_length()
+        rows += -rows % min(power_of_two, context.stage.micro_batch_size or power_of_two)
     return rows, tokens

@@ -133,7 +133,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
         or stage.reads != "tokens"
         or (isolates is None and opens_data and data.prepared.packings(stage))
     ]
-    objectives = [stage.objective or module.objective for stage in data.timeline.stages]
+    objectives = [module.objective_of(stage) for stage in data.timeline.stages]
     memory = Memory(module, layout, saves=saves, isolating=isolating, objectives=objectives)
     stages = [
         _stage_cost(data, module, stage, stage.end or steps, memory, layout, speed, opens_data)
@@ -155,7 +155,7 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
         layers=dict(Counter(module.config.layer_kinds)),
         head_width=module.config.head_dim,
         parameters=parameters,
-        trained_parameters=sum(w.numel() for w in module.parameters() if w.requires_grad),
+        trained_parameters=module.model.count_trained(),
         steps=steps,
         batch_size=first.batch_size,
         seq_len=first.seq_len,
@@ -198,7 +198,7 @@ def _stage_cost(
     flops = tokens * model.flops_per_token(stage.seq_len)
     frozen_flops = {
         name: tokens * forward_flops(frozen.empty(module.config), stage.seq_len)
-        for name, frozen in frozen_of(stage.objective or module.objective).items()
+        for name, frozen in frozen_of(module.objective_of(stage)).items()
     }
     seconds = (flops + sum(frozen_flops.values())) / (
         speed.peak_flops * speed.mfu * layout.world_size

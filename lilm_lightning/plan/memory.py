@@ -51,7 +51,7 @@ class Memory:
         self._kind = "cpu" if layout.accelerator == "cpu" else "cuda"
         self._width = value_bytes(layout.precision)[0]
         self._weights = _count(module.parameters())
-        self._trained = _count(weight for weight in module.parameters() if weight.requires_grad)
+        self._trained = module.model.count_trained()
         optimizer = module.make_optimizer(parameter_groups(module.model))
         if not isinstance(optimizer, AdamW | Muon):
             check_optimizer(
@@ -87,7 +87,7 @@ class Memory:
         }
         if layout.shards > 1:
             parts["gathered layers"] = self._gathered_bytes(len(rows))
-        for name, frozen in frozen_of(stage.objective or module.objective).items():
+        for name, frozen in frozen_of(module.objective_of(stage)).items():
             parts[name] = self._frozen_bytes(frozen.empty(module.config))
         if stage.reads == "prompts":
             parts["copy to sample from"] = self._frozen_bytes(module.model)

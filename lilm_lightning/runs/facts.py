@@ -51,8 +51,8 @@ class RunFacts:
     tokens_per_parameter: float | None = _tag("tokens_per_parameter", _FLOAT)
     #: By a setting that names classes, such as `model.optimizer`, a hash of the user's source.
     code: dict[str, str] = _tag("code.*", _TEXT, dict)
-    #: By a setting that names a frozen model, such as a teacher, a hash of its weights.
-    frozen: dict[str, str] = _tag("frozen.*", _TEXT, dict)
+    #: By a key under an objective, a hash of a teacher's weights or of the columns for a reward.
+    objective_inputs: dict[str, str] = _tag("fingerprint.*", _TEXT, dict)
 
     # The data.
     tokenizer_fingerprint: str | None = _tag("data.tokenizer.fingerprint")

@@ -122,7 +122,7 @@ class Experiment:
             parts[f"stages.{stage}.data.train"] = list(map(list, mixture))  # As JSON gives it.
         for key, source_hash in facts.code.items():
             parts[f"code.{key}"] = source_hash
-        parts |= facts.frozen
+        parts |= facts.objective_inputs
         parts["init_from.fingerprint"] = facts.init_from_fingerprint
         parts["parent.experiment"] = facts.parent_experiment
         return {key: value for key, value in parts.items() if value is not None}

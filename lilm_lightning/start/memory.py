@@ -46,7 +46,7 @@ def require_memory(request: Request, data: LilmDataModule, trainer: Trainer) -> 
         with blame("model"):
             model.tune(settings.model.train_only, settings.model.lora)
     parameters = model.count_parameters()
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    trained = model.count_trained()
     state = _OPTIMIZER_STATES.get(settings.model.optimizer["class_path"].rpartition(".")[2], 0)
     width = 2 if "16-true" in str(trainer.precision) else 4
     shards = trainer.world_size if isinstance(trainer.strategy, ModelParallelStrategy) else 1

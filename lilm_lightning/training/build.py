@@ -22,6 +22,8 @@ from lilm_lightning.config.settings import Settings
 from lilm_lightning.config.stage_settings import timeline_stages
 from lilm_lightning.config.trainer_checks import check_trainer
 from lilm_lightning.data import LilmDataModule
+from lilm_lightning.data.batches.prompt_rows import prompt_rows
+from lilm_lightning.data.token_cache import digest
 from lilm_lightning.model import LilmConfig, LilmModel
 from lilm_lightning.objectives.frozen import frozen_of
 from lilm_lightning.optim import parameter_groups
@@ -94,7 +96,7 @@ def pin_frozen_models(request: Request, module: LilmModule, data: LilmDataModule
     named = [("model.objective", settings.model.objective, module.objective)]
     for stage in data.timeline.stages:
         if spec := settings.stages.get(stage.name, {}).get("model.objective"):
-            named.append((stage.key("model.objective"), spec, stage.objective or module.objective))
+            named.append((stage.key("model.objective"), spec, module.objective_of(stage)))
     for key, spec, objective in named:
         for name, frozen in frozen_of(objective).items():
             if frozen.name is not None:
@@ -206,7 +208,7 @@ def describe_experiment(
         size=settings.size,
         tokens_per_parameter=request.tokens_per_parameter,
         code=_code_hashes(request) if code is None else code,
-        frozen={key: checkpoint.fingerprint() for key, checkpoint in request.frozen.items()},
+        objective_inputs=_objective_inputs(request, data, module),
         tokenizer_fingerprint=data.tokenizer.fingerprint,
         fingerprints=data.fingerprints(),
         text_fingerprints=data.text_fingerprints(),
@@ -220,6 +222,16 @@ def describe_experiment(
         trainer["max_steps"], trainer["max_epochs"], data
     )
     return Experiment(values, facts, training=Training(data, module.schedule, steps))
+
+
+def _objective_inputs(request: Request, data: LilmDataModule, module: LilmModule) -> dict[str, str]:
+    hashes = {key: checkpoint.fingerprint() for key, checkpoint in request.frozen.items()}
+    for stage in () if request.command in SCORING else data.timeline.stages:
+        if stage.reads == "prompts" and module.objective_of(stage).function_arguments:
+            rows = (prompt_rows(data.prepared.train[name], stage.seq_len) for name in stage.train)
+            key = stage.key("model.objective") if stage.start else "model.objective"
+            hashes[f"{key}.records"] = digest([each.fingerprint for each in rows])
+    return hashes
 
 
 def plan_new_run(request: Request, facts: RunFacts, trainer: Trainer) -> RunPlan:

@@ -109,6 +109,10 @@ class LilmModule(LightningModule):
         """The stage of the step under way, or between steps, of the next."""
         return self.data.timeline.after(self.global_step)
 
+    def objective_of(self, stage: Stage) -> Objective:
+        objective: Objective = stage.objective or self.objective
+        return objective
+
     def forward(self, input_ids: Tensor) -> Tensor:
         logits: Tensor = self.model(input_ids)
         return logits
@@ -117,7 +121,7 @@ class LilmModule(LightningModule):
 
     def training_step(self, batch: Batch) -> Tensor:
         """Take one optimizer step on this rank's share of its batch, and return the step's loss."""
-        objective, model = self.stage.objective or self.objective, self.model
+        objective, model = self.objective_of(self.stage), self.model
         self._seed_device("prepare")
         batch = step.prepare(objective, model, batch)
         self.totals = step.StepTotals(
@@ -193,7 +197,7 @@ class LilmModule(LightningModule):
 
     def check_objectives(self, data: LilmDataModule) -> None:
         for stage in data.timeline.stages:
-            (stage.objective or self.objective).check(data.tokenizer, stage.seq_len)
+            self.objective_of(stage).check(data.tokenizer, stage.seq_len)
 
     def check_layers(self, data: LilmDataModule, device: torch.device) -> None:
         """Try a user's layers at each length that they will train on, once the data is prepared."""
@@ -259,7 +263,7 @@ class LilmModule(LightningModule):
         scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         self.guard = StepGuard(self.device, int(self.guard.skipped), scales_loss=scales_loss)
         for stage in self.data.timeline.stages:
-            step.move_to_device(stage.objective or self.objective, self.device)
+            step.move_to_device(self.objective_of(stage), self.device)
         strategies.make_ddp_repeatable(self.trainer.strategy)
         self._set_lr()
 

@@ -22,7 +22,7 @@ def describe_tuning(model: LilmModel, source: Checkpoint | None, tokenizer: Toke
     """Say how much of a partly frozen model trains, and warn of what it may fail to learn."""
     if not model.tuning:
         return []
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    trained = model.count_trained()
     lines = [f"Training {trained:,} parameters, or {trained / model.count_parameters():.2%}."]
     if source is None:
         return [*lines, "warning: the frozen weights are random. Give model.init_from."]

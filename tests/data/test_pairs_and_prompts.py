@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 
 from lilm_lightning import LilmDataModule
+from lilm_lightning.data.batches.selection import StoredSelection
 from lilm_lightning.errors import UserError
+from lilm_lightning.release import TrainedModel
 from tests.chats import spelt, turns
 from tests.processes import lightning
 from tests.records import curve, only_run
@@ -204,3 +206,47 @@ def test_prompts_are_scored_only_where_that_is_meant(command):
     )
     command("validate", "--ckpt_path=rl")
     assert curve(only_run("rl-validate"), "val/loss") == curve(only_run("rl"), "val/loss")
+
+
+def inspected_prompts(command, name, step):
+    shown = command("inspect", f"--ckpt_path={name}", f"--step={step}").out
+    return {row["prompt"] for row in capitals(120) if f"| {row['prompt']}<" in shown}
+
+
+def held_out_prompts(name):
+    trained = TrainedModel.load(name)
+    history, tokenizer = trained.checkpoint.history, trained.tokenizer
+    texts = [StoredSelection(text, tokenizer) for text in history.hold_out + history.later_hold_out]
+    text = "".join(spelt(tokenizer, text.read(0, len(text))) for text in texts)
+    return {row["prompt"] for row in capitals(120) if f">{row['prompt']}<" in text}
+
+
+def test_a_prompt_with_several_answers_is_on_one_side_under_a_reward(command):
+    rows = [row | {"completion": answer} for row in capitals(120) for answer in "xyz"]
+    flags = [*teaching_experiment(), f"--data.train={write_rows('many.jsonl', rows)}"]
+    brief = objective("GRPO", reward="rewards.letters", group_size=2, max_new_tokens=1)
+    command("fit", *flags, brief, "--data.batch_size=360", "--trainer.max_steps=1")
+    held, trained = held_out_prompts("tiny"), inspected_prompts(command, "tiny", 1)
+    assert held and not held & trained and len(held | trained) == 120
+
+
+def test_conversations_after_preferences_keep_to_their_hold_out(command):
+    worded = [row | {"completion": f"It is {row['letter']}."} for row in capitals(120)]
+    flags = [*teaching_experiment(), "--data.batch_size=120", "--trainer.max_steps=1"]
+    command("fit", *flags, *objective_flags("dpo"), "--name=first")
+    later = [f"--data.train={write_rows('worded.jsonl', worded)}", "--model.init_from=first"]
+    command("fit", *flags, *later)
+    assert held_out_prompts("tiny") == held_out_prompts("first")
+    assert not held_out_prompts("first") & inspected_prompts(command, "tiny", 1)
+
+
+def test_what_the_first_weights_have_read_is_not_held_out_or_else_that_is_said(command):
+    flags = [*teaching_experiment(), "--data.batch_size=120", "--trainer.max_steps=1"]
+    half = [row | {"completion": f"It is {row['letter']}."} for row in capitals(120)[::2]]
+    command("fit", *flags, f"--data.train={write_rows('half.jsonl', half)}", "--name=first")
+    later = [*flags, *objective_flags("dpo"), "--model.init_from=first"]
+    assert "not at hand" not in command("fit", *later).err
+    assert not held_out_prompts("tiny") & inspected_prompts(command, "first", 1)
+    assert "nothing to score" not in command("validate", "--ckpt_path=tiny").err
+    Path("half.jsonl").unlink()
+    assert "not at hand" in command("fit", *later, "--name=blind").err

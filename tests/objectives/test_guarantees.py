@@ -9,11 +9,13 @@ import torch
 
 from tests.processes import EXACT, callback, lightning, start_ranks
 from tests.records import assert_identical, checkpoints, curve, info, load, only_run, runs
+from tests.scorers import write_rows
 from tests.teaching import (
     OBJECTIVES,
     REWARDS,
     objective,
     objective_flags,
+    prompts,
     teaching_experiment,
     train_teacher,
 )
@@ -184,3 +186,14 @@ def test_a_branch_keeps_the_reference_of_the_same_objective_only(command):
     assert curve(only_run("longer"), "train/margin")[7] > 0.1
     command(*further, "--name=other", *objective_flags("grpo"))
     assert curve(only_run("other"), "train/kl")[7] == 0
+
+
+def test_a_corrected_column_makes_another_experiment(command):
+    flags = [*teaching_experiment(), *objective_flags("grpo")]
+    command("fit", *flags)
+    write_rows("prompts.jsonl", [row | {"letter": "Z"} for row in prompts(120)])
+    command("fit", *flags, "--name=corrected")
+    first, second = only_run("tiny"), only_run("corrected")
+    assert info(first)["tags"]["experiment.id"] != info(second)["tags"]["experiment.id"]
+    assert "val/reward" in command("compare", "tiny", "corrected", code=1).err
+    assert "model.objective.records" in command("reproduce", first, code=1).err

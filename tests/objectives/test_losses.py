@@ -227,6 +227,9 @@ def test_a_reward_that_raises_or_gives_nan_is_counted_and_one_that_always_does_s
     broken = objective("GRPO", reward="rewards.broken", **brief)
     err = command("fit", *flags, broken, "--trainer.max_steps=30", "--name=broken", code=1).err
     assert "KeyError: 'missing'" in err and "every answer for 10 steps" in err
+    command("fit", *flags, broken, "--data.val_fraction=0.1", "--name=unranked")
+    assert curve(only_run("unranked"), "val/failed_rewards") == {6: 1}
+    assert not curve(only_run("unranked"), "val/reward")
     no_answer = objective("GRPO", reward="exact_match", **brief)
     assert "prompt without an answer" in command("fit", *flags, no_answer, "--name=none").err
     for reward, complaint in ("rewards.absent", "has no absent"), ("exact", "no scorer exact"):

@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ Spans = NDArray[np.int64]
 START, STOP, NEW, TARGETS = range(4)
 _BLOCK_TOKENS = 1 << 22
 _SAMPLED_ANSWERS = 100
+Rows = TypeVar("Rows")
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class ConversationRows:
 
 def training_rows(text: Selection, seq_len: int) -> ConversationRows:
     """Pack a source for training, which cuts a conversation that is longer than a row."""
-    return _packed_once(text, seq_len, None)
+    return packed_once(_packed, text, seq_len, None)
 
 
 def evaluation_rows(text: EvalText, seq_len: int, stride: int | None) -> ConversationRows:
@@ -128,7 +129,7 @@ def evaluation_rows(text: EvalText, seq_len: int, stride: int | None) -> Convers
     Nothing is cut. The rest of a long conversation comes in windows that are `stride` apart, or
     else half a row.
     """
-    return _packed_once(text, seq_len, stride or -(-seq_len // 2))
+    return packed_once(_packed, text, seq_len, stride or -(-seq_len // 2))
 
 
 def last_answers(text: EvalText) -> NDArray[np.int64]:
@@ -147,11 +148,12 @@ def last_answers(text: EvalText) -> NDArray[np.int64]:
     return np.concatenate(parts)
 
 
-def _packed_once(text: EvalText, seq_len: int, stride: int | None) -> ConversationRows:
-    packings: dict[tuple[int, int | None], ConversationRows] = text.packings
-    if (seq_len, stride) not in packings:
-        packings[seq_len, stride] = _packed(text, seq_len, stride)
-    return packings[seq_len, stride]
+def packed_once(make: Callable[..., Rows], text: EvalText, *arguments: int | None) -> Rows:
+    """Make a text's rows, or give those that were made before."""
+    if (key := (make, *arguments)) not in text.packings:
+        text.packings[key] = make(text, *arguments)
+    rows: Rows = text.packings[key]
+    return rows
 
 
 def _packed(text: EvalText, seq_len: int, stride: int | None) -> ConversationRows:

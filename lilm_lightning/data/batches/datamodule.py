@@ -347,11 +347,13 @@ class LilmDataModule(LightningDataModule):
             for number in range(len(rows_of(stage.reads, text, stage.seq_len)))
         ]
         rank, world_size, _ = self._placement()
-        rows = rows[rank::world_size]
-        # Decoding makes batches of its own.
-        size = len(rows) + 1 if stage.reads == "prompts" else stage.rows_to_score(world_size)
-        for first in range(0, len(rows), size):
-            yield batch_of(stage.reads, rows[first : first + size], stage.seq_len)
+        own = rows[rank::world_size]
+        if rows and stage.reads == "prompts":  # One on every rank. Decoding divides it.
+            yield batch_of(stage.reads, own, stage.seq_len)
+            return
+        size = stage.rows_to_score(world_size)
+        for first in range(0, len(own), size):
+            yield batch_of(stage.reads, own[first : first + size], stage.seq_len)
 
     def _require(self, split: str) -> None:
         if not self.has_split(split):

@@ -173,6 +173,7 @@ def split_corpora(
     hold_out: HoldOut | None,
     checks_leaks: bool,
     by_prompt: Sequence[Corpus] = (),
+    ancestors: Sequence[Corpus] = (),
 ) -> History:
     """Split the corpora that are new to a history.
 
@@ -180,7 +181,7 @@ def split_corpora(
     depends on those after it. Later ones give conversations, which those before them have not
     been trained on. What was ever held out is left out of every new corpus, and so are near copies
     of what this run or its checkpoint holds out. The corpora `by_prompt` are split by their prompts
-    alone, since their answers are not what the model will be taught.
+    alone, and in line with the others and with `ancestors`, which a checkpoint was trained on.
     """
     first, later = list(first), list(later)
     corpora = [*(corpus for corpus, _ in first), *later]
@@ -196,7 +197,7 @@ def split_corpora(
     stored = [StoredSelection(text, first[0][0].tokenizer) for text in carried]
     for corpus in (corpus for corpus, _ in new if corpus in by_prompt):
         others = [other for other, _ in first if other.fingerprint != corpus.fingerprint]
-        chosen = _by_prompt(corpus, chosen, others, before | chosen, stored)
+        chosen = _by_prompt(corpus, chosen, [*others, *ancestors], before | chosen, stored)
     splitter.hold_out([corpus for corpus, _ in first], chosen, stored)
     divisions = dict(history.divisions)
     for corpus, is_first in [*((corpus, True) for corpus, _ in new), *((c, False) for c in later)]:
@@ -208,7 +209,9 @@ def split_corpora(
                     chosen = _choose(so_far, splitter.held, own, hold_out, checks_leaks)
                 if corpus in by_prompt:
                     others = [other for other in corpora if other.fingerprint in divisions]
-                    chosen = _by_prompt(corpus, chosen, others, splitter.held, stored)
+                    chosen = _by_prompt(
+                        corpus, chosen, [*others, *ancestors], splitter.held, stored
+                    )
                 splitter.hold_out([corpus], chosen)
             train, val, sample = splitter.split(corpus)
             is_scored = hold_out and (is_first or corpus.is_conversations)
@@ -223,22 +226,20 @@ def split_corpora(
 def _by_prompt(
     corpus: Corpus, chosen: Held, others: list[Corpus], held: Held, stored: Sequence[EvalText]
 ) -> Held:
-    """Hold out the prompts that other text holds out, and none that other corpora train on."""
-    inherited = {prompt for text in stored if text.is_packed for _, prompt in prompt_hashes(text)}
-    withheld, trained = set(inherited), set[int]()
+    """Hold out every record whose prompt is held out anywhere, unless it has been trained on."""
+    withheld = {prompt for text in stored if text.is_packed for _, prompt in prompt_hashes(text)}
+    trained = set[int]()
     for other in others:
         for document, _, prompt in _prompts(other):
             (withheld if document in held else trained).add(prompt)
-    own = list(_prompts(corpus)) if withheld or trained else []
-    # A checkpoint has only the prompts that it held out. Where many are here, it has read the rest.
-    found = sum(prompt in inherited for _, _, prompt in own)
-    is_familiar = found > sum(document in chosen for document, _, _ in own) / 2
+    own = list(_prompts(corpus))
+    withheld |= {prompt for document, _, prompt in own if document in chosen}
     chosen = dict(chosen)
     for document, size, prompt in own:
-        if prompt in withheld:
-            chosen[document] = 0, size
-        elif is_familiar or prompt in trained:
+        if prompt in trained:
             chosen.pop(document, None)
+        elif prompt in withheld:
+            chosen[document] = 0, size
     return chosen
 
 

@@ -4,21 +4,21 @@ In the token cache a pair is two sequences with the same prompt. Only the chosen
 there, so that everything else reads a pair as the conversation that was preferred.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from lilm_lightning.data.batches.bin_packing import assign_rows
-from lilm_lightning.data.batches.conversation_rows import ConversationRows, Packing, last_answers
+from lilm_lightning.data.batches.conversation_rows import (
+    ConversationRows,
+    Packing,
+    last_answers,
+    packed_once,
+)
 from lilm_lightning.data.batches.selection import EvalText
 
 
 def pair_rows(text: EvalText, seq_len: int) -> ConversationRows:
     """Pack the pairs that fit a row. Sequences 0, 2, 4... of a row are the chosen ones."""
-    if (key := ("pairs", seq_len)) not in text.packings:
-        text.packings[key] = _packed(text, seq_len)
-    rows: ConversationRows = text.packings[key]
-    return rows
+    return packed_once(_packed, text, seq_len)
 
 
 def _packed(text: EvalText, seq_len: int) -> ConversationRows:
@@ -41,7 +41,7 @@ def _packed(text: EvalText, seq_len: int) -> ConversationRows:
         scored_tokens=int((stops[sides] - new).sum()),
         longest=int(lengths.max(initial=0)),
         too_long=int((~fits).sum()),
+        unscored=len(starts) // 2 - len(chosen),
         unit="pair",
     )
-    packing = replace(packing, unscored=packing.conversations - len(chosen))
     return ConversationRows(text, spans, edges, packing, obeys_mask=False)

@@ -165,8 +165,8 @@ class PreparedData:
         inherited: History,
     ) -> None:
         self._sources, self._first, self._hold_out = sources, list(stages[0].train), hold_out
-        #: By training source, what the first objective to meet it reads.
-        self._reads = {name: stage.reads for stage in reversed(stages) for name in stage.train}
+        #: The training sources that come with or after an objective that reads pairs or prompts.
+        self._by_prompt = _sources_split_by_prompt(stages, inherited)
         self._takes_prompts = any(stage.reads == "prompts" for stage in stages)
         self._tokenizer, self._inherited = tokenizer, inherited
         self._corpora: dict[tuple[str, str], Corpus] = {}
@@ -218,10 +218,35 @@ class PreparedData:
         first = [(corpora[n], sources[n].max_tokens if is_trained else None) for n in self._first]
         if (key := tuple(corpora)) not in self._histories:
             with writing_cache():
-                by_prompt = [c for name, c in corpora.items() if self._reads[name] != "tokens"]
+                by_prompt = [
+                    corpus
+                    for name, corpus in corpora.items()
+                    if name in self._by_prompt and corpus.is_conversations
+                    if corpus.fingerprint not in self._inherited.divisions
+                ]
                 arguments = first, corpora.values(), self._hold_out, self.checks_leaks, by_prompt
-                self._histories[key] = holdout.split_corpora(self._inherited, *arguments)
+                ancestors = self._ancestors_conversations if by_prompt else []
+                self._histories[key] = holdout.split_corpora(self._inherited, *arguments, ancestors)
         return self._histories[key]
+
+    @cached_property
+    def _ancestors_conversations(self) -> list[Corpus]:
+        """The conversations that the first weights have read, which only their files can tell."""
+        history, corpora = self._inherited, []
+        wanted = [key for key, split in history.divisions.items() if split.train.get("is_packed")]
+        for fingerprint in filter(history.sources.get, wanted):
+            with suppress(UserError, OSError):
+                source = Source(**history.sources[fingerprint])
+                corpus = self.prepare_corpus("", source, "train", self._tokenizer, fingerprint)
+                if corpus.fingerprint == fingerprint:
+                    corpora.append(corpus)
+        if len(corpora) < len(wanted):
+            self.notes.append(
+                "warning: the conversations that the first weights have read are not at hand, so "
+                "the hold-out may have prompts of theirs. Start from the run with its files in "
+                "place, or give new prompts as data.val."
+            )
+        return corpora
 
     @cached_property
     def train(self) -> dict[str, Selection]:
@@ -244,18 +269,23 @@ class PreparedData:
         windows, copies = {}, Counter[str]()
         for name, source in stage.train.items():
             text, content = self.train[name], self.train[name].corpus.fingerprint
-            # Pairs and prompts make other rows, and so have a place of their own in the history.
-            key = f"{content}/{copies[content]}" + f"/{stage.reads}" * (stage.reads != "tokens")
+            key = f"{content}/{copies[content]}"
+            if stage.reads != "tokens":  # Those are other rows, with their own place to read on.
+                key += f"/{stage.reads}"
             windows[name] = key, _count_windows(text, source, stage)
             copies[content] += 1
         return windows
 
     def packings(self, stage: Stage) -> dict[str, Packing]:
         """Return how each of a stage's sources of conversations fills its rows."""
-        packed = (name for name in stage.train if self.train[name].is_packed)
-        return {
-            name: rows_of(stage.reads, self.train[name], stage.seq_len).packing for name in packed
-        }
+        packings = {}
+        for name in stage.train:
+            text = self.train[name]
+            # `validate` has no objective to read those with.
+            is_unread = stage.reads == "tokens" and text.corpus.kind in ("pairs", "prompts")
+            if text.is_packed and not is_unread:
+                packings[name] = rows_of(stage.reads, text, stage.seq_len).packing
+        return packings
 
     def split(self, split: str) -> dict[str, EvalText]:
         if split == "train":
@@ -364,6 +394,17 @@ class PreparedData:
             corpora={self._setting(*k, c.is_conversations): c.fingerprint for k, c in used.items()},
             sources=self._inherited.sources | sources,
         )
+
+
+def _sources_split_by_prompt(stages: Sequence[Stage], inherited: History) -> set[str]:
+    has_begun = any(segment.reads(0) != "tokens" for segment in inherited.segments)
+    names, met = set[str](), set[str]()
+    for stage in stages:
+        has_begun = has_begun or stage.reads != "tokens"
+        if has_begun:
+            names |= stage.train.keys() - met
+        met |= stage.train.keys()
+    return names
 
 
 def _require_fit_for_objective(text: Selection, stage: Stage, what: str) -> None:

@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128
 
-from lilm_lightning.data.batches.conversation_rows import Packing, last_answers
+from lilm_lightning.data.batches.conversation_rows import Packing, last_answers, packed_once
 from lilm_lightning.data.batches.selection import EvalText, Selection, document_starts
 from lilm_lightning.data.read.messages import Conversation
 from lilm_lightning.data.tokens.chat_format import FinalAnswer, format_of
@@ -88,6 +88,14 @@ class PromptRows:
         return [[start, stop, stop, 0]]
 
     @cached_property
+    def fingerprint(self) -> str:
+        """A hash of its rows' columns. The tokens do not tell when a label has been corrected."""
+        state = xxh3_128()
+        for document in self.spans[:, 3].tolist():
+            state.update(ascii(self.records[document][1]).encode())
+        return state.hexdigest()
+
+    @cached_property
     def records(self) -> list[tuple[str, dict[str, Any]]]:
         """The place and the columns of each document of the corpus."""
         corpus = self.text.corpus
@@ -106,10 +114,7 @@ class PromptRows:
 
 
 def prompt_rows(text: Selection, seq_len: int) -> PromptRows:
-    if (key := ("prompts", seq_len)) not in text.packings:
-        text.packings[key] = PromptRows(text, seq_len)
-    rows: PromptRows = text.packings[key]
-    return rows
+    return packed_once(PromptRows, text, seq_len)
 
 
 def prompt_hashes(text: EvalText) -> Iterator[tuple[int, int]]:

@@ -149,6 +149,7 @@ class ShardWriter:
                 f"{self.source.shown} holds both {' and '.join(names)}. "
                 "Make them two sources, or choose with `column` or a glob."
             )
+        (kind,) = kinds
         indexes = [f"{shard.stem}.index" for shard in shards]
         if (excess := sum(shard.tokens for shard in shards) - self._budget) > 0:
             indexes[-1] = f"{stem}.index"
@@ -160,8 +161,8 @@ class ShardWriter:
         files = [self._token_file(shard) for shard in shards]
         stream = TokenStream(files, self.tokenizer.vocab_size)
         if not any(not file.has_mask or file.mask.read(0, file.tokens).any() for file in files):
-            cause = "its labels leave" if kinds == {"ids"} else "with no answers to score, it has"
-            hint = "\nFor prompts alone, set `form: prompts`." * (kinds == {"conversations"})
+            cause = "its labels leave" if kind == "ids" else "with no answers to score, it has"
+            hint = "" if kind == "ids" else "\nFor prompts alone, set `form: prompts`."
             raise UserError(f"{self.source.shown}: {cause} no token to predict.{hint}")
         return {
             "files": [(f"{s.stem}.bin", *f[1:]) for s, f in zip(shards, files, strict=True)],
@@ -169,9 +170,9 @@ class ShardWriter:
                 (path, s.rows, s.tokens, s.size) for path, s in zip(indexes, shards, strict=True)
             ],
             "documents": sum(shard.documents for shard in shards),
-            "is_text": kinds == {"text"},
-            "is_templated": min(kinds) in _TEMPLATED,
-            "kind": min(kinds),
+            "is_text": kind == "text",
+            "is_templated": kind in _TEMPLATED,
+            "kind": kind,
             "lost_bytes": sum(shard.lost_bytes for shard in shards),
             "is_altered": any(shard.is_altered for shard in shards),
             "fingerprint": stream.fingerprint(),
