@@ -48,6 +48,9 @@ TRL_SETTINGS = {
     "trl-tuned": {"activation_checkpointing": False, "train_sampling_strategy": "group_by_length"},
 }
 
+# As `fit` has glibc do. It spares a CPU many page faults.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
 
 class TimeSteps(Callback):
     """Notes when each step starts, its scored tokens and its positions, as TRL's side does."""
@@ -69,7 +72,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--trl-python", default=sys.executable, help="A Python that has TRL.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     sides = ["fit", *TRL_SETTINGS]
-    parser.add_argument("--only", nargs="+", choices=sides, default=sides[:2])
+    parser.add_argument("--only", nargs="+", choices=sides, default=["fit", "trl-tuned"])
     parser.add_argument("--steps", type=int, default=16, help="Each has 8 conversations.")
     parser.add_argument("--warmup", type=int, default=2, help="Steps that are not timed.")
     parser.add_argument("--held-out", type=int, default=48, help="Conversations to score.")
@@ -166,7 +169,8 @@ def trl(options, folder: Path, side: str) -> tuple[dict, list]:
     }
     job = {"model": options.model, "train": "train.jsonl", "config": config | TRL_SETTINGS[side]}
     script = Path(__file__).resolve().with_name("chat_finetune_trl.py")
-    run([options.trl_python, script, json.dumps(job)], folder)
+    allocator = KEEP_FREED_MEMORY if side == "trl-tuned" else {}
+    run([options.trl_python, script, json.dumps(job)], folder, **allocator)
     steps = json.loads((folder / side / "steps.json").read_text())
     return load_file(folder / side / "model.safetensors"), steps
 

@@ -21,12 +21,13 @@ import torch
 from lightning.pytorch import Callback
 
 TUNED = {"activation_checkpointing": False}
-IN_BF16 = {"model_init_kwargs": {"dtype": "bfloat16"}}
-BY_LENGTH = {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
 TRL_SETTINGS = {
-    "dpo": {"trl": {}, "trl-tuned": TUNED | BY_LENGTH, "trl-bf16": TUNED | BY_LENGTH | IN_BF16},
-    "grpo": {"trl": {}, "trl-tuned": TUNED, "trl-bf16": TUNED | IN_BF16},
+    "trl": {},
+    "trl-tuned": TUNED,
+    "trl-eager": TUNED | {"model_init_kwargs": {"attn_implementation": "eager"}},
+    "trl-bf16": TUNED | {"model_init_kwargs": {"dtype": "bfloat16"}},
 }
+BY_LENGTH = {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
 
 
 def reward(answer: str, record: dict) -> float:
@@ -51,10 +52,10 @@ class TimeSteps(Callback):
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("objective", choices=TRL_SETTINGS)
+    parser.add_argument("objective", choices=("dpo", "grpo"))
     parser.add_argument("data", type=Path, help="JSON Lines with `messages`.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--only", nargs="+", default=["fit", *TRL_SETTINGS["dpo"]])
+    parser.add_argument("--only", nargs="+", default=["fit", *TRL_SETTINGS])
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--warmup", type=int, default=1, help="Steps that are not timed.")
     parser.add_argument("--batch", type=int, default=8, help="Pairs or prompts in a step.")
@@ -116,6 +117,10 @@ def trl(options, rows: list[dict]) -> float:
     import trl
     from datasets import Dataset
 
+    from lilm_lightning import hardware
+
+    if options.side != "trl":  # As `fit` does. It spares a CPU many page faults.
+        hardware.keep_freed_memory()
     timer = TimeSteps()
 
     class Timer(transformers.TrainerCallback):
@@ -124,7 +129,7 @@ def trl(options, rows: list[dict]) -> float:
 
     settings = {"max_steps": options.steps, "bf16": True, "use_cpu": not torch.cuda.is_available()}
     settings |= {"save_strategy": "no", "report_to": "none", "torch_compile": options.compile}
-    settings |= TRL_SETTINGS[options.objective][options.side]
+    settings |= TRL_SETTINGS[options.side]
     # AutoTokenizer would split digits otherwise than the model's tokenizer.json does.
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(options.model)
     for row in rows if options.objective == "dpo" else ():  # For group_by_length.
@@ -133,6 +138,7 @@ def trl(options, rows: list[dict]) -> float:
     shared = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     shared["callbacks"] = [Timer()]
     if options.objective == "dpo":
+        settings |= BY_LENGTH if options.side != "trl" else {}
         config = trl.DPOConfig("out", per_device_train_batch_size=options.batch, **settings)
         trl.DPOTrainer(options.model, args=config, **shared).train()
         return options.batch
