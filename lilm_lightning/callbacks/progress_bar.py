@@ -44,6 +44,8 @@ class StepProgress(ProgressBar):
         if not self._enabled:
             return
         now, step = time.monotonic(), trainer.global_step
+        # Each stage has a pace of its own.
+        self._first_step = max(self._first_step, data_of(trainer).timeline.after(step - 1).start)
         if self._bar is not None:
             # The loss of any other step would make the host wait for a GPU.
             if pl_module.device.type == "cpu" or logs_step(trainer, step):
@@ -63,6 +65,8 @@ class StepProgress(ProgressBar):
             parts.append(f"stage {stage}")
         for key, form in (
             ("train/loss", "loss {:.3f}"),
+            ("train/reward", "reward {:.3f}"),
+            ("train/margin", "margin {:.3f}"),
             ("val/loss", "last val {:.3f}"),
             ("val/answer_loss", "answers {:.3f}"),
             ("perf/tokens_per_second", "{:,.0f} tokens/s"),

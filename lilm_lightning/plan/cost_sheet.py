@@ -143,7 +143,11 @@ def cost_sheet(cost: Cost) -> str:
         "Parameters": _column({part: f"{count:,}" for part, count in parameters.items()}),
         "Training": _training(cost),
         "Epochs": [(name, _epochs(cost, epochs)) for name, epochs in cost.epochs.items()],
-        "Packing": [(n, str(packing)) for s in cost.stages for n, packing in s.packing.items()],
+        "Packing": [
+            (name, packing.in_steps_of(stage.batch_size * (stage.mixture[name] or 0)))
+            for stage in cost.stages
+            for name, packing in stage.packing.items()
+        ],
         "Memory per device" + (", in the stage that needs most" if is_staged else ""): memory,
         f"Time on {layout.world_size} x {speed.device}, at {speed.mfu:.0%} MFU of "
         f"{speed.peak_flops / 1e12:g} TFLOP/s": _time(cost),

@@ -198,6 +198,8 @@ def _overview(
     steps, lengths = experiment.require_training().steps, []
     for stage in data.timeline.stages:
         batch = f"{stage.batch_size:,} x {stage.seq_len:,} tokens"
+        if stage.reads == "prompts":
+            batch = f"{stage.batch_size:,} prompts"
         if stage.end is not None:
             lengths.append(f"{stage.end - stage.start:,} steps of {batch} ({stage.name})")
         elif request.checkpoint:  # The earlier steps may have had another size.

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from lilm_lightning.data.tokens.tokenizer import ByteTokenizer
 from tests.processes import EXPERIMENTS, lightning
 from tests.published_models import TEMPLATE, save_model
 
@@ -62,6 +63,14 @@ def local_source(source):
     return source
 
 
+def local_teacher():
+    """A model of bytes, as `offline` makes every student."""
+    save_model("teacher", vocab_size=257, max_position_embeddings=8192)
+    Path("teacher/tokenizer.json").write_text(ByteTokenizer().to_json())
+    Path("teacher/tokenizer_config.json").unlink()
+    return "./teacher"
+
+
 def offline(value, key=""):
     """The settings with nothing that needs the network, or this machine's files or devices."""
     if key.endswith((".data.train", ".data.val", ".data.test")):
@@ -70,6 +79,8 @@ def offline(value, key=""):
         return "bytes"
     if key.endswith(".model.init_from"):
         return None
+    if key.endswith(".teacher"):
+        return local_teacher()
     if key.endswith(".trainer.devices") and value == "auto":
         return 2
     if isinstance(value, dict):

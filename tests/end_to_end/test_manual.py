@@ -177,3 +177,21 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+def test_the_page_on_teaching(store):
+    lightning("init")
+    page, small = "docs/teaching.md", ["--trainer.logger=false", "--trainer.precision=32-true"]
+    pairs, sums = examples(page, "json")
+    more = (pairs.replace("sky", f"sky {number}") for number in range(40))
+    Path("pairs.jsonl").write_text("".join(more))
+    Path("sums.jsonl").write_text("".join(sums.replace("2", str(number)) for number in range(200)))
+    Path("mine.py").write_text(examples(page, "python")[0])
+    longer = ["--model.config.max_seq_len=1024", "--data.chat_template=chatml"]
+    lightning("fit", *SMOKE, *small, *longer, "--name=tuned", "--trainer.max_steps=2")
+    for words in commands_of(page, "lightning"):
+        lightning(*[word.replace("100", "2") for word in words], *small)
+    assert curve(only_run("student"), "train/teacher_flops")
+    assert curve(only_run("preferred"), "val/pair_accuracy")
+    assert curve(only_run("rewarded"), "val/failed_rewards") == {2: 0}

@@ -64,6 +64,12 @@ class Packing:
             f"{self.scored_tokens / (self.rows * self.seq_len):.0%} scored{why * self.is_split}"
         )
 
+    def in_steps_of(self, rows: float) -> str:
+        """Describe it, and how many of its conversations a step of so many rows holds."""
+        each = rows * (self.conversations - self.too_long - self.unscored) / self.rows
+        count = f"{each:,.0f}" if each >= 10 else f"{each:.2g}"
+        return f"{self}. A step holds about {count} of them."
+
     def losses(self) -> str:
         """Describe the conversations that were cut or left out, and the empty answers."""
         too_long, unscored = "as no answer starts within a row", "with nothing to score"

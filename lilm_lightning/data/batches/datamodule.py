@@ -155,13 +155,13 @@ class LilmDataModule(LightningDataModule):
         """Say how full the rows of conversations are, what a step holds, and what did not fit."""
         prepared, notes = self.prepared, []
         for stage in self.timeline.stages if "train" in prepared.splits else ():
+            if not (packings := prepared.packings(stage)):
+                continue
             weights = stage.weights([windows for _, windows in prepared.windows(stage).values()])
             shares = dict(zip(stage.train, weights, strict=True))
-            for name, packing in prepared.packings(stage).items():
-                kept = packing.conversations - packing.too_long - packing.unscored
-                each = stage.batch_size * shares[name] / sum(weights) * kept / packing.rows
-                count = f"{each:,.0f}" if each >= 10 else f"{each:.2g}"
-                notes.append(f"{name}: {packing}. A step holds about {count} of them.")
+            for name, packing in packings.items():
+                rows = stage.batch_size * shares[name] / sum(weights)
+                notes.append(f"{name}: {packing.in_steps_of(rows)}")
                 if losses := packing.losses():
                     notes.append(f"warning: {name}: {losses}.")
                 if packing.lacks_reasoning:

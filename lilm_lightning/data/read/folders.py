@@ -46,7 +46,7 @@ _MODELFILE = rb'\AFROM "\./.+\n(REQUIRES .+\n)?TEMPLATE """'
 _SETTINGS = {
     rb"name|seed_everything|ckpt_path|size|tokens_per_parameter|stages|tags|model|data|trainer"
     rb"|(validate|checkpoint|keep)_every|(keep|upload)_checkpoints|hang_timeout"
-    rb"|sample_(prompts|tokens)|average": (
+    rb"|sample_(prompts|tokens)|average|evaluate|keep_best": (
         rb"^(data|stages)\b[\s\S]*\btrain[:.]|^model\b[\s\S]*\b(config|init_from)[:.]"
     ),
     rb"name|base|settings|seeds|variants|grid|ladder|equal|tune|search": (
@@ -57,6 +57,7 @@ _SETTINGS = {
 _LARGEST_SETTINGS = 1 << 15
 _SHIPPED = re.compile(
     r"(.+/)?experiments/(recurrence\.py|chats/(make_toy\.py|toy\.jsonl)"
+    r"|tool_calls/((checker|make_data)\.py|(held-out|labelled|unlabelled)\.jsonl)"
     r"|hardware/(slurm\.sh|(ddp|fsdp|gpu|gpu-fp16|multi-node)\.yaml))"
 )
 _READ_BYTES = 4096
