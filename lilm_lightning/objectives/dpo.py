@@ -9,7 +9,8 @@ from torch import Tensor
 from lilm_lightning.data import IGNORE_INDEX, Batch
 from lilm_lightning.model import LilmModel
 from lilm_lightning.objectives.frozen import Frozen
-from lilm_lightning.objectives.objective import Objective, token_log_probs
+from lilm_lightning.objectives.objective import Objective
+from lilm_lightning.objectives.shared_prompts import answer_log_probs
 
 
 class DPO(Objective):
@@ -44,8 +45,8 @@ class DPO(Objective):
         self.context.log("pair_loss", self._losses(model, batch))
 
     def _losses(self, model: LilmModel, batch: Batch) -> Tensor:
-        reference, _ = token_log_probs(self.reference.model, batch)
-        policy, _ = token_log_probs(model, batch)
+        reference = answer_log_probs(self.reference.model, batch)
+        policy = answer_log_probs(model, batch)
         log_ratios, lengths = _by_answer(policy - reference, batch)
         if self.normalize_length:
             log_ratios = log_ratios / lengths

@@ -13,9 +13,10 @@ from lilm_lightning.errors import UserError
 from lilm_lightning.model import LilmModel
 from lilm_lightning.objectives import rollouts
 from lilm_lightning.objectives.frozen import Frozen
-from lilm_lightning.objectives.objective import Objective, token_log_probs
+from lilm_lightning.objectives.objective import Objective
 from lilm_lightning.objectives.rewards import Record, call_scorer
 from lilm_lightning.objectives.rollouts import Rollout
+from lilm_lightning.objectives.shared_prompts import answer_log_probs
 
 _MOST_FAILED_STEPS = 10
 
@@ -75,10 +76,10 @@ class GRPO(Objective):
         return self._sampled_tokens
 
     def loss(self, model: LilmModel, batch: Batch) -> dict[str, Tensor]:
-        log_probs, _ = token_log_probs(model, batch, self.temperature)
+        log_probs = answer_log_probs(model, batch, self.temperature)
         terms = {"loss": -(batch["weights"] * log_probs).sum()}
         if self.reference:
-            gap = token_log_probs(self.reference.model, batch, self.temperature)[0] - log_probs
+            gap = answer_log_probs(self.reference.model, batch, self.temperature) - log_probs
             terms["kl"] = self.beta * (gap.exp() - gap - 1).sum()
         return terms
 

@@ -14,7 +14,7 @@ from lilm_lightning.objectives import chunked_loss
 from lilm_lightning.objectives.context import Context
 
 # Fast products need aligned sizes, and a CPU builds a kernel for each size that it meets.
-_TOKEN_MULTIPLE = 32
+TOKEN_MULTIPLE = 32
 
 
 class Objective:
@@ -148,7 +148,7 @@ class _ScoredTokens:
         if self._positions is not None:
             count = len(self._positions)
             # With none, one idle block still gives every weight its gradient, which DDP awaits.
-            self._padding = -count % _TOKEN_MULTIPLE if count else _TOKEN_MULTIPLE
+            self._padding = -count % TOKEN_MULTIPLE if count else TOKEN_MULTIPLE
             chosen = self._all_targets.flatten().index_select(0, self._positions)
             self.targets = F.pad(chosen, (0, self._padding), value=IGNORE_INDEX)
 

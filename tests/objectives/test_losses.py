@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lilm_lightning import LilmDataModule, LilmModule
+from lilm_lightning import LilmDataModule, LilmModel, LilmModule
 from lilm_lightning.data.tokens.chat_format import format_of
-from lilm_lightning.objectives import DPO, GRPO, Distill, chunked_loss, rollouts
+from lilm_lightning.objectives import DPO, GRPO, Distill, chunked_loss, rollouts, shared_prompts
 from lilm_lightning.optim import Cosine
 from lilm_lightning.release import TrainedModel
 from tests.chats import turns
@@ -267,3 +267,15 @@ def test_a_reward_alone_teaches_a_task(command):
     run = only_run("tiny")
     assert curve(run, "val/reward") == pytest.approx(curve(run, "val/exact_match"))
     assert info(run)["tags"]["ranked_by"] == "val/reward"
+
+
+def test_a_prompt_goes_through_the_feed_forward_once_unless_layers_are_recomputed():
+    teaching_experiment()
+    data = data_of(write_rows("long.jsonl", [pairs(1)[0] | {"prompt": "p" * 20}] * 5))
+    data.read_as("pairs")
+    batch, model, seen = data.train_batch(0), LilmModel(CHAT).eval(), []
+    model.blocks[0].mlp.w_up.register_forward_hook(lambda _, x, __: seen.append(x[0].shape[:2]))
+    shared = shared_prompts.answer_log_probs(model, batch)
+    model.config = replace(CHAT, activation_checkpointing=True)
+    torch.testing.assert_close(shared, shared_prompts.answer_log_probs(model, batch))
+    assert seen == [(1, 32), (5, 48)]
