@@ -78,7 +78,7 @@ class StockExport(LilmWeights):
         checksums, weights = folder.file(CHECKSUMS), folder.file(SAFETENSORS)
         if checksums and not weights and (file := folder.file(GGUF)):
             return GgufExport(file)
-        if OWN_CONFIG not in folder.config_json:
+        if folder.file("adapter_config.json") or OWN_CONFIG not in folder.config_json:
             return None
         # Another program keeps our config, but trains the filler too.
         if not (checksums and weights and sha256_of(weights).encode() in checksums.read_bytes()):
