@@ -232,5 +232,5 @@ def test_each_of_many_sources_is_packed_once(monkeypatch):
     sources = [write_dialogues(f"{n}.jsonl", random_dialogues(4, n)) for n in range(70)]
     data = LilmDataModule(sources, seq_len=256, batch_size=70, val_fraction=0)
     data.prepare("fit")
-    monkeypatch.setattr(conversation_rows, "_packed", None)
+    monkeypatch.setattr(conversation_rows, "assign_rows", None)
     assert len(data.train_batch(0)["inputs"]) == 70
