@@ -9,6 +9,7 @@ import torch
 
 from lilm_lightning.data import IGNORE_INDEX, Batch, LilmDataModule
 from lilm_lightning.data.batches.loaders import EvalLoader, block_starts
+from lilm_lightning.data.batches.prompt_rows import has_no_answers
 from lilm_lightning.data.batches.selection import EvalText
 from lilm_lightning.evaluation.metrics import BlockSums, Scores, with_float64
 from lilm_lightning.model import LilmModel
@@ -28,6 +29,7 @@ class Scoring:
         self._scores = defaultdict[str, Scores](partial(Scores, device))
         self._sources = defaultdict[str, set[str]](set)
         self._device, self._blocks = device, dict[str, BlockSums]()
+        self._has_answers: dict[str, bool] = {}
         self._token_bytes = torch.tensor(data.tokenizer.token_bytes, device=device)
         #: The losses by block, once they are computed.
         self.examples: dict[str, Examples] = {}
@@ -45,8 +47,10 @@ class Scoring:
 
     def _score(self, batch: Batch, name: str, *totals: str) -> None:
         losses = evaluation_losses(self._model, batch)
+        if name not in self._has_answers:
+            self._has_answers[name] = "scored" in batch and not has_no_answers(self._text(name))
         tokens = (batch["targets"] != IGNORE_INDEX).sum()
-        for prefix in (*totals, *["answer_"] * ("scored" in batch), f"{name}/"):
+        for prefix in (*totals, *["answer_"] * self._has_answers[name], f"{name}/"):
             self._scores[prefix].update(losses, tokens, batch["text_bytes"])
             self._sources[prefix].add(name)
         self._add_to_blocks(batch, losses.flatten(), name)

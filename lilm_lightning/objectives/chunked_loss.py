@@ -101,7 +101,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _add_at(table: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+def add_at(table: Tensor, columns: Tensor, values: Tensor) -> Tensor:
     """Add one value to each row of `table`, at that row's column."""
     if torch.compiler.is_compiling():
         # A comparison fuses into the same kernel, where a scatter would split it.
@@ -116,7 +116,7 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
     column = targets.clamp(min=0)[:, None]
     log_probabilities = _widened(logits).log_softmax(dim=1)
     losses = -log_probabilities.gather(1, column).where(scored, 0)
-    gradient = _add_at(log_probabilities.exp_(), column, losses.new_full(column.shape, -1))
+    gradient = add_at(log_probabilities.exp_(), column, losses.new_full(column.shape, -1))
     return losses, gradient.mul_(scored).to(logits.dtype)
 
 
@@ -211,7 +211,7 @@ def _logits_gradient(
 ) -> Tensor:
     """A log-sum-exp's gradient is the softmax, and a target logit's is 1 at the target."""
     gradient = (_widened(logits) - log_sums[:, None]).exp_().mul_(log_sum_grad[:, None])
-    return _add_at(gradient, targets.clamp(min=0)[:, None], target_grad[:, None]).to(logits.dtype)
+    return add_at(gradient, targets.clamp(min=0)[:, None], target_grad[:, None]).to(logits.dtype)
 
 
 @cache

@@ -39,7 +39,7 @@ class Context:
         self._model = model
         self._copy: LilmModel | None = None
         self._sums: dict[str, Tensor] = {}
-        self._has_warned = False
+        self._warned_of: set[str] = set()
 
     def plain_model(self) -> LilmModel:
         """Give the model as it is now, to sample from. Every device must call this.
@@ -78,8 +78,8 @@ class Context:
         dist.all_reduce(table)
         return dict(zip(names, table.unbind(), strict=True))
 
-    def warn_once(self, text: str) -> None:
-        """Print a warning, unless this device has printed one in this stage."""
-        if not self._has_warned:
-            self._has_warned = True
+    def warn_once(self, subject: str, text: str) -> None:
+        """Print a warning, unless this device has printed one on that subject in this stage."""
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
             print(f"warning: {printable(redact(text))}", file=sys.stderr, flush=True)

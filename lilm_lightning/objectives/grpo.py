@@ -18,7 +18,7 @@ from lilm_lightning.objectives.rewards import Record, call_scorer
 from lilm_lightning.objectives.rollouts import Rollout
 from lilm_lightning.objectives.shared_prompts import answer_log_probs
 
-_MOST_FAILED_STEPS = 10
+_MOST_FAILED_STEPS, _MOST_IDLE_STEPS = 10, 3
 
 
 class GRPO(Objective):
@@ -54,10 +54,10 @@ class GRPO(Objective):
         self.reward, self.group_size = load_scorer(reward), group_size
         self.max_new_tokens, self.temperature, self.beta = max_new_tokens, temperature, beta
         self.reference = Frozen() if beta else None
-        self._sampled_tokens = self._failed_steps = 0
+        self._sampled_tokens = self._failed_steps = self._idle_steps = 0
 
     def prepare(self, model: LilmModel, batch: Batch) -> Batch:
-        self._require_some_reward()
+        self._watch_rewards()
         context, size = self.context, self.group_size
         sampling = size, self.max_new_tokens, self.temperature
         answers = rollouts.sample(context, context.plain_model(), batch["prompts"], *sampling)
@@ -100,16 +100,25 @@ class GRPO(Objective):
             result = call_scorer(self.reward, answer.text(context), record)
             if isinstance(result, str):
                 context.warn_once(
+                    "failure",
                     f"the reward failed on {answer.prompt.place}: {result}. Such an answer gets "
-                    "the lowest reward of its group, or 0. failed_rewards has their share."
+                    "the lowest reward of its group, or 0. failed_rewards has their share.",
                 )
             rewards.append(None if isinstance(result, str) else sign * result)
         context.log("failed_rewards", [reward is None for reward in rewards])
         return rewards
 
-    def _require_some_reward(self) -> None:
+    def _watch_rewards(self) -> None:
         has_failed = self.context.means.get("failed_rewards", 0) == 1
         self._failed_steps = self._failed_steps + 1 if has_failed else 0
+        is_idle = self.context.means.get("equal_groups", 0) == 1
+        self._idle_steps = self._idle_steps + 1 if is_idle else 0
+        if self._idle_steps == _MOST_IDLE_STEPS:
+            self.context.warn_once(
+                "idle",
+                f"for {_MOST_IDLE_STEPS} steps, all answers to a prompt have had the same reward, "
+                "so nothing is learned. The reward may be wrong, or the task too hard or solved.",
+            )
         if self._failed_steps == _MOST_FAILED_STEPS:
             raise UserError(
                 f"The reward has failed on every answer for {_MOST_FAILED_STEPS} steps, so there "

@@ -60,6 +60,9 @@ def sample(
         Rollout(prompt, new.tokens, new.tokens[-1] in tokenizer.stop_ids)
         for (prompt, _), new in zip(asked, completions, strict=True)
     ]
+    if any(not each.has_ended and len(each.tokens) < max_new_tokens for each in rollouts):
+        key = context.stage.key("data.seq_len")
+        context.warn_once("cut", f"{key} cuts answers short of max_new_tokens. Raise it.")
     context.log("answer_length", [len(rollout.tokens) for rollout in rollouts])
     context.log("unended_answers", [not rollout.has_ended for rollout in rollouts])
     return rollouts

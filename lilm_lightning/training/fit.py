@@ -91,7 +91,7 @@ def train(
     # Train.
     if trainer.is_global_zero:
         notes = [*request.notes, *start.reasons, *data.notes()]
-        notes += _warnings(request, experiment, module)
+        notes += _warnings(request, experiment, module, data)
         notes += _overview(request, experiment, module, data, trainer)
         notes += summary.describe_tuning(module.model, request.source, data.tokenizer)
         print(redact("\n".join(notes)), file=sys.stderr, flush=True)
@@ -167,7 +167,9 @@ def _stage_steps(training: Training, facts: RunFacts) -> dict[str, str]:
     return shown
 
 
-def _warnings(request: Request, experiment: Experiment, module: LilmModule) -> list[str]:
+def _warnings(
+    request: Request, experiment: Experiment, module: LilmModule, data: LilmDataModule
+) -> list[str]:
     """Warn of settings that train, but badly."""
     training, warnings = experiment.require_training(), []
     for schedule, _, length in training.timeline.schedules(training.schedule, training.steps):
@@ -184,6 +186,15 @@ def _warnings(request: Request, experiment: Experiment, module: LilmModule) -> l
             "warning: ScaledMuon's rates are for weights that began with "
             "`model.config.init: scaled`, and are far too high for these."
         )
+    for stage in data.timeline.stages:
+        metric, key = module.objective_of(stage).ranked_by, stage.key("model.objective")
+        if stage.reads != "tokens" and not (stage.start or request.source):
+            warnings.append(f"warning: {key} begins with random weights. Give model.init_from.")
+        if metric and data.has_split("val") and not data.held_out_texts(stage):
+            warnings.append(
+                f"warning: the validation text has no {stage.reads} for {key}, so there is no "
+                f"{metric}. Give some in data.val."
+            )
     return warnings
 
 

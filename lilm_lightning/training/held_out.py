@@ -10,6 +10,7 @@ import torch
 
 from lilm_lightning.data import IGNORE_INDEX
 from lilm_lightning.data.batches.loaders import EvalLoader
+from lilm_lightning.data.batches.prompt_rows import has_no_answers
 from lilm_lightning.data.batches.questions import questions_of
 from lilm_lightning.data.batches.selection import EvalText, StoredSelection
 from lilm_lightning.errors import UserError
@@ -62,6 +63,11 @@ class _Comparison:
                 self._add_answers(first | later)
             except (UserError, OSError, ValueError) as error:  # The last is a scorer's import.
                 self._cost.notes.append(f"The answers were not scored: {_cause(error)} {_ADVICE}")
+        elif any(map(has_no_answers, (first | later).values())):
+            self._cost.notes.append(
+                "Prompts without answers have no loss to measure, and the run has no "
+                f"evaluate.answers to score them. {_ADVICE}"
+            )
         if not (self._cost.changes or self._cost.notes):
             raise UserError("The held-out text has nothing to score.")
         return self._cost
@@ -86,6 +92,7 @@ class _Comparison:
     def _add_loss(self, metric: str, texts: Texts, seq_len: int) -> None:
         # The loader needs something to score, which a source of conversations may lack.
         scored = [t for t in texts.values() if not t.is_packed or t.loss_mask(0, len(t)).any()]
+        scored = [text for text in scored if not has_no_answers(text)]
         if not scored:
             return
         isolates = self._data.isolate_documents

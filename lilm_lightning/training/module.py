@@ -197,7 +197,7 @@ class LilmModule(LightningModule):
 
     def check_objectives(self, data: LilmDataModule) -> None:
         for stage in data.timeline.stages:
-            self.objective_of(stage).check(data.tokenizer, stage.seq_len)
+            self.objective_of(stage).check(data.tokenizers.at(stage.start + 1), stage.seq_len)
 
     def check_layers(self, data: LilmDataModule, device: torch.device) -> None:
         """Try a user's layers at each length that they will train on, once the data is prepared."""

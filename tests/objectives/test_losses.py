@@ -13,11 +13,19 @@ import torch.nn.functional as F
 
 from lilm_lightning import LilmDataModule, LilmModel, LilmModule
 from lilm_lightning.data.tokens.chat_format import format_of
+from lilm_lightning.data.tokens.chat_setup import for_chat
 from lilm_lightning.objectives import DPO, GRPO, Distill, chunked_loss, rollouts, shared_prompts
 from lilm_lightning.optim import Cosine
 from lilm_lightning.release import TrainedModel
 from tests.chats import turns
-from tests.published_models import save_model, their_model
+from tests.published_models import (
+    END_OF_TURN,
+    START_OF_TURN,
+    TEMPLATE,
+    TOKENS,
+    save_model,
+    their_model,
+)
 from tests.records import curve, info, only_run
 from tests.scorers import capitals, write_rows
 from tests.teaching import objective, pairs, teaching_experiment, train_teacher
@@ -68,8 +76,8 @@ def test_distill_is_the_divergence_from_the_teacher_in_any_chunks(source, temper
     (before, after), curves = fit(Distill("teacher", temperature), data, 1)
     batch, teacher = data.train_batch(0), TrainedModel.load("teacher", device="cpu").model
     inputs, targets, documents = batch["inputs"], batch["targets"], batch.get("documents")
-    # The teacher lacks <|end|>, which is 257: it reads an end of text there, and cannot teach it.
-    logits = teacher(inputs.clamp(max=256), documents=documents).detach()
+    # The teacher lacks <|end|>, which is 257: it reads a line break there, and cannot teach it.
+    logits = teacher(inputs.where(inputs < 257, ord("\n")), documents=documents).detach()
     wanted = F.pad((logits / temperature).softmax(-1), (0, 1))
     wanted[targets == 257] = F.one_hot(torch.tensor(257)).float()
     assert (targets == 257).any() == (source == "capitals.jsonl")
@@ -279,3 +287,35 @@ def test_a_prompt_goes_through_the_feed_forward_once_unless_layers_are_recompute
     model.config = replace(CHAT, activation_checkpointing=True)
     torch.testing.assert_close(shared, shared_prompts.answer_log_probs(model, batch))
     assert seen == [(1, 32), (5, 48)]
+
+
+def test_a_chat_teacher_with_another_template_is_refused_on_conversations_only(command):
+    flags = [*teaching_experiment(), "--data.train=capitals.jsonl"]
+    train_teacher(*flags)
+    chatml = [flags[0], "--data.seq_len=96", objective("Distill", teacher="teacher")]
+    assert "another chat template" in command("fit", *chatml, flags[-1], code=1).err
+    later = ["--stages.chat.data.train=capitals.jsonl", "--stages.chat.model.objective=NextToken"]
+    command("fit", *chatml, "--stages.text.steps=1", "--stages.chat.steps=1", *later)
+
+
+def test_a_run_that_can_learn_or_measure_nothing_says_so(command):
+    flags = [*teaching_experiment(), "--data.train=prompts.jsonl"]
+    flat = objective("GRPO", reward="rewards.flat", group_size=2, max_new_tokens=9)
+    err = command("fit", *flags, flat, "--data.seq_len=10").err
+    assert "random weights" in err and "nothing is learned" in err and "cuts answers short" in err
+    assert curve(only_run("tiny"), "val/loss") and not curve(only_run("tiny"), "val/answer_loss")
+    out = command("export", "--ckpt_path=tiny", "--out=a.gguf", "--dtype=q8_0", "--skip_check").out
+    assert "Prompts without answers" in out and "before" not in out
+    sound = objective("GRPO", reward="rewards.vowels", max_new_tokens=3)
+    err = command("fit", *flags, sound, "--model.init_from=tiny", "--data.val=b.jsonl").err
+    assert err.count("warning:") == 1 and "there is no val/reward" in err
+
+
+def test_a_base_teacher_does_not_teach_chat_tokens_that_it_has_but_never_learned():
+    base = save_model("base")
+    distill, chatml = Distill(str(base)), for_chat(TrainedModel.load(base).tokenizer, "chatml")
+    distill.check(chatml, 16)
+    assert distill.shared == TOKENS and distill.own_ids.tolist() == [START_OF_TURN, END_OF_TURN]
+    distill = Distill(str(save_model("instruct", tokenizer={"template": TEMPLATE})))
+    distill.check(chatml, 16)
+    assert not len(distill.own_ids)

@@ -117,6 +117,14 @@ def prompt_rows(text: Selection, seq_len: int) -> PromptRows:
     return packed_once(PromptRows, text, seq_len)
 
 
+def has_no_answers(text: EvalText) -> bool:
+    """Say whether a text is prompts alone, which are marked from their first token on."""
+    if not text.is_packed:
+        return False
+    starts, answers, _ = last_answers(text).T
+    return bool((starts == answers).all())
+
+
 def prompt_hashes(text: EvalText) -> Iterator[tuple[int, int]]:
     """Yield where each prompt starts, and a hash of its tokens."""
     for start, stop, _ in _prompt_spans(text).tolist():
