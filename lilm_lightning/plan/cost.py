@@ -30,6 +30,8 @@ from lilm_lightning.training.build import build_data, build_module, check_traine
 #: The share of a device's memory that leaves room for the error of the estimate.
 COMFORTABLE = 0.8
 _RATE_POINTS = 600
+# Its name, its entry in the archive, and padding.
+_BYTES_AROUND_A_TENSOR = 300
 
 
 @dataclass
@@ -141,6 +143,8 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
     ]
     first, parameters = stages[0], parameters_by_part(module.model)
     tokens, flops = sum(s.tokens for s in stages), sum(s.flops for s in stages)
+    # A weight that trains has about three more in the optimizer.
+    tensors = sum(4 if weight.requires_grad else 1 for weight in module.parameters())
     records = data.tokenizer.state(), data.history_at(steps).state() if opens_data else None
     milestones = data.timeline.milestones(module.schedule, steps)
     kept, for_good = _checkpoints_kept(settings, steps, milestones) if saves else (0, 0)
@@ -168,7 +172,9 @@ def estimate(request: Request, assumed: Assumptions, *, prepare: bool = False) -
         frozen_flops=dict(sum((Counter(stage.frozen_flops) for stage in stages), Counter[str]())),
         epochs=dict(data.epochs_per_source(steps)) if opens_data else _summed_epochs(stages),
         epochs_are_exact=opens_data,
-        checkpoint_bytes=memory.saved_bytes + len(json.dumps(records, default=str)),
+        checkpoint_bytes=memory.saved_bytes
+        + _BYTES_AROUND_A_TENSOR * tensors
+        + len(json.dumps(records, default=str)),
         checkpoints_kept=kept,
         checkpoints_kept_for_good=for_good,
         memory_bytes=max((s.memory_bytes for s in stages), key=lambda parts: parts["total"]),
